@@ -1,0 +1,26 @@
+//! The rig that tests, the demo and the benchmarks share: real control planes on loopback, boxes
+//! that run the real `keylet` binary, and relays that put faults between the two.
+//!
+//! It sees keylet only from outside and does not link it. Setting up returns errors that carry a
+//! remedy; everything after that panics, as an assertion would. Internal: no stable API.
+
+pub mod clock;
+pub mod control_plane;
+pub mod device;
+pub mod http;
+pub mod kubeconfig;
+pub mod listener;
+pub mod pki;
+pub mod process;
+pub mod relay;
+pub mod scratch;
+pub mod tls;
+pub mod tools;
+pub mod wait;
+
+pub use control_plane::{ControlPlane, Options, Part};
+pub use device::Device;
+pub use process::Process;
+pub use relay::{Fault, Relay};
+pub use scratch::Scratch;
+pub use tools::{Kubernetes, Version};

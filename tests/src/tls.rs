@@ -1,0 +1,126 @@
+//! The rig's own ends of TLS connections to servers and from clients that it started.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, Error};
+use rustls::{ServerConfig, SignatureScheme, StreamOwned};
+
+use crate::http::Connection;
+use crate::pki::{Certificate, Pair};
+use crate::wait::PATIENCE;
+
+pub type Client = Connection<StreamOwned<ClientConnection, TcpStream>>;
+
+/// Connects to a server that must hold exactly `server`. Dates and names play no part, so the rig
+/// can still drive a control plane whose certificate was made wrong on purpose.
+pub fn connect(address: SocketAddr, server: &Certificate, client: Option<&Pair>) -> io::Result<Client> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(KeyHolder(Some(server.der.clone()))));
+    let config = match client {
+        Some(pair) => builder
+            .with_client_auth_cert(vec![pair.certificate.der.clone().into()], pair.key.der())
+            .map_err(io::Error::other)?,
+        None => builder.with_no_client_auth(),
+    };
+    let socket = TcpStream::connect(address)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    let session = ClientConnection::new(Arc::new(config), address.ip().into()).map_err(io::Error::other)?;
+    Ok(Connection::new(StreamOwned::new(session, socket)))
+}
+
+/// Like an API server, asks for a client certificate and leaves judging it until later.
+pub fn server_config(pair: &Pair) -> Arc<ServerConfig> {
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("TLS versions")
+        .with_client_cert_verifier(Arc::new(KeyHolder(None)))
+        .with_single_cert(vec![pair.certificate.der.clone().into()], pair.key.der());
+    Arc::new(config.expect("a matching certificate and key"))
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "loopback traffic needs no post-quantum key exchange")]
+    Arc::new(crypto::ring::default_provider())
+}
+
+/// Checks that the peer holds its certificate's key and, if one is given, that it is that one.
+#[derive(Debug)]
+struct KeyHolder(Option<Vec<u8>>);
+
+macro_rules! handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            let algorithms = provider().signature_verification_algorithms;
+            crypto::verify_tls12_signature(message, certificate, signed, &algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            let algorithms = provider().signature_verification_algorithms;
+            crypto::verify_tls13_signature(message, certificate, signed, &algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            provider().signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for KeyHolder {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if self.0.as_deref() == Some(certificate) {
+            Ok(ServerCertVerified::assertion())
+        } else {
+            Err(Error::General("not the server that the rig started".into()))
+        }
+    }
+
+    handshake_signatures!();
+}
+
+impl ClientCertVerifier for KeyHolder {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    handshake_signatures!();
+}

@@ -1,0 +1,40 @@
+//! Waiting for conditions. A limit only turns a hang into a failure, so it is generous.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// Enough for any single step on a heavily loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` gives a value or `limit` has passed. Polls thin out, to spare the CPU.
+pub fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let last_try = start.elapsed() > limit;
+        match probe() {
+            None if !last_try => {}
+            outcome => return outcome,
+        }
+        sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(400)));
+    }
+}
+
+/// The first value that `probe` gives.
+#[track_caller]
+pub fn some<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    match poll(PATIENCE, probe) {
+        Some(value) => value,
+        None => panic!("waited {PATIENCE:?} in vain for: {what}"),
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    some(what, || condition().then_some(()));
+}
+
+/// Watches for something that must not happen. A slow machine can only make this more lenient.
+#[track_caller]
+pub fn holds(what: &str, period: Duration, mut condition: impl FnMut() -> bool) {
+    assert!(poll(period, || (!condition()).then_some(())).is_none(), "no longer true: {what}");
+}
