@@ -1,0 +1,420 @@
+//! The life of one identity: enrol, renew, fall back.
+//!
+//! The driver asks for [`Lifecycle::next_action`], performs it, gives the result to
+//! [`Lifecycle::handle`], and otherwise sleeps until [`Lifecycle::wake_at`]. Subject and signer are the
+//! driver's business, so one machine serves any identity.
+
+use core::time::Duration;
+
+use crate::backoff::Backoff;
+use crate::credentials::Credentials;
+use crate::limits;
+use crate::protocol::{Action, ActionId, Auth, Failure, Outcome, State, Trouble};
+use crate::request::{Request, Verdict};
+use crate::schedule::{RenewAfter, Term};
+use crate::time::{BootTime, Now};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub renew_after: RenewAfter,
+    pub proof: Proof,
+    /// Whether the certificate may ask for its successor. If not, a fallback credential always asks.
+    pub renews_itself: bool,
+    /// How often to make sure that the server still accepts the certificate.
+    pub check_every: Option<Duration>,
+    pub retry_max: Duration,
+}
+
+/// What shows that a new certificate works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// The API server accepts it.
+    Server,
+    /// It is what was asked for. For certificates that are not meant for the API server.
+    Contents,
+}
+
+/// What the store held at start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stored {
+    pub current: Option<Term>,
+    pub pending: Option<Pending>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pending {
+    Key,
+    Candidate(Term),
+}
+
+#[derive(Debug)]
+pub struct Lifecycle<Why> {
+    policy: Policy,
+    current: Option<Term>,
+    credentials: Credentials,
+    request: Option<Request>,
+    forced: bool,
+    /// Whether a server has answered since start. Until then the time is a guess.
+    answered: bool,
+    renewal: Track<Why>,
+    checks: Track<Why>,
+    check_at: Option<BootTime>,
+    replacements: Backoff,
+    /// No new key before this, so that neither refusals nor short lifetimes cause a storm.
+    new_key_at: BootTime,
+    /// The server's `Retry-After`, which nothing on the box cuts short.
+    quiet_until: BootTime,
+    in_flight: Option<InFlight>,
+    serial: u64,
+}
+
+/// The pacing and the trouble of one line of work.
+#[derive(Debug)]
+struct Track<Why> {
+    backoff: Backoff,
+    ready_at: BootTime,
+    trouble: Option<Trouble<Why>>,
+    paused_at: BootTime,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct InFlight {
+    id: ActionId,
+    plan: Plan,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Plan {
+    at: BootTime,
+    action: Action,
+    is_check: bool,
+}
+
+impl<Why: Clone> Lifecycle<Why> {
+    /// `seed` makes the jitter differ between boxes.
+    pub fn new(policy: Policy, stored: Stored, fallbacks: usize, seed: u64) -> Self {
+        let mut credentials = Credentials::default();
+        credentials.set_fallbacks(fallbacks);
+        let request = stored.pending.map(|pending| {
+            let candidate = if let Pending::Candidate(term) = pending { Some(term) } else { None };
+            Request::resumed(candidate, policy.proof == Proof::Server, !seed)
+        });
+        Self {
+            policy,
+            current: stored.current,
+            credentials,
+            request,
+            forced: false,
+            answered: false,
+            renewal: Track::new(seed),
+            checks: Track::new(seed.rotate_left(16)),
+            check_at: Some(BootTime(0)),
+            replacements: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
+            new_key_at: BootTime(0),
+            quiet_until: BootTime(0),
+            in_flight: None,
+            serial: seed,
+        }
+    }
+
+    /// The action to perform now, if one is due and none is in flight.
+    pub fn next_action(&mut self, now: Now) -> Option<(ActionId, Action)> {
+        if self.in_flight.is_some() {
+            return None;
+        }
+        if self.request.as_ref().and_then(Request::candidate).is_some_and(|term| has_surely_ended(&term, now))
+        {
+            self.abandon(now, Trouble::Stale);
+        }
+        let plan = self.plan(now).filter(|plan| plan.at <= now.boot)?;
+        self.serial = self.serial.wrapping_add(1);
+        let id = ActionId(self.serial);
+        self.in_flight = Some(InFlight { id, plan: Plan { at: now.boot, ..plan } });
+        Some((id, plan.action))
+    }
+
+    /// When an action falls due or the state changes by itself. Ask again after any event or clock step.
+    pub fn wake_at(&self, now: Now) -> Option<BootTime> {
+        let expiry =
+            self.current.filter(|term| !term.has_ended(now.cluster)).map(|term| now.when(term.not_after));
+        let action = self.plan(now).filter(|_| self.in_flight.is_none()).map(|plan| plan.at);
+        expiry.into_iter().chain(action).min()
+    }
+
+    /// Whether the result of `id` is still wanted.
+    pub fn awaits(&self, id: ActionId) -> bool {
+        self.in_flight.is_some_and(|flight| flight.id == id)
+    }
+
+    pub fn handle(&mut self, now: Now, id: ActionId, outcome: Outcome<Why>) {
+        let Some(InFlight { plan, .. }) = self.in_flight.take_if(|flight| flight.id == id) else { return };
+        self.learn(now, plan.action, &outcome);
+        if plan.is_check {
+            self.checked(now, plan.action, outcome);
+        } else {
+            self.advance(now, plan, outcome);
+        }
+    }
+
+    /// Renews at once. A request that is under way counts as the renewal.
+    pub fn renew_now(&mut self, now: Now) {
+        self.forced = true;
+        self.new_key_at = now.boot;
+        self.renewal.trouble.take_if(|trouble| !matches!(trouble, Trouble::Pending | Trouble::Unsigned));
+        self.network_changed(now);
+    }
+
+    /// A link or route came up: what failed may work now.
+    pub fn network_changed(&mut self, now: Now) {
+        self.renewal.cut_short(now);
+        self.checks.cut_short(now);
+    }
+
+    /// Credentials, servers or settings changed. What is in flight with the old ones is dropped.
+    pub fn reloaded(&mut self, now: Now, policy: Policy, fallbacks: usize) {
+        self.policy = policy;
+        self.credentials.set_fallbacks(fallbacks);
+        self.in_flight.take_if(|flight| !flight.plan.action.writes());
+        self.check_at = Some(now.boot);
+        for ready_at in [&mut self.renewal.ready_at, &mut self.checks.ready_at] {
+            *ready_at = now.boot;
+        }
+        self.network_changed(now);
+    }
+
+    /// Someone else got a 401 with the certificate.
+    pub fn doubt(&mut self, now: Now) {
+        self.check_at = Some(now.boot);
+    }
+
+    pub fn state(&self, now: Now) -> State {
+        match self.current {
+            None if self.credentials.has_fallback() || self.has_candidate() => State::Enrolling,
+            None => State::Unenrolled,
+            Some(term) if term.has_ended(now.cluster) => State::Expired,
+            Some(_) if self.credentials.is_rejected() => State::Rejected,
+            Some(_) if self.is_wanted(now) || self.request.as_ref().is_some_and(Request::is_live) => {
+                State::Renewing
+            }
+            Some(_) => State::Valid,
+        }
+    }
+
+    pub fn trouble(&self, now: Now) -> Option<Trouble<Why>> {
+        if self.asker(now).is_none() && !self.has_candidate() {
+            return Some(Trouble::NoCredential);
+        }
+        self.renewal.trouble.as_ref().or(self.checks.trouble.as_ref()).cloned()
+    }
+
+    /// Whether a key is waiting for its certificate.
+    pub fn has_request(&self) -> bool {
+        self.request.is_some()
+    }
+
+    fn plan(&self, now: Now) -> Option<Plan> {
+        let check = |action, at| Plan { at: self.checks.ready_at.max(at), action, is_check: true };
+        let candidate = self.request.as_ref().and_then(Request::candidate);
+        let looks_dead = self.current.iter().chain(&candidate).any(|term| term.has_ended(now.cluster));
+        let plan = if looks_dead && !self.answered && !now.confirmed {
+            // Our clock may be ahead. Ask the time before giving a certificate up, or showing a dead one.
+            Some(check(Action::Check(Auth::Anonymous), now.boot))
+        } else {
+            let renewal = self.plan_renewal(now);
+            let auth = match self.current {
+                Some(_) if self.policy.proof == Proof::Contents => {
+                    Some(Auth::Anonymous).filter(|_| !self.answered)
+                }
+                Some(term) if !has_surely_ended(&term, now) => Some(Auth::Own),
+                Some(_) if renewal.is_none() => Some(Auth::Anonymous),
+                _ => None,
+            };
+            let at = match auth {
+                Some(Auth::Anonymous) if self.answered => {
+                    Some(self.checks.paused_at + limits::STRANDED_CHECK)
+                }
+                _ => self.check_at,
+            };
+            let check = auth.zip(at).map(|(auth, at)| check(Action::Check(auth), at));
+            // While a failing renewal is being retried, a failing check would only double the traffic.
+            let redundant = self.checks.is_failing() && self.renewal.is_failing() && self.request.is_some();
+            let check = check.filter(|_| renewal.is_none() || !redundant);
+            check.into_iter().chain(renewal).min_by_key(|plan| plan.at.max(now.boot))
+        };
+        plan.map(
+            |plan| {
+                if plan.action.writes() { plan } else { Plan { at: plan.at.max(self.quiet_until), ..plan } }
+            },
+        )
+    }
+
+    fn plan_renewal(&self, now: Now) -> Option<Plan> {
+        let asker = self.asker(now);
+        let (action, at) = match (&self.request, self.current) {
+            (Some(request), _) => (request.action(asker)?, now.boot),
+            (None, _) if asker.is_none() => return None,
+            (None, _) if self.is_wanted(now) => (Action::NewKey, self.new_key_at),
+            (None, Some(term)) if self.answered || now.confirmed => {
+                (Action::NewKey, self.new_key_at.max(now.when(term.renew_at(self.policy.renew_after))))
+            }
+            (None, _) => return None,
+        };
+        Some(Plan { at: at.max(self.renewal.ready_at), action, is_check: false })
+    }
+
+    fn is_wanted(&self, now: Now) -> bool {
+        let Some(term) = self.current else { return true };
+        let due = now.cluster >= term.renew_at(self.policy.renew_after);
+        self.forced
+            || (due && (self.answered || now.confirmed))
+            || (self.credentials.is_rejected() && self.credentials.has_fallback())
+    }
+
+    fn asker(&self, now: Now) -> Option<Auth> {
+        let alive = self.current.is_some_and(|term| !has_surely_ended(&term, now));
+        self.credentials.choose(alive && self.policy.renews_itself)
+    }
+
+    fn has_candidate(&self) -> bool {
+        self.request.as_ref().and_then(Request::candidate).is_some()
+    }
+
+    /// Takes from an outcome what it says of the server and the credential, whatever the action was for.
+    fn learn(&mut self, now: Now, action: Action, outcome: &Outcome<Why>) {
+        let failure = if let Outcome::Failed(failure, _) = outcome { Some(*failure) } else { None };
+        self.answered |= !action.writes() && matches!(failure, None | Some(Failure::Status { .. }));
+        if let Some(Failure::Status { retry_after: Some(pause), .. }) = failure {
+            self.quiet_until = now.boot + pause.min(limits::RETRY_AFTER_MAX);
+        }
+        // A watch may be forbidden to a credential that is good for all else.
+        let Some(auth) = action.auth().filter(|_| !matches!(action, Action::Watch { .. })) else { return };
+        match failure {
+            Some(failure) if !failure.is(404) && !failure.is(409) => {
+                self.credentials.failed(now.boot, auth, failure)
+            }
+            _ => self.credentials.accepted(auth),
+        }
+    }
+
+    fn checked(&mut self, now: Now, action: Action, outcome: Outcome<Why>) {
+        let cap = self.retry_cap(now);
+        match outcome {
+            Outcome::Failed(failure, why) => {
+                self.checks.retry(now, cap, Trouble::Failed(action, failure, why))
+            }
+            Outcome::DoneElsewhere(why) => self.checks.retry(now, cap, Trouble::Elsewhere(why)),
+            Outcome::Done | Outcome::Csr(_) => {
+                self.checks.succeed(None);
+                // However many clients report a 401, the server is not asked faster than this.
+                self.checks.pause(
+                    now,
+                    if action == Action::Check(Auth::Own) { limits::RETRY_FIRST } else { Duration::ZERO },
+                );
+                if action == Action::Check(Auth::Own) {
+                    self.check_at = self.policy.check_every.map(|span| now.boot + span);
+                }
+                if self.request.is_none() && !self.is_wanted(now) {
+                    self.renewal.succeed(None);
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self, now: Now, plan: Plan, outcome: Outcome<Why>) {
+        let cap = self.retry_cap(now);
+        let verdict = match (&mut self.request, outcome) {
+            (Some(request), outcome) => request.handle(now, (plan.action, plan.at), outcome, cap),
+            (None, Outcome::Failed(failure, why)) => {
+                Verdict::Retry(Trouble::Failed(plan.action, failure, why))
+            }
+            (None, _) => {
+                self.request = Some(Request::fresh(self.policy.proof == Proof::Server, self.serial));
+                Verdict::Go(None)
+            }
+        };
+        match verdict {
+            Verdict::Go(trouble) => self.renewal.succeed(trouble),
+            Verdict::Unchanged => {}
+            Verdict::Pause(pause) => self.renewal.pause(now, pause),
+            Verdict::Retry(trouble) => self.renewal.retry(now, cap, trouble),
+            Verdict::Unsubmitted => {
+                self.renewal.succeed(None);
+                self.request = self.request.take().filter(|_| self.is_wanted(now));
+            }
+            Verdict::Abandoned(trouble) => self.abandon(now, trouble),
+            Verdict::Promoted(term) => self.promoted(now, term),
+        }
+    }
+
+    fn abandon(&mut self, now: Now, trouble: Trouble<Why>) {
+        let leftover = self.request.take().is_some_and(|request| !request.is_live());
+        if leftover && self.forced {
+            // Someone has asked anew, and the fate of an earlier request is not their answer.
+            return self.renewal.succeed(None);
+        }
+        self.forced = false;
+        self.renewal.succeed(Some(trouble));
+        // The wait comes before the new key, so that a crash loop cannot make CSRs any faster.
+        let cap = self.retry_cap(now).saturating_mul(12).clamp(limits::REPLACE_FIRST, limits::REPLACE_MAX);
+        self.new_key_at = now.boot + self.replacements.next_delay(cap);
+    }
+
+    fn promoted(&mut self, now: Now, term: Term) {
+        self.current = Some(term);
+        self.request = None;
+        self.forced = false;
+        self.credentials.accepted(Auth::Own);
+        self.replacements.reset();
+        self.new_key_at = now.boot + limits::RENEWAL_GAP;
+        self.renewal.succeed(None);
+        if !matches!(self.checks.trouble, Some(Trouble::Elsewhere(_))) {
+            self.checks.succeed(None);
+            self.check_at = self.policy.check_every.map(|span| now.boot + span);
+        }
+    }
+
+    /// Retries come closer together as the certificate's end nears, while there is still time to use it.
+    fn retry_cap(&self, now: Now) -> Duration {
+        let left = self.current.map(|term| term.not_after.since(now.cluster)).filter(|left| !left.is_zero());
+        left.map_or(Duration::MAX, |left| (left / 4).max(limits::RETRY_MAX_NEAR_EXPIRY))
+            .min(self.policy.retry_max)
+    }
+}
+
+impl<Why> Track<Why> {
+    fn new(seed: u64) -> Self {
+        let backoff = Backoff::new(limits::RETRY_FIRST, seed);
+        Self { backoff, ready_at: BootTime(0), trouble: None, paused_at: BootTime(0) }
+    }
+
+    fn is_failing(&self) -> bool {
+        matches!(self.trouble, Some(Trouble::Failed(..)))
+    }
+
+    fn succeed(&mut self, trouble: Option<Trouble<Why>>) {
+        self.backoff.reset();
+        self.trouble = trouble;
+    }
+
+    fn retry(&mut self, now: Now, cap: Duration, trouble: Trouble<Why>) {
+        let pause = self.backoff.next_delay(cap);
+        self.pause(now, pause);
+        self.trouble = Some(trouble);
+    }
+
+    fn pause(&mut self, now: Now, pause: Duration) {
+        self.paused_at = now.boot;
+        self.ready_at = now.boot + pause;
+    }
+
+    /// The back-off starts over too: a link is often up some seconds before it carries traffic.
+    fn cut_short(&mut self, now: Now) {
+        self.backoff.reset();
+        self.ready_at = self.ready_at.min(now.boot.max(self.paused_at + limits::RETRY_GAP));
+    }
+}
+
+/// A guessed time is no ground for giving a certificate up: the server is left to judge.
+fn has_surely_ended(term: &Term, now: Now) -> bool {
+    now.confirmed && term.has_ended(now.cluster)
+}

@@ -1,0 +1,184 @@
+//! Files that survive a power cut, on a trait so that a test can fail or lose any operation.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, OFlags};
+
+/// The operations of a file system. Nothing is durable until it has been synced: a file's bytes by
+/// `sync_file`, and its name by `sync_dir`.
+pub trait Disk: Send + Sync {
+    /// Follows links. Fails with `FileTooLarge` past `limit` bytes.
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
+    /// Fails with `InvalidInput` for anything but a link.
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf>;
+    fn list(&self, dir: &Path) -> io::Result<Vec<OsString>>;
+    /// Makes a new file; fails if the name exists.
+    fn create(&self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()>;
+    /// Makes one directory; fails if the name exists.
+    fn create_dir(&self, path: &Path, mode: u32) -> io::Result<()>;
+    fn symlink(&self, target: &Path, path: &Path) -> io::Result<()>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn sync_file(&self, path: &Path) -> io::Result<()>;
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+}
+
+/// Gives `path` new contents, durably. After a crash it holds the old ones or the new, whole.
+pub fn replace_file(disk: &dyn Disk, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    replace(disk, path, &|temporary| {
+        disk.create(temporary, bytes, mode).and_then(|()| disk.sync_file(temporary))
+    })
+}
+
+/// Points the link `path` at `target`, durably. It is never missing in between.
+pub fn replace_link(disk: &dyn Disk, target: &Path, path: &Path) -> io::Result<()> {
+    replace(disk, path, &|temporary| disk.symlink(target, temporary))
+}
+
+/// Makes `dir` and its missing parents, durably.
+pub fn ensure_dir(disk: &dyn Disk, dir: &Path, mode: u32) -> io::Result<()> {
+    let made = match (disk.create_dir(dir, mode), dir.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
+            ensure_dir(disk, parent, 0o755).and_then(|()| disk.create_dir(dir, mode))
+        }
+        (made, _) => made,
+    };
+    match made {
+        Ok(()) => disk.sync_dir(parent(dir)),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn remove_if_present(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+    match disk.remove(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+/// The directory that holds `path`.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Where the next contents of `path` are prepared. One fixed name, so that crashes leave no pile.
+pub fn temporary_path(path: &Path) -> PathBuf {
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(".new");
+    path.with_file_name(name)
+}
+
+fn replace(disk: &dyn Disk, path: &Path, prepare: &dyn Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+    let temporary = temporary_path(path);
+    remove_if_present(disk, &temporary)?;
+    if let Err(error) = prepare(&temporary).and_then(|()| disk.rename(&temporary, path)) {
+        // The first error is the one that explains; a leftover goes at the next attempt.
+        let _ = disk.remove(&temporary);
+        return Err(error);
+    }
+    disk.sync_dir(parent(path))
+}
+
+/// The machine's own file systems.
+pub struct RealDisk;
+
+impl Disk for RealDisk {
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+        // Without NONBLOCK, opening a pipe that nobody writes to would hang for ever.
+        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+        let mut bytes = Vec::new();
+        if size <= limit {
+            bytes.reserve_exact(size + 1);
+            file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+        }
+        if size.max(bytes.len()) > limit {
+            return Err(io::Error::new(
+                ErrorKind::FileTooLarge,
+                format!("it is over the limit of {} KiB", limit / 1024),
+            ));
+        }
+        Ok(bytes)
+    }
+
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        fs::read_link(path)
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
+    }
+
+    fn create(&self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+        let mut file = File::options().write(true).create_new(true).mode(mode & 0o700).open(path)?;
+        // The umask has no say.
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(bytes)
+    }
+
+    fn create_dir(&self, path: &Path, mode: u32) -> io::Result<()> {
+        fs::DirBuilder::new().mode(mode).create(path)?;
+        fs::set_permissions(path, Permissions::from_mode(mode))
+    }
+
+    fn symlink(&self, target: &Path, path: &Path) -> io::Result<()> {
+        std::os::unix::fs::symlink(target, path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn sync_file(&self, path: &Path) -> io::Result<()> {
+        File::open(path)?.sync_all()
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        match File::open(dir)?.sync_all() {
+            // Some file systems have no such operation.
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// Sole use of a directory, until dropped or the process ends. It works on a read-only disk too.
+pub struct DirLock(#[expect(dead_code, reason = "held for its lock")] File);
+
+impl DirLock {
+    /// `None` if another process holds it.
+    pub fn try_take(dir: &Path) -> io::Result<Option<Self>> {
+        let file = File::open(dir)?;
+        match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Whether `dir` lives in memory, and so is empty after a boot.
+pub fn is_volatile(dir: &Path) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    rustix::fs::statfs(dir).is_ok_and(|stats| matches!(stats.f_type as u32, TMPFS | RAMFS))
+}
+
+/// Fails as making a file in `dir` would, but writes nothing.
+pub fn check_writable(dir: &Path) -> io::Result<()> {
+    rustix::fs::access(dir, rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK)?;
+    let stats = rustix::fs::statvfs(dir)?;
+    let free = if rustix::process::geteuid().is_root() { stats.f_bfree } else { stats.f_bavail };
+    if stats.f_blocks > 0 && free == 0 { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+}

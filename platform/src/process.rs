@@ -1,0 +1,101 @@
+//! Signals, and other programs run under a time limit.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use async_io::Timer;
+use futures_lite::{AsyncReadExt, FutureExt, StreamExt};
+use rustix::process::{Pid, Signal};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    Reload,
+    Stop,
+}
+
+pub struct Signals(async_signal::Signals);
+
+impl Signals {
+    pub fn new() -> io::Result<Self> {
+        use async_signal::Signal::{Hup, Int, Term};
+        async_signal::Signals::new([Hup, Int, Term]).map(Self)
+    }
+
+    pub async fn next(&mut self) -> Request {
+        match self.0.next().await {
+            Some(Ok(async_signal::Signal::Hup)) => Request::Reload,
+            _ => Request::Stop,
+        }
+    }
+}
+
+/// Runs `command` with no input and our standard error.
+///
+/// With `capture`, returns what it printed, up to that many bytes. When the time is up or the future is
+/// dropped, the program is killed together with whatever it started.
+pub async fn run(
+    mut command: Command,
+    limit: Duration,
+    capture: Option<usize>,
+) -> io::Result<(ExitStatus, Vec<u8>)> {
+    for name in crate::systemd::PRIVATE_VARIABLES {
+        command.env_remove(name);
+    }
+    command.process_group(0);
+    let output = if capture.is_some() { Stdio::piped() } else { Stdio::from(io::stderr()) };
+    let mut command = async_process::Command::from(command);
+    let mut child = command.stdin(Stdio::null()).stdout(output).stderr(Stdio::inherit()).spawn()?;
+    let mut group = Group(i32::try_from(child.id()).ok().and_then(Pid::from_raw));
+    let finish = async {
+        let mut printed = Vec::new();
+        if let Some((pipe, most)) = child.stdout.take().zip(capture)
+            && pipe.take(most as u64 + 1).read_to_end(&mut printed).await? > most
+        {
+            return Err(io::Error::new(
+                ErrorKind::FileTooLarge,
+                format!("it printed over {} KiB", most / 1024),
+            ));
+        }
+        let status = child.status().await?;
+        // Its id is free for another process from here on.
+        group.0 = None;
+        Ok((status, printed))
+    };
+    let overrun = async {
+        Timer::after(limit).await;
+        Err(io::Error::new(ErrorKind::TimedOut, format!("it did not finish within {} s", limit.as_secs())))
+    };
+    finish.or(overrun).await
+}
+
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = rustix::process::kill_process_group(leader, Signal::KILL);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell(script: &str, limit: Duration) -> io::Result<(ExitStatus, Vec<u8>)> {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).env("NOTIFY_SOCKET", "/nowhere");
+        async_io::block_on(run(command, limit, Some(16)))
+    }
+
+    #[test]
+    fn a_program_gets_no_notify_socket_and_is_held_to_its_limits() {
+        let long = Duration::from_secs(600);
+        assert_eq!(shell("printf %s ${NOTIFY_SOCKET:-none}", long).unwrap().1, b"none");
+        assert_eq!(shell("printf %016d 0", long).unwrap().1.len(), 16);
+        assert_eq!(shell("printf %017d 0", long).unwrap_err().kind(), ErrorKind::FileTooLarge);
+        assert_eq!(shell("sleep 600", Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}

@@ -1,0 +1,104 @@
+//! Local sockets, and who is at their other end.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+
+/// Listens at `path`, for this user alone or for `group` too. A dead process's socket is replaced.
+pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
+    if fs::symlink_metadata(path).is_ok_and(|existing| existing.file_type().is_socket())
+        && connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
+    }
+    let socket =
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    by_short_path(path, |path| Ok(rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?))?;
+    // Nobody can connect before `listen`, so the mode is right before it matters.
+    std::os::unix::fs::chown(path, None, group)?;
+    fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
+    rustix::net::listen(&socket, 128)?;
+    Ok(socket.into())
+}
+
+pub fn connect(path: &Path) -> io::Result<UnixStream> {
+    by_short_path(path, |path| UnixStream::connect(path))
+}
+
+/// A socket's address holds 107 bytes. A longer path is reached through its open directory.
+fn by_short_path<T>(path: &Path, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let Some(name) = path.file_name().filter(|_| path.as_os_str().len() > 107) else { return use_path(path) };
+    let dir = rustix::fs::open(crate::disk::parent(path), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    use_path(&PathBuf::from(format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name))
+}
+
+pub fn unix_peer(stream: &UnixStream) -> io::Result<u32> {
+    Ok(sockopt::socket_peercred(stream)?.uid.as_raw())
+}
+
+/// The user whose socket is the other end of a loopback connection, if that can be told.
+pub fn tcp_peer(stream: &TcpStream) -> Option<u32> {
+    let (ours, theirs) = (stream.local_addr().ok()?, stream.peer_addr().ok()?);
+    ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
+        BufReader::new(File::open(table).ok()?)
+            .lines()
+            .map_while(Result::ok)
+            .find_map(|row| owner(&row, theirs, ours))
+    })
+}
+
+fn owner(row: &str, local: SocketAddr, remote: SocketAddr) -> Option<u32> {
+    let fields: Vec<_> = row.split_ascii_whitespace().collect();
+    let [_, from, to, _, _, _, _, user, _, inode, ..] = fields[..] else { return None };
+    // A socket that its process has closed has no inode, and is listed as root's.
+    (inode != "0" && table_address(from)? == local && table_address(to)? == remote)
+        .then(|| user.parse().ok())?
+}
+
+/// The kernel prints an address as 32-bit words in the machine's byte order.
+fn table_address(text: &str) -> Option<SocketAddr> {
+    let (address, port) = text.split_once(':')?;
+    let mut bytes = Vec::new();
+    for at in (0..address.len()).step_by(8) {
+        bytes.extend(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
+    }
+    let address = match <[u8; 4]>::try_from(&bytes[..]) {
+        Ok(four) => IpAddr::from(four),
+        Err(_) => IpAddr::from(<[u8; 16]>::try_from(&bytes[..]).ok()?).to_canonical(),
+    };
+    Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
+}
+
+/// Sends small writes at once, and notices within minutes a peer that has vanished from a quiet stream.
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(120))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(15))?;
+    Ok(sockopt::set_tcp_keepcnt(stream, 4)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tcp_peer_is_known_only_while_it_holds_its_socket() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (server, _) = listener.accept().unwrap();
+        assert_eq!(tcp_peer(&server), Some(crate::account::user_id()));
+        drop(client);
+        // A child that another test has just forked may hold the socket for a moment.
+        io::Read::read(&mut &server, &mut [0]).map(|length| assert_eq!(length, 0)).unwrap();
+        assert_eq!(tcp_peer(&server), None);
+    }
+}
