@@ -1,0 +1,17 @@
+//! keylet gives a small Linux box a Kubernetes identity and keeps it valid.
+//!
+//! This library exists for keylet's own tests and packaging, and may change in any release. The stable
+//! interface is the command line, the files and the JSON that `docs/` describes.
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+pub mod calendar;
+pub mod clock;
+pub mod config;
+pub mod document;
+pub mod pki;
+pub mod problem;
+pub mod secret;
+pub mod store;
+pub mod text;
+pub mod transport;

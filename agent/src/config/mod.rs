@@ -1,0 +1,13 @@
+//! Settings and kubeconfigs: text in, valid types out.
+
+mod credential;
+pub mod kubeconfig;
+mod node_name;
+mod settings;
+pub mod write;
+
+pub use credential::{BearerToken, Credential, Plugin};
+pub use node_name::{NameTemplate, NodeName};
+pub use settings::{
+    DEFAULT_BOOTSTRAP, DEFAULT_CONFIG, Listen, LocalProxy, OnHardwareChange, Output, Settings,
+};

@@ -1,0 +1,194 @@
+//! Building a tree from YAML, within limits that hold after aliases are expanded.
+
+use base64::Engine;
+use keylet_core::limits;
+use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
+
+use super::{Node, Value};
+use crate::text::{self, EncodingError};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SyntaxError {
+    #[error("{0}")]
+    Encoding(#[from] EncodingError),
+    #[error("line {line}: not valid YAML or JSON: {cause}")]
+    Malformed { line: usize, cause: String },
+    #[error("line {0}: nested more than {max} deep", max = limits::DOCUMENT_DEPTH)]
+    TooDeep(usize),
+    #[error("line {0}: with its aliases expanded it is over the limit of {nodes} values or {mib} MiB",
+        nodes = limits::DOCUMENT_NODES, mib = limits::DOCUMENT_TEXT_BYTES >> 20)]
+    TooLarge(usize),
+}
+
+/// Reads the first document, as kubectl does. An empty file is null.
+pub fn parse(bytes: &[u8]) -> Result<Node, SyntaxError> {
+    let text = text::decode(bytes)?;
+    let mut builder = Builder::default();
+    for event in Parser::new_from_str(&text) {
+        let (event, span) = event.map_err(|error| malformed(error.marker().line(), error.info()))?;
+        if event == Event::DocumentEnd {
+            break;
+        }
+        builder.take(event, span.start.line())?;
+    }
+    Ok(builder.root)
+}
+
+#[derive(Default)]
+struct Builder {
+    open: Vec<Open>,
+    anchors: Vec<(usize, Node)>,
+    root: Node,
+    nodes: usize,
+    text_bytes: usize,
+}
+
+struct Open {
+    node: Node,
+    anchor: usize,
+    /// The key whose value is awaited.
+    key: Option<Node>,
+}
+
+impl Builder {
+    fn take(&mut self, event: Event, line: usize) -> Result<(), SyntaxError> {
+        match event {
+            Event::Scalar(text, style, anchor, tag) => {
+                let node = Node { line, value: scalar(text.into_owned(), style, tag.as_deref(), line)? };
+                self.charge(&node, self.open.len(), line)?;
+                self.finish(node, anchor)
+            }
+            Event::Alias(anchor) => {
+                let found = self.anchors.iter().rfind(|(id, _)| *id == anchor);
+                let node = found.ok_or_else(|| malformed(line, "an alias refers to itself"))?.1.clone();
+                self.charge(&node, self.open.len(), line)?;
+                self.finish(node, 0)
+            }
+            Event::SequenceStart(anchor, _) => {
+                self.begin(Node { line, value: Value::List(Vec::new()) }, anchor)
+            }
+            Event::MappingStart(anchor, _) => {
+                self.begin(Node { line, value: Value::Map(Vec::new()) }, anchor)
+            }
+            Event::SequenceEnd | Event::MappingEnd => {
+                self.open.pop().map_or(Ok(()), |open| self.finish(open.node, open.anchor))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn begin(&mut self, node: Node, anchor: usize) -> Result<(), SyntaxError> {
+        self.charge(&node, self.open.len(), node.line)?;
+        self.open.push(Open { node, anchor, key: None });
+        Ok(())
+    }
+
+    fn finish(&mut self, mut node: Node, anchor: usize) -> Result<(), SyntaxError> {
+        if anchor != 0 {
+            // Finding an anchor walks the list, so each costs more than its size.
+            self.nodes += self.anchors.len() / 64;
+            self.charge(&node, 0, node.line)?;
+            self.anchors.push((anchor, node.clone()));
+        }
+        let Some(parent) = self.open.last_mut() else {
+            self.root = node;
+            return Ok(());
+        };
+        match (&mut parent.node.value, parent.key.take()) {
+            (Value::List(items), _) => items.push(node),
+            (Value::Map(members), Some(key)) => match key.value {
+                Value::Plain(name) if name == "<<" => merge(members, node)?,
+                Value::Plain(name) | Value::Text(name) => {
+                    // Messages about a member point at its key.
+                    node.line = key.line;
+                    members.push((name, node));
+                }
+                _ => {
+                    return Err(malformed(key.line, "a key must be text; put a value with braces in quotes"));
+                }
+            },
+            _ => parent.key = Some(node),
+        }
+        Ok(())
+    }
+
+    /// Counts a node that lies `depth` deep against the limits.
+    fn charge(&mut self, node: &Node, depth: usize, line: usize) -> Result<(), SyntaxError> {
+        self.nodes += 1;
+        self.text_bytes += node.text().map_or(0, str::len);
+        if self.nodes > limits::DOCUMENT_NODES || self.text_bytes > limits::DOCUMENT_TEXT_BYTES {
+            return Err(SyntaxError::TooLarge(line));
+        }
+        if depth >= limits::DOCUMENT_DEPTH && matches!(node.value, Value::List(_) | Value::Map(_)) {
+            return Err(SyntaxError::TooDeep(line));
+        }
+        for (key, member) in node.members() {
+            self.text_bytes += key.len();
+            self.charge(member, depth + 1, line)?;
+        }
+        node.items().iter().try_for_each(|item| self.charge(item, depth + 1, line))
+    }
+}
+
+fn scalar(text: String, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> Result<Value, SyntaxError> {
+    match tag.filter(|tag| tag.is_yaml_core_schema()).map(|tag| tag.suffix.as_str()) {
+        // Python writes bytes so.
+        Some("binary") => {
+            let bytes = base64::prelude::BASE64_STANDARD.decode(text.replace(char::is_whitespace, "")).ok();
+            let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
+            text.map(Value::Text).ok_or_else(|| malformed(line, "a !!binary value must be text in base64"))
+        }
+        Some("null") => Ok(Value::Null),
+        Some("str") => Ok(Value::Text(text)),
+        _ if style != ScalarStyle::Plain => Ok(Value::Text(text)),
+        _ if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL") => Ok(Value::Null),
+        _ => Ok(Value::Plain(text)),
+    }
+}
+
+/// `<<`: the members arrive where the key stands, and of several maps the first counts.
+fn merge(members: &mut Vec<(String, Node)>, source: Node) -> Result<(), SyntaxError> {
+    match source.value {
+        Value::Map(more) => members.extend(more),
+        Value::List(maps) => maps.into_iter().rev().try_for_each(|map| merge(members, map))?,
+        _ => return Err(malformed(source.line, "<< takes a map or a list of maps")),
+    }
+    Ok(())
+}
+
+fn malformed(line: usize, cause: &str) -> SyntaxError {
+    SyntaxError::Malformed { line, cause: cause.to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn anchors_and_merges_are_expanded() {
+        let node =
+            parse(b"a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n  <<: [*a, *b]\n  y: 3\n---\n[").unwrap();
+        assert_eq!(["x", "y", "z"].map(|key| node.get("c").get(key).integer()), [Some(1), Some(3), Some(2)]);
+    }
+
+    #[test]
+    fn depth_is_refused_one_past_the_limit() {
+        let nested = |depth| parse(format!("{}{}", "[".repeat(depth), "]".repeat(depth)).as_bytes());
+        assert!(nested(limits::DOCUMENT_DEPTH).is_ok());
+        assert_eq!(nested(limits::DOCUMENT_DEPTH + 1), Err(SyntaxError::TooDeep(1)));
+    }
+
+    #[test]
+    fn an_alias_bomb_is_refused() {
+        let mut text = String::from("a0: &a0 [x, x]\n");
+        for level in 1..40 {
+            text += &format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
+        }
+        assert!(matches!(parse(text.as_bytes()), Err(SyntaxError::TooLarge(_))));
+    }
+
+    #[test]
+    fn a_syntax_error_has_its_line() {
+        assert!(matches!(parse(b"a: 1\nb: c: d\n"), Err(SyntaxError::Malformed { line: 2, .. })));
+    }
+}

@@ -1,0 +1,125 @@
+//! Certificates and bundles of them.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use keylet_core::schedule::Term;
+use keylet_core::time::ClusterTime;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::SectionKind;
+use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::der::oid::ObjectIdentifier;
+use x509_cert::der::{Decode, Encode};
+
+use super::{CaPin, PkiError, pem, sha256};
+use crate::text::hex;
+
+const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
+const ORGANIZATION: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.10");
+
+/// Who a certificate stands for. To Kubernetes these are the user and the groups.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub common_name: String,
+    /// Sorted.
+    pub organizations: Vec<String>,
+}
+
+impl Display for Subject {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.organizations.iter().try_for_each(|organization| write!(out, "O={organization}, "))?;
+        write!(out, "CN={}", self.common_name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Certificate {
+    pub der: CertificateDer<'static>,
+    pub subject: Subject,
+    pub serial: String,
+    pub not_before: ClusterTime,
+    pub not_after: ClusterTime,
+    pub pin: CaPin,
+    pub is_self_issued: bool,
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> Result<Self, PkiError> {
+        // The strict profile refuses serials that Go accepts.
+        let parsed = CertificateInner::<Raw>::from_der(der).map_err(|_| PkiError::BadCertificate)?;
+        let body = parsed.tbs_certificate();
+        let values = |oid| {
+            let attributes = body.subject().iter().filter(move |attribute| attribute.oid == oid);
+            attributes.map(|attribute| String::from_utf8_lossy(attribute.value.value()).into_owned())
+        };
+        let mut organizations: Vec<_> = values(ORGANIZATION).collect();
+        organizations.sort_unstable();
+        let time = |time: x509_cert::time::Time| ClusterTime(0) + time.to_unix_duration();
+        let serial = body.serial_number().as_bytes();
+        let public_key = body.subject_public_key_info().to_der().map_err(|_| PkiError::BadCertificate)?;
+        Ok(Self {
+            der: der.to_vec().into(),
+            subject: Subject { common_name: values(COMMON_NAME).last().unwrap_or_default(), organizations },
+            serial: hex(serial.strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial)),
+            not_before: time(body.validity().not_before),
+            not_after: time(body.validity().not_after),
+            pin: CaPin::of_public_key(&public_key),
+            is_self_issued: body.issuer() == body.subject(),
+        })
+    }
+
+    /// Every certificate in a PEM file; at least one.
+    pub fn chain_from_pem(bytes: &[u8]) -> Result<Vec<Self>, PkiError> {
+        let chain = Self::each_in_pem(bytes)?.collect::<Result<Vec<_>, _>>()?;
+        if chain.is_empty() { Err(PkiError::NoCertificate) } else { Ok(chain) }
+    }
+
+    fn each_in_pem(bytes: &[u8]) -> Result<impl Iterator<Item = Result<Self, PkiError>>, PkiError> {
+        let blocks = pem::blocks(bytes)?.into_iter().filter(|block| block.kind == SectionKind::Certificate);
+        Ok(blocks.map(|block| Self::from_der(&block.der)))
+    }
+
+    pub fn fingerprint(&self) -> String {
+        hex(&sha256(&self.der))
+    }
+
+    /// As far as the certificate itself tells.
+    pub fn term(&self) -> Term {
+        let [high, low, ..] = sha256(&self.der);
+        Term::from_dates(self.not_before, self.not_after, u16::from_be_bytes([high, low]))
+    }
+}
+
+pub(super) fn to_pem(certificates: &[Certificate]) -> String {
+    certificates.iter().map(|certificate| pem::encode("CERTIFICATE", &certificate.der)).collect()
+}
+
+/// One or more CAs, all trusted alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CaBundle(Arc<[Certificate]>);
+
+impl CaBundle {
+    /// As in Go, a certificate that cannot be read does not spoil the others.
+    pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
+        let (read, unread): (Vec<_>, Vec<_>) = Certificate::each_in_pem(bytes)?.partition(Result::is_ok);
+        let missing = if unread.is_empty() { PkiError::NoCertificate } else { PkiError::BadCertificate };
+        Self::new(read.into_iter().flatten().collect()).ok_or(missing)
+    }
+
+    pub fn certificates(&self) -> &[Certificate] {
+        &self.0
+    }
+
+    /// Those of the CAs that `keep` picks, if any.
+    pub fn only(&self, keep: impl Fn(&Certificate) -> bool) -> Option<Self> {
+        Self::new(self.0.iter().filter(|certificate| keep(certificate)).cloned().collect())
+    }
+
+    pub fn to_pem(&self) -> String {
+        to_pem(&self.0)
+    }
+
+    fn new(certificates: Vec<Certificate>) -> Option<Self> {
+        (!certificates.is_empty()).then(|| Self(certificates.into()))
+    }
+}

@@ -1,0 +1,45 @@
+//! Keys, certificates, pins and bootstrap tokens.
+
+mod certificate;
+mod key;
+mod pem;
+mod pin;
+mod request;
+mod token;
+
+pub use certificate::{CaBundle, Certificate, Subject};
+pub use key::{Pair, PrivateKey};
+pub use pin::{CaPin, PinError};
+pub use request::{CertificateSpec, Mismatch};
+pub use token::{BootstrapToken, JoinToken, TokenError};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PkiError {
+    #[error("{0}")]
+    Encoding(#[from] crate::text::EncodingError),
+    #[error("its PEM is cut short or damaged")]
+    BrokenPem,
+    #[error("it holds no PEM certificate")]
+    NoCertificate,
+    #[error("it holds a certificate that is not valid X.509")]
+    BadCertificate,
+    #[error("it holds no PEM private key")]
+    NoKey,
+    #[error("its private key is encrypted, which is not supported; decrypt it with `openssl pkey`")]
+    EncryptedKey,
+    #[error(
+        "its private key is damaged or not supported; supported are RSA of 2048 to 4096 bits, \
+         ECDSA on the named curves P-256 and P-384, and Ed25519"
+    )]
+    UnsupportedKey,
+    #[error("the private key does not belong to the certificate")]
+    KeyMismatch,
+    #[error("cannot make a key or a certificate request")]
+    Generation,
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hash = [0; 32];
+    hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
+    hash
+}

@@ -1,0 +1,41 @@
+//! PEM, however an editor or a mail client has left it.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use rustls::pki_types::pem::{PemObject, SectionKind};
+use zeroize::Zeroizing;
+
+use super::PkiError;
+
+pub struct Block {
+    pub kind: SectionKind,
+    pub der: Zeroizing<Vec<u8>>,
+}
+
+/// A block that does not end is an error: the file may be half written.
+pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, PkiError> {
+    let text = crate::text::decode(bytes)?;
+    // Files that were joined with `cat` keep their byte-order marks, and may lack a last line break.
+    let text = Zeroizing::new(text.replace('\u{feff}', "").replace("----------", "-----\n-----"));
+    let lines: Vec<_> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
+    if lines.iter().any(|line| line.contains("BEGIN ENCRYPTED PRIVATE KEY") || line.contains("4,ENCRYPTED")) {
+        return Err(PkiError::EncryptedKey);
+    }
+    let tidy = Zeroizing::new(lines.join("\n"));
+    <(SectionKind, Vec<u8>)>::pem_slice_iter(tidy.as_bytes())
+        .map(|block| {
+            block.map(|(kind, der)| Block { kind, der: der.into() }).map_err(|_| PkiError::BrokenPem)
+        })
+        .collect()
+}
+
+pub fn encode(label: &str, der: &[u8]) -> String {
+    let mut text = String::with_capacity(der.len() * 3 / 2 + 2 * label.len() + 40);
+    text.extend(["-----BEGIN ", label, "-----\n"]);
+    for line in der.chunks(48) {
+        BASE64_STANDARD.encode_string(line, &mut text);
+        text.push('\n');
+    }
+    text.extend(["-----END ", label, "-----\n"]);
+    text
+}

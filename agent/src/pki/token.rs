@@ -1,0 +1,126 @@
+//! Bootstrap tokens, and the signature that one makes over `cluster-info`.
+
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
+use ring::hmac;
+
+use crate::secret::Secret;
+
+const ID_LENGTH: usize = 6;
+const SECRET_LENGTH: usize = 16;
+
+/// `abcdef.0123456789abcdef`: a public id and a secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BootstrapToken(Secret);
+
+/// A token as it is given to `join`. k3s puts the hash of its CA in front.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JoinToken {
+    pub token: BootstrapToken,
+    pub k3s_ca_hash: Option<[u8; 32]>,
+}
+
+/// None of these repeats the text, which may be a secret with a typing error.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TokenError {
+    #[error("the token is malformed: a bootstrap token is 6 letters or digits, a dot, and 16 more")]
+    Malformed,
+    #[error("the token is malformed: a k3s token is `K10`, 64 hex digits, `::` and a bootstrap token")]
+    MalformedK3s,
+    #[error("this is k3s's server or agent password, not a bootstrap token, which `k3s token create` makes")]
+    K3sPassword,
+}
+
+impl BootstrapToken {
+    pub fn id(&self) -> &str {
+        &self.0.expose()[..ID_LENGTH]
+    }
+
+    pub fn as_secret(&self) -> &Secret {
+        &self.0
+    }
+
+    /// Whether `jws` is this token's detached signature of `content`.
+    ///
+    /// The header is fixed and compared, never parsed, so a server cannot choose the algorithm.
+    pub fn has_signed(&self, content: &str, jws: &str) -> bool {
+        let header = BASE64_URL.encode(format!(r#"{{"alg":"HS256","kid":"{}"}}"#, self.id()));
+        let mac = jws.strip_prefix(&header).and_then(|rest| BASE64_URL.decode(rest.strip_prefix("..")?).ok());
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &self.0.expose().as_bytes()[ID_LENGTH + 1..]);
+        let signed = format!("{header}.{}", BASE64_URL.encode(content));
+        mac.is_some_and(|mac| hmac::verify(&key, signed.as_bytes(), &mac).is_ok())
+    }
+}
+
+impl FromStr for BootstrapToken {
+    type Err = TokenError;
+
+    /// Tokens have no capitals, so one that was typed with them can only mean the same.
+    fn from_str(text: &str) -> Result<Self, TokenError> {
+        let fits = |part: &str, length| {
+            part.len() == length && part.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        };
+        match text.trim().split_once('.') {
+            Some((id, secret)) if fits(id, ID_LENGTH) && fits(secret, SECRET_LENGTH) => {
+                Ok(Self(Secret::new(text.trim().to_ascii_lowercase())))
+            }
+            _ => Err(TokenError::Malformed),
+        }
+    }
+}
+
+impl FromStr for JoinToken {
+    type Err = TokenError;
+
+    fn from_str(text: &str) -> Result<Self, TokenError> {
+        let text = text.trim();
+        let Some(rest) = text
+            .strip_prefix(['K', 'k'])
+            .and_then(|rest| rest.strip_prefix("10"))
+            .filter(|_| text.len() > 30)
+        else {
+            return Ok(Self { token: text.parse()?, k3s_ca_hash: None });
+        };
+        let (hash, credential) = rest.split_once("::").ok_or(TokenError::MalformedK3s)?;
+        let hash = super::pin::parse_hash(hash).ok_or(TokenError::MalformedK3s)?;
+        let wrong = if credential.contains(':') { TokenError::K3sPassword } else { TokenError::MalformedK3s };
+        Ok(Self { token: credential.parse().map_err(|_| wrong)?, k3s_ca_hash: Some(hash) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_read_as_people_paste_them() {
+        let plain: JoinToken = "k10def.0123456789abcdef".parse().unwrap();
+        assert_eq!((plain.token.id(), plain.k3s_ca_hash), ("k10def", None));
+        assert_eq!(" K10DEF.0123456789ABCDEF\r\n".parse(), Ok(plain.clone()));
+        let k3s = format!("K10{}::k10def.0123456789abcdef", "ab".repeat(32)).parse();
+        assert_eq!(k3s, Ok(JoinToken { k3s_ca_hash: Some([0xab; 32]), ..plain }));
+    }
+
+    #[test]
+    fn other_shapes_are_refused() {
+        for text in
+            ["", "abcdef", "abcde.0123456789abcdef", "abcdef.0123456789abcdef0", "abcdé.0123456789abcdef"]
+        {
+            assert_eq!(text.parse::<JoinToken>(), Err(TokenError::Malformed));
+        }
+        let password = format!("K10{}::server:hunter2", "ab".repeat(32));
+        assert_eq!(password.parse::<JoinToken>(), Err(TokenError::K3sPassword));
+    }
+
+    #[test]
+    fn a_signature_holds_for_one_secret_and_one_content() {
+        // The MAC is OpenSSL's: `openssl dgst -sha256 -hmac 0123456789abcdef` over header.aGVsbG8.
+        let jws = "eyJhbGciOiJIUzI1NiIsImtpZCI6ImFiY2RlZiJ9..MxsnbCjBaYzcbNIFa06F-wuF9LX26rhMlrL4zA1511s";
+        let token: BootstrapToken = "abcdef.0123456789abcdef".parse().unwrap();
+        assert!(token.has_signed("hello", jws));
+        assert!(!token.has_signed("hello\n", jws));
+        assert!(!"abcdef.0123456789abcdee".parse::<BootstrapToken>().unwrap().has_signed("hello", jws));
+    }
+}

@@ -1,0 +1,125 @@
+//! The kubelet's layout: one dated file for each certificate and its key, and a link to the current one.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use keylet_core::time::ClusterTime;
+use keylet_platform::disk;
+
+use super::{Generation, PRIVATE, Record, Store, StoreError, cannot_write, persist};
+use crate::calendar;
+use crate::pki::Pair;
+
+impl Store {
+    /// The current pair, else the newest that is whole, with its file if the link should move there.
+    pub(super) fn find_current(
+        &self,
+        record: &Record,
+        damage: &mut Vec<String>,
+    ) -> Result<(Option<Pair>, Option<PathBuf>), StoreError> {
+        let link = self.layout.current();
+        let mut unread = Vec::new();
+        let bytes = self.read(&link, &mut unread)?;
+        let current = bytes.as_ref().map(|bytes| Pair::from_pem(bytes));
+        let suspect = match current {
+            Some(Ok(pair)) if !record.contradicts(&pair) => return Ok((Some(pair), None)),
+            Some(Ok(pair)) => Some(pair),
+            _ => None,
+        };
+        let mut older = None;
+        for (_, file) in self.dated_files()?.into_iter().rev() {
+            if let Some(pair) = self.read_pair(&file)?.filter(|pair| !record.contradicts(pair)) {
+                older = Some((pair, file));
+                break;
+            }
+        }
+        // A read error may pass, and the file behind the link may be sound: the link stays.
+        let may_relink = unread.is_empty();
+        damage.append(&mut unread);
+        if may_relink && (bytes.is_some() || older.is_some() || self.disk.read_link(&link).is_ok()) {
+            damage.push(format!("{} is missing or damaged", link.display()));
+        }
+        Ok(match older {
+            Some((pair, file)) => (Some(pair), may_relink.then_some(file)),
+            None => (suspect, None),
+        })
+    }
+
+    /// The pair to keep beside `next`. An interrupted promotion may have made `next` current already.
+    pub(super) fn predecessor(&self, record: &Record, next: &Pair) -> Result<Option<Pair>, StoreError> {
+        let mut files = self.dated_files()?.into_iter().map(|(_, file)| file).chain([self.layout.current()]);
+        while let Some(file) = files.next_back() {
+            if let Some(pair) =
+                self.read_pair(&file)?.filter(|pair| pair != next && !record.contradicts(pair))
+            {
+                return Ok(Some(pair));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A durable dated file that holds `pair`.
+    pub(super) fn ensure_dated_file(&self, pair: &Pair, now: ClusterTime) -> Result<PathBuf, StoreError> {
+        let files = self.dated_files()?;
+        for (_, file) in files.iter().rev() {
+            if self.read_pair(file)?.as_ref() == Some(pair) {
+                // An earlier attempt may have failed before its sync; the kubelet never syncs the directory.
+                let synced =
+                    self.disk.sync_file(file).and_then(|()| self.disk.sync_dir(&self.layout.cert_dir));
+                return synced.map(|()| file.clone()).map_err(cannot_write(file));
+            }
+        }
+        // Names keep their order, whatever the clock does.
+        let stamp = files.last().map_or(now.seconds(), |(last, _)| now.seconds().max(last + 1));
+        let file = self.layout.certificate_file(&format!("{}.pem", calendar::file_stamp(stamp)));
+        self.write(&file, pair.to_pem().expose().as_bytes(), PRIVATE).map(|()| file)
+    }
+
+    /// The link is relative, so that the directory can be moved or mounted elsewhere.
+    pub(super) fn link_current(&self, file: &Path) -> Result<(), StoreError> {
+        let link = self.layout.current();
+        disk::replace_link(&*self.disk, Path::new(file.file_name().unwrap_or_default()), &link)
+            .map_err(cannot_write(&link))
+    }
+
+    pub(super) fn prune(&self, keep: &[PathBuf], current: &Generation) -> Result<(), StoreError> {
+        // The keys of other hardware are not this box's to delete.
+        if self.read_record(&mut Vec::new())?.has_other_hardware(current) {
+            return Ok(());
+        }
+        let old = self.dated_files()?.into_iter().map(|(_, file)| file).filter(|file| !keep.contains(file));
+        old.chain(self.leftovers()?).try_for_each(|file| self.disk.remove(&file).map_err(cannot_write(&file)))
+    }
+
+    /// Oldest first, each with the time in its name.
+    pub(super) fn dated_files(&self) -> Result<Vec<(i64, PathBuf)>, StoreError> {
+        let stamp = |name: &str| {
+            calendar::parse_file_stamp(
+                name.strip_prefix(self.layout.prefix)?.strip_prefix('-')?.strip_suffix(".pem")?,
+            )
+        };
+        let dated = |name: String| Some((stamp(&name)?, self.layout.cert_dir.join(name)));
+        let mut files: Vec<_> = self.names()?.into_iter().filter_map(dated).collect();
+        files.sort_unstable();
+        Ok(files)
+    }
+
+    /// Temporary files of writes that a crash cut short. They may hold a key.
+    pub(super) fn leftovers(&self) -> Result<Vec<PathBuf>, StoreError> {
+        let is_ours =
+            |name: &String| name.starts_with(&format!(".{}-", self.layout.prefix)) && name.ends_with(".new");
+        Ok(self.names()?.into_iter().filter(is_ours).map(|name| self.layout.cert_dir.join(name)).collect())
+    }
+
+    fn names(&self) -> Result<Vec<String>, StoreError> {
+        match persist(|| self.disk.list(&self.layout.cert_dir)) {
+            Ok(names) => Ok(names.into_iter().filter_map(|name| name.into_string().ok()).collect()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            Err(cause) => Err(StoreError::Read { path: self.layout.cert_dir.clone(), cause }),
+        }
+    }
+
+    fn read_pair(&self, file: &Path) -> Result<Option<Pair>, StoreError> {
+        Ok(self.read(file, &mut Vec::new())?.and_then(|bytes| Pair::from_pem(&bytes).ok()))
+    }
+}

@@ -1,0 +1,47 @@
+//! Where an identity's files are.
+
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub state_dir: PathBuf,
+    pub cert_dir: PathBuf,
+    pub kubeconfig: PathBuf,
+    /// The start of each name in `cert_dir`.
+    pub prefix: &'static str,
+}
+
+impl Layout {
+    pub fn in_dir(state_dir: &Path) -> Self {
+        Self {
+            state_dir: state_dir.to_owned(),
+            cert_dir: state_dir.join("pki"),
+            kubeconfig: state_dir.join("kubeconfig"),
+            prefix: "kubelet-client",
+        }
+    }
+
+    pub fn current(&self) -> PathBuf {
+        self.certificate_file("current.pem")
+    }
+
+    pub fn pending(&self) -> PathBuf {
+        self.certificate_file("next.json")
+    }
+
+    pub fn ca(&self) -> PathBuf {
+        self.state_dir.join("ca.crt")
+    }
+
+    pub fn record(&self) -> PathBuf {
+        self.state_dir.join("state.json")
+    }
+
+    pub fn kept_token(&self) -> PathBuf {
+        self.state_dir.join("kept-token.kubeconfig")
+    }
+
+    pub(super) fn certificate_file(&self, suffix: &str) -> PathBuf {
+        self.cert_dir.join(format!("{}-{suffix}", self.prefix))
+    }
+}

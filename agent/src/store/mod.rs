@@ -1,0 +1,303 @@
+//! What one identity keeps on disk, and how it is recovered.
+//!
+//! Every file is replaced whole, and every fact that a box needs to reach its cluster is in two places:
+//! `state.json` and the pair of `kubeconfig` and `ca.crt` each restore the other. All calls block, so the
+//! daemon makes them off its event loop. `docs/state.md` describes the files.
+
+mod client_files;
+mod generations;
+mod layout;
+mod pending;
+mod record;
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use keylet_core::limits;
+use keylet_core::schedule::Term;
+use keylet_core::time::ClusterTime;
+use keylet_platform::disk::{self, Disk};
+use keylet_platform::machine::Serial;
+use zeroize::Zeroizing;
+
+pub use self::layout::Layout;
+pub use self::pending::Pending;
+use self::record::Record;
+use crate::config::{NodeName, write};
+use crate::pki::{BootstrapToken, Pair};
+use crate::problem::{Problem, Reason};
+use crate::transport::Endpoint;
+
+const PRIVATE: u32 = 0o600;
+
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    layout: Layout,
+    /// Several files change together, and `state.json` is read, changed and written.
+    busy: Mutex<()>,
+}
+
+/// A proven certificate, with what was known when it was promoted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Generation {
+    pub pair: Pair,
+    pub term: Term,
+    pub hardware: Option<Serial>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    pub current: Option<Generation>,
+    pub pending: Option<Pending>,
+    /// Where the current certificate was last seen to work.
+    pub home: Option<Endpoint>,
+    /// Other endpoints that the files name, as after an operator's edit. None is proven.
+    pub offered: Vec<Endpoint>,
+    pub node_name: Option<NodeName>,
+    pub time_floor: Option<ClusterTime>,
+    /// What was found damaged and read around.
+    pub damage: Vec<String>,
+    /// Whether [`Store::repair`] has anything to do.
+    pub needs_repair: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+}
+
+impl From<StoreError> for Problem {
+    fn from(error: StoreError) -> Self {
+        let (reason, cause) = match &error {
+            StoreError::Read { cause, .. } => (Reason::StateUnreadable, cause),
+            StoreError::Write { cause, .. } => (Reason::StateUnwritable, cause),
+        };
+        let remedy = match cause.kind() {
+            ErrorKind::PermissionDenied => {
+                "run as the directory's owner or with sudo, or choose another --state-dir"
+            }
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "the disk is full: free some space on it",
+            ErrorKind::ReadOnlyFilesystem => {
+                "mount it writable, or put --state-dir on a writable, lasting disk"
+            }
+            _ => "check that --state-dir is a directory on a sound, writable disk; `dmesg` shows disk errors",
+        };
+        Self::new(reason, &error, remedy)
+    }
+}
+
+impl Store {
+    pub fn new(disk: Arc<dyn Disk>, layout: Layout) -> Self {
+        Self { disk, layout, busy: Mutex::new(()) }
+    }
+
+    /// The store in `state_dir`, with its certificates and kubeconfig where they were last put.
+    pub fn open(disk: Arc<dyn Disk>, state_dir: &Path) -> Result<Self, StoreError> {
+        let mut store = Self::new(disk, Layout::in_dir(state_dir));
+        store.layout = store.read_record(&mut Vec::new())?.layout(state_dir);
+        Ok(store)
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Writes nothing. It fails only if the files may be sound and this user may not read them.
+    pub fn load(&self) -> Result<Snapshot, StoreError> {
+        let _busy = self.lock();
+        self.inspect().map(|found| found.snapshot)
+    }
+
+    /// Makes `generation`, which has been proven at `home`, the current one. [`Store::repair`] must follow,
+    /// to bring the kubeconfig in line; a failure there does not undo the promotion.
+    pub fn promote(&self, generation: &Generation, home: &Endpoint) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let mut record = self.read_record(&mut Vec::new())?;
+        let previous = self.predecessor(&record, &generation.pair)?;
+        // The record goes first: a certificate is no use without the address of its cluster.
+        record.promote(generation, home, previous.as_ref());
+        self.write_record(record)?;
+        let mut keep = Vec::new();
+        for pair in previous.iter().chain([&generation.pair]) {
+            keep.push(self.ensure_dated_file(pair, generation.term.issued_at)?);
+        }
+        self.link_current(&keep[keep.len() - 1])?;
+        // What is left over is harmless, and goes at the next promotion.
+        let _ = self.discard_pending_for(generation.pair.key());
+        let _ = self.prune(&keep, generation);
+        Ok(())
+    }
+
+    /// Rewrites what is damaged, missing or out of date from what is sound. Otherwise it writes nothing.
+    pub fn repair(&self) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let mut found = self.inspect()?;
+        if let Some(file) = &found.relink {
+            self.link_current(file)?;
+        }
+        if let Some(home) = found.snapshot.home.as_ref().filter(|_| found.stale_client_files) {
+            self.write_client_files(home)?;
+        }
+        if found.stale_record {
+            found.record.restore(&found.snapshot);
+            self.write_record(found.record)?;
+        }
+        Ok(())
+    }
+
+    /// Records that the current certificate has been seen to work at `home`.
+    pub fn move_home(&self, current: &Pair, home: &Endpoint) -> Result<(), StoreError> {
+        // In this order a crash leaves the new endpoint on offer, to be proven again.
+        self.change_record(|store, record| {
+            store.write_client_files(home).map(|()| record.move_home(current, home))
+        })
+    }
+
+    /// Ties the current certificate to other hardware.
+    pub fn set_hardware(&self, generation: &Generation) -> Result<(), StoreError> {
+        self.change_record(|_, record| {
+            record.describe(generation);
+            Ok(())
+        })
+    }
+
+    /// Keeps a way back: the token, and for a box that has no certificate yet, the name to ask for.
+    pub fn keep_token(
+        &self,
+        token: &BootstrapToken,
+        endpoint: &Endpoint,
+        name: &NodeName,
+    ) -> Result<(), StoreError> {
+        self.change_record(|store, record| {
+            record.set_node_name(Some(name));
+            let text = write::kubeconfig(endpoint, None, &write::User::Token(token));
+            store.write(&store.layout.kept_token(), text.expose().as_bytes(), PRIVATE)
+        })
+    }
+
+    /// Forgets the identity. Files that keylet did not make stay.
+    pub fn reset(&self) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let layout = &self.layout;
+        // `current` goes after its predecessors, or an interrupted reset would bring an older key back.
+        let current = self.disk.read_link(&layout.current()).map(|target| layout.cert_dir.join(target)).ok();
+        let mut files = vec![layout.kept_token(), layout.pending()];
+        files.extend(self.dated_files()?.into_iter().map(|(_, file)| file));
+        files.sort_by_key(|file| Some(file) == current.as_ref());
+        files.extend([layout.current(), layout.kubeconfig.clone(), layout.ca(), layout.record()]);
+        files.extend(self.leftovers()?);
+        for file in &files {
+            for path in [file, &disk::temporary_path(file)] {
+                disk::remove_if_present(&*self.disk, path).map_err(cannot_write(path))?;
+            }
+            match self.disk.sync_dir(disk::parent(file)) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(cannot_write(file)(error)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn inspect(&self) -> Result<Inspection, StoreError> {
+        let mut damage = Vec::new();
+        let record = self.read_record(&mut damage)?;
+        let (pair, relink) = self.find_current(&record, &mut damage)?;
+        let pending = self.read_pending(&mut damage)?;
+        // A crash just after a promotion leaves its key behind.
+        let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(Pair::key));
+        let recorded = record.home(pair.as_ref());
+        let files = self.read_client_files(recorded.as_ref(), &record.endpoints());
+        let home = recorded.clone().or(files.offered.first().cloned());
+        let mut offered = files.offered;
+        offered.extend(record.home(None));
+        offered.retain(|endpoint| Some(endpoint) != home.as_ref());
+        let is_enrolled = pair.is_some() && home.is_some();
+        let stale_client_files = is_enrolled && files.is_stale;
+        let moved = record.layout(&self.layout.state_dir) != self.layout;
+        let stale_record = moved || (is_enrolled && recorded.is_none());
+        let snapshot = Snapshot {
+            node_name: pair
+                .as_ref()
+                .and_then(|pair| NodeName::of(&pair.leaf().subject))
+                .or(record.node_name()),
+            current: pair.map(|pair| record.generation(pair)),
+            time_floor: record.time_floor(),
+            needs_repair: relink.is_some() || stale_client_files || stale_record,
+            pending,
+            home,
+            offered,
+            damage,
+        };
+        Ok(Inspection { snapshot, record, relink, stale_client_files, stale_record })
+    }
+
+    fn change_record(
+        &self,
+        change: impl FnOnce(&Self, &mut Record) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let mut record = self.read_record(&mut Vec::new())?;
+        change(self, &mut record)?;
+        self.write_record(record)
+    }
+
+    /// `None` if the file is missing, or lost to a disk error, which is noted in `damage`.
+    fn read(&self, path: &Path, damage: &mut Vec<String>) -> Result<Option<Zeroizing<Vec<u8>>>, StoreError> {
+        match persist(|| self.disk.read(path, limits::FILE_BYTES)) {
+            Ok(bytes) => Ok(Some(Zeroizing::new(bytes))),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            Err(cause) if is_damage(&cause) => {
+                damage.push(format!("{}: {cause}", path.display()));
+                Ok(None)
+            }
+            Err(cause) => Err(StoreError::Read { path: path.to_owned(), cause }),
+        }
+    }
+
+    /// Leaves a file alone that already holds `bytes`, but for making sure that it is durable.
+    fn write(&self, path: &Path, bytes: &[u8], mode: u32) -> Result<(), StoreError> {
+        let (disk, dir) = (&*self.disk, disk::parent(path));
+        let written = if disk.read(path, bytes.len()).is_ok_and(|old| *Zeroizing::new(old) == bytes) {
+            disk.sync_file(path).and_then(|()| disk.sync_dir(dir))
+        } else {
+            disk::ensure_dir(disk, dir, 0o700).and_then(|()| disk::replace_file(disk, path, bytes, mode))
+        };
+        written.map_err(cannot_write(path))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.busy.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Inspection {
+    snapshot: Snapshot,
+    record: Record,
+    /// The file that `current` should point at, if it does not.
+    relink: Option<PathBuf>,
+    stale_client_files: bool,
+    stale_record: bool,
+}
+
+fn persist<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    (1..limits::READ_ATTEMPTS).fold(attempt(), |result, _| match result {
+        Err(error) if error.kind() != ErrorKind::NotFound => attempt(),
+        result => result,
+    })
+}
+
+/// Whether an error is the file's own, rather than this process's or its user's.
+fn is_damage(error: &io::Error) -> bool {
+    const OUT_OF_DESCRIPTORS: [Option<i32>; 2] = [Some(23), Some(24)];
+    !matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotADirectory | ErrorKind::OutOfMemory)
+        && !OUT_OF_DESCRIPTORS.contains(&error.raw_os_error())
+}
+
+pub fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> StoreError {
+    let path = path.to_owned();
+    |cause| StoreError::Write { path, cause }
+}

@@ -1,0 +1,87 @@
+//! The next key, durable before its CSR is sent, and its certificate while that awaits proof.
+
+use keylet_core::schedule::Term;
+use keylet_platform::disk;
+use keylet_platform::machine::Serial;
+use zeroize::Zeroizing;
+
+use super::record::{VERSION, hardware_node, read_hardware, read_term, write_term};
+use super::{PRIVATE, Store, StoreError, cannot_write};
+use crate::document::{self, Node};
+use crate::pki::{Certificate, Pair, PrivateKey};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pending {
+    pub key: PrivateKey,
+    pub candidate: Option<(Pair, Term)>,
+    /// Where the key was made. A copy of the disk must not go on with it.
+    pub hardware: Option<Serial>,
+}
+
+impl Store {
+    pub fn save_pending(&self, pending: &Pending) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let mut node = match self.pending_node()? {
+            Some(old) if parse(&old).is_some_and(|old| old.key == pending.key) => old,
+            old => {
+                self.set_aside_if_newer(old.as_ref())?;
+                Node::map([("version", VERSION.into())])
+            }
+        };
+        node.set("key", pending.key.to_pem().expose().into());
+        node.set("hardware", hardware_node(node.get("hardware"), pending.hardware.as_ref()));
+        if let Some((pair, term)) = &pending.candidate {
+            node.set("certificate", pair.chain_pem().into());
+            write_term(&mut node, term);
+        }
+        self.write(&self.layout.pending(), Zeroizing::new(node.to_indented()).as_bytes(), PRIVATE)
+    }
+
+    pub(super) fn read_pending(&self, damage: &mut Vec<String>) -> Result<Option<Pending>, StoreError> {
+        let Some(bytes) = self.read(&self.layout.pending(), damage)? else { return Ok(None) };
+        let node = document::parse(&bytes).unwrap_or_default();
+        let pending = parse(&node);
+        if pending.is_none() && !is_newer(&node) {
+            damage.push(format!("{} is damaged", self.layout.pending().display()));
+        }
+        Ok(pending)
+    }
+
+    pub(super) fn discard_pending_for(&self, key: &PrivateKey) -> Result<(), StoreError> {
+        let (file, node) = (self.layout.pending(), self.pending_node()?);
+        if node.as_ref().and_then(parse).is_some_and(|pending| pending.key == *key) {
+            self.set_aside_if_newer(node.as_ref())?;
+            disk::remove_if_present(&*self.disk, &file).map_err(cannot_write(&file))?;
+        }
+        Ok(())
+    }
+
+    fn pending_node(&self) -> Result<Option<Node>, StoreError> {
+        Ok(self.read(&self.layout.pending(), &mut Vec::new())?.and_then(|bytes| document::parse(&bytes).ok()))
+    }
+
+    /// A newer keylet's file may mean more than this one can see, so it is never destroyed.
+    fn set_aside_if_newer(&self, node: Option<&Node>) -> Result<(), StoreError> {
+        let Some(version) = node.filter(|node| is_newer(node)).and_then(|node| node.get("version").integer())
+        else {
+            return Ok(());
+        };
+        let aside = self.layout.certificate_file(&format!("next.v{version}.json"));
+        self.disk.rename(&self.layout.pending(), &aside).map_err(cannot_write(&aside))
+    }
+}
+
+fn is_newer(node: &Node) -> bool {
+    node.get("version").integer() > Some(VERSION)
+}
+
+fn parse(node: &Node) -> Option<Pending> {
+    let key = PrivateKey::from_pem(node.text_at("key")?.as_bytes()).ok()?;
+    // A damaged certificate can be fetched again.
+    let chain = node.text_at("certificate").and_then(|pem| Certificate::chain_from_pem(pem.as_bytes()).ok());
+    let candidate = chain.and_then(|chain| Pair::new(chain, key.clone()).ok()).map(|pair| {
+        let term = read_term(node, &pair);
+        (pair, term)
+    });
+    Some(Pending { key, candidate, hardware: read_hardware(node) })
+}

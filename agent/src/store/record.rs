@@ -1,0 +1,185 @@
+//! `state.json`: the cluster, the name, the time floor, and what a certificate does not say of itself.
+//!
+//! The document is changed in place, so members that a newer keylet added survive.
+
+use std::path::Path;
+
+use keylet_core::schedule::Term;
+use keylet_core::time::ClusterTime;
+use keylet_platform::machine::Serial;
+
+use super::{Generation, Layout, PRIVATE, Snapshot, Store, StoreError};
+use crate::config::NodeName;
+use crate::document::{self, Node};
+use crate::pki::Pair;
+use crate::transport::Endpoint;
+
+pub(super) const VERSION: i64 = 1;
+
+pub(super) struct Record(Node);
+
+impl Store {
+    pub(super) fn read_record(&self, damage: &mut Vec<String>) -> Result<Record, StoreError> {
+        let file = self.layout.record();
+        let fresh = || Record(Node::map([("version", VERSION.into())]));
+        let Some(bytes) = self.read(&file, damage)? else { return Ok(fresh()) };
+        match document::parse(&bytes) {
+            Ok(node) if node.get("version").integer().is_some() => Ok(Record(node)),
+            _ => {
+                damage.push(format!("{} is damaged", file.display()));
+                Ok(fresh())
+            }
+        }
+    }
+
+    pub(super) fn write_record(&self, Record(mut node): Record) -> Result<(), StoreError> {
+        let (layout, usual) = (&self.layout, Layout::in_dir(&self.layout.state_dir));
+        let unusual = |path: &Path, usual: &Path| {
+            Node::from((path != usual).then(|| path.to_string_lossy().into_owned()))
+        };
+        node.set("certDir", unusual(&layout.cert_dir, &usual.cert_dir));
+        node.set("kubeconfig", unusual(&layout.kubeconfig, &usual.kubeconfig));
+        self.write(&layout.record(), node.to_indented().as_bytes(), PRIVATE)
+    }
+}
+
+impl Record {
+    pub fn layout(&self, state_dir: &Path) -> Layout {
+        let usual = Layout::in_dir(state_dir);
+        Layout {
+            cert_dir: self.0.text_at("certDir").map_or(usual.cert_dir.clone(), Into::into),
+            kubeconfig: self.0.text_at("kubeconfig").map_or(usual.kubeconfig.clone(), Into::into),
+            ..usual
+        }
+    }
+
+    pub fn node_name(&self) -> Option<NodeName> {
+        self.0.text_at("nodeName")?.parse().ok()
+    }
+
+    pub fn time_floor(&self) -> Option<ClusterTime> {
+        self.0.get("timeFloor").integer().map(ClusterTime::from_seconds)
+    }
+
+    /// Where `pair` works. A certificate from before a change of cluster keeps its own.
+    pub fn home(&self, pair: Option<&Pair>) -> Option<Endpoint> {
+        let own = pair
+            .and_then(|pair| self.entry(pair))
+            .and_then(|entry| Endpoint::from_node(entry.get("cluster")));
+        own.or_else(|| Endpoint::from_node(self.0.get("cluster")))
+    }
+
+    /// Every endpoint that keylet may itself have written to the kubeconfig.
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        self.entries()
+            .iter()
+            .chain([&self.0])
+            .filter_map(|holder| Endpoint::from_node(holder.get("cluster")))
+            .collect()
+    }
+
+    pub fn generation(&self, pair: Pair) -> Generation {
+        let entry = self.entry(&pair).cloned().unwrap_or_default();
+        Generation { term: read_term(&entry, &pair), hardware: read_hardware(&entry), pair }
+    }
+
+    /// Whether this key was promoted with other bytes. A flipped bit in a signature shows in no other way.
+    pub fn contradicts(&self, pair: &Pair) -> bool {
+        let serial = self.entry(pair).and_then(|entry| entry.text_at("sha256"));
+        serial.is_some_and(|recorded| recorded != pair.leaf().fingerprint())
+    }
+
+    pub fn has_other_hardware(&self, current: &Generation) -> bool {
+        let mut recorded = self.entries().iter().filter_map(read_hardware);
+        recorded.any(|serial| current.hardware.as_ref().is_some_and(|own| *own != serial))
+    }
+
+    pub fn promote(&mut self, generation: &Generation, home: &Endpoint, previous: Option<&Pair>) {
+        let kept = previous.map(|pair| {
+            let mut entry = self.entry_or_new(pair);
+            let former = self.home(Some(pair)).filter(|former| former != home);
+            entry.set("cluster", former.map(|former| former.to_node(entry.get("cluster"))).into());
+            entry
+        });
+        self.0.set("certificates", kept.into_iter().collect());
+        self.describe(generation);
+        self.move_home(&generation.pair, home);
+        self.set_node_name(NodeName::of(&generation.pair.leaf().subject).as_ref());
+        self.0.set("timeFloor", generation.term.not_before.seconds().into());
+    }
+
+    /// Fills a lost record in from the other files.
+    pub fn restore(&mut self, snapshot: &Snapshot) {
+        if let (Some(current), Some(home), None) = (&snapshot.current, &snapshot.home, self.home(None)) {
+            self.move_home(&current.pair, home);
+            self.set_node_name(snapshot.node_name.as_ref());
+        }
+    }
+
+    pub fn move_home(&mut self, current: &Pair, home: &Endpoint) {
+        self.0.set("cluster", home.to_node(self.0.get("cluster")));
+        self.change_entry(current, |entry| entry.set("cluster", Node::default()));
+    }
+
+    pub fn describe(&mut self, generation: &Generation) {
+        self.change_entry(&generation.pair, |entry| {
+            entry.set("sha256", generation.pair.leaf().fingerprint().into());
+            write_term(entry, &generation.term);
+            entry.set("hardware", hardware_node(entry.get("hardware"), generation.hardware.as_ref()));
+        });
+    }
+
+    pub fn set_node_name(&mut self, name: Option<&NodeName>) {
+        self.0.set("nodeName", name.map(NodeName::to_string).into());
+    }
+
+    fn change_entry(&mut self, pair: &Pair, change: impl FnOnce(&mut Node)) {
+        let mut entry = self.entry_or_new(pair);
+        change(&mut entry);
+        let others = self.entries().iter().filter(|other| other.text_at("key") != entry.text_at("key"));
+        let others: Vec<_> = others.cloned().collect();
+        self.0.set("certificates", others.into_iter().chain([entry]).collect());
+    }
+
+    fn entry_or_new(&self, pair: &Pair) -> Node {
+        self.entry(pair).cloned().unwrap_or_else(|| Node::map([("key", pair.key().pin().to_string().into())]))
+    }
+
+    fn entry(&self, pair: &Pair) -> Option<&Node> {
+        let key = pair.key().pin().to_string();
+        self.entries().iter().find(|entry| entry.text_at("key") == Some(&key))
+    }
+
+    fn entries(&self) -> &[Node] {
+        self.0.get("certificates").items()
+    }
+}
+
+pub(super) fn read_term(holder: &Node, pair: &Pair) -> Term {
+    let term = pair.leaf().term();
+    let issued_at =
+        holder.get("issuedAtMillis").integer().map(ClusterTime).filter(|time| *time <= term.not_after);
+    Term {
+        issued_at: issued_at.unwrap_or(term.issued_at),
+        capped: holder.get("capped").boolean() == Some(true),
+        ..term
+    }
+}
+
+pub(super) fn write_term(holder: &mut Node, term: &Term) {
+    holder.set("issuedAtMillis", term.issued_at.0.into());
+    holder.set("capped", term.capped.then_some(true).into());
+}
+
+pub(super) fn read_hardware(holder: &Node) -> Option<Serial> {
+    let node = holder.get("hardware");
+    Some(Serial { source: node.text_at("source")?.to_owned(), value: node.text_at("serial")?.to_owned() })
+}
+
+pub(super) fn hardware_node(before: &Node, serial: Option<&Serial>) -> Node {
+    let Some(serial) = serial else { return Node::default() };
+    let mut node = before.clone();
+    node.set("source", serial.source.as_str().into());
+    node.set("serial", serial.value.as_str().into());
+    node
+}

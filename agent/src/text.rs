@@ -1,0 +1,107 @@
+//! Text on its way in from files, and on its way out to terminals and URLs.
+
+use std::fmt::{self, Display, Write};
+
+use zeroize::Zeroizing;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EncodingError {
+    #[error("line {0} is not UTF-8")]
+    NotUtf8(usize),
+    #[error("it is not valid UTF-16")]
+    NotUtf16,
+    #[error("it holds zero bytes, as a damaged file does, or one in UTF-16 without a byte-order mark")]
+    Zeros,
+}
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark, which is what PowerShell's `>` writes.
+pub fn decode(bytes: &[u8]) -> Result<Zeroizing<String>, EncodingError> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, []) = bytes.as_chunks() else { return Err(EncodingError::NotUtf16) };
+        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+        text.map_err(|_| EncodingError::NotUtf16)
+    };
+    let text = Zeroizing::new(match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => match str::from_utf8(bytes) {
+            Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
+            Err(error) => {
+                let lines = bytes.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n').count();
+                return Err(EncodingError::NotUtf8(lines + 1));
+            }
+        },
+    });
+    if text.contains('\0') { Err(EncodingError::Zeros) } else { Ok(text) }
+}
+
+/// Shows text on one line, with nothing in it that a terminal or a log reader would act on.
+pub struct Printable<'a>(pub &'a str);
+
+impl Display for Printable<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            if is_active(c) { write!(out, "{}", c.escape_default()) } else { out.write_char(c) }
+        })
+    }
+}
+
+/// Control characters, line separators, and marks that reorder text or are dropped by parsers.
+pub fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}
+
+/// Undoes `%XX`. `None` for a broken escape.
+pub fn percent_decode(text: &str) -> Option<Vec<u8>> {
+    let mut bytes = text.bytes();
+    let mut decoded = Vec::new();
+    while let Some(byte) = bytes.next() {
+        let mut digit = || char::from(bytes.next()?).to_digit(16);
+        decoded.push(if byte == b'%' { (digit()? * 16 + digit()?) as u8 } else { byte });
+    }
+    Some(decoded)
+}
+
+/// Makes text safe as one segment of a URL's path, or as a value in its query.
+pub fn percent_encode(text: &str) -> String {
+    let keep = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
+    text.bytes()
+        .map(|byte| if keep(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_encoding_gives_the_same_text() {
+        for bytes in [&b"a\xc3\xa9"[..], b"\xef\xbb\xbfa\xc3\xa9", b"\xff\xfea\0\xe9\0", b"\xfe\xff\0a\0\xe9"]
+        {
+            assert_eq!(*decode(bytes).unwrap(), "aé");
+        }
+        assert_eq!(decode(b"a\n\xe9"), Err(EncodingError::NotUtf8(2)));
+        assert_eq!(decode(&[0; 8]), Err(EncodingError::Zeros));
+    }
+
+    #[test]
+    fn a_server_cannot_drive_the_terminal_or_forge_a_log_line() {
+        assert_eq!(Printable("é\x1b[2J\n<0>\u{202e}").to_string(), "é\\u{1b}[2J\\n<0>\\u{202e}");
+    }
+
+    #[test]
+    fn percent_escapes_round_trip() {
+        assert_eq!(percent_encode("a/b é"), "a%2Fb%20%C3%A9");
+        assert_eq!(percent_decode("a%2fb%20%C3%A9").unwrap(), "a/b é".as_bytes());
+        assert_eq!(percent_decode("%2"), None);
+    }
+}
