@@ -28,3 +28,10 @@ pub fn parse(text: &str) -> i64 {
         .unwrap_or_else(|error| panic!("{text:?} is not RFC 3339: {error}"))
         .unix_timestamp()
 }
+
+/// As in the `Date` header.
+pub fn format_http(seconds: i64) -> String {
+    let date = date(seconds);
+    let (weekday, month) = (date.weekday().to_string(), date.month().to_string());
+    format!("{weekday:.3}, {:02} {month:.3} {} {} GMT", date.day(), date.year(), &format(seconds)[11..19])
+}

@@ -4,23 +4,29 @@
 //! It sees keylet only from outside and does not link it. Setting up returns errors that carry a
 //! remedy; everything after that panics, as an assertion would. Internal: no stable API.
 
+pub mod client;
 pub mod clock;
 pub mod control_plane;
 pub mod device;
+pub mod front;
 pub mod http;
 pub mod kubeconfig;
 pub mod listener;
 pub mod pki;
 pub mod process;
 pub mod relay;
+pub mod sandbox;
 pub mod scratch;
 pub mod tls;
 pub mod tools;
+pub mod tunnel;
 pub mod wait;
 
 pub use control_plane::{ControlPlane, Options, Part};
 pub use device::Device;
+pub use front::{Action, Front};
 pub use process::Process;
 pub use relay::{Fault, Relay};
+pub use sandbox::Sandbox;
 pub use scratch::Scratch;
 pub use tools::{Kubernetes, Version};

@@ -64,16 +64,19 @@ pub struct Template {
 
 impl Key {
     pub fn generate(key_type: KeyType) -> Key {
-        Key(match key_type {
-            KeyType::Ec => KeyPair::generate().expect("generate a key"),
+        match key_type {
+            KeyType::Ec => Key(KeyPair::generate().expect("generate a key")),
             KeyType::Rsa => {
                 let mut openssl = Command::new(tools::openssl().expect("openssl"));
                 openssl.args(["genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048"]);
-                let pem = process::run(&mut openssl).success().stdout;
-                let der = PrivateKeyDer::from_pem_slice(pem.as_bytes()).expect("a PEM key");
-                KeyPair::try_from(&der).expect("a PKCS#8 RSA key")
+                Key::from_pem(&process::run(&mut openssl).success().stdout)
             }
-        })
+        }
+    }
+
+    pub fn from_pem(pem: &str) -> Key {
+        let der = PrivateKeyDer::from_pem_slice(pem.as_bytes()).expect("a PEM key");
+        Key(KeyPair::try_from(&der).expect("a PKCS#8 key"))
     }
 
     /// PKCS#8.

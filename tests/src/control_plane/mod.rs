@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 pub use admin::{CLUSTER_INFO, CSRS, Csr};
 use anyhow::{Result, bail};
@@ -84,9 +84,9 @@ pub struct ControlPlane {
     pub options: Options,
     pub binaries: Kubernetes,
     /// Signs the serving certificate.
-    pub ca: Authority,
+    pub ca: Arc<Authority>,
     pub serving: Pair,
-    separate_client_ca: Option<Authority>,
+    separate_client_ca: Option<Arc<Authority>>,
     admin_token: String,
     running: Mutex<Vec<(Part, Process)>>,
     api_port: Port,
@@ -100,7 +100,7 @@ impl ControlPlane {
     /// Returns once a box can join.
     pub fn start(options: Options) -> Result<ControlPlane> {
         let binaries = Kubernetes::get(options.version)?;
-        let authority = |name| Authority::with(name, options.key_type, options.ca_validity.clone());
+        let authority = |name| Arc::new(Authority::with(name, options.key_type, options.ca_validity.clone()));
         let ca = authority("kubernetes");
         let mut template = Template::server(&["localhost", "127.0.0.1", "::1", "kubernetes.default.svc"]);
         template.names.extend(options.serving_names.iter().cloned());
@@ -168,7 +168,7 @@ impl ControlPlane {
     }
 
     /// Signs client certificates.
-    pub fn client_ca(&self) -> &Authority {
+    pub fn client_ca(&self) -> &Arc<Authority> {
         self.separate_client_ca.as_ref().unwrap_or(&self.ca)
     }
 

@@ -1,0 +1,145 @@
+//! `cargo xtask demo`: a box joins a real control plane, and its certificate rotates under kubectl.
+
+use std::io::IsTerminal;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use keylet_tests::pki::Certificate;
+use keylet_tests::{
+    ControlPlane, Device, Kubernetes, Options, Process, Version, clock, process, tools, wait,
+};
+
+const NAME: &str = "edge-01";
+const LIFETIME_SECONDS: u32 = 20;
+const ROTATIONS: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave the cluster and the box running to play with, until Ctrl-C
+    #[arg(long)]
+    keep: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    step(1, "Get keylet and Kubernetes");
+    tools::keylet()?;
+    let binaries = Kubernetes::get(Version::NEWEST)?;
+    let directory = binaries.path("kube-apiserver").parent().context("a binary outside any directory")?;
+    say(&format!("Kubernetes {} is in {}.", binaries.version.0, directory.display()));
+
+    step(2, "Start a real control plane on loopback");
+    let signing_duration = format!("{LIFETIME_SECONDS}s");
+    let plane = ControlPlane::start(Options { signing_duration, ..Options::default() })?;
+    say(&format!("etcd, kube-apiserver and kube-controller-manager are up at {}.", plane.url()));
+    say(&format!(
+        "Its certificates last {LIFETIME_SECONDS} seconds and not a year, so that you can watch them turn over."
+    ));
+
+    step(3, "On the cluster: ask kubeadm for a join line");
+    let line = plane.kubeadm_join_line();
+    prompt("kubeadm token create --print-join-command");
+    say(&line);
+
+    step(4, "On the box: run that line with its first word changed");
+    let device = Device::named(NAME);
+    say(&format!("The box is the directory {}, configured as {NAME}.", device.directory.path().display()));
+    let words: Vec<_> = line.split_whitespace().skip(1).collect();
+    show(&format!("keylet {}", words.join(" ")), &mut device.command(&words))?;
+
+    step(5, "Start the daemon, which needs no token and no arguments");
+    prompt("keylet run &");
+    let daemon = device.daemon();
+    show("keylet status", &mut device.command(&["status"]))?;
+
+    step(6, "Watch the certificate rotate while kubectl keeps using it");
+    watch_rotations(&plane, &device)?;
+
+    step(7, "On the cluster: the token asked once, and since then the box has asked as itself");
+    let listing = ["get", "csr", "--sort-by=.metadata.creationTimestamp"];
+    show("kubectl get csr", plane.kubectl(plane.admin_kubeconfig()).args(listing))?;
+
+    if args.keep {
+        return keep(&plane, &device, daemon);
+    }
+    drop((daemon, device, plane));
+    println!("\nAll is stopped and removed. `cargo xtask demo --keep` leaves it running to play with.");
+    Ok(())
+}
+
+fn watch_rotations(plane: &ControlPlane, device: &Device) -> Result<()> {
+    prompt("kubectl --kubeconfig state/kubeconfig auth whoami    # every second");
+    let (start, mut calls) = (Instant::now(), 0);
+    let mut held: Vec<Certificate> = Vec::new();
+    while held.len() <= ROTATIONS {
+        ensure!(start.elapsed() < 2 * wait::PATIENCE, "the certificate has stopped rotating");
+        let certificate = device.certificate().context("the box has no certificate")?;
+        let mut whoami = plane.kubectl(device.kubeconfig());
+        let answer = process::run(whoami.args(["auth", "whoami", "-o=jsonpath={.status.userInfo.username}"]));
+        ensure!(answer.succeeded(), "kubectl was refused: {answer}");
+        calls += 1;
+        if held.last() != Some(&certificate) {
+            say(&format!(
+                "{:>3} s  {}  certificate {:.8}, good until {} UTC: the server sees {}",
+                start.elapsed().as_secs(),
+                if held.is_empty() { "holding" } else { "rotated" },
+                certificate.serial,
+                &clock::format(certificate.validity.end)[11..19],
+                answer.stdout,
+            ));
+            held.push(certificate);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    say(&format!("{ROTATIONS} rotations, each with a new key. All {calls} calls of kubectl succeeded."));
+    Ok(())
+}
+
+fn keep(plane: &ControlPlane, device: &Device, mut daemon: Process) -> Result<()> {
+    let (kubectl, keylet) = (plane.binaries.path("kubectl").display(), tools::keylet()?.display());
+    let (state, config) = (device.path("state"), device.path("config.yaml"));
+    let shell = format!(
+        "export KUBECONFIG='{}' BOX_KUBECONFIG='{state}/kubeconfig'\n\
+         kubectl() {{ '{kubectl}' \"$@\"; }}\n\
+         keylet() {{ '{keylet}' \"$@\" --state-dir '{state}' --config '{config}'; }}\n",
+        plane.admin_kubeconfig().display()
+    );
+    println!("\nAll is still running. Ctrl-C here stops and removes it. In another shell, try:");
+    prompt(&format!(". {}", plane.directory.write("play.sh", shell).display()));
+    prompt("keylet status");
+    prompt("keylet rotate");
+    prompt("kubectl get csr");
+    prompt("kubectl --kubeconfig $BOX_KUBECONFIG auth whoami");
+    while daemon.is_running() {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    println!("\nThe daemon has ended. Its log:\n{}", daemon.log_tail());
+    Ok(())
+}
+
+/// Prints `typed`, then runs `command` and prints what it said.
+fn show(typed: &str, command: &mut Command) -> Result<()> {
+    prompt(typed);
+    let output = process::run(command);
+    say(&output.stderr);
+    say(&output.stdout);
+    ensure!(output.succeeded(), "`{typed}` failed");
+    Ok(())
+}
+
+fn step(number: u32, title: &str) {
+    println!("\n{}", styled("1", &format!("{number}. {title}")));
+}
+
+fn prompt(typed: &str) {
+    println!("   {}", styled("36", &format!("$ {typed}")));
+}
+
+fn say(text: &str) {
+    text.lines().for_each(|line| println!("   {line}"));
+}
+
+fn styled(code: &str, text: &str) -> String {
+    let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    if colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.into() }
+}
