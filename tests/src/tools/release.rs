@@ -14,11 +14,13 @@ const ETCD_VERSION: &str = "v3.5.21";
 pub const OFFICIAL: Sites = Sites {
     kubernetes: "https://dl.k8s.io/release",
     etcd: "https://github.com/etcd-io/etcd/releases/download",
+    show_progress: true,
 };
 
 pub struct Sites<'a> {
     kubernetes: &'a str,
     etcd: &'a str,
+    show_progress: bool,
 }
 
 impl Sites<'_> {
@@ -27,18 +29,41 @@ impl Sites<'_> {
         fs::create_dir_all(directory)?;
         for program in KUBERNETES_PROGRAMS {
             let url = format!("{}/v{}/bin/linux/{architecture}/{program}", self.kubernetes, version.0);
-            download_checked(&url, &format!("{url}.sha256"), &directory.join(program))?;
+            self.download_checked(&url, &format!("{url}.sha256"), &directory.join(program))?;
             scratch::set_mode(&directory.join(program), 0o755);
         }
 
         let release = format!("{}/{ETCD_VERSION}", self.etcd);
         let name = format!("etcd-{ETCD_VERSION}-linux-{architecture}");
         let archive = directory.join(format!("{name}.tar.gz"));
-        download_checked(&format!("{release}/{name}.tar.gz"), &format!("{release}/SHA256SUMS"), &archive)?;
+        self.download_checked(
+            &format!("{release}/{name}.tar.gz"),
+            &format!("{release}/SHA256SUMS"),
+            &archive,
+        )?;
         let mut tar = Command::new("tar");
         tar.args(["--no-same-owner", "--strip-components=1", "-xzf"]).arg(&archive);
         run(tar.arg("-C").arg(directory).arg(format!("{name}/etcd")))?;
         Ok(fs::remove_file(archive)?)
+    }
+
+    /// The file at `sums_url` holds one bare sum, or lines of a sum and a file name.
+    fn download_checked(&self, url: &str, sums_url: &str, target: &Path) -> Result<()> {
+        eprintln!("  {url}");
+        let name = target.file_name().unwrap_or_default().to_string_lossy();
+        let partial = target.with_extension("partial");
+        download(sums_url, &partial, false)?;
+        let sums = fs::read_to_string(&partial)?;
+        let expected = sums.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [sum] => Some(sum),
+            [sum, file] if file.trim_start_matches('*') == name => Some(sum),
+            _ => None,
+        });
+        let expected = expected.with_context(|| format!("{sums_url} has no sum for {name}"))?;
+        download(url, &partial, self.show_progress)?;
+        let found = pki::sha256(&fs::read(&partial)?);
+        ensure!(found == expected, "{url} has SHA-256 {found}, but {expected} is published; try again");
+        Ok(fs::rename(partial, target)?)
     }
 }
 
@@ -48,25 +73,6 @@ fn architecture() -> Result<&'static str> {
         "aarch64" => Ok("arm64"),
         other => bail!("there is no official control plane for {other}"),
     }
-}
-
-/// The file at `sums_url` holds one bare sum, or lines of a sum and a file name.
-fn download_checked(url: &str, sums_url: &str, target: &Path) -> Result<()> {
-    eprintln!("  {url}");
-    let name = target.file_name().unwrap_or_default().to_string_lossy();
-    let partial = target.with_extension("partial");
-    download(sums_url, &partial, false)?;
-    let sums = fs::read_to_string(&partial)?;
-    let expected = sums.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [sum] => Some(sum),
-        [sum, file] if file.trim_start_matches('*') == name => Some(sum),
-        _ => None,
-    });
-    let expected = expected.with_context(|| format!("{sums_url} has no sum for {name}"))?;
-    download(url, &partial, true)?;
-    let found = pki::sha256(&fs::read(&partial)?);
-    ensure!(found == expected, "{url} has SHA-256 {found}, but {expected} is published; try again");
-    Ok(fs::rename(partial, target)?)
 }
 
 fn download(url: &str, target: &Path, progress: bool) -> Result<()> {
@@ -130,7 +136,11 @@ mod tests {
             }
         });
         let (url, directory) = (format!("http://{}", site.address()), Scratch::new("download"));
-        (Sites { kubernetes: &url, etcd: &url }.download(Version::NEWEST, directory.path()), directory)
+        (
+            Sites { kubernetes: &url, etcd: &url, show_progress: false }
+                .download(Version::NEWEST, directory.path()),
+            directory,
+        )
     }
 
     #[test]

@@ -1,0 +1,32 @@
+//! The `keylet` binary against real control planes, seen only from outside.
+//!
+//! One test binary, so that tests can share control planes. `cargo xtask test` runs it with enough
+//! threads for the waiting to overlap.
+
+mod planes;
+mod support;
+
+mod bad_input;
+mod clocks;
+mod clones;
+mod commands;
+mod credential;
+mod discovery;
+mod disk;
+mod fallback;
+mod hostile;
+mod join;
+mod kubeconfigs;
+mod kubelet;
+mod names;
+mod network;
+mod outputs;
+mod plugins;
+mod proxy;
+mod proxy_rules;
+mod reload;
+mod requests;
+mod rotation;
+mod routes;
+mod secrets;
+mod watching;

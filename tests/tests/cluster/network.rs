@@ -1,0 +1,204 @@
+//! Bad links, restarts, names and addresses.
+
+use std::net::SocketAddr;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use keylet_tests::control_plane::MANUAL_GROUP;
+use keylet_tests::{Device, Fault, Front, Options, Part, Process, Relay, Sandbox, Scratch, pki, tools, wait};
+
+use crate::planes::{self, SERVER_NAME};
+use crate::support::*;
+
+/// A network namespace in which only what a test has bridged in exists, and names come from a hosts file.
+pub struct Island {
+    pub sandbox: Sandbox,
+    files: Scratch,
+}
+
+impl Island {
+    pub fn new() -> Island {
+        let island = Island { sandbox: Sandbox::offline(), files: Scratch::new("island") };
+        island.ip("link set lo up");
+        island.set_hosts(&[]);
+        island
+            .sandbox
+            .sh(r#"mount --bind "$1" /etc/hosts"#, &[&island.files.join("hosts").to_string_lossy()]);
+        // Also hides the sockets through which the C library would ask this machine's own resolvers.
+        island.sandbox.sh("mount -t tmpfs run /run", &[]);
+        island
+    }
+
+    /// Makes these the addresses of [`SERVER_NAME`].
+    pub fn set_hosts(&self, addresses: &[&str]) {
+        let lines: String = addresses.iter().map(|address| format!("{address} {SERVER_NAME}\n")).collect();
+        std::fs::write(self.files.join("hosts"), lines).unwrap();
+    }
+
+    /// Serves `outside` at the address `inside`, until the result is dropped.
+    pub fn bridge(&self, inside: &str, outside: SocketAddr) -> [Process; 2] {
+        let (program, socket) = (env!("CARGO_BIN_EXE_bridge"), self.files.join(pki::random_hex(8)));
+        let halves = [
+            Process::start(Command::new(program).args(["outside", &outside.to_string()]).arg(&socket)),
+            Process::start(self.sandbox.command(program).args(["inside", inside]).arg(&socket)),
+        ];
+        halves.iter().for_each(|half| half.wait_for_log("listening"));
+        halves
+    }
+
+    fn ip(&self, arguments: &str) {
+        let ip = tools::installed("ip").expect("this test needs the ip command: install iproute2");
+        self.sandbox.sh(&format!(r#""$1" {arguments}"#), &[&ip.to_string_lossy()]);
+    }
+
+    fn joined(&self, endpoint: &str) -> Device {
+        let (plane, device) = (planes::kubeadm(), self.sandbox.device());
+        device.join(plane, endpoint, &plane.token(), &[]).success();
+        device
+    }
+}
+
+#[test]
+fn resets_at_any_point_of_a_conversation_only_delay_it() {
+    let plane = planes::kubeadm();
+    let link = Relay::start(plane.address());
+    let device = bootstrapped(plane, &link.url());
+    // From inside the handshake to inside the replies, each tried by a daemon that is then killed.
+    for bytes in (0..6000).step_by(400) {
+        link.set(Fault::ResetAfter(bytes));
+        let _daemon = device.daemon();
+        device.wait_for_status("an outcome", |status| {
+            status["state"] == "valid" || !status["problem"].is_null()
+        });
+    }
+    link.set(Fault::None);
+
+    let _daemon = device.daemon();
+
+    device.wait_for_state("valid");
+    assert_eq!(plane.csrs(&device.name).len(), 1);
+}
+
+#[test]
+fn one_byte_at_a_time_is_enough() {
+    let plane = planes::oldest();
+    let (link, device) = (Relay::start(plane.address()), Device::default());
+    link.set(Fault::Trickle);
+    device.join(plane, &link.address().to_string(), &plane.token(), &[]).success();
+}
+
+#[test]
+fn silence_runs_into_a_deadline_and_does_not_block_status() {
+    let plane = planes::kubeadm();
+    let link = Relay::start(plane.address());
+    link.set(Fault::Silence);
+    let device = bootstrapped(plane, &link.url());
+    let _daemon = device.daemon();
+    device.wait_for_reason("ServerUnreachable");
+    link.set(Fault::None);
+    device.wait_for_state("valid");
+}
+
+#[test]
+fn a_pending_request_survives_a_restart_of_the_server() {
+    let (plane, device) = (planes::private(Options::default()), Device::default());
+    device.write_bootstrap(&plane.kubeconfig().token(&plane.token_in(MANUAL_GROUP)));
+    let mut daemon = device.daemon();
+    device.wait_for_reason("ApprovalPending");
+
+    plane.stop_part(Part::ApiServer);
+    plane.stop_part(Part::ControllerManager);
+    device.wait_for_reason("ServerUnreachable");
+    plane.start_part(Part::ApiServer).unwrap();
+    plane.start_part(Part::ControllerManager).unwrap();
+    plane.approve(&plane.pending_csr(&device.name));
+
+    device.wait_for_state("valid");
+    assert!(daemon.is_running());
+    assert_eq!(plane.csrs(&device.name).len(), 1);
+}
+
+#[test]
+fn every_address_of_a_name_is_tried() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let mute = Relay::start(plane.address());
+    mute.set(Fault::Silence);
+    let _bridges =
+        [island.bridge("127.0.0.3:6443", mute.address()), island.bridge("127.0.0.4:6443", plane.address())];
+    // No route, nothing listening, no answer to the handshake, and the real one.
+    island.set_hosts(&["192.0.2.1", "127.0.0.2", "127.0.0.3", "127.0.0.4"]);
+    let device = island.sandbox.device();
+    device.write_bootstrap(
+        &plane.kubeconfig().server(&format!("https://{SERVER_NAME}:6443")).token(&plane.token()),
+    );
+    let _daemon = device.daemon();
+    device.wait_for_state("valid");
+}
+
+#[test]
+fn a_name_is_resolved_again() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let old = island.bridge("127.0.0.2:6443", plane.address());
+    island.set_hosts(&["127.0.0.2"]);
+    let device = island.joined(&format!("{SERVER_NAME}:6443"));
+    let _daemon = device.daemon();
+    device.run(&["rotate"]).success();
+
+    drop(old);
+    let _new = island.bridge("127.0.0.3:6443", plane.address());
+    island.set_hosts(&["127.0.0.3"]);
+
+    device.run(&["rotate"]).success();
+}
+
+#[test]
+fn an_ipv6_address_has_brackets_in_url_and_host_and_none_in_tls() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let front = Front::start(plane);
+    let _bridge = island.bridge("[::1]:6443", front.address());
+
+    let device = island.joined("[::1]:6443");
+
+    let mut kubectl = device.program(plane.binaries.path("kubectl"));
+    assert_eq!(kubectl_user(kubectl.arg("--kubeconfig").arg(device.kubeconfig())), node_user(&device));
+    for seen in front.seen() {
+        assert_eq!((seen.request.header("host"), seen.server_name.as_deref()), (Some("[::1]:6443"), None));
+    }
+}
+
+#[test]
+fn a_local_name_that_does_not_resolve_is_explained_and_an_address_with_a_tls_name_works() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let (device, token) = (island.sandbox.device(), plane.token());
+    let _bridge = island.bridge("127.0.0.2:6443", plane.address());
+    let join = |endpoint, more: &[&str]| {
+        device.join(plane, endpoint, &token, &[&["--timeout", "15s"], more].concat())
+    };
+
+    assert_refused(&join("cluster.local:6443", &[]), &[".local", "--tls-server-name"]);
+    assert_refused(&join("127.0.0.2:6443", &[]), &["--tls-server-name"]);
+    join("127.0.0.2:6443", &["--tls-server-name", SERVER_NAME]).success();
+
+    device.run(&["rotate"]).success();
+}
+
+#[test]
+fn a_returning_route_ends_the_back_off() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let link = Relay::start(plane.address());
+    link.set(Fault::Reset);
+    let _bridge = island.bridge("127.0.0.1:6443", link.address());
+    let device = island.sandbox.device();
+    device.write_bootstrap(&plane.kubeconfig().server("https://127.0.0.1:6443").token(&plane.token()));
+    let _daemon = device.daemon();
+    // After six failures the next try is at least sixteen seconds away.
+    wait::until("six failures", || link.connections() >= 6);
+    let (failures, since) = (link.connections(), Instant::now());
+    link.set(Fault::None);
+
+    island.ip("route add 192.0.2.0/24 dev lo");
+
+    wait::until("the next try", || link.connections() > failures);
+    assert!(since.elapsed() < Duration::from_secs(14), "the back-off ran its course");
+    device.wait_for_state("valid");
+}

@@ -1,0 +1,86 @@
+//! Reaching the server through a proxy. These run without DNS: a name can work only at the far end.
+
+use keylet_tests::client::LocalProxy;
+use keylet_tests::tunnel::{PASSWORD, Protocol, Tunnel};
+use keylet_tests::{Device, Front};
+
+use crate::network::Island;
+use crate::planes::{self, SERVER_NAME};
+use crate::support::*;
+
+fn joins_and_rotates_through(protocol: Protocol) {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let tunnel = Tunnel::start(protocol, plane.address());
+    let _bridge = island.bridge(&tunnel.address().to_string(), tunnel.address());
+    for endpoint in [format!("{SERVER_NAME}:6443"), "[2001:db8::1]:6443".into()] {
+        let (device, before) = (island.sandbox.device(), tunnel.destinations().len());
+
+        device.join(plane, &endpoint, &plane.token(), &["--proxy-url", &tunnel.url()]).success();
+        device.run(&["rotate"]).success();
+
+        let mut kubectl = device.program(plane.binaries.path("kubectl"));
+        assert_eq!(kubectl_user(kubectl.arg("--kubeconfig").arg(device.kubeconfig())), node_user(&device));
+        assert!(tunnel.destinations()[before..].iter().all(|destination| *destination == endpoint));
+    }
+}
+
+#[test]
+fn a_box_behind_an_http_proxy_joins_and_rotates() {
+    joins_and_rotates_through(Protocol::Connect);
+}
+
+#[test]
+fn a_box_behind_a_socks_proxy_joins_and_rotates() {
+    joins_and_rotates_through(Protocol::Socks5);
+}
+
+#[test]
+fn the_environment_chooses_the_route_as_it_does_for_kubectl() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let (tunnel, token) = (Tunnel::start(Protocol::Connect, plane.address()), plane.token());
+    let _bridges = [
+        island.bridge(&tunnel.address().to_string(), tunnel.address()),
+        island.bridge("127.0.0.2:6443", plane.address()),
+    ];
+    island.set_hosts(&["127.0.0.2"]);
+    let kubeconfig = plane.kubeconfig().server(&format!("https://{SERVER_NAME}:6443")).token(&token);
+    for (variable, no_proxy, proxied) in [
+        ("HTTPS_PROXY", "", true),
+        ("https_proxy", "other.test", true),
+        ("HTTP_PROXY", "", false),
+        ("HTTPS_PROXY", "a.test, .keylet.test", false),
+        ("HTTPS_PROXY", "keylet.test:443", true),
+        ("HTTPS_PROXY", "127.0.0.0/8", true),
+    ] {
+        let device = island.sandbox.device().with_env(variable, &tunnel.url()).with_env("NO_PROXY", no_proxy);
+        let args = ["--kubeconfig", &device.write("source", kubeconfig.to_string())];
+        let kubectl = || kubectl_user(device.program(plane.binaries.path("kubectl")).args(args));
+        let keylet = || LocalProxy::keylet(&device, &args).user();
+        for client in [&kubectl as &dyn Fn() -> String, &keylet] {
+            let before = tunnel.destinations().len();
+            assert_eq!(client(), token_user(&token));
+            assert_eq!(tunnel.destinations().len() > before, proxied, "{variable} with NO_PROXY={no_proxy}");
+        }
+    }
+}
+
+#[test]
+fn a_proxys_refusal_is_reported_without_its_password_and_a_correction_is_followed() {
+    let plane = planes::kubeadm();
+    for protocol in [Protocol::Connect, Protocol::Socks5] {
+        let (tunnel, direct) = (Tunnel::start(protocol, plane.address()), Front::start(plane));
+        let device = Device::default().with_env("KEYLET_LOG", "trace");
+        let bootstrap = plane.kubeconfig().server(&direct.url()).token(&plane.token());
+        let wrong = tunnel.url().replace(PASSWORD, &format!("{PASSWORD}-wrong"));
+        device.write_bootstrap(&bootstrap.clone().cluster("proxy-url", wrong));
+        let daemon = device.daemon();
+        let problem = device.wait_for_reason("ServerUnreachable").to_string();
+        assert!(problem.contains(&tunnel.address().to_string()), "{problem}");
+
+        device.write_bootstrap(&bootstrap.cluster("proxy-url", tunnel.url()));
+
+        let status = device.wait_for_state("valid").to_string();
+        assert!(![problem, status, daemon.log()].concat().contains(PASSWORD));
+        assert_eq!(direct.connections(), 0);
+    }
+}
