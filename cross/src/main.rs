@@ -1,1 +1,54 @@
-fn main() {}
+//! `cargo xtask`: everything that is done with keylet's source but compiling it for this machine.
+
+mod bench;
+mod budgets;
+mod debian;
+mod demo;
+mod deny;
+mod dist;
+mod qemu;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Builds, packages and tests keylet. Each task fetches what it needs into a cache outside the checkout.
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Show keylet at work against a real control plane on this machine
+    Demo(demo::Args),
+    /// Run the tests, those against real control planes included
+    Test(test::Args),
+    /// Measure how soon a changed credential is in use
+    Bench(bench::Args),
+    /// Build static binaries, tarballs and Debian packages into target/dist
+    Dist(dist::Args),
+    /// Boot the ARM packages on Debian in QEMU, against a real control plane
+    Qemu(qemu::Args),
+    /// Check the release's size, memory and idleness, and install its x86_64 package
+    Budgets(dist::Source),
+    /// Check the licences of the binary's dependencies, and that none is banned
+    Deny,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo(args) => demo::run(args),
+        Task::Test(args) => test::run(args),
+        Task::Bench(args) => bench::run(args),
+        Task::Dist(args) => dist::run(args),
+        Task::Qemu(args) => qemu::run(args),
+        Task::Budgets(source) => budgets::run(source),
+        Task::Deny => deny::run(),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,186 @@
+//! `cargo xtask dist`: static binaries, tarballs and Debian packages in target/dist.
+
+mod deb;
+mod licences;
+mod target;
+mod toolchain;
+mod tree;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use keylet_tests::{Scratch, pki, tools};
+pub use target::Target;
+use toolchain::Toolchain;
+use tree::{Tree, gzip, read, read_text};
+
+use crate::shell;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Build for these CPUs only
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Target>,
+    /// Build again from a copy of the sources elsewhere, and fail unless every byte is the same
+    #[arg(long)]
+    verify: bool,
+}
+
+/// For the commands that test a release.
+#[derive(clap::Args)]
+pub struct Source {
+    /// Test what target/dist holds, without bringing it up to date
+    #[arg(long)]
+    no_build: bool,
+}
+
+/// A directory of release files.
+pub struct Dist(PathBuf);
+
+pub fn run(args: Args) -> Result<()> {
+    let targets = if args.only.is_empty() { &Target::ALL[..] } else { &args.only };
+    let dist = Dist::build(targets)?;
+    for &target in targets {
+        println!("{:>9} bytes  {}", dist.binary(target).metadata()?.len(), dist.binary(target).display());
+    }
+    println!("Packages and SHA256SUMS are in {}", dist.0.display());
+    if args.verify { dist.verify(targets) } else { Ok(()) }
+}
+
+impl Source {
+    pub fn dist(&self) -> Result<Dist> {
+        if !self.no_build {
+            return Dist::build(&Target::ALL);
+        }
+        let dist = Dist::of(tools::workspace());
+        ensure!(dist.sums().exists(), "{} holds no release: run cargo xtask dist", dist.0.display());
+        Ok(dist)
+    }
+}
+
+impl Dist {
+    pub fn binary(&self, target: Target) -> PathBuf {
+        self.0.join(target.triple()).join("keylet")
+    }
+
+    pub fn tarball(&self, target: Target) -> PathBuf {
+        self.0.join(format!("{}.tar.gz", tarball_name(target)))
+    }
+
+    pub fn deb(&self, architecture: &str) -> PathBuf {
+        self.0.join(format!("keylet_{VERSION}_{architecture}.deb"))
+    }
+
+    fn of(checkout: &Path) -> Dist {
+        Dist(checkout.join("target/dist"))
+    }
+
+    fn sums(&self) -> PathBuf {
+        self.0.join("SHA256SUMS")
+    }
+
+    fn build(targets: &[Target]) -> Result<Dist> {
+        Dist::build_in(tools::workspace(), targets)
+    }
+
+    fn build_in(checkout: &Path, targets: &[Target]) -> Result<Dist> {
+        let epoch = epoch()?;
+        let toolchain = Toolchain::get()?;
+        let build_dir = checkout.join("target/cross");
+        let crates = toolchain.build(checkout, &build_dir, targets)?;
+
+        let sources = checkout.join("cross/package");
+        let mut files = manual()?;
+        files.add_directory("", &sources.join("root"))?;
+        files.add("usr/share/doc/keylet/copyright", read(&checkout.join("LICENSE"))?);
+        files.add("usr/share/doc/keylet/install.md", read(&checkout.join("docs/install.md"))?);
+        let notices = licences::notices(&crates, &toolchain.runtime_licences())?;
+        files.add("usr/share/doc/keylet/third-party-licences", notices);
+
+        let dist = Dist::of(checkout);
+        if dist.0.exists() {
+            fs::remove_dir_all(&dist.0)?;
+        }
+        let mut sums = Vec::new();
+        let mut write = |path: PathBuf, contents: &[u8]| -> Result<()> {
+            sums.push(format!("{}  {}\n", pki::sha256(contents), path.strip_prefix(&dist.0)?.display()));
+            fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
+        };
+        for &target in targets {
+            let binary = read(&build_dir.join(target.triple()).join("release/keylet"))?;
+            fs::create_dir_all(dist.0.join(target.triple()))?;
+            write(dist.binary(target), &binary)?;
+            fs::set_permissions(dist.binary(target), fs::Permissions::from_mode(0o755))?;
+            files.add_program("usr/bin/keylet", binary);
+            write(dist.tarball(target), &files.tar_gz(&tarball_name(target), epoch)?)?;
+            if let Some(architecture) = target.debian_architecture() {
+                let package = deb::package(&files, &sources.join("debian"), architecture, epoch)?;
+                write(dist.deb(architecture), &package)?;
+            }
+        }
+        fs::write(dist.sums(), sums.concat())?;
+        Ok(dist)
+    }
+
+    fn verify(&self, targets: &[Target]) -> Result<()> {
+        let copy = Scratch::new("rebuild");
+        let names = git(&["ls-files", "-z", "--cached", "--others", "--exclude-standard"])?;
+        for name in names.split_terminator('\0').filter(|name| tools::workspace().join(name).is_file()) {
+            copy.write(name, read(&tools::workspace().join(name))?);
+        }
+        let first = read_text(&self.sums())?;
+        let second = read_text(&Dist::build_in(copy.path(), targets)?.sums())?;
+        ensure!(first == second, "the two builds differ\n--- first\n{first}--- second\n{second}");
+        println!("A second build in another directory gave the same {} files", first.lines().count());
+        Ok(())
+    }
+}
+
+fn tarball_name(target: Target) -> String {
+    format!("keylet-{VERSION}-{}", target.triple())
+}
+
+/// Man pages and completions, from the command line's own definition.
+fn manual() -> Result<Tree> {
+    let share = Scratch::new("manual");
+    // With the whole workspace's features, it shares its dependencies' builds with the tests.
+    let mut build = tools::cargo();
+    build.args(["build", "--workspace", "--example=manual", "--message-format=json-render-diagnostics"]);
+    let program = shell::read_json(&mut build)?
+        .into_iter()
+        .filter(|message| message["target"]["name"] == "manual")
+        .find_map(|message| Some(message["executable"].as_str()?.to_owned()));
+    shell::run(Command::new(program.context("cargo built no manual")?).arg(share.path()))?;
+
+    let mut files = Tree::default();
+    let pages = share.join("man");
+    for page in fs::read_dir(pages.join("man1"))? {
+        let page = page?;
+        files.add(
+            format!("usr/share/man/man1/{}.gz", page.file_name().display()),
+            gzip(&read(&page.path())?)?,
+        );
+    }
+    fs::remove_dir_all(pages)?;
+    files.add_directory("usr/share", share.path())?;
+    Ok(files)
+}
+
+/// The date of every packaged file: `SOURCE_DATE_EPOCH`, else that of the commit.
+fn epoch() -> Result<u64> {
+    let seconds = env::var("SOURCE_DATE_EPOCH").or_else(|_| git(&["log", "-1", "--format=%ct"]));
+    let seconds = seconds.context("outside a git checkout, set SOURCE_DATE_EPOCH to date the packages")?;
+    seconds
+        .trim()
+        .parse()
+        .with_context(|| format!("SOURCE_DATE_EPOCH is {seconds:?}, not seconds since 1970"))
+}
+
+fn git(args: &[&str]) -> Result<String> {
+    shell::read(Command::new("git").current_dir(tools::workspace()).args(args))
+}

@@ -1,0 +1,117 @@
+//! The pinned tools that make a release: Rust with the source of its standard library, and Zig as
+//! C compiler, linker and musl for every target.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use keylet_tests::tools;
+use serde_json::Value;
+
+use super::Target;
+use crate::shell;
+
+const RUST: &str = "1.95.0";
+const ZIG: &str = "0.15.2";
+const CARGO_ZIGBUILD: &str = "0.24.1";
+
+/// For ARM, cargo-zigbuild adds a source file to any call without `-c`, even to a build script's
+/// question for the version. Zig would answer it by building a debug musl, for a minute a target.
+const ZIG_WRAPPER: &str = r#"#!/bin/sh
+zig=${0%/*}/../ziglang/zig
+case "$* " in "cc "*" --version "*) exec "$zig" cc --version ;; esac
+exec "$zig" "$@"
+"#;
+
+pub struct Toolchain {
+    rust: PathBuf,
+    zig: PathBuf,
+}
+
+impl Toolchain {
+    pub fn get() -> Result<Toolchain> {
+        let packages = [&format!("rust={RUST}"), &format!("rust-src={RUST}"), "python=3.12", "pip"];
+        let rust = tools::conda_environment(&format!("rust-{RUST}"), &packages)
+            .context("cannot get the pinned Rust: install micromamba, and check the network")?;
+        let zig = tools::cached(&format!("zig-{ZIG}-zigbuild-{CARGO_ZIGBUILD}"), |directory| {
+            let mut pip = Command::new(rust.join("bin/python3"));
+            pip.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore", "--only-binary=:all:"]);
+            pip.args([format!("ziglang=={ZIG}"), format!("cargo-zigbuild=={CARGO_ZIGBUILD}")]);
+            shell::run(pip.arg("--target").arg(directory))?;
+            let wrapper = directory.join("bin/zig");
+            fs::write(&wrapper, ZIG_WRAPPER)?;
+            Ok(fs::set_permissions(wrapper, fs::Permissions::from_mode(0o755))?)
+        })
+        .context("cannot get Zig with pip: check the network")?;
+        Ok(Toolchain { rust, zig })
+    }
+
+    /// Builds `build_dir/TRIPLE/release/keylet` for each target, and returns the source directories
+    /// of the published crates in them. One call for all targets shares the build scripts and
+    /// macros, and overlaps the links, each of which uses one core.
+    pub fn build(&self, checkout: &Path, build_dir: &Path, targets: &[Target]) -> Result<BTreeSet<PathBuf>> {
+        let mut cargo = self.cargo()?;
+        cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
+        cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
+        cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
+        cargo.args(targets.iter().map(|target| format!("--target={}", target.triple())));
+        let messages = shell::read_json(&mut cargo)?;
+
+        let published_and_linked = |message: Value| {
+            let file = Path::new(message["filenames"][0].as_str()?);
+            let linked = targets.iter().any(|target| file.starts_with(build_dir.join(target.triple())));
+            let published = message["package_id"].as_str()?.starts_with("registry+");
+            let source = Path::new(message["manifest_path"].as_str()?).parent()?;
+            (linked && published).then(|| source.to_owned())
+        };
+        Ok(messages.into_iter().filter_map(published_and_linked).collect())
+    }
+
+    /// What the toolchain itself puts into a binary, with the licence file of each part.
+    pub fn runtime_licences(&self) -> [(&'static str, PathBuf); 5] {
+        let (rust, zig) = (self.rust.join("share/doc/rust/licenses"), self.zig.join("ziglang"));
+        [
+            ("The Rust standard library", rust.join("Apache-2.0.txt")),
+            ("Unicode data in the Rust standard library", rust.join("Unicode-3.0.txt")),
+            ("musl", zig.join("lib/libc/musl/COPYRIGHT")),
+            ("LLVM's libunwind and compiler-rt", zig.join("lib/libunwind/LICENSE.TXT")),
+            ("Zig's runtime", zig.join("LICENSE")),
+        ]
+    }
+
+    fn cargo(&self) -> Result<Command> {
+        let mut cargo = Command::new(self.rust.join("bin/cargo"));
+        for (name, _) in env::vars_os() {
+            if name.to_str().is_some_and(steers_a_compiler) {
+                cargo.env_remove(name);
+            }
+        }
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path =
+            [self.rust.join("bin"), self.zig.join("bin")].into_iter().chain(env::split_paths(&inherited));
+        cargo
+            .env("PATH", env::join_paths(path)?)
+            // Building the standard library and trimming paths are unstable, but the version is pinned.
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_PROFILE_RELEASE_TRIM_PATHS", "all")
+            .env("RUSTFLAGS", "-Clink-self-contained=no")
+            .env("CARGO_ZIGBUILD_ZIG_PATH", self.zig.join("bin/zig"))
+            // Otherwise a Zig that some other Python has would win.
+            .env("CARGO_ZIGBUILD_PYTHON_PATH", "false")
+            .env("CARGO_ZIGBUILD_CACHE_DIR", self.zig.join("zigbuild-cache"))
+            .env("ZIG_GLOBAL_CACHE_DIR", self.zig.join("zig-cache"));
+        Ok(cargo)
+    }
+}
+
+/// Variables by which a user's environment would change the bytes, or an outer cargo's would force
+/// a rebuild. Those for the registry and the network stay.
+fn steers_a_compiler(name: &str) -> bool {
+    const STARTS: &str = "RUST CC_ CFLAGS AR_ TARGET_ CARGO_BUILD_RUST CARGO_BUILD_TARGET CARGO_ENCODED_ \
+        CARGO_INCREMENTAL CARGO_MANIFEST_ CARGO_PKG_ CARGO_PROFILE_ CARGO_TARGET_";
+    ["CARGO", "CC", "AR", "LD_LIBRARY_PATH"].contains(&name)
+        || STARTS.split_whitespace().any(|start| name.starts_with(start))
+}

@@ -1,0 +1,52 @@
+//! `cargo xtask qemu`: the ARM packages on Debian under emulation, against a real control plane.
+
+use anyhow::Result;
+use keylet_release_tests::{Architecture, Plan};
+
+use crate::debian;
+use crate::dist::{Source, Target};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the guests whose name contains this, such as armhf, power or arm64/image
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+    /// How often to cut the power, shared between the two architectures
+    #[arg(long, default_value_t = 20)]
+    power_cuts: usize,
+    /// Chooses the moments of the cuts [default: random, and printed]
+    #[arg(long)]
+    seed: Option<u64>,
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    debian::require(&[
+        ("qemu-system-aarch64", "qemu-system-arm"),
+        ("qemu-system-arm", "qemu-system-arm"),
+        ("qemu-arm", "qemu-user"),
+        ("mmdebstrap", "mmdebstrap"),
+        ("mke2fs", "e2fsprogs"),
+        ("cpio", "cpio"),
+        ("socat", "socat"),
+    ])?;
+    let dist = args.source.dist()?;
+    let image = |architecture: Architecture| {
+        let tarball = dist.tarball(match architecture {
+            Architecture::Arm64 => Target::Aarch64,
+            Architecture::Armhf => Target::Armv7,
+        });
+        debian::image(
+            architecture,
+            &[("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", tarball)],
+        )
+    };
+    keylet_release_tests::qemu(&Plan {
+        image: &image,
+        armv6_binary: dist.binary(Target::Armv6),
+        filter: args.filter,
+        power_cuts: args.power_cuts,
+        seed: args.seed,
+    })
+}

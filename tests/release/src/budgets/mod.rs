@@ -1,0 +1,88 @@
+//! What the release binaries may cost. A budget is a promise to users: cut the cost, never raise it.
+
+mod growth;
+mod idle;
+mod package;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use keylet_tests::{ControlPlane, Device, Options, Process, process, wait};
+
+use crate::runner::{self, Job, note, step};
+
+const KIB: u64 = 1024;
+const ARMV7_BYTES: u64 = 1536 * KIB;
+const AARCH64_BYTES: u64 = 2048 * KIB;
+const RESIDENT_KIB: u64 = 2560;
+const ANONYMOUS_KIB: u64 = 400;
+
+pub struct Release {
+    pub armv7_binary: PathBuf,
+    pub aarch64_binary: PathBuf,
+    pub x86_64_binary: PathBuf,
+    pub amd64_package: PathBuf,
+    /// An unpacked Debian system, which is copied and not changed.
+    pub amd64_root: PathBuf,
+}
+
+pub fn budgets(release: &Release) -> Result<()> {
+    let plane = &ControlPlane::start(Options::default())?;
+    let jobs = vec![
+        Job::new("armv7", || step("binary_is_small", || assert_small(&release.armv7_binary, ARMV7_BYTES))),
+        Job::new("aarch64", || {
+            step("binary_is_small", || assert_small(&release.aarch64_binary, AARCH64_BYTES))
+        }),
+        Job::new("x86_64/idle", || idle::story(&release.x86_64_binary, plane)),
+        Job::new("x86_64/growth", || growth::story(&release.x86_64_binary, plane)),
+        Job::new("x86_64/package", || {
+            step("installs_and_joins", || package::installs_and_joins(release, plane))
+        }),
+    ];
+    let at_once = jobs.len();
+    runner::run(jobs, at_once)
+}
+
+fn assert_small(binary: &Path, budget: u64) {
+    let size = binary.metadata().expect("a release binary").len();
+    note(&format!("{size} bytes of {budget} allowed"));
+    assert!(size <= budget, "{} is {} bytes over its budget", binary.display(), size - budget);
+}
+
+/// Starts the daemon and has it enrol itself, which touches more of its memory than a restart does.
+fn enrolled_daemon(device: &Device, binary: &Path, plane: &ControlPlane) -> Process {
+    device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
+    let daemon = Process::start(&mut crate::keylet(device, binary, "run"));
+    daemon.wait_for_log("enrolled");
+    daemon
+}
+
+/// Through the daemon, if one runs.
+fn rotate(device: &Device, binary: &Path) {
+    let old = device.certificate();
+    process::run(&mut crate::keylet(device, binary, "rotate")).success();
+    assert_ne!(device.certificate(), old);
+}
+
+/// Resident and anonymous memory in KiB, counted page by page.
+fn memory(daemon: &Process) -> [u64; 2] {
+    let rollup = crate::read(format!("/proc/{}/smaps_rollup", daemon.id()));
+    ["Rss", "Anonymous"].map(|name| crate::field(&rollup, name))
+}
+
+fn assert_little_memory(daemon: &Process, when: &str) {
+    let [resident, anonymous] = memory(daemon);
+    note(&format!(
+        "RSS {when}: {resident} KiB of {RESIDENT_KIB}, anonymous {anonymous} KiB of {ANONYMOUS_KIB}"
+    ));
+    assert!(resident <= RESIDENT_KIB && anonymous <= ANONYMOUS_KIB, "memory is over its budget");
+}
+
+/// Waits until `measure` has given the same for `period`, and returns that.
+#[track_caller]
+fn settled<T: PartialEq>(period: std::time::Duration, mut measure: impl FnMut() -> T) -> T {
+    wait::some("the daemon to come to rest", || {
+        let first = measure();
+        wait::poll(period, || (measure() != first).then_some(())).is_none().then_some(first)
+    })
+}

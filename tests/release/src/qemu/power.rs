@@ -1,0 +1,68 @@
+//! A box whose plug is pulled while it rotates as fast as it can.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::Cuts;
+use super::guest::{CURRENT_PEM, Guest};
+use crate::runner::{note, step};
+
+/// Several rotations long, so that a cut is as likely at any point of one.
+const LATEST_CUT_MILLISECONDS: u64 = 2000;
+
+/// The current and previous certificates, the link, a staged key, and a few that a cut orphaned.
+const MOST_FILES: usize = 8;
+
+/// Runs without systemd, whose boot would take most of the time. The box has no token to fall back on.
+pub fn story(guest: &mut Guest, cuts: &Cuts) {
+    step("power_cuts_lose_no_identity", || {
+        note(&format!("{} cuts with --seed {}", cuts.count, cuts.seed));
+        let mut random = fastrand::Rng::with_seed(cuts.seed);
+        // A slow disk makes the writes a large share of each rotation.
+        guest.hardware.slow_disk = true;
+        guest.power_on();
+        guest.join("");
+        let (mut rotations, mut unreported) = (0, 0);
+        for cut in 0..cuts.count {
+            let delay = Duration::from_millis(random.u64(..LATEST_CUT_MILLISECONDS));
+            let reported = rotate_until_cut(guest, cut % 2 == 0, delay);
+            guest.power_on();
+            let found = assert_whole(guest);
+            let (last, superseded) = reported.split_last().expect("a rotation before the cut");
+            assert!(!superseded.contains(&found), "cut {cut} undid a rotation that had been reported done");
+            rotations += superseded.len();
+            unreported += usize::from(found != *last);
+        }
+        guest.rotate();
+        note(&format!("{rotations} rotations; {unreported} cuts fell between a promotion and its report"));
+    });
+}
+
+/// The fingerprint of the identity at the start, and after each rotation that was reported done.
+fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, delay: Duration) -> Vec<String> {
+    if with_daemon {
+        guest.sh("keylet run >/keylet.log 2>&1 &");
+        guest.wait_for_status("the daemon", |status| status["running"] == true);
+    }
+    let machine = guest.machine();
+    machine.start(&format!(
+        "while md5sum <{CURRENT_PEM}; do said=$(keylet rotate 2>&1) || {{ echo $said; exit 1; }}; done"
+    ));
+    let mut lines: Vec<_> = (0..2).map(|_| machine.line().expect("a first rotation")).collect();
+    sleep(delay);
+    lines.extend(guest.cut_power());
+    assert!(lines.iter().all(|line| line.ends_with("  -")), "a rotation failed: {lines:#?}");
+    lines
+}
+
+/// Looks at the disk before any keylet could repair it. Returns the identity's fingerprint.
+fn assert_whole(guest: &mut Guest) -> String {
+    guest.assert_accepted();
+    let fingerprint = guest.sh(&format!("md5sum <{CURRENT_PEM}"));
+    let files = guest.sh("ls -A /var/lib/keylet/pki");
+    assert!(files.lines().count() <= MOST_FILES, "files pile up:\n{files}");
+    let status = guest.status();
+    assert!(status["state"] == "valid" || status["state"] == "renewing", "{status:#}");
+    assert!(keylet_tests::device::reported(&status, "StateDamaged").is_none(), "{status:#}");
+    fingerprint
+}
