@@ -32,8 +32,7 @@ pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option
         Timer::after(limit).await;
         None
     };
-    // The deadline is polled first, so that work which never has to wait cannot outrun it.
-    overrun.or(async { Some(work.await) }).await
+    async { Some(work.await) }.or(overrun).await
 }
 
 /// For jitter. The clock stands in if the kernel has no randomness to give.

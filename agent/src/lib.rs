@@ -5,11 +5,20 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod api;
 pub mod calendar;
+pub mod cli;
 pub mod clock;
 pub mod config;
+mod daemon;
 pub mod document;
+mod handoff;
+mod identity;
+mod join;
+mod latest;
+mod logging;
 pub mod pki;
+mod plugin;
 pub mod problem;
 pub mod secret;
 pub mod store;

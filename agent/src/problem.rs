@@ -36,6 +36,22 @@ reasons! {
     PluginFailed, OutputFailed, HookFailed, ProxyFailed, NotRunning, Busy, SystemError,
 }
 
+impl Reason {
+    /// Whether waiting may be all that it takes, so that a command should go on trying.
+    pub fn may_pass(self) -> bool {
+        matches!(
+            self,
+            Self::ServerUnreachable
+                | Self::ServerError
+                | Self::NewServerUnusable
+                | Self::ApprovalPending
+                | Self::NotSigned
+                | Self::CandidateRejected
+                | Self::CertificateRejected
+        )
+    }
+}
+
 impl Problem {
     pub fn new(reason: Reason, message: impl Display, remedy: impl Display) -> Self {
         Self { reason, message: message.to_string(), remedy: remedy.to_string() }

@@ -1,6 +1,7 @@
 //! Signals, and other programs run under a time limit.
 
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
@@ -68,6 +69,25 @@ pub async fn run(
         Err(io::Error::new(ErrorKind::TimedOut, format!("it did not finish within {} s", limit.as_secs())))
     };
     finish.or(overrun).await
+}
+
+/// Overwrites `secret` in this process's command line, where any user could read it with `ps`.
+pub fn hide_argument(secret: &str) -> io::Result<()> {
+    const ARG_START: usize = 45;
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let start =
+        stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(ARG_START)?.parse::<u64>().ok());
+    let start = start.ok_or(ErrorKind::Unsupported)?;
+    let memory = std::fs::File::options().write(true).open("/proc/self/mem")?;
+    let mut end = 0;
+    for argument in std::fs::read("/proc/self/cmdline")?.split(|byte| *byte == 0) {
+        end += argument.len();
+        if argument.ends_with(secret.as_bytes()) {
+            memory.write_all_at(&vec![b'*'; secret.len()], start + (end - secret.len()) as u64)?;
+        }
+        end += 1;
+    }
+    Ok(())
 }
 
 struct Group(Option<Pid>);

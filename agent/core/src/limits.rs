@@ -47,6 +47,8 @@ pub const WATCH_MAX: Duration = seconds(300);
 pub const WATCH_SLACK: Duration = seconds(5);
 /// Signing follows approval within milliseconds, so a longer gap is worth reporting.
 pub const SIGNING_GRACE: Duration = seconds(2);
+/// An automatic approver answers well within this, so a request is not reported as pending sooner.
+pub const APPROVAL_GRACE: Duration = seconds(1);
 /// A token that was made a moment ago may not have reached the API server's cache.
 pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 
@@ -78,8 +80,6 @@ pub const JSON_DEPTH: usize = 64;
 pub const JSON_KEY_BYTES: usize = 64;
 /// What is kept of a CSR: a chain of five RSA-4096 certificates, in base64, and its conditions.
 pub const CSR_BYTES: usize = 24 * KIB;
-/// Kubernetes sets one or two.
-pub const CSR_CONDITIONS: usize = 16;
 /// What is kept of a server's message; the rest is cut.
 pub const MESSAGE_BYTES: usize = 512;
 /// What is kept of `cluster-info`, and the size of a discovery file or CA bundle fetched: forty CAs.
@@ -101,6 +101,10 @@ pub const DOCUMENT_NODES: usize = 250_000;
 pub const DOCUMENT_TEXT_BYTES: usize = 4 * FILE_BYTES;
 /// A read error on flash may pass, and giving up on a file has a price.
 pub const READ_ATTEMPTS: usize = 3;
+/// How soon the end of a fault is noticed that no file event tells of, such as a full disk.
+pub const REREAD_MAX: Duration = seconds(30);
+/// How often files that keep naming other files are read in one go.
+pub const FOLLOW_ATTEMPTS: usize = 4;
 /// How often files are read where inotify cannot be had.
 pub const POLL_INTERVAL: Duration = seconds(2);
 /// A writer that keeps its file open is taken to have finished after this much silence.
@@ -117,7 +121,9 @@ pub const CREDENTIAL_LEASE: Duration = seconds(10);
 /// A credential is let go this long before its end, so that no request is in flight at that moment.
 pub const CREDENTIAL_MARGIN: Duration = seconds(2);
 /// How long `keylet credential` waits for a writer to finish.
-pub const CREDENTIAL_PATIENCE: Duration = seconds(2);
+pub const CREDENTIAL_PATIENCE: Duration = seconds(1);
+/// How often it looks meanwhile.
+pub const CREDENTIAL_POLL: Duration = Duration::from_millis(50);
 /// Further clients of the proxy wait in the listen queue.
 pub const PROXY_CLIENTS: usize = 256;
 /// Upstream connections kept for clients that connect once a request.
@@ -126,6 +132,8 @@ pub const PROXY_SPARE_CONNECTIONS: usize = 16;
 pub const PROXY_REPLAY_BYTES: usize = 64 * KIB;
 /// A client that neither sends nor reads for this long gives its place up.
 pub const PROXY_CLIENT_IDLE: Duration = seconds(90);
+/// A client that has stopped sending may still be reading. Once its reply falls silent too, it has gone.
+pub const PROXY_HANG_UP: Duration = seconds(5);
 /// The API server gives up on a request after 60 s.
 pub const PROXY_REPLY_TIMEOUT: Duration = seconds(70);
 /// Commands that talk to the daemon at once.
@@ -134,3 +142,5 @@ pub const CONTROL_CLIENTS: usize = 32;
 pub const CONTROL_MESSAGE_BYTES: usize = 512 * KIB;
 /// A daemon that does not answer in this time is stuck.
 pub const CONTROL_TIMEOUT: Duration = seconds(10);
+/// Lines of progress that wait for a slow command.
+pub const NOTES: usize = 16;

@@ -51,6 +51,11 @@ impl NodeName {
         subject.common_name.strip_prefix(USER_PREFIX)?.parse().ok()
     }
 
+    /// Stands in for a box that has no name yet, and therefore asks for nothing.
+    pub fn placeholder() -> Self {
+        Self("unnamed".to_owned())
+    }
+
     pub fn subject(&self) -> Subject {
         Subject {
             common_name: format!("{USER_PREFIX}{self}"),

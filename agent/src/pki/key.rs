@@ -31,9 +31,14 @@ impl PrivateKey {
 
     /// The first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1.
     pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
-        let kinds = [SectionKind::PrivateKey, SectionKind::RsaPrivateKey, SectionKind::EcPrivateKey];
-        let block = pem::blocks(bytes)?.into_iter().find(|block| kinds.contains(&block.kind));
-        Self::from_der(block.ok_or(PkiError::NoKey)?.der)
+        Self::from_der(first_key(bytes)?)
+    }
+
+    /// As [`PrivateKey::from_pem`], but an EC key may lack its public half, as those from Java do.
+    pub fn from_pem_for(bytes: &[u8], certificate: &Certificate) -> Result<Self, PkiError> {
+        let der = first_key(bytes)?;
+        Self::from_der(der.clone())
+            .or_else(|error| Self::from_der(super::sec1::complete(&der, certificate).map_err(|_| error)?))
     }
 
     /// As in Go, the contents decide the form, whatever the label says.
@@ -62,6 +67,12 @@ impl PrivateKey {
     pub(super) fn der(&self) -> &[u8] {
         &self.0.der
     }
+}
+
+fn first_key(pem: &[u8]) -> Result<Zeroizing<Vec<u8>>, PkiError> {
+    let kinds = [SectionKind::PrivateKey, SectionKind::RsaPrivateKey, SectionKind::EcPrivateKey];
+    let block = pem::blocks(pem)?.into_iter().find(|block| kinds.contains(&block.kind));
+    block.map(|block| block.der).ok_or(PkiError::NoKey)
 }
 
 impl PartialEq for PrivateKey {

@@ -5,6 +5,7 @@ mod key;
 mod pem;
 mod pin;
 mod request;
+mod sec1;
 mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};

@@ -164,6 +164,10 @@ impl<R: Read<Error: Into<std::io::Error>>> Reader<R> {
         self.body == Body::Done && self.start == self.end
     }
 
+    pub fn is_body_read(&self) -> bool {
+        self.body == Body::Done
+    }
+
     /// What has been received and not yet read.
     pub fn waiting(&self) -> &[u8] {
         &self.buffer[self.start..self.end]

@@ -153,11 +153,12 @@ impl<'a> Filter<'a> {
             }
             _ if self.open.is_empty() => return Err(JsonError::Malformed),
             b'"' => Expect::String { is_key: false },
-            _ => {
+            b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
                 self.word = heapless::Vec::from_slice(&[byte]).ok();
                 self.expect = Expect::Literal;
                 return Ok(());
             }
+            _ => return Err(JsonError::Malformed),
         };
         self.keep(&[byte])
     }

@@ -1,8 +1,15 @@
 //! Dialling, TLS, HTTP/1.1 and bounded JSON. Nothing here knows a Kubernetes resource.
 
+mod dial;
 mod endpoint;
 pub mod http;
 pub mod json;
+mod roots;
+mod stream;
+mod tls;
+mod tunnel;
 pub mod url;
 
+pub use dial::{Connection, DialError, Dialer};
 pub use endpoint::{Endpoint, Trust};
+pub use stream::Stream;

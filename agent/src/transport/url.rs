@@ -28,7 +28,7 @@ pub enum UrlError {
     Path,
     #[error("a server's URL cannot hold a user or password")]
     UserInfo,
-    #[error("the user or password has a broken % escape")]
+    #[error("in the user and the password, each % / ? and # must be written as %XX")]
     Escape,
 }
 
@@ -176,7 +176,11 @@ impl FromStr for ProxyUrl {
     type Err = UrlError;
 
     fn from_str(text: &str) -> Result<Self, UrlError> {
-        let (scheme, authority, _) = split(text);
+        let (scheme, authority, rest) = split(text);
+        // Part of the password would pass for the host, and be logged.
+        if rest.contains('@') {
+            return Err(UrlError::Escape);
+        }
         let (kind, port) = match scheme.as_deref() {
             None | Some("http") => (ProxyKind::Http, 80),
             Some("https") => (ProxyKind::Https, 443),

@@ -48,10 +48,12 @@ impl Entry {
     }
 
     pub fn published_endpoint(&self) -> Result<Endpoint> {
+        Ok(Endpoint::new(self.server()?, Trust::Roots(self.published_ca()?)))
+    }
+
+    pub fn published_ca(&self) -> Result<CaBundle> {
         let bundle = self.inline("certificate-authority-data", CaBundle::from_pem)?;
-        let bundle = bundle
-            .ok_or_else(|| self.invalid(&self.body, "the cluster has no certificate-authority-data"))?;
-        Ok(Endpoint::new(self.server()?, Trust::Roots(bundle)))
+        bundle.ok_or_else(|| self.invalid(&self.body, "the cluster has no certificate-authority-data"))
     }
 
     pub fn credential(&self, files: &mut Files) -> Result<Credential> {
@@ -63,7 +65,9 @@ impl Entry {
             return Err(self.invalid(self.body.get(key), cause));
         }
         let chain = self.pem("client-certificate", files, Certificate::chain_from_pem);
-        let (key, token) = (self.pem("client-key", files, PrivateKey::from_pem), self.token(files));
+        let leaf = chain.as_ref().ok().and_then(|chain| chain.as_ref()?.first());
+        let read_key = |pem: &[u8]| PrivateKey::from_pem_for(pem, leaf.ok_or(PkiError::NoCertificate)?);
+        let (key, token) = (self.pem("client-key", files, read_key), self.token(files));
         let pair = match (chain?, key) {
             (Some(chain), key) => {
                 let key =
@@ -99,7 +103,7 @@ impl Entry {
         &self,
         key: &str,
         files: &mut Files,
-        parse: fn(&[u8]) -> std::result::Result<T, PkiError>,
+        parse: impl Fn(&[u8]) -> std::result::Result<T, PkiError>,
     ) -> Result<Option<T>> {
         let inline = format!("{key}-data");
         let Some(path) = self.path(key)? else { return self.inline(&inline, parse) };
@@ -116,7 +120,7 @@ impl Entry {
     fn inline<T>(
         &self,
         key: &str,
-        parse: fn(&[u8]) -> std::result::Result<T, PkiError>,
+        parse: impl Fn(&[u8]) -> std::result::Result<T, PkiError>,
     ) -> Result<Option<T>> {
         let Some(text) = self.text(key)? else { return Ok(None) };
         let wrong = |cause: &dyn Display| self.invalid(self.body.get(key), format_args!("{key}: {cause}"));

@@ -177,6 +177,11 @@ impl<'a> Kubeconfig<'a> {
         self.cluster()?.published_endpoint()
     }
 
+    /// As [`Kubeconfig::published_endpoint`], where the server is known already.
+    pub fn published_ca(&self) -> Result<crate::pki::CaBundle, KubeconfigError> {
+        self.cluster()?.published_ca()
+    }
+
     /// A context whose user is not defined has no credential, as in kubectl.
     pub fn login(&mut self) -> Result<Login, KubeconfigError> {
         let Some(user) = find(&self.users, self.selected("user")?) else { return Ok(Login::default()) };

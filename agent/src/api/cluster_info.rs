@@ -1,0 +1,34 @@
+//! The ConfigMap `kube-public/cluster-info`, from which a box learns the cluster's CA.
+
+use keylet_core::limits;
+use serde::Deserialize;
+
+use super::{ApiError, Client};
+use crate::transport::json::{Filter, Shape};
+
+const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct ClusterInfo {
+    pub kubeconfig: Option<String>,
+    /// The one made with the token that was asked about.
+    pub signature: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct ConfigMap {
+    /// serde-json-core panics on a key that is an owned `String`.
+    data: Option<heapless::LinearMap<heapless::String<32>, String, 2>>,
+}
+
+/// The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
+pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, ApiError> {
+    let signature_key = format!("jws-kubeconfig-{token_id}");
+    let data = [("kubeconfig", Shape::All), (&signature_key, Shape::Message)];
+    let (members, mut kept) = ([("data", Shape::Members(&data))], vec![0; limits::DISCOVERY_BYTES]);
+    let mut filter = Filter::new(Shape::Members(&members), &mut kept);
+    client.fetch("GET", PATH, &[], &mut filter).await?;
+    let data = filter.decode::<ConfigMap>()?.data.unwrap_or_default();
+    let member = |key: &str| data.iter().find(|(name, _)| *name == key).map(|(_, value)| value.clone());
+    Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
+}

@@ -1,0 +1,17 @@
+//! `keylet adopt`
+
+use keylet_core::limits;
+
+use super::Common;
+use super::attend::{ask, attend};
+use crate::daemon::requests::Request;
+use crate::problem::Problem;
+use crate::transport::Dialer;
+
+pub fn run(common: &Common) -> Result<(), Problem> {
+    let (settings, site) = (common.settings()?, common.site()?);
+    site.enter()?;
+    attend(limits::RETRY_MAX, async |notes| {
+        ask(common, (&site, settings, Dialer::default()), Request::Adopt, notes).await
+    })
+}

@@ -1,0 +1,88 @@
+//! What commands share that a person waits for: finding the agent, showing progress, and the time limit.
+
+use std::time::Duration;
+
+use keylet_core::limits;
+use smol::Timer;
+use smol::channel::Sender;
+use smol::future::FutureExt;
+
+use super::Common;
+use crate::calendar;
+use crate::clock::{local_time, within};
+use crate::config::Settings;
+use crate::daemon::requests::{Note, Request};
+use crate::daemon::{Agent, Site, control};
+use crate::document::Node;
+use crate::problem::{Problem, Reason};
+use crate::transport::Dialer;
+
+/// Shows the notes of `work`, and prints its result. After `timeout` the error is what it last waited for.
+pub fn attend(
+    timeout: Duration,
+    work: impl AsyncFnOnce(&Sender<Note>) -> Result<Node, Problem>,
+) -> Result<(), Problem> {
+    let (notes, inbox) = Note::channel();
+    let mut waiting = None;
+    let mut show = |note| match note {
+        Note::Step(text) => {
+            waiting = None;
+            log::info!("{text}");
+        }
+        Note::Waiting(problem) if waiting.as_ref() != Some(&problem) => {
+            log::info!("waiting: {problem}");
+            waiting = Some(problem);
+        }
+        _ => {}
+    };
+    let shown = async {
+        loop {
+            inbox.recv().await.into_iter().for_each(&mut show);
+        }
+    };
+    let limit = if timeout.is_zero() { Duration::MAX } else { timeout };
+    let result = smol::block_on(within(limit, Box::pin(work(&notes)).or(shown)));
+    std::iter::from_fn(|| inbox.try_recv().ok()).for_each(show);
+    let result = result.unwrap_or_else(|| {
+        let silent = || {
+            Problem::new(
+                Reason::ServerUnreachable,
+                "the server has not answered",
+                "check its address and this box's link",
+            )
+        };
+        let last = waiting.unwrap_or_else(silent);
+        Err(Problem {
+            message: format!("gave up after {}: {}", calendar::span(timeout.as_secs()), last.message),
+            ..last
+        })
+    });
+    super::print_line(result?.text().unwrap_or_default())
+}
+
+/// Has the running daemon serve `request`, or else an agent in this process.
+pub async fn ask(
+    common: &Common,
+    (site, settings, dialer): (&Site, Settings, Dialer),
+    request: Request,
+    notes: &Sender<Note>,
+) -> Result<Node, Problem> {
+    // A daemon that is starting has the directory a moment before it listens.
+    let deadline = local_time().boot + limits::CONTROL_TIMEOUT;
+    let tenancy = loop {
+        if let Some(daemon) = control::connect(&site.dir) {
+            let _ = notes.force_send(Note::Step("handing over to the running keylet".to_owned()));
+            return daemon.ask(&request, notes).await;
+        }
+        match site.occupy()? {
+            Some(tenancy) => break tenancy,
+            None if local_time().boot > deadline => {
+                return Err(site.busy("wait for that command to end, and try again"));
+            }
+            None => drop(Timer::after(limits::RETRY_GAP).await),
+        }
+    };
+    let (agent, handle) = Agent::new(tenancy.store.clone(), dialer, common.options(), settings)?;
+    // The request is queued first, so the agent does nothing else before it.
+    handle.serve(request, false, notes).or(async { match Box::new(agent).run(false).await {} }).await
+}

@@ -1,0 +1,27 @@
+//! `keylet config check`
+
+use std::path::Path;
+
+use super::{Common, print_line};
+use crate::config::DEFAULT_CONFIG;
+use crate::problem::Problem;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Validate the configuration, offline
+    Check,
+}
+
+pub fn check(common: &Common) -> Result<(), Problem> {
+    let mut unknown = common.settings()?.unknown_keys;
+    if let Some(last) = unknown.pop() {
+        unknown.iter().for_each(|problem| log::error!("{}", problem.message));
+        return Err(Problem { remedy: "correct or remove each unknown key".to_owned(), ..last });
+    }
+    let file = common.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
+    print_line(&format!(
+        "{} {}",
+        file.display(),
+        if file.exists() { "is valid" } else { "does not exist, so the defaults apply" }
+    ))
+}

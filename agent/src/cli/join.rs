@@ -1,0 +1,256 @@
+//! `keylet join`
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use keylet_core::limits;
+use keylet_platform::disk::{self, Disk, RealDisk};
+use smol::channel::Sender;
+use zeroize::Zeroizing;
+
+use super::attend::{ask, attend};
+use super::{Common, usage};
+use crate::calendar::parse_duration;
+use crate::config::kubeconfig::{Access, Login, Source};
+use crate::config::{Credential, NameTemplate, NodeName};
+use crate::daemon::requests::{JoinRequest, Note, Request};
+use crate::daemon::{self, Site};
+use crate::join::{Anchor, discover, fetch_discovery_file};
+use crate::pki::{BootstrapToken, CaBundle, CaPin, JoinToken};
+use crate::problem::{Problem, Reason};
+use crate::store;
+use crate::transport::url::{Host, ProxyUrl, ServerUrl};
+use crate::transport::{Dialer, Endpoint, Trust};
+
+const FRESH_LINE: &str =
+    "`kubeadm token create --print-join-command` on the control plane prints a whole line";
+
+/// Tokens and the proxy are taken as text, because the parser would repeat a value that it refuses.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The API server, as this box reaches it
+    #[arg(value_name = "HOST:PORT", required_unless_present = "discovery_file")]
+    server: Option<ServerUrl>,
+    /// A bootstrap token, or k3s's K10... form of one
+    #[arg(long, value_name = "TOKEN")]
+    token: Option<String>,
+    /// A file that holds the token, or - for standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "token")]
+    token_file: Option<PathBuf>,
+    /// The pin of the cluster's CA; may be repeated
+    #[arg(long, value_name = "sha256:HEX", value_delimiter = ',')]
+    discovery_token_ca_cert_hash: Vec<CaPin>,
+    /// The cluster's CA, for clusters that do not sign cluster-info
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// A kubeconfig that gives the server and the CA: a path, or an https URL
+    #[arg(long, value_name = "FILE|URL")]
+    discovery_file: Option<String>,
+    /// Go without a pin. Anyone who has the token can then pose as the cluster
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    discovery_token_unsafe_skip_ca_verification: Option<bool>,
+    /// A token for discovery alone [default: --token]
+    #[arg(long, value_name = "TOKEN")]
+    discovery_token: Option<String>,
+    /// A token for asking for the certificate alone [default: --token]
+    #[arg(long, value_name = "TOKEN")]
+    tls_bootstrap_token: Option<String>,
+    /// The name to enrol under; it may hold {hostname}, {serial} or {mac:eth0} [default: {hostname}]
+    #[arg(long, visible_alias = "hostname-override", value_name = "NAME")]
+    node_name: Option<NameTemplate>,
+    /// The name to verify in the server's certificate, if it is not HOST
+    #[arg(long, value_name = "NAME")]
+    tls_server_name: Option<Host>,
+    /// An http, https or socks5 proxy to reach the server through; it is remembered
+    #[arg(long, value_name = "URL")]
+    proxy_url: Option<String>,
+    /// Keep the token on the box, as a way back if the certificate ever expires
+    #[arg(long)]
+    keep_token: bool,
+    /// How long to try; 0 is for ever
+    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+/// The arguments, with their files read. Root reads them before it gives its rights up.
+struct Given<'a> {
+    args: &'a Args,
+    discovery_token: Option<JoinToken>,
+    login: Login,
+    ca: Option<CaBundle>,
+    local_file: Option<Endpoint>,
+    proxy: Option<ProxyUrl>,
+}
+
+pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
+    let proxy_login = args.proxy_url.as_ref().filter(|url| url.contains('@'));
+    for secret in [&args.token, &args.discovery_token, &args.tls_bootstrap_token]
+        .into_iter()
+        .flatten()
+        .chain(proxy_login)
+    {
+        // Without /proc there is no `ps` to hide from.
+        let _ = keylet_platform::process::hide_argument(secret);
+    }
+    let (settings, site, given) = (common.settings()?, common.site()?, Given::read(args)?);
+    settings.unknown_keys.iter().for_each(|problem| log::warn!("{}", problem.message));
+    let by_template = args.node_name.as_ref().unwrap_or(&settings.node_name).resolve();
+
+    site.enter()?;
+    let snapshot = site.store()?.load()?;
+    let is_refused = snapshot
+        .current
+        .as_ref()
+        .is_some_and(|current| daemon::hardware_refusal(current, settings.on_hardware_change).is_some());
+    let name =
+        snapshot.node_name.filter(|_| args.node_name.is_none() && !is_refused).map_or(by_template, Ok)?;
+    ensure_writable(&site)?;
+    let dialer = Dialer::default();
+    dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
+    attend(args.timeout, async |notes| {
+        let request = Request::Join(Box::new(Box::pin(given.into_request(name, &dialer, notes)).await?));
+        ask(common, (&site, settings, dialer), request, notes).await
+    })
+}
+
+/// Before the network is used, so that the plainest fault comes first.
+fn ensure_writable(site: &Site) -> Result<(), Problem> {
+    let checked =
+        disk::ensure_dir(&RealDisk, &site.dir, 0o755).and_then(|()| disk::check_writable(&site.dir));
+    Ok(checked.map_err(store::cannot_write(&site.dir))?)
+}
+
+impl<'a> Given<'a> {
+    fn read(args: &'a Args) -> Result<Self, Problem> {
+        let parse = |text: &str| {
+            text.parse::<JoinToken>().map_err(|error| usage(error, &format!("copy it again; {FRESH_LINE}")))
+        };
+        let token = match &args.token_file {
+            Some(file) => {
+                Some(parse(&read_text(if file == Path::new("-") { Path::new("/dev/stdin") } else { file })?)?)
+            }
+            None => args.token.as_deref().map(parse).transpose()?,
+        };
+        let discovery_token = args.discovery_token.as_deref().map(parse).transpose()?.or(token.clone());
+        let tls_token =
+            args.tls_bootstrap_token.as_deref().map(parse).transpose()?.or(token).or(discovery_token.clone());
+        let ca = args.ca_file.as_ref().map(|file| {
+            let wrong = |error| {
+                usage(format_args!("{}: {error}", file.display()), "give the cluster's CA certificate in PEM")
+            };
+            CaBundle::from_pem(read_text(file)?.as_bytes()).map_err(wrong)
+        });
+        let local = args.discovery_file.as_deref().filter(|file| !file.contains("://"));
+        let local = local.map(|file| Source::file(file).load(&RealDisk, &mut Vec::new())).transpose()?;
+        let (local_file, local_login) = local.map(|Access { endpoint, login }| (endpoint, login)).unzip();
+        let login =
+            tls_token.map(|given| Login { credential: Credential::from(&given.token), ..Login::default() });
+        let login = login.or(local_login).filter(|login| !login.is_anonymous());
+        let proxy = args.proxy_url.as_deref().map(str::parse).transpose();
+        let given = Self {
+            login: login.ok_or_else(|| {
+                usage("a bootstrap token is needed", &format!("give --token or --token-file; {FRESH_LINE}"))
+            })?,
+            proxy: proxy.map_err(|error| {
+                usage(format_args!("--proxy-url: {error}"), "write it as http://user:password@host:port")
+            })?,
+            ca: ca.transpose()?,
+            args,
+            discovery_token,
+            local_file,
+        };
+        given.check().map(|()| given)
+    }
+
+    fn check(&self) -> Result<(), Problem> {
+        let is_bootstrap_token =
+            |token: &crate::config::BearerToken| token.expose().parse::<BootstrapToken>().is_ok();
+        if self.args.keep_token && !self.login.credential.token.as_ref().is_some_and(is_bootstrap_token) {
+            return Err(usage(
+                "--keep-token needs a bootstrap token",
+                "give --token, or make this file the bootstrap kubeconfig",
+            ));
+        }
+        let has_anchor = self.ca.is_some()
+            || self.args.discovery_file.is_some()
+            || !self.args.discovery_token_ca_cert_hash.is_empty()
+            || self.discovery_token.as_ref().is_some_and(|given| given.k3s_ca_hash.is_some());
+        match (has_anchor, self.args.discovery_token_unsafe_skip_ca_verification) {
+            (true, _) => {}
+            (false, Some(true)) => {
+                log::warn!("the CA is not pinned: anyone who has this token could pose as the cluster")
+            }
+            (false, _) => {
+                return Err(usage(
+                    "without a pin or a CA the server cannot be verified, so the token is not sent",
+                    &format!(
+                        "add --discovery-token-ca-cert-hash sha256:HEX ({FRESH_LINE} with it), or --ca-file"
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn into_request(
+        self,
+        name: NodeName,
+        dialer: &Dialer,
+        notes: &Sender<Note>,
+    ) -> Result<JoinRequest, Problem> {
+        let (args, pins) = (self.args, &self.args.discovery_token_ca_cert_hash[..]);
+        let own_ca = self.ca.clone().map(Trust::Roots);
+        let from_file = match args.discovery_file.as_deref().filter(|_| self.local_file.is_none()) {
+            Some(url) => {
+                let (server, path) = ServerUrl::parse_file(url).map_err(|error| {
+                    usage(format_args!("--discovery-file: {error}"), "give a path or an https URL")
+                })?;
+                let host = Endpoint {
+                    proxy: self.proxy.clone(),
+                    ..Endpoint::new(server, own_ca.clone().unwrap_or(Trust::System))
+                };
+                Some(fetch_discovery_file(dialer, &host, &path, notes).await?)
+            }
+            None => self.local_file,
+        };
+        let typed =
+            args.server.clone().map(|server| Endpoint::new(server, own_ca.clone().unwrap_or(Trust::Nobody)));
+        let has_ca = from_file.is_some() || own_ca.is_some();
+        let mut endpoint =
+            from_file.or(typed).ok_or_else(|| usage("the server is not known", "give HOST:PORT"))?;
+        // The address that was typed stays: behind NAT, the one that the cluster publishes is of no use.
+        endpoint.server = args.server.clone().unwrap_or(endpoint.server);
+        endpoint.tls_name = args.tls_server_name.clone().or(endpoint.tls_name);
+        endpoint.proxy = self.proxy.or(endpoint.proxy);
+        endpoint.trust = match (&endpoint.trust, &self.discovery_token) {
+            (_, Some(given)) if !has_ca => {
+                let anchor = given
+                    .k3s_ca_hash
+                    .map_or(Anchor::Signed { token: &given.token, pins }, |hash| Anchor::K3s { hash });
+                Trust::Roots(discover(dialer, &endpoint, &anchor, notes).await?)
+            }
+            (Trust::Roots(_), _) => endpoint.trust,
+            _ => own_ca.ok_or_else(|| {
+                usage("nothing gives the cluster's CA", "put it in the discovery file, or give --ca-file")
+            })?,
+        };
+        if matches!(&endpoint.trust, Trust::Roots(bundle) if !pins.is_empty() && bundle.only(|ca| pins.contains(&ca.pin)).is_none())
+        {
+            return Err(Problem::new(
+                Reason::ServerUntrusted,
+                "the CA that was given does not match the pin",
+                "check that both are the cluster's",
+            ));
+        }
+        let credential = crate::plugin::obtain(&self.login).await?.credential;
+        Ok(JoinRequest { endpoint, credential, name, keep_token: args.keep_token })
+    }
+}
+
+fn read_text(file: &Path) -> Result<Zeroizing<String>, Problem> {
+    let wrong = |cause: &dyn std::fmt::Display| {
+        usage(format_args!("cannot read {}: {cause}", file.display()), "check the path and the file")
+    };
+    let bytes = Zeroizing::new(RealDisk.read(file, limits::FILE_BYTES).map_err(|error| wrong(&error))?);
+    crate::text::decode(&bytes).map_err(|error| wrong(&error))
+}

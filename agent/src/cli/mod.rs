@@ -1,0 +1,168 @@
+//! The command line: one file for each command, which parses, calls and prints.
+
+mod adopt;
+mod attend;
+mod config;
+mod credential;
+mod join;
+mod proxy;
+mod reset;
+mod rotate;
+mod run;
+mod status;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use keylet_core::limits;
+
+use crate::config::Settings;
+use crate::config::kubeconfig::Source;
+use crate::daemon::{Options, Site};
+use crate::problem::{Problem, Reason};
+use crate::text::Printable;
+
+/// Gives this box a Kubernetes identity, and keeps it valid
+#[derive(Parser)]
+#[command(name = "keylet", version)]
+struct Cli {
+    #[command(flatten)]
+    common: Common,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+struct Common {
+    /// Where the identity is kept [default: $STATE_DIRECTORY, else /var/lib/keylet, else $XDG_STATE_HOME/keylet]
+    #[arg(long, global = true, value_name = "DIR", display_order = 100)]
+    state_dir: Option<PathBuf>,
+    /// The configuration file [default: /etc/keylet/config.yaml, if it exists]
+    #[arg(long, global = true, value_name = "FILE", display_order = 100)]
+    config: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Enrol this box once, with the line that `kubeadm token create --print-join-command` prints
+    Join(Box<join::Args>),
+    /// Keep the certificate valid, and hand it to other programs
+    Run(run::Args),
+    /// Show the identity, and any problem with its remedy
+    Status(status::Args),
+    /// Renew the certificate now, and wait for the result
+    Rotate(rotate::Args),
+    /// Work with the configuration file
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Accept that the identity has moved to this hardware
+    Adopt,
+    /// Forget the identity, as before making an image of this disk
+    Reset(reset::Args),
+    /// Print the current credential, as an exec plugin of kubectl or any other client
+    Credential(credential::Args),
+    /// Serve the Kubernetes API locally, always with the current credential
+    Proxy(proxy::Args),
+}
+
+/// Whose credential `credential` and `proxy` serve.
+#[derive(clap::Args)]
+struct SourceArgs {
+    /// Serve this kubeconfig's credential instead of the box's own. Several files are joined with colons
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Use this context of the kubeconfig instead of its current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+/// For man pages and completions.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
+pub fn main() -> ExitCode {
+    let Cli { common, command } = Cli::parse();
+    crate::logging::start();
+    let result = match command {
+        Command::Join(args) => join::run(&common, &args),
+        Command::Run(args) => run::run(&common, args),
+        Command::Status(args) => return status::run(&common, &args).unwrap_or_else(|problem| fail(&problem)),
+        Command::Rotate(args) => rotate::run(&common, &args),
+        Command::Config(config::Command::Check) => config::check(&common),
+        Command::Adopt => adopt::run(&common),
+        Command::Reset(args) => reset::run(&common, &args),
+        Command::Credential(args) => credential::run(&common, &args),
+        Command::Proxy(args) => proxy::run(&common, args),
+    };
+    result.map_or_else(|problem| fail(&problem), |()| ExitCode::SUCCESS)
+}
+
+impl Common {
+    fn settings(&self) -> Result<Settings, Problem> {
+        Settings::load(self.config.as_deref())
+    }
+
+    fn site(&self) -> Result<Site, Problem> {
+        Site::find(self.state_dir.as_deref())
+    }
+
+    /// For a command that a person waits for.
+    fn options(&self) -> Options {
+        Options {
+            config: self.config.clone(),
+            node_name: None,
+            bootstrap_kubeconfig: None,
+            retry_max: limits::RETRY_MAX_ATTENDED,
+        }
+    }
+}
+
+impl SourceArgs {
+    /// `None` for the box's own identity. Only a machine that has no state directory gets kubectl's search.
+    fn source(&self, common: &Common) -> Result<Option<Source>, Problem> {
+        let mut source = match &self.kubeconfig {
+            Some(paths) => Source::list(paths),
+            None if common.state_dir.is_some() || common.site()?.dir.exists() => {
+                let misplaced = |_| usage("--context needs a kubeconfig", "name one with --kubeconfig");
+                return self.context.as_ref().map(misplaced).map_or(Ok(None), Err);
+            }
+            None => Source::from_environment(),
+        };
+        source.context = self.context.clone();
+        Ok(Some(source))
+    }
+}
+
+fn usage(cause: impl std::fmt::Display, remedy: &str) -> Problem {
+    Problem::new(Reason::BadConfiguration, cause, remedy)
+}
+
+/// Writes a result. Unlike `print!`, it does not panic when the reader has gone or the disk is full.
+fn print(text: &str) -> Result<(), Problem> {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(Problem::new(
+            Reason::SystemError,
+            format_args!("cannot write the result: {error}"),
+            "check where it is sent",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn print_line(text: &str) -> Result<(), Problem> {
+    print(&format!("{}\n", Printable(text)))
+}
+
+fn fail(problem: &Problem) -> ExitCode {
+    log::error!("{}", problem.message);
+    let _ = writeln!(std::io::stderr(), "remedy: {}", Printable(&problem.remedy));
+    ExitCode::from(if matches!(problem.reason, Reason::BadConfiguration | Reason::InvalidName) {
+        2
+    } else {
+        1
+    })
+}

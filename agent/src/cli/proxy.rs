@@ -1,0 +1,61 @@
+//! `keylet proxy`
+
+use std::rc::Rc;
+
+use smol::future::FutureExt;
+
+use super::{Common, SourceArgs, usage};
+use crate::config::kubeconfig::Source;
+use crate::config::{Listen, LocalProxy};
+use crate::daemon;
+use crate::handoff::Supply;
+use crate::handoff::follow::Follower;
+use crate::handoff::proxy::Listener;
+use crate::problem::Problem;
+use crate::transport::Dialer;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// unix:PATH, or 127.0.0.1:PORT
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Listen,
+    /// Let this group use the unix socket too
+    #[arg(long, value_name = "GROUP")]
+    group: Option<String>,
+    /// Over TCP, serve every local user, not only this one and root
+    #[arg(long)]
+    allow_any_user: bool,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
+    let config = LocalProxy::new(args.listen, args.group, args.allow_any_user)
+        .map_err(|cause| usage(cause, "leave that flag out"))?;
+    let dialer = Dialer::default();
+    let source = match args.source.source(common)? {
+        Some(source) => source,
+        None => own_kubeconfig(common, &dialer)?,
+    };
+    let (reload, reloads) = smol::channel::bounded(1);
+    let work = async {
+        let supply = Rc::new(Supply::default());
+        let follower = Follower::start(source, &supply).await?;
+        let listener = Listener::bind(&config)?;
+        keylet_platform::systemd::ready();
+        match follower.run(&supply, reloads).or(listener.serve(supply.clone(), dialer)).await {}
+    };
+    // If the queue is full, a reload is coming anyway.
+    smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))
+}
+
+fn own_kubeconfig(common: &Common, dialer: &Dialer) -> Result<Source, Problem> {
+    let (settings, site) = (common.settings()?, common.site()?);
+    site.enter()?;
+    let store = site.store()?;
+    let snapshot = store.load()?;
+    dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
+    let refusal =
+        snapshot.current.and_then(|current| daemon::hardware_refusal(&current, settings.on_hardware_change));
+    refusal.map_or(Ok(Source::file(&store.layout().kubeconfig)), Err)
+}

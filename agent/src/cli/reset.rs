@@ -1,0 +1,51 @@
+//! `keylet reset`
+
+use std::io::{BufRead, IsTerminal, Read, Write};
+
+use keylet_platform::disk::{self, RealDisk};
+
+use super::{Common, print_line};
+use crate::problem::{Problem, Reason};
+use crate::text::Printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Do not ask first
+    #[arg(long, short)]
+    force: bool,
+}
+
+pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
+    // A broken configuration must not stand in the way.
+    let (outputs, site) =
+        (common.settings().map(|settings| settings.outputs).unwrap_or_default(), common.site()?);
+    site.enter()?;
+    if site.dir.try_exists().is_ok_and(|exists| !exists) {
+        return print_line("there is no identity to forget");
+    }
+    // A running keylet would enrol again at once, and the image would have an identity after all.
+    let tenancy = site.occupy()?.ok_or_else(|| site.busy("stop it first: `systemctl stop keylet`"))?;
+    let name = tenancy.store.load()?.current.map(|current| current.pair.leaf().subject.common_name.clone());
+    let name = name.as_deref().unwrap_or("this box's identity");
+    if !args.force && !is_confirmed(name) {
+        return Err(Problem::new(Reason::Busy, "nothing was forgotten", "answer `y`, or give --force"));
+    }
+    tenancy.store.reset()?;
+    let _ = disk::remove_if_present(&RealDisk, &site.dir.join(crate::daemon::control::FILE));
+    for output in outputs {
+        crate::handoff::clear_output(&output.dir).map_err(crate::store::cannot_write(&output.dir))?;
+    }
+    print_line(&format!("forgot {name}; copies of its certificate stay valid until they expire"))
+}
+
+fn is_confirmed(name: &str) -> bool {
+    let (stdin, mut answer) = (std::io::stdin(), String::new());
+    let end = if stdin.is_terminal() { "" } else { "\n" };
+    let _ = write!(
+        std::io::stderr(),
+        "Forget {}? The box will need a token to join again. [y/N] {end}",
+        Printable(name)
+    );
+    stdin.lock().take(64).read_line(&mut answer).is_ok()
+        && matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes")
+}

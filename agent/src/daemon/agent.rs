@@ -1,0 +1,352 @@
+//! The event loop of the box's identity: it feeds the keeper with what files, kernel and commands say.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use keylet_core::backoff::Backoff;
+use keylet_core::lifecycle::Lifecycle;
+use keylet_core::limits;
+use keylet_core::protocol::State;
+use keylet_platform::clock::ClockSteps;
+use keylet_platform::netlink::NetworkChanges;
+use keylet_platform::watch::Watcher;
+use smol::Timer;
+use smol::channel::{self, Receiver, Sender};
+use smol::future::{self, FutureExt};
+
+use super::board::Board;
+use super::inputs::{Inputs, Options};
+use super::report::Report;
+use super::requests::{JoinRequest, Note};
+use crate::config::Settings;
+use crate::identity::Keeper;
+use crate::latest::Latest;
+use crate::problem::{Problem, Reason};
+use crate::store::{Generation, Store, StoreError};
+use crate::transport::{Dialer, Endpoint};
+
+pub struct Agent {
+    pub(super) store: Arc<Store>,
+    pub(super) dialer: Dialer,
+    pub(super) inputs: Inputs,
+    pub(super) board: Rc<Board>,
+    keeper: Keeper,
+    obstacle: Option<Problem>,
+    warnings: Vec<Problem>,
+    /// What was found damaged. It shows until the next certificate, since it is soon mended.
+    damage: Option<Problem>,
+    watcher: Option<Watcher>,
+    /// When to read and mend again, for faults whose end no file event would tell.
+    retry: Timer,
+    retries: Backoff,
+    commands: Receiver<Command>,
+    reloads: Receiver<()>,
+    doubts: Receiver<()>,
+}
+
+/// How other tasks reach the agent.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) board: Rc<Board>,
+    pub(super) commands: Sender<Command>,
+    reloads: Sender<()>,
+    pub(super) doubts: Sender<()>,
+}
+
+/// Each is answered with notes, and given up when nobody is listening for them.
+pub(super) enum Command {
+    Rotate(Sender<Note>),
+    Adopt(Sender<Note>),
+    Join(Box<JoinRequest>, Sender<Note>),
+}
+
+enum Event {
+    Stepped,
+    Reload(Depth),
+    Network,
+    Doubt,
+    Command(Command),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Depth {
+    /// Files may be in the middle of being replaced, so nothing is mended yet.
+    Look,
+    Mend,
+    /// As asked for with SIGHUP.
+    Insist,
+}
+
+impl Agent {
+    /// It does nothing until it is run.
+    pub fn new(
+        store: Arc<Store>,
+        dialer: Dialer,
+        options: Options,
+        settings: Settings,
+    ) -> Result<(Self, Handle), Problem> {
+        let board = Rc::new(Board {
+            report: Latest::default(),
+            settings: Latest::default(),
+            complaints: Default::default(),
+            clock: dialer.clock.clone(),
+            cert_dir: store.layout().cert_dir.clone(),
+        });
+        board.settings.set(settings.clone());
+        let inputs = Inputs::new(options, settings);
+        let nothing = inputs.assignment();
+        let (commands, reloads, doubts) =
+            (channel::bounded(limits::CONTROL_CLIENTS), channel::bounded(1), channel::bounded(1));
+        let handle =
+            Handle { board: board.clone(), commands: commands.0, reloads: reloads.0, doubts: doubts.0 };
+        let agent = Self {
+            keeper: Keeper::new(store.clone(), dialer.clone(), nothing.orders, nothing.held)?,
+            obstacle: None,
+            warnings: Vec::new(),
+            damage: None,
+            watcher: None,
+            retry: Timer::never(),
+            retries: Backoff::new(limits::WRITE_SETTLE * 2, crate::clock::seed()),
+            commands: commands.1,
+            reloads: reloads.1,
+            doubts: doubts.1,
+            store,
+            dialer,
+            inputs,
+            board,
+        };
+        Ok((agent, handle))
+    }
+
+    /// Reads the files once and reports, for `status` where no daemon runs. It writes and sends nothing.
+    pub async fn glance(&mut self) {
+        self.reload(Depth::Look).await;
+        let mut report = self.report();
+        if report.state == State::Enrolling && report.pending_request.is_none() {
+            report.state = State::Unenrolled;
+            let remedy = "start it: `systemctl start keylet`, or `keylet run`";
+            report.problem = Some(Problem::new(
+                Reason::NotRunning,
+                "this box has a token, but keylet is not running",
+                remedy,
+            ));
+        }
+        self.board.report.set(Some(report));
+    }
+
+    /// Never ends. A daemon follows files, links and the clock; a single command has no need to.
+    pub async fn run(mut self: Box<Self>, is_daemon: bool) -> std::convert::Infallible {
+        self.watcher = is_daemon.then(|| Watcher::new(limits::POLL_INTERVAL, limits::WRITE_SETTLE));
+        let network =
+            is_daemon.then(NetworkChanges::new).and_then(|made| optional("changes of the network", made));
+        let steps = is_daemon.then(ClockSteps::new).and_then(|made| optional("steps of the clock", made));
+        self.reload(Depth::Mend).await;
+        loop {
+            self.board.report.set(Some(self.report()));
+            match self.next_event(network.as_ref(), steps.as_ref()).await {
+                Event::Stepped => {}
+                Event::Reload(depth) => self.reload(depth).await,
+                Event::Network => self.keeper.tell(Lifecycle::network_changed),
+                Event::Doubt => self.keeper.tell(Lifecycle::doubt),
+                Event::Command(command) => Box::pin(self.obey(command)).await,
+            }
+        }
+    }
+
+    async fn next_event(&mut self, network: Option<&NetworkChanges>, steps: Option<&ClockSteps>) -> Event {
+        let Self { keeper, watcher, retry, commands, reloads, doubts, damage, .. } = self;
+        let command = async { Event::Command(forever_unless(commands.recv().await.ok()).await) };
+        let signal =
+            async { forever_unless(reloads.recv().await.ok().map(|()| Event::Reload(Depth::Insist))).await };
+        let doubt = async { forever_unless(doubts.recv().await.ok().map(|()| Event::Doubt)).await };
+        let link = async {
+            forever_unless(forever_unless(network).await.next().await.ok().map(|()| Event::Network)).await
+        };
+        // A step may be the resume from a suspend, or the end of a clock that kept verification from passing.
+        let step = async {
+            forever_unless(forever_unless(steps).await.next().await.ok().map(|()| Event::Network)).await
+        };
+        let file = async {
+            forever_unless(watcher.as_mut()).await.changed().await;
+            Event::Reload(Depth::Look)
+        };
+        let again = async {
+            retry.await;
+            Event::Reload(Depth::Mend)
+        };
+        let work = async {
+            let before = keeper.held().current.clone();
+            keeper.step().await;
+            if keeper.held().current == before {
+                return Event::Stepped;
+            }
+            *damage = None;
+            Event::Reload(Depth::Look)
+        };
+        command.or(signal).or(file).or(again).or(doubt).or(link).or(step).or(work).await
+    }
+
+    async fn obey(&mut self, command: Command) {
+        self.reload(Depth::Look).await;
+        let (result, notes) = match command {
+            Command::Rotate(notes) => {
+                self.keeper.tell(Lifecycle::renew_now);
+                (Ok(String::new()), notes)
+            }
+            Command::Adopt(notes) => (self.adopt().await, notes),
+            Command::Join(request, notes) => (self.join(*request, &notes).await, notes),
+        };
+        self.reload(Depth::Look).await;
+        self.board.report.set(Some(self.report()));
+        let _ = notes.force_send(result.map_or_else(Note::Failed, |text| Note::Done(text.into())));
+    }
+
+    async fn adopt(&mut self) -> Result<String, Problem> {
+        let Some(mut current) = self.inputs.snapshot.clone()?.current else {
+            return Err(Problem::new(
+                Reason::TokenNeeded,
+                "there is no identity to adopt",
+                "join a cluster with `keylet join`",
+            ));
+        };
+        let (name, serial) =
+            (current.pair.leaf().subject.common_name.clone(), self.inputs.serials().first().cloned());
+        let hardware = serial.as_ref().map_or("this hardware, which has no serial".to_owned(), |serial| {
+            format!("hardware {}", serial.value)
+        });
+        current.hardware = serial;
+        let adopted = current.clone();
+        self.write(move |store| store.set_hardware(&adopted)).await?;
+        Ok(format!("{name} now belongs to {hardware}"))
+    }
+
+    pub(super) async fn reload(&mut self, depth: Depth) {
+        self.keeper.settle().await;
+        let Some(mut inputs) = self.read(depth == Depth::Insist).await else { return };
+        let held = self.keeper.held().clone();
+        let (mut lost, mut needs_repair) = (None, false);
+        if let Ok(snapshot) = &mut inputs.snapshot {
+            if !snapshot.damage.is_empty() {
+                let remedy =
+                    "keylet uses what is whole and mends the rest; if this comes back, replace the disk";
+                self.damage = Some(Problem::new(Reason::StateDamaged, snapshot.damage.join("; "), remedy));
+            }
+            // What is in memory is the last good: damage on the disk does not displace it.
+            let is_stale = inputs.warnings.iter().any(|warning| warning.reason == Reason::StateUnreadable);
+            let pair = |current: &Option<Generation>| current.as_ref().map(|current| current.pair.clone());
+            let is_unsound = snapshot.current.is_none() || !snapshot.damage.is_empty() || is_stale;
+            let is_lost =
+                (is_unsound && pair(&snapshot.current) != pair(&held.current)) || snapshot.home.is_none();
+            if let (Some(current), Some(home), true) = (held.current, held.home, is_lost) {
+                snapshot.node_name = crate::config::NodeName::of(&current.pair.leaf().subject);
+                snapshot.time_floor = Some(current.term.not_before);
+                (snapshot.current, snapshot.home) = (Some(current.clone()), Some(home.clone()));
+                lost = Some((current, home));
+            }
+            needs_repair = snapshot.needs_repair || lost.is_some();
+            self.dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
+        }
+        if needs_repair && depth != Depth::Look {
+            let mended = self.mend(lost).await;
+            needs_repair = mended.is_err();
+            inputs.warnings.extend(mended.err());
+        }
+        self.adopt_inputs(inputs, needs_repair);
+        if depth == Depth::Insist {
+            self.board.report.touch();
+        }
+    }
+
+    /// `None` if a file was being written meanwhile. The end of that write brings another hint.
+    async fn read(&mut self, insisted: bool) -> Option<Inputs> {
+        let mut followed = self.inputs.touched.clone();
+        // A file that names new files is read again once those are followed too.
+        for attempts_left in (0..limits::FOLLOW_ATTEMPTS).rev() {
+            self.watcher.iter_mut().for_each(|watcher| watcher.follow(&followed));
+            let (mut inputs, store) = (self.inputs.clone(), self.store.clone());
+            let inputs = smol::unblock(move || {
+                inputs.read(&store, insisted);
+                inputs
+            });
+            let inputs = inputs.await;
+            let Some(watcher) = self.watcher.as_mut() else { return Some(inputs) };
+            if watcher.is_mid_write() && self.inputs.snapshot.is_ok() {
+                return None;
+            }
+            if inputs.touched == followed || attempts_left == 0 {
+                return Some(inputs);
+            }
+            followed = inputs.touched;
+        }
+        None
+    }
+
+    async fn mend(&self, lost: Option<(Generation, Endpoint)>) -> Result<(), Problem> {
+        self.write(move |store| {
+            lost.iter().try_for_each(|(current, home)| store.promote(current, home))?;
+            store.repair()
+        })
+        .await
+    }
+
+    fn adopt_inputs(&mut self, inputs: Inputs, needs_repair: bool) {
+        let assignment = inputs.assignment();
+        let is_unread =
+            |problem: &Problem| matches!(problem.reason, Reason::StateUnreadable | Reason::StateUnwritable);
+        let may_pass = needs_repair
+            || inputs.warnings.iter().any(is_unread)
+            || assignment
+                .obstacle
+                .as_ref()
+                .is_some_and(|obstacle| obstacle.reason != Reason::HardwareChanged)
+            || inputs
+                .snapshot
+                .as_ref()
+                .is_ok_and(|snapshot| snapshot.current.is_none() && !snapshot.damage.is_empty());
+        self.retry = if may_pass {
+            Timer::after(self.retries.next_delay(limits::REREAD_MAX))
+        } else {
+            self.retries.reset();
+            Timer::never()
+        };
+        self.keeper.update(assignment.orders, assignment.held);
+        self.obstacle = assignment.obstacle;
+        self.warnings = assignment.warnings.into_iter().chain(inputs.warnings.iter().cloned()).collect();
+        self.board.settings.set(inputs.settings.clone());
+        self.inputs = inputs;
+    }
+
+    pub(super) async fn write(
+        &self,
+        change: impl FnOnce(&Store) -> Result<(), StoreError> + Send + 'static,
+    ) -> Result<(), Problem> {
+        Ok(crate::identity::write(&self.store, Box::new(change)).await?)
+    }
+
+    pub(super) fn report(&self) -> Report {
+        Report::of(
+            &self.keeper,
+            self.obstacle.as_ref(),
+            self.warnings.iter().chain(&self.damage).cloned().collect(),
+        )
+    }
+}
+
+impl Handle {
+    pub fn reload(&self) {
+        // If the queue is full, a reload is coming anyway.
+        let _ = self.reloads.try_send(());
+    }
+}
+
+async fn forever_unless<T>(value: Option<T>) -> T {
+    match value {
+        Some(value) => value,
+        None => future::pending().await,
+    }
+}
+
+/// Without these keylet is only slower to notice.
+fn optional<T>(what: &str, made: std::io::Result<T>) -> Option<T> {
+    made.inspect_err(|error| log::warn!("cannot listen for {what}: {error}")).ok()
+}

@@ -1,0 +1,59 @@
+//! What the agent posts for the daemon's other tasks to read.
+
+use std::path::PathBuf;
+
+use super::report::Report;
+use crate::clock::Clock;
+use crate::config::Settings;
+use crate::document::Node;
+use crate::handoff::Complaints;
+use crate::latest::Latest;
+use crate::problem::{Problem, Reason};
+
+pub struct Board {
+    /// `None` until the state has been looked at.
+    pub report: Latest<Option<Report>>,
+    pub settings: Latest<Settings>,
+    /// Of outputs, hooks and the proxy.
+    pub complaints: Complaints,
+    pub clock: Clock,
+    pub cert_dir: PathBuf,
+}
+
+impl Board {
+    /// The first report that `accept` makes something of.
+    pub async fn wait_for<T>(&self, mut accept: impl FnMut(Report) -> Option<T>) -> T {
+        let mut seen = None;
+        loop {
+            if let Some(found) = self.report.next(&mut seen).await.and_then(&mut accept) {
+                return found;
+            }
+        }
+    }
+
+    /// State that cannot be read is an error, so that nobody takes the box for unenrolled.
+    pub async fn status(&self, running: bool, wait: bool) -> Result<Node, Problem> {
+        let mut report =
+            self.wait_for(|report| Some(report).filter(|report| !wait || report.state.is_usable())).await;
+        if let Some(problem) = report.problem.take_if(|problem| problem.reason == Reason::StateUnreadable) {
+            return Err(problem);
+        }
+        // A disk fills up without telling anyone.
+        let dir = self.cert_dir.clone();
+        let more = smol::unblock(move || super::inputs::disk_warnings(&dir)).await;
+        for warning in more.into_iter().chain(self.complaints.all()) {
+            if !report.warnings.contains(&warning) {
+                report.warnings.push(warning);
+            }
+        }
+        if !running && report.current.is_some() {
+            let cause = "keylet is not running, so the certificate will not be renewed";
+            report.warnings.push(Problem::new(
+                Reason::NotRunning,
+                cause,
+                "start it: `systemctl start keylet`, or `keylet run`",
+            ));
+        }
+        Ok(report.to_node(running, self.clock.now()))
+    }
+}

@@ -1,0 +1,66 @@
+//! Every way to the cluster that the box knows, best first.
+
+use crate::transport::Endpoint;
+use crate::transport::url::ServerUrl;
+
+/// Also returns how many of the first are wanted in place of `home`.
+///
+/// `offered` are an operator's edits of the state directory. `spare` come with bootstrap credentials and
+/// may be years old, so they count only once everything else has failed.
+pub fn rank(
+    home: Option<&Endpoint>,
+    offered: &[Endpoint],
+    servers: &[ServerUrl],
+    spare: &[Endpoint],
+) -> (Vec<Endpoint>, usize) {
+    // The name that was remembered for one address may or may not hold for another.
+    let moved = |base: &Endpoint| -> Vec<Endpoint> {
+        let at = |server: &ServerUrl, tls_name| Endpoint { server: server.clone(), tls_name, ..base.clone() };
+        servers.iter().flat_map(|server| [at(server, None), at(server, base.tls_name.clone())]).collect()
+    };
+    let mut ranked = Vec::new();
+    add(&mut ranked, offered.iter().cloned());
+    if let Some(home) = home.filter(|home| !servers.contains(&home.server)) {
+        add(&mut ranked, moved(home));
+    }
+    let wanted = ranked.len();
+    if let Some(home) = home {
+        add(&mut ranked, [home.clone()].into_iter().chain(moved(home)));
+        // The CAs that work now go before a spare's own, which may be older.
+        add(&mut ranked, spare.iter().map(|spare| spare.trusting(home.trust.clone())));
+    }
+    for spare in spare {
+        add(&mut ranked, home.map(|home| home.trusting(spare.trust.clone())));
+        add(&mut ranked, moved(spare).into_iter().chain([spare.clone()]));
+    }
+    (ranked, wanted)
+}
+
+fn add(ranked: &mut Vec<Endpoint>, endpoints: impl IntoIterator<Item = Endpoint>) {
+    for endpoint in endpoints {
+        if !ranked.contains(&endpoint) {
+            ranked.push(endpoint);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::Trust;
+
+    fn ranked(home: Option<&str>, servers: &[&str], spare: &str) -> (String, usize) {
+        let endpoint = |host: &str| Endpoint::new(host.parse().unwrap(), Trust::System);
+        let servers: Vec<_> = servers.iter().map(|host| host.parse().unwrap()).collect();
+        let (ranked, wanted) = rank(home.map(endpoint).as_ref(), &[], &servers, &[endpoint(spare)]);
+        (ranked.iter().map(|endpoint| endpoint.server.address.host.to_string()).collect(), wanted)
+    }
+
+    #[test]
+    fn configured_servers_are_wanted_until_one_of_them_is_home() {
+        assert_eq!(ranked(Some("h"), &[], "s"), ("hs".into(), 0));
+        assert_eq!(ranked(Some("h"), &["a", "b"], "s"), ("abhs".into(), 2));
+        assert_eq!(ranked(Some("b"), &["a", "b"], "s"), ("bas".into(), 0));
+        assert_eq!(ranked(None, &["a"], "s"), ("as".into(), 0));
+    }
+}

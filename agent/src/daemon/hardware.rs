@@ -1,0 +1,36 @@
+//! Noticing that the state has moved to other hardware.
+
+use keylet_platform::machine::Serial;
+
+use crate::config::OnHardwareChange;
+use crate::problem::{Problem, Reason};
+use crate::store::Generation;
+
+/// This box's serial, if it shows that `recorded` was another's. One that cannot be read shows nothing.
+pub fn other<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a Serial> {
+    let recorded = recorded?;
+    present
+        .iter()
+        .find(|serial| serial.source == recorded.source)
+        .filter(|serial| serial.value != recorded.value)
+}
+
+pub fn change(current: &Generation, present: &[Serial], policy: OnHardwareChange) -> Option<Problem> {
+    let (now, before) =
+        (&other(current.hardware.as_ref(), present)?.value, &current.hardware.as_ref()?.value);
+    let consequence = match policy {
+        OnHardwareChange::Warn => "two boxes may be sharing it",
+        OnHardwareChange::Refuse => "its key is not used",
+        OnHardwareChange::Enroll => "this box needs a token to enrol afresh",
+    };
+    Some(Problem::new(
+        Reason::HardwareChanged,
+        format_args!("the identity was made on hardware {before} and this is {now}, so {consequence}"),
+        "if the disk was moved on purpose, run `keylet adopt`; if it is a copy, `keylet reset` and join again",
+    ))
+}
+
+/// Why `current` must not be used on this hardware, if it must not.
+pub fn refusal(current: &Generation, policy: OnHardwareChange) -> Option<Problem> {
+    change(current, &keylet_platform::machine::serials(), policy).filter(|_| policy != OnHardwareChange::Warn)
+}

@@ -1,0 +1,243 @@
+//! Everything that the agent reads from files, with the last good of each, and the orders that follow.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use keylet_core::lifecycle::{Policy, Proof};
+use keylet_platform::disk::{self, RealDisk};
+use keylet_platform::machine::{self, Serial};
+
+use super::{endpoints, hardware};
+use crate::config::kubeconfig::{Access, KubeconfigError, Source};
+use crate::config::{DEFAULT_CONFIG, NameTemplate, NodeName, OnHardwareChange, Settings};
+use crate::identity::{Fallback, Held, Orders};
+use crate::pki::CertificateSpec;
+use crate::problem::{Problem, Reason};
+use crate::store::{self, Snapshot, Store};
+use crate::transport::Trust;
+
+/// What the command line says. A flag beats the file.
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub config: Option<PathBuf>,
+    pub node_name: Option<NameTemplate>,
+    pub bootstrap_kubeconfig: Option<PathBuf>,
+    pub retry_max: Duration,
+}
+
+#[derive(Clone)]
+pub struct Inputs {
+    options: Options,
+    pub settings: Settings,
+    bootstraps: Vec<(PathBuf, Access)>,
+    /// An error until the store has been read once.
+    pub snapshot: Result<Snapshot, Problem>,
+    serials: Vec<Serial>,
+    name: Option<Result<NodeName, Problem>>,
+    /// What the last reading had to pass over.
+    pub warnings: Vec<Problem>,
+    /// Every path that it looked at.
+    pub touched: Vec<PathBuf>,
+}
+
+/// What the inputs come to for the box's identity.
+pub struct Assignment {
+    pub orders: Orders,
+    pub held: Held,
+    /// Why nothing can be asked for, where that is not simply the lack of a token.
+    pub obstacle: Option<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Inputs {
+    pub fn new(options: Options, settings: Settings) -> Self {
+        let snapshot =
+            Err(Problem::new(Reason::StateUnreadable, "the state has not been read yet", "try again"));
+        let (bootstraps, serials, warnings, touched) = Default::default();
+        Self { options, settings, bootstraps, snapshot, serials, name: None, warnings, touched }
+    }
+
+    /// Reads everything again. This blocks.
+    ///
+    /// A configuration that is empty or gone may be on its way back, so it counts only when `insisted` on.
+    pub fn read(&mut self, store: &Store, insisted: bool) {
+        let (layout, config) = (store.layout(), self.options.config.clone());
+        let file = config.clone().unwrap_or_else(|| DEFAULT_CONFIG.into());
+        self.warnings.clear();
+        if insisted
+            || !file
+                .metadata()
+                .map_or_else(|error| error.kind() == ErrorKind::NotFound, |found| found.len() == 0)
+        {
+            match Settings::load(config.as_deref()) {
+                Ok(settings) => self.settings = settings,
+                Err(problem) => self.warnings.push(problem),
+            }
+        }
+        self.warnings.extend(self.settings.unknown_keys.iter().cloned());
+        self.touched = vec![file, layout.current(), layout.ca(), layout.kubeconfig.clone(), layout.record()];
+
+        match (store.load(), &self.snapshot) {
+            (Err(error), Ok(_)) => self.warnings.push(error.into()),
+            (loaded, _) => self.snapshot = loaded.map_err(Problem::from),
+        }
+        self.read_bootstraps(store);
+        self.serials = machine::serials();
+        let template = self.options.node_name.as_ref().unwrap_or(&self.settings.node_name);
+        self.name = Some(template.resolve().map_err(Problem::from));
+        self.warnings.extend(disk_warnings(&layout.cert_dir));
+    }
+
+    fn read_bootstraps(&mut self, store: &Store) {
+        let configured =
+            self.options.bootstrap_kubeconfig.as_ref().unwrap_or(&self.settings.bootstrap_kubeconfig).clone();
+        let from_systemd =
+            std::env::var_os("CREDENTIALS_DIRECTORY").map(|dir| Path::new(&dir).join("bootstrap.kubeconfig"));
+        let has_copy = from_systemd.as_ref().is_some_and(|copy| copy.exists());
+        // kubeadm gives a first kubelet its certificate inside the kubeconfig that it is to replace.
+        let is_unenrolled = self.snapshot.as_ref().is_ok_and(|snapshot| snapshot.current.is_none());
+        let own = Some(&store.layout().kubeconfig).filter(|_| is_unenrolled);
+        let before = std::mem::take(&mut self.bootstraps);
+        for file in [configured]
+            .into_iter()
+            .chain(from_systemd)
+            .chain([store.layout().kept_token()])
+            .chain(own.cloned())
+        {
+            let problem = match Source::file(&file).load(&RealDisk, &mut self.touched) {
+                Ok(access) if access.endpoint.trust == Trust::Nobody => unfit(
+                    &file,
+                    "has insecure-skip-tls-verify, and keylet never enrols with a server that it cannot verify",
+                    "give it the cluster's CA as certificate-authority-data",
+                ),
+                Ok(access) if access.login.is_anonymous() => unfit(
+                    &file,
+                    "holds no credential for its current context",
+                    "give its user a bootstrap token",
+                ),
+                Ok(access) => {
+                    self.bootstraps.push((file, access));
+                    continue;
+                }
+                Err(KubeconfigError::Missing(_)) => continue,
+                // The file is root's alone, and systemd has handed a copy over.
+                Err(KubeconfigError::Unreadable { cause, .. })
+                    if has_copy && cause.kind() == ErrorKind::PermissionDenied =>
+                {
+                    continue;
+                }
+                Err(error) => error.into(),
+            };
+            if Some(&file) != own {
+                self.bootstraps.extend(before.iter().find(|(path, _)| *path == file).cloned());
+                self.warnings.push(problem);
+            }
+        }
+    }
+
+    pub fn assignment(&self) -> Assignment {
+        let Snapshot { mut current, pending, home, offered, mut node_name, .. } =
+            self.snapshot.clone().unwrap_or_default();
+        let (settings, mut warnings) = (&self.settings, Vec::new());
+        let mut obstacle = self.snapshot.clone().err();
+        let mut may_ask = obstacle.is_none();
+
+        let change = current
+            .as_ref()
+            .and_then(|current| hardware::change(current, &self.serials, settings.on_hardware_change));
+        if change.is_some() && settings.on_hardware_change != OnHardwareChange::Warn {
+            may_ask = settings.on_hardware_change == OnHardwareChange::Enroll;
+            (current, node_name, obstacle) = (None, None, change);
+        } else {
+            warnings.extend(change);
+        }
+
+        let name = match (node_name, self.name.clone()) {
+            (Some(enrolled), Some(Ok(given))) if given != enrolled => {
+                warnings.push(name_changed(&enrolled, &given));
+                Some(enrolled)
+            }
+            (Some(name), _) | (None, Some(Ok(name))) => Some(name),
+            (None, failed) => {
+                // Without a token the name does not matter yet, and `join` may bring its own.
+                let problem = failed.and_then(Result::err).filter(|_| may_ask && !self.bootstraps.is_empty());
+                (obstacle, may_ask) = (problem.or(obstacle), false);
+                None
+            }
+        };
+        let spec =
+            CertificateSpec::node(&name.unwrap_or_else(NodeName::placeholder), settings.expiration_seconds);
+
+        let bootstraps = if may_ask { &self.bootstraps[..] } else { &[] };
+        let spare: Vec<_> = bootstraps.iter().map(|(_, access)| access.endpoint.clone()).collect();
+        let (endpoints, wanted) = endpoints::rank(home.as_ref(), &offered, &settings.servers, &spare);
+        let fallback = |(file, access): &(PathBuf, Access)| Fallback {
+            label: format!("the credential in {}", file.display()),
+            login: access.login.clone(),
+        };
+        let orders = Orders {
+            policy: self.policy(),
+            fallbacks: bootstraps.iter().map(fallback).collect(),
+            // The tie to other hardware stays until it is adopted; one that cannot be checked stays too.
+            hardware: current
+                .as_ref()
+                .and_then(|current| current.hardware.clone())
+                .or(self.serials.first().cloned()),
+            spec,
+            endpoints,
+            wanted,
+        };
+        let pending = pending.filter(|pending| may_ask && self.is_own(pending, &orders));
+        Assignment { orders, held: Held { current, pending, home }, obstacle, warnings }
+    }
+
+    /// Whether a pending key was made here, and for what is asked for now.
+    pub fn is_own(&self, pending: &store::Pending, orders: &Orders) -> bool {
+        let is_moved = hardware::other(pending.hardware.as_ref(), &self.serials).is_some();
+        (!is_moved || pending.hardware == orders.hardware)
+            && pending.candidate.as_ref().is_none_or(|(pair, _)| pair.leaf().subject == orders.spec.subject)
+    }
+
+    pub fn serials(&self) -> &[Serial] {
+        &self.serials
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            renew_after: self.settings.renew_after,
+            proof: Proof::Server,
+            renews_itself: true,
+            check_every: self.settings.check_in,
+            retry_max: self.options.retry_max,
+        }
+    }
+}
+
+/// What is wrong with the disk under `dir`, found without writing to it.
+pub fn disk_warnings(dir: &Path) -> Vec<Problem> {
+    let volatile = disk::is_volatile(dir).then(|| {
+        let cause = format_args!("{} is in memory, so the identity is lost at every boot", dir.display());
+        Problem::new(
+            Reason::VolatileState,
+            cause,
+            "put --state-dir on a lasting disk, or keep a token that does not expire",
+        )
+    });
+    let unwritable = disk::check_writable(dir).err().filter(|error| error.kind() != ErrorKind::NotFound);
+    volatile.into_iter().chain(unwritable.map(|error| store::cannot_write(dir)(error).into())).collect()
+}
+
+fn unfit(file: &Path, cause: &str, remedy: &str) -> Problem {
+    Problem::new(Reason::BadCredentialFile, format_args!("{} {cause}", file.display()), remedy)
+}
+
+fn name_changed(enrolled: &NodeName, given: &NodeName) -> Problem {
+    Problem::new(
+        Reason::NameChanged,
+        format_args!(
+            "this box keeps its enrolled name {enrolled}, though its host name or settings now give {given}"
+        ),
+        format_args!("set `nodeName: {enrolled}`, or join again with --node-name {given} to change the name"),
+    )
+}

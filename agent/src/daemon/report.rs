@@ -1,0 +1,115 @@
+//! Where the box's identity stands, and that as `keylet status -o json` prints it.
+
+use keylet_core::protocol::State;
+use keylet_core::time::{BootTime, ClusterTime, Now};
+
+use crate::calendar::timestamp;
+use crate::clock::local_time;
+use crate::document::Node;
+use crate::identity::Keeper;
+use crate::problem::{Problem, Reason};
+use crate::store::Generation;
+use crate::transport::Endpoint;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub state: State,
+    pub current: Option<Generation>,
+    pub home: Option<Endpoint>,
+    pub renew_at: Option<ClusterTime>,
+    pub pending_request: Option<String>,
+    pub way_back: bool,
+    pub last_contact: Option<BootTime>,
+    pub problem: Option<Problem>,
+    pub warnings: Vec<Problem>,
+    /// See [`Keeper::setbacks`].
+    pub setbacks: u64,
+}
+
+impl Report {
+    pub fn of(keeper: &Keeper, obstacle: Option<&Problem>, mut warnings: Vec<Problem>) -> Self {
+        let (held, orders) = (keeper.held(), keeper.orders());
+        let mut problem = keeper.problem();
+        let mut state = keeper.state();
+        if problem.as_ref().is_some_and(|problem| problem.reason == Reason::TokenNeeded) {
+            // A token that is there and cannot be read is the better explanation.
+            let unread = warnings.iter().position(|warning| warning.reason == Reason::BadCredentialFile);
+            problem = obstacle.cloned().or_else(|| Some(warnings.remove(unread?))).or(problem);
+            if obstacle.is_some_and(|obstacle| obstacle.reason == Reason::HardwareChanged) {
+                state = State::Rejected;
+            }
+        }
+        if let Some(current) = held.current.as_ref().filter(|current| current.term.capped) {
+            warnings.push(Problem::new(
+                Reason::SignerExpiring,
+                format_args!(
+                    "renewing does not extend the certificate past {}, where the signer's CA ends",
+                    timestamp(current.term.not_after.seconds())
+                ),
+                "replace the cluster's signing CA before then",
+            ));
+        }
+        Self {
+            current: held.current.clone(),
+            home: held.home.clone().or(orders.endpoints.first().cloned()),
+            renew_at: held.current.as_ref().map(|current| current.term.renew_at(orders.policy.renew_after)),
+            pending_request: keeper.request_name(),
+            way_back: !orders.fallbacks.is_empty(),
+            last_contact: keeper.last_contact,
+            setbacks: keeper.setbacks,
+            state,
+            problem,
+            warnings,
+        }
+    }
+
+    pub fn state_name(&self) -> &'static str {
+        match self.state {
+            State::Unenrolled => "unenrolled",
+            State::Enrolling => "enrolling",
+            State::Valid => "valid",
+            State::Renewing => "renewing",
+            State::Expired => "expired",
+            State::Rejected => "rejected",
+        }
+    }
+
+    /// Such as `system:node:edge-01, valid until 2027-12-25T05:11:59Z, renews 2027-07-09T14:02:10Z`.
+    pub fn identity_line(&self) -> Option<String> {
+        let (leaf, renew_at) = (self.current.as_ref()?.pair.leaf(), self.renew_at?);
+        let (until, renews) = (timestamp(leaf.not_after.seconds()), timestamp(renew_at.seconds()));
+        Some(format!("{}, valid until {until}, renews {renews}", leaf.subject.common_name))
+    }
+
+    pub fn to_node(&self, running: bool, now: Now) -> Node {
+        let time = |time: ClusterTime| Node::from(timestamp(time.seconds()));
+        let identity = self.current.as_ref().map(|current| {
+            let leaf = current.pair.leaf();
+            Node::map([
+                ("commonName", leaf.subject.common_name.as_str().into()),
+                ("serial", leaf.serial.as_str().into()),
+                ("notBefore", time(leaf.not_before)),
+                ("notAfter", time(leaf.not_after)),
+                ("renewAt", self.renew_at.map(time).into()),
+            ])
+        });
+        let left = self
+            .current
+            .as_ref()
+            .map(|current| (current.term.not_after.seconds() - now.cluster.seconds()).max(0));
+        let offset = now.confirmed.then(|| local_time().wall.0.saturating_sub(now.cluster.0) / 1000);
+        Node::map([
+            ("state", self.state_name().into()),
+            ("running", running.into()),
+            ("identity", identity.into()),
+            ("problem", self.problem.as_ref().map(Problem::to_node).into()),
+            ("warnings", self.warnings.iter().map(Problem::to_node).collect()),
+            ("server", self.home.as_ref().map(|home| home.server.to_string()).into()),
+            ("pendingRequest", self.pending_request.clone().into()),
+            ("offlineSeconds", left.into()),
+            ("wayBack", self.way_back.into()),
+            ("lastContact", self.last_contact.map(|at| time(now.cluster - now.boot.since(at))).into()),
+            ("clockOffsetSeconds", offset.into()),
+        ])
+    }
+}

@@ -1,0 +1,159 @@
+//! What a command asks of the agent, and what it hears back. The agent may be in another process.
+
+use keylet_core::limits;
+use keylet_core::protocol::State;
+use smol::channel::{self, Sender};
+
+use super::agent::{Command, Handle};
+use crate::config::{Credential, NodeName};
+use crate::document::Node;
+use crate::plugin::{credential_from_node, credential_node};
+use crate::problem::{Problem, Reason};
+use crate::transport::Endpoint;
+
+pub enum Request {
+    Status { wait: bool },
+    Rotate,
+    Adopt,
+    Join(Box<JoinRequest>),
+}
+
+/// A join whose discovery is done: the server is known and verified.
+pub struct JoinRequest {
+    pub endpoint: Endpoint,
+    pub credential: Credential,
+    pub name: NodeName,
+    pub keep_token: bool,
+}
+
+pub enum Note {
+    Step(String),
+    Waiting(Problem),
+    /// The last note is one of these two.
+    Done(Node),
+    Failed(Problem),
+}
+
+impl Handle {
+    /// Serves `request` to its end. The notes on the way go to `notes`.
+    pub async fn serve(
+        &self,
+        request: Request,
+        running: bool,
+        notes: &Sender<Note>,
+    ) -> Result<Node, Problem> {
+        match request {
+            Request::Status { wait } => self.board.status(running, wait).await,
+            Request::Adopt => self.command(Command::Adopt, notes).await,
+            Request::Join(join) => self.command(|replies| Command::Join(join, replies), notes).await,
+            Request::Rotate => self.rotate(notes).await,
+        }
+    }
+
+    async fn command(
+        &self,
+        command: impl FnOnce(Sender<Note>) -> Command,
+        notes: &Sender<Note>,
+    ) -> Result<Node, Problem> {
+        let (sender, replies) = Note::channel();
+        let _ = self.commands.send(command(sender)).await;
+        loop {
+            match replies.recv().await {
+                Ok(Note::Done(result)) => return Ok(result),
+                Ok(Note::Failed(problem)) => return Err(problem),
+                Ok(note) => drop(notes.force_send(note)),
+                Err(_) => {
+                    return Err(Problem::new(
+                        Reason::NotRunning,
+                        "keylet stopped before it had finished",
+                        "try again",
+                    ));
+                }
+            }
+        }
+    }
+
+    async fn rotate(&self, notes: &Sender<Note>) -> Result<Node, Problem> {
+        self.command(Command::Rotate, notes).await?;
+        let before = self.board.wait_for(Some).await;
+        let outcome = self.board.wait_for(|report| {
+            if report.current != before.current {
+                return report.identity_line().map(|line| Ok(format!("rotated: {line}").into()));
+            }
+            let problem = report.problem?;
+            let is_fresh = report.setbacks > before.setbacks;
+            let has_no_means =
+                !report.way_back && !report.state.is_usable() && report.state != State::Enrolling;
+            if (is_fresh && !problem.reason.may_pass())
+                || (has_no_means && (is_fresh || !problem.reason.may_pass()))
+            {
+                return Some(Err(problem));
+            }
+            if is_fresh || matches!(problem.reason, Reason::ApprovalPending | Reason::NotSigned) {
+                let _ = notes.force_send(Note::Waiting(problem));
+            }
+            None
+        });
+        outcome.await
+    }
+}
+
+impl Request {
+    pub fn to_node(&self) -> Node {
+        let command = |name: &str| ("command", name.into());
+        match self {
+            Self::Status { wait } => Node::map([command("status"), ("wait", (*wait).into())]),
+            Self::Rotate => Node::map([command("rotate")]),
+            Self::Adopt => Node::map([command("adopt")]),
+            Self::Join(join) => Node::map([
+                command("join"),
+                ("cluster", join.endpoint.to_node(&Node::default())),
+                ("credential", credential_node(&join.credential)),
+                ("nodeName", join.name.to_string().into()),
+                ("keepToken", join.keep_token.into()),
+            ]),
+        }
+    }
+
+    pub fn from_node(node: &Node) -> Option<Self> {
+        Some(match node.text_at("command")? {
+            "status" => Self::Status { wait: node.get("wait").boolean()? },
+            "rotate" => Self::Rotate,
+            "adopt" => Self::Adopt,
+            "join" => Self::Join(Box::new(JoinRequest {
+                endpoint: Endpoint::from_node(node.get("cluster"))?,
+                credential: credential_from_node(node.get("credential"))?,
+                name: node.text_at("nodeName")?.parse().ok()?,
+                keep_token: node.get("keepToken").boolean()?,
+            })),
+            _ => return None,
+        })
+    }
+}
+
+impl Note {
+    /// Send with `force_send`: a listener that falls behind loses the oldest notes, never the last.
+    pub fn channel() -> (Sender<Self>, channel::Receiver<Self>) {
+        channel::bounded(limits::NOTES)
+    }
+
+    pub fn to_node(&self) -> Node {
+        Node::map([match self {
+            Self::Step(text) => ("step", text.as_str().into()),
+            Self::Waiting(problem) => ("waiting", problem.to_node()),
+            Self::Done(result) => ("done", result.clone()),
+            Self::Failed(problem) => ("failed", problem.to_node()),
+        }])
+    }
+
+    pub fn from_node(node: &Node) -> Option<Self> {
+        let (kind, body) = node.members().first()?;
+        match kind.as_str() {
+            "step" => body.text().map(|text| Self::Step(text.to_owned())),
+            "waiting" => Problem::from_node(body).map(Self::Waiting),
+            "done" => Some(Self::Done(body.clone())),
+            "failed" => Problem::from_node(body).map(Self::Failed),
+            _ => None,
+        }
+    }
+}

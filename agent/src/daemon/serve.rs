@@ -1,0 +1,221 @@
+//! `keylet run`: the agent, with the control socket, systemd and the hand-off round it.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use keylet_core::backoff::Backoff;
+use keylet_core::limits;
+use keylet_core::protocol::State;
+use keylet_platform::process::{self, Signals};
+use keylet_platform::systemd;
+use smol::future::FutureExt;
+use smol::{LocalExecutor, Task, Timer};
+
+use super::board::Board;
+use super::report::Report;
+use super::site::Tenancy;
+use super::{Agent, Handle, Options, Site, control};
+use crate::config::kubeconfig::{Access, Login};
+use crate::config::{LocalProxy, Output, Settings};
+use crate::handoff::{self, Supply, outputs, proxy};
+use crate::latest::Latest;
+use crate::problem::{Problem, Reason};
+use crate::transport::Dialer;
+
+/// Runs until it is told to stop. It fails only where another keylet has the state directory.
+pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<(), Problem> {
+    let handle = std::cell::OnceCell::<Handle>::new();
+    let work = async {
+        let tenancy = occupy(site).await?;
+        let dialer = Dialer::default();
+        let (agent, agent_handle) = Agent::new(tenancy.store.clone(), dialer.clone(), options, settings)?;
+        let handle = handle.get_or_init(|| agent_handle);
+        let executor = LocalExecutor::new();
+        let _tasks = [
+            executor.spawn(Box::new(agent).run(true)),
+            executor.spawn(answer_commands(site, handle)),
+            executor.spawn(announce(&handle.board)),
+            executor.spawn(hand_off(handle, dialer)),
+        ];
+        systemd::ready();
+        executor.run(smol::future::pending()).await
+    };
+    until_stopped(Box::pin(work), || handle.get().iter().for_each(|handle| handle.reload())).await
+}
+
+/// Does `work` as a service until SIGTERM or SIGINT, calling `reload` at each SIGHUP.
+pub async fn until_stopped(
+    work: impl Future<Output = Result<(), Problem>>,
+    reload: impl Fn(),
+) -> Result<(), Problem> {
+    let mut signals = Signals::new().map_err(|error| Problem::system("listen for signals", error))?;
+    let stop = async {
+        while signals.next().await == process::Request::Reload {
+            log::info!("reloading");
+            reload();
+        }
+        systemd::stopping();
+        Ok(())
+    };
+    // On the same thread as all the work, so that it stops when that is stuck.
+    let watchdog = async {
+        let interval = systemd::watchdog_interval();
+        loop {
+            interval.map_or_else(Timer::never, Timer::after).await;
+            systemd::feed_watchdog();
+        }
+    };
+    stop.or(watchdog).or(work).await
+}
+
+/// The directory may be on a disk that is mounted, or mended, later.
+async fn occupy(site: &Site) -> Result<Tenancy, Problem> {
+    let (mut backoff, mut reported) = (Backoff::new(limits::RETRY_FIRST, crate::clock::seed()), None);
+    loop {
+        let problem = match site.occupy() {
+            Ok(tenancy) => {
+                return tenancy
+                    .ok_or_else(|| site.busy("stop that one, or give this one its own --state-dir"));
+            }
+            Err(error) => Problem::from(error),
+        };
+        if reported.replace(problem.clone()).as_ref() != Some(&problem) {
+            log::error!("{problem}");
+            systemd::status(&problem.to_string());
+            systemd::ready();
+        }
+        Timer::after(backoff.next_delay(limits::REREAD_MAX)).await;
+        site.enter()?;
+    }
+}
+
+async fn answer_commands(site: &Site, handle: &Handle) -> Infallible {
+    let listener = loop {
+        match control::listen(&site.dir) {
+            Ok(listener) => break listener,
+            Err(error) => log::error!("cannot listen for commands in {}: {error}", site.dir.display()),
+        }
+        Timer::after(limits::RETRY_MAX).await;
+    };
+    let accept = async || {
+        let (stream, handle) = (listener.accept().await?.0, handle.clone());
+        Ok(async move { drop(control::answer(stream, handle).await) }.boxed_local())
+    };
+    handoff::serve_clients(limits::CONTROL_CLIENTS, accept).await
+}
+
+/// Logs each change once, and keeps the line of `systemctl status` true.
+async fn announce(board: &Board) -> Infallible {
+    let (mut seen, mut last, mut line): (_, Option<Report>, _) = (None, None, String::new());
+    loop {
+        let Some(report) = board.report.next(&mut seen).await else { continue };
+        let serial =
+            |report: &Report| report.current.as_ref().map(|current| current.pair.leaf().serial.clone());
+        if let Some(identity) =
+            report.identity_line().filter(|_| last.as_ref().and_then(serial) != serial(&report))
+        {
+            let event = match &last {
+                None => "loaded",
+                Some(last) if last.state.is_usable() => "rotated",
+                Some(_) => "enrolled",
+            };
+            log::info!("{event}: {identity}");
+        }
+        let known: Vec<_> = last.iter().flat_map(|last| last.problem.iter().chain(&last.warnings)).collect();
+        // The clock's message has the time in it, and would be news at every retry.
+        let is_known = |new: &Problem| {
+            known.iter().any(|old| {
+                *old == new || (old.reason, new.reason) == (Reason::ClockWrong, Reason::ClockWrong)
+            })
+        };
+        for problem in report.problem.iter().chain(&report.warnings).filter(|problem| !is_known(problem)) {
+            log::warn!("{problem}");
+        }
+        if report.state == State::Expired && last.as_ref().is_none_or(|last| last.state != State::Expired) {
+            log::error!("the certificate has expired");
+        }
+        let detail =
+            report.problem.as_ref().map(|problem| problem.message.clone()).or_else(|| report.identity_line());
+        let new_line = [Some(report.state_name().to_owned()), detail]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(": ");
+        if std::mem::replace(&mut line, new_line) != line {
+            systemd::status(&line);
+        }
+        last = Some(report);
+    }
+}
+
+/// Runs the outputs and the proxy that the settings name, on the identity of the moment.
+async fn hand_off(handle: &Handle, dialer: Dialer) -> Infallible {
+    let board = &*handle.board;
+    let (identity, supply) = (Latest::<Option<Access>>::default(), Rc::new(Supply::default()));
+    let feed = async {
+        let (mut seen, mut last) = (None, None);
+        loop {
+            let Some(report) = board.report.next(&mut seen).await else { continue };
+            // Outputs are looked over at SIGHUP, which posts the same report again.
+            if last.replace(report.clone()).as_ref() == Some(&report) {
+                identity.touch();
+            }
+            let now = board.clock.now();
+            let current =
+                report.current.filter(|current| !(now.confirmed && current.term.has_ended(now.cluster)));
+            let login = |pair: crate::pki::Pair| Login { credential: pair.into(), ..Login::default() };
+            let access = current
+                .zip(report.home)
+                .map(|(current, endpoint)| Access { endpoint, login: login(current.pair) });
+            let waiting = || {
+                Problem::new(
+                    Reason::TokenNeeded,
+                    "this box has no valid identity at present",
+                    "see `keylet status`",
+                )
+            };
+            supply.set(access.clone().ok_or_else(waiting));
+            identity.set(access);
+        }
+    };
+    let doubts = async {
+        loop {
+            drop(supply.next_doubt().await);
+            let _ = handle.doubts.try_send(());
+        }
+    };
+    let executor = LocalExecutor::new();
+    let manage = async {
+        let mut seen = None;
+        let mut running_outputs: Vec<(Output, Task<Infallible>)> = Vec::new();
+        let mut running_proxy: Option<(LocalProxy, Task<Infallible>)> = None;
+        loop {
+            let settings = board.settings.next(&mut seen).await;
+            running_outputs.retain(|(output, _)| settings.outputs.contains(output));
+            for output in settings.outputs {
+                if !running_outputs.iter().any(|(running, _)| *running == output) {
+                    running_outputs.push((
+                        output.clone(),
+                        executor.spawn(outputs::keep(output, &identity, &board.complaints)),
+                    ));
+                }
+            }
+            if let Some((_, task)) =
+                running_proxy.take_if(|(running, _)| Some(&*running) != settings.local_proxy.as_ref())
+            {
+                // Its socket must be closed before the next can listen there.
+                task.cancel().await;
+            }
+            if let (Some(config), None) = (settings.local_proxy, &running_proxy) {
+                let task = executor.spawn(proxy::keep(
+                    config.clone(),
+                    supply.clone(),
+                    dialer.clone(),
+                    &board.complaints,
+                ));
+                running_proxy = Some((config, task));
+            }
+        }
+    };
+    executor.run(feed.or(doubts).or(manage)).await
+}

@@ -1,0 +1,112 @@
+//! The state directory: finding it, becoming its owner, and having it alone.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use keylet_platform::account;
+use keylet_platform::disk::{self, DirLock, RealDisk};
+
+use crate::problem::{Problem, Reason};
+use crate::store::{self, Layout, Store, StoreError};
+
+const SYSTEM_DIR: &str = "/var/lib/keylet";
+
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub dir: PathBuf,
+    /// Set by `run`'s flags. The store remembers them for other commands.
+    pub cert_dir: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// The store, which no other keylet may write while this lasts.
+pub struct Tenancy {
+    pub store: Arc<Store>,
+    _locks: Vec<DirLock>,
+}
+
+impl Site {
+    pub fn find(flag: Option<&Path>) -> Result<Self, Problem> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
+        let system = || Some(PathBuf::from(SYSTEM_DIR)).filter(|dir| account::user_id() == 0 || dir.exists());
+        let home = || {
+            variable("XDG_STATE_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(Path::new(&variable("HOME")?).join(".local/state")))
+        };
+        let dir = flag
+            .map(Path::to_owned)
+            .or_else(from_systemd)
+            .or_else(system)
+            .or_else(|| Some(home()?.join("keylet")));
+        Ok(Self {
+            dir: absolute(&dir.unwrap_or_else(|| SYSTEM_DIR.into()))?,
+            cert_dir: None,
+            kubeconfig: None,
+        })
+    }
+
+    pub fn with_paths(self, cert_dir: Option<&Path>, kubeconfig: Option<&Path>) -> Result<Self, Problem> {
+        Ok(Self {
+            cert_dir: cert_dir.map(absolute).transpose()?,
+            kubeconfig: kubeconfig.map(absolute).transpose()?,
+            ..self
+        })
+    }
+
+    /// Root becomes the directory's owner for good. This comes before any thread, and any look inside.
+    pub fn enter(&self) -> Result<(), Problem> {
+        match account::become_owner_of(&self.dir) {
+            Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                Err(Problem::system(&format!("become the owner of {}", self.dir.display()), error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The store, for reading.
+    pub fn store(&self) -> Result<Store, StoreError> {
+        let remembered = Store::open(Arc::new(RealDisk), &self.dir)?.layout().clone();
+        let layout = Layout {
+            cert_dir: self.cert_dir.clone().unwrap_or(remembered.cert_dir),
+            kubeconfig: self.kubeconfig.clone().unwrap_or(remembered.kubeconfig),
+            ..remembered
+        };
+        Ok(Store::new(Arc::new(RealDisk), layout))
+    }
+
+    /// Makes the directory if need be, and takes it. `None` if another keylet has it.
+    pub fn occupy(&self) -> Result<Option<Tenancy>, StoreError> {
+        disk::ensure_dir(&RealDisk, &self.dir, 0o755).map_err(store::cannot_write(&self.dir))?;
+        let store = self.store()?;
+        let mut dirs = Vec::new();
+        for dir in [Layout::in_dir(&self.dir).cert_dir, store.layout().cert_dir.clone()] {
+            // Anyone who can open a directory can lock it, so the private ones are locked where they can be made.
+            let is_there = disk::ensure_dir(&RealDisk, &dir, 0o700).is_ok();
+            let dir = if is_there { dir } else { self.dir.clone() };
+            let dir = dir.canonicalize().unwrap_or(dir);
+            dirs.extend(Some(dir).filter(|dir| !dirs.contains(dir)));
+        }
+        let lock =
+            |dir: PathBuf| DirLock::try_take(&dir).map_err(|cause| StoreError::Read { path: dir, cause });
+        let locks = dirs.into_iter().map(lock).collect::<Result<Option<Vec<_>>, _>>()?;
+        Ok(locks.map(|_locks| Tenancy { store: Arc::new(store), _locks }))
+    }
+
+    pub fn busy(&self, remedy: &str) -> Problem {
+        let cause =
+            format_args!("another keylet is already running on {} or its certificates", self.dir.display());
+        Problem::new(Reason::Busy, cause, remedy)
+    }
+}
+
+/// Paths go into kubeconfigs, which are text and are read from anywhere.
+fn absolute(path: &Path) -> Result<PathBuf, Problem> {
+    let absolute = std::path::absolute(path).ok().filter(|path| path.to_str().is_some());
+    absolute.map(|path| path.components().collect()).ok_or_else(|| {
+        let cause = format_args!("{} cannot be written as an absolute path in UTF-8", path.display());
+        Problem::new(Reason::BadConfiguration, cause, "choose another path")
+    })
+}

@@ -1,0 +1,42 @@
+//! Handing a credential to the other programs on the box.
+
+mod complaints;
+pub mod follow;
+mod output_dir;
+pub mod outputs;
+pub mod proxy;
+mod supply;
+
+use std::convert::Infallible;
+use std::io;
+
+pub use complaints::Complaints;
+use keylet_core::limits;
+pub use output_dir::clear as clear_output;
+use smol::LocalExecutor;
+use smol::future::BoxedLocal;
+use smol::lock::Semaphore;
+pub use supply::Supply;
+
+/// Serves each client that `accept` yields in a task of its own, `most` at a time.
+pub async fn serve_clients(
+    most: usize,
+    mut accept: impl AsyncFnMut() -> io::Result<BoxedLocal<()>>,
+) -> Infallible {
+    let places = Semaphore::new(most);
+    let executor = LocalExecutor::new();
+    let admit = async {
+        loop {
+            let place = places.acquire().await;
+            match accept().await {
+                Ok(client) => executor.spawn(async move { (client.await, place).0 }).detach(),
+                // Out of descriptors, most likely. Clients that end will free some.
+                Err(error) => {
+                    log::debug!("cannot accept a client: {error}");
+                    smol::Timer::after(limits::RETRY_GAP).await;
+                }
+            }
+        }
+    };
+    executor.run(admit).await
+}

@@ -1,0 +1,147 @@
+//! An output directory, whose files change as one.
+//!
+//! Each name is a link into `..data`, itself a link to one generation's directory, as in a Secret volume.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use keylet_platform::disk::{self, Disk, RealDisk};
+
+use crate::config::write::{self, User};
+use crate::pki::Pair;
+use crate::secret::Secret;
+use crate::transport::{Endpoint, Trust};
+
+const DATA: &str = "..data";
+const GENERATION: &str = "..keylet-";
+/// Exists from before a swap until its hook has succeeded, so that a restart cannot lose the hook.
+const HOOK_DUE: &str = "..hook-due";
+
+#[derive(Clone)]
+pub struct OutputDir {
+    pub path: PathBuf,
+    pub group: Option<u32>,
+    pub has_hook: bool,
+}
+
+/// Removes all that keylet put in `dir`, and nothing else.
+pub fn clear(dir: &Path) -> io::Result<()> {
+    for name in RealDisk
+        .list(dir)
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(Vec::new()) } else { Err(error) })?
+    {
+        let path = dir.join(&name);
+        if name.to_string_lossy().starts_with(GENERATION) {
+            std::fs::remove_dir_all(path)?;
+        } else if name == DATA
+            || name == HOOK_DUE
+            || path.read_link().is_ok_and(|target| target.starts_with(DATA))
+        {
+            RealDisk.remove(&path)?;
+        }
+    }
+    Ok(())
+}
+
+impl OutputDir {
+    /// Makes the files say `pair` and `endpoint`, unless they do. Returns whether the hook is due. This blocks.
+    pub fn publish(&self, pair: &Pair, endpoint: &Endpoint, keylet: &Path) -> io::Result<bool> {
+        let files = self.contents(pair, endpoint, keylet);
+        if !self.holds(&files) {
+            self.swap(&files)?;
+        }
+        Ok(self.has_hook && self.path.join(HOOK_DUE).exists())
+    }
+
+    pub fn hook_done(&self) -> io::Result<()> {
+        disk::remove_if_present(&RealDisk, &self.path.join(HOOK_DUE))
+    }
+
+    fn contents(&self, pair: &Pair, endpoint: &Endpoint, keylet: &Path) -> Vec<(&'static str, Secret)> {
+        let [certificate, key, ca, kubeconfig] =
+            ["tls.crt", "tls.key", "ca.crt", "kubeconfig"].map(|name| self.path.join(name));
+        let plugin = User::Plugin {
+            command: keylet,
+            args: &["credential", "--kubeconfig", &kubeconfig.to_string_lossy()],
+        };
+        let cas = if let Trust::Roots(bundle) = &endpoint.trust { bundle.to_pem() } else { String::new() };
+        vec![
+            ("tls.crt", Secret::new(pair.chain_pem())),
+            ("tls.key", pair.key().to_pem()),
+            ("ca.crt", Secret::new(cas)),
+            (
+                "kubeconfig",
+                write::kubeconfig(endpoint, Some(&ca), &User::Files { certificate: &certificate, key: &key }),
+            ),
+            ("exec.kubeconfig", write::kubeconfig(endpoint, Some(&ca), &plugin)),
+        ]
+    }
+
+    fn holds(&self, files: &[(&str, Secret)]) -> bool {
+        files.iter().all(|(name, text)| {
+            let (path, bytes) = (self.path.join(name), text.expose().as_bytes());
+            let has_rights = |found: std::fs::Metadata| {
+                found.mode() & 0o777 == self.modes().1 && self.group.is_none_or(|group| group == found.gid())
+            };
+            path.metadata().is_ok_and(has_rights)
+                && RealDisk
+                    .read(&path, bytes.len())
+                    .is_ok_and(|found| *zeroize::Zeroizing::new(found) == bytes)
+        })
+    }
+
+    fn swap(&self, files: &[(&str, Secret)]) -> io::Result<()> {
+        // The directory is open to all; the generation inside it is what keeps others out.
+        disk::ensure_dir(&RealDisk, &self.path, 0o755)?;
+        disk::check_writable(&self.path)?;
+        if let Some((name, _)) = files
+            .iter()
+            .find(|(name, _)| self.path.join(name).symlink_metadata().is_ok_and(|found| !found.is_symlink()))
+        {
+            return Err(io::Error::new(
+                ErrorKind::AlreadyExists,
+                format!("it has a {name} that keylet did not make"),
+            ));
+        }
+        let before = RealDisk.read_link(&self.path.join(DATA)).ok();
+        // The last generation stays, for a reader that has just followed the link.
+        for name in RealDisk.list(&self.path)? {
+            if name.to_string_lossy().starts_with(GENERATION) && before.as_deref() != Some(Path::new(&name)) {
+                std::fs::remove_dir_all(self.path.join(name))?;
+            }
+        }
+        let name = format!("{GENERATION}{:016x}", crate::clock::seed());
+        self.write_generation(&self.path.join(&name), files)?;
+        if self.has_hook && !self.path.join(HOOK_DUE).exists() {
+            RealDisk.create(&self.path.join(HOOK_DUE), &[], 0o600)?;
+        }
+        RealDisk.sync_dir(&self.path)?;
+        disk::replace_link(&RealDisk, Path::new(&name), &self.path.join(DATA))?;
+        for (name, _) in files {
+            let (link, target) = (self.path.join(name), Path::new(DATA).join(name));
+            if RealDisk.read_link(&link).ok().as_ref() != Some(&target) {
+                disk::replace_link(&RealDisk, &target, &link)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_generation(&self, dir: &Path, files: &[(&str, Secret)]) -> io::Result<()> {
+        let (dir_mode, file_mode) = self.modes();
+        RealDisk.create_dir(dir, dir_mode)?;
+        // Before the key is in it, so that it is never open to another group.
+        std::os::unix::fs::lchown(dir, None, self.group)?;
+        for (name, text) in files {
+            let path = dir.join(name);
+            RealDisk.create(&path, text.expose().as_bytes(), file_mode)?;
+            std::os::unix::fs::lchown(&path, None, self.group)?;
+            RealDisk.sync_file(&path)?;
+        }
+        RealDisk.sync_dir(dir)
+    }
+
+    fn modes(&self) -> (u32, u32) {
+        if self.group.is_some() { (0o750, 0o640) } else { (0o700, 0o600) }
+    }
+}

@@ -1,0 +1,106 @@
+//! A local endpoint that passes requests to the API server with the credential of the moment.
+
+mod relay;
+mod rules;
+mod session;
+mod upstream;
+
+use std::convert::Infallible;
+use std::io;
+use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
+use std::rc::Rc;
+
+use async_io::Async;
+use keylet_core::backoff::Backoff;
+use keylet_core::limits;
+use keylet_platform::disk::{self, RealDisk};
+use keylet_platform::{account, socket};
+use smol::future::FutureExt;
+
+use self::rules::Caller;
+use self::upstream::Upstream;
+use super::{Complaints, Supply};
+use crate::config::{Listen, LocalProxy};
+use crate::problem::{Problem, Reason};
+use crate::transport::{Dialer, Stream};
+
+pub enum Listener {
+    Unix(Async<UnixListener>),
+    Tcp { listener: Async<TcpListener>, allow_any_user: bool },
+}
+
+/// Serves as `config` says, waiting for its address if that cannot be had yet.
+pub async fn keep(
+    config: LocalProxy,
+    supply: Rc<Supply>,
+    dialer: Dialer,
+    complaints: &Complaints,
+) -> Infallible {
+    let (complaint, mut backoff) =
+        (complaints.register(), Backoff::new(limits::RETRY_FIRST, crate::clock::seed()));
+    loop {
+        let bound = Listener::bind(&config);
+        complaint.set(bound.as_ref().err().cloned());
+        if let Ok(listener) = bound {
+            return listener.serve(supply, dialer).await;
+        }
+        smol::Timer::after(backoff.next_delay(limits::REREAD_MAX)).await;
+    }
+}
+
+impl Listener {
+    pub fn bind(config: &LocalProxy) -> Result<Self, Problem> {
+        let bind = || match &config.listen {
+            Listen::Unix(path) => {
+                let unknown = |name| io::Error::other(format!("there is no group `{name}`"));
+                let group = config
+                    .group
+                    .as_ref()
+                    .map(|name| account::group_id(name).ok_or_else(|| unknown(name)))
+                    .transpose()?;
+                disk::ensure_dir(&RealDisk, disk::parent(path), 0o755)?;
+                log::info!("proxy listening on {}", config.listen);
+                Ok(Self::Unix(Async::new(socket::listen(path, group)?)?))
+            }
+            Listen::Loopback(address) => {
+                let listener = Async::<TcpListener>::bind(*address)?;
+                log::info!("proxy listening on {}", listener.get_ref().local_addr()?);
+                Ok(Self::Tcp { listener, allow_any_user: config.allow_any_user })
+            }
+        };
+        bind().map_err(|error: io::Error| {
+            Problem::new(
+                Reason::ProxyFailed,
+                format_args!("cannot listen on {}: {error}", config.listen),
+                "choose an address that is free; keylet's user must be able to write a socket's directory, and be in its group",
+            )
+        })
+    }
+
+    pub async fn serve(self, supply: Rc<Supply>, dialer: Dialer) -> Infallible {
+        let upstream = Rc::new(Upstream::new(supply, dialer));
+        let accept = async || {
+            let (stream, caller) = self.accept().await?;
+            Ok(session::serve(stream, caller, upstream.clone()).boxed_local())
+        };
+        super::serve_clients(limits::PROXY_CLIENTS, accept).or(upstream.close_idle_connections()).await
+    }
+
+    async fn accept(&self) -> io::Result<(Stream, Caller)> {
+        match self {
+            // The socket's mode has decided already.
+            Self::Unix(listener) => Ok((Stream::new(listener.accept().await?.0), Caller::OnSocket)),
+            Self::Tcp { listener, allow_any_user } => {
+                let stream = listener.accept().await?.0;
+                stream.get_ref().set_nodelay(true)?;
+                let twin = stream.get_ref().try_clone()?;
+                let is_allowed = *allow_any_user
+                    || smol::unblock(move || socket::tcp_peer(&twin))
+                        .await
+                        .is_some_and(|user| user == 0 || user == account::user_id());
+                Ok((Stream::new(stream), if is_allowed { Caller::OnLoopback } else { Caller::Stranger }))
+            }
+        }
+    }
+}

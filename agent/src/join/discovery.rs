@@ -1,0 +1,219 @@
+//! Discovery. No credential is sent here: the server is not yet known to be the right one.
+
+use std::path::Path;
+
+use keylet_core::limits;
+use keylet_platform::disk::RealDisk;
+use smol::channel::Sender;
+
+use super::{Hitch, patiently};
+use crate::api::{ApiError, Client, cluster_info};
+use crate::config::Credential;
+use crate::config::kubeconfig::{Kubeconfig, KubeconfigError};
+use crate::daemon::requests::Note;
+use crate::pki::{BootstrapToken, CaBundle, CaPin, sha256};
+use crate::problem::{Problem, Reason};
+use crate::transport::{Dialer, Endpoint, Trust};
+
+const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-join-command`";
+
+/// What the operator gave to tell the right cluster by.
+pub enum Anchor<'a> {
+    /// kubeadm's way. With no pins, the token's signature alone is believed.
+    Signed { token: &'a BootstrapToken, pins: &'a [CaPin] },
+    /// The hash in a k3s token.
+    K3s { hash: [u8; 32] },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum DiscoveryError {
+    #[error(
+        "cluster-info has no signature for the token {0}: it is unknown or expired, or was made a moment ago"
+    )]
+    Unsigned(String),
+    #[error(
+        "the signature of cluster-info does not match the token {0}: its secret is wrong, or this is not its cluster"
+    )]
+    WrongSignature(String),
+    #[error("no CA of the cluster matches the pin; its CAs have {0}")]
+    PinMismatch(String),
+    #[error("the server's CA does not match the hash in the k3s token")]
+    HashMismatch,
+    #[error("the server gave other CAs once it was verified than before")]
+    Changed,
+    #[error("the cluster does not publish {0} to anonymous callers: {1}")]
+    Unpublished(&'static str, ApiError),
+    #[error("what the cluster publishes cannot be used: {0}")]
+    Unusable(String),
+}
+
+/// The CAs of the cluster at `endpoint`, whose own `trust` is ignored.
+pub async fn discover(
+    dialer: &Dialer,
+    endpoint: &Endpoint,
+    anchor: &Anchor<'_>,
+    notes: &Sender<Note>,
+) -> Result<CaBundle, Problem> {
+    let step = |text: String| drop(notes.force_send(Note::Step(text)));
+    step(format!("fetching the cluster's CA from {}", endpoint.server));
+    let mut unverified = Client::new(dialer, endpoint.trusting(Trust::Nobody), Credential::default());
+    let mut suspicions = 0;
+    let found = patiently(notes, async || {
+        let checked = async {
+            let published = fetch(&mut unverified, anchor).await?;
+            let (bundle, anchored) = anchor.check(&published)?;
+            // Only the CAs that the operator vouched for may vouch for the rest of the bundle.
+            let mut verified =
+                Client::new(dialer, endpoint.trusting(Trust::Roots(anchored)), Credential::default());
+            if fetch(&mut verified, anchor).await? != published {
+                return Err(Stop::Discovery(DiscoveryError::Changed));
+            }
+            Ok(bundle)
+        };
+        checked.await.map_err(|stop| match stop {
+            Stop::Api(error) => Hitch::of(&error, endpoint),
+            Stop::Discovery(error @ DiscoveryError::Unsigned(_)) => Hitch::Passing(error.into(), None),
+            // After an edit of cluster-info, its signatures lag by some milliseconds.
+            Stop::Discovery(DiscoveryError::WrongSignature(_) | DiscoveryError::Changed)
+                if suspicions < 2 =>
+            {
+                suspicions += 1;
+                Hitch::Quiet
+            }
+            Stop::Discovery(error) => Hitch::Final(error.into()),
+        })
+    });
+    let bundle = found.await?;
+    step(match anchor {
+        Anchor::Signed { pins: [], .. } => "the token's signature holds; the CA is not pinned".to_owned(),
+        Anchor::Signed { .. } => {
+            "the token's signature and the CA pin hold, and the server is verified".to_owned()
+        }
+        Anchor::K3s { .. } => "the CA matches the token's hash, and the server is verified".to_owned(),
+    });
+    Ok(bundle)
+}
+
+/// The server and the CAs in the kubeconfig at `path` of `host`.
+pub async fn fetch_discovery_file(
+    dialer: &Dialer,
+    host: &Endpoint,
+    path: &str,
+    notes: &Sender<Note>,
+) -> Result<Endpoint, Problem> {
+    let _ = notes.force_send(Note::Step(format!("fetching the discovery file from {}", host.server)));
+    let mut client = Client::new(dialer, host.clone(), Credential::default());
+    let fetched = patiently(notes, async || match client.get_bytes(path, limits::DISCOVERY_BYTES).await {
+        Err(error @ ApiError::Status { code: 300..=428, .. }) => {
+            let cause = format_args!("cannot fetch the discovery file from {}: {error}", host.server);
+            Err(Hitch::Final(Problem::new(
+                Reason::BadReply,
+                cause,
+                "check its URL; redirects are not followed",
+            )))
+        }
+        result => result.map_err(|error| Hitch::of(&error, host)),
+    });
+    Ok(read_published("the discovery file", &fetched.await?, |config| config.published_endpoint())?)
+}
+
+enum Stop {
+    Api(ApiError),
+    Discovery(DiscoveryError),
+}
+
+impl From<DiscoveryError> for Stop {
+    fn from(error: DiscoveryError) -> Self {
+        Self::Discovery(error)
+    }
+}
+
+/// What the cluster publishes: a kubeconfig that the token has signed, or k3s's PEM bundle.
+async fn fetch(client: &mut Client, anchor: &Anchor<'_>) -> Result<Vec<u8>, Stop> {
+    let stop = |what, error| match error {
+        ApiError::Status { code: 401 | 403 | 404, .. } => {
+            Stop::Discovery(DiscoveryError::Unpublished(what, error))
+        }
+        error => Stop::Api(error),
+    };
+    let Anchor::Signed { token, .. } = anchor else {
+        return client
+            .get_bytes("/cacerts", limits::DISCOVERY_BYTES)
+            .await
+            .map_err(|error| stop("/cacerts", error));
+    };
+    let info = cluster_info::get(client, token.id()).await.map_err(|error| stop("cluster-info", error))?;
+    let kubeconfig = info
+        .kubeconfig
+        .ok_or_else(|| DiscoveryError::Unusable("cluster-info has no kubeconfig".to_owned()))?;
+    let signature = info.signature.ok_or_else(|| DiscoveryError::Unsigned(token.id().to_owned()))?;
+    if !token.has_signed(&kubeconfig, &signature) {
+        return Err(DiscoveryError::WrongSignature(token.id().to_owned()).into());
+    }
+    Ok(kubeconfig.into_bytes())
+}
+
+impl Anchor<'_> {
+    /// The whole bundle, and those of its CAs that the anchor vouches for.
+    fn check(&self, published: &[u8]) -> Result<(CaBundle, CaBundle), DiscoveryError> {
+        match self {
+            Self::Signed { pins, .. } => {
+                let bundle = read_published("cluster-info", published, |config| config.published_ca());
+                let bundle = bundle.map_err(|error| DiscoveryError::Unusable(error.to_string()))?;
+                let pinned =
+                    bundle.only(|ca| pins.is_empty() || pins.contains(&ca.pin)).ok_or_else(|| {
+                        let found: Vec<_> =
+                            bundle.certificates().iter().map(|ca| ca.pin.to_string()).collect();
+                        DiscoveryError::PinMismatch(found.join(", "))
+                    })?;
+                Ok((bundle, pinned))
+            }
+            // k3s hashes the file if it has one certificate, and else the root's DER.
+            Self::K3s { hash } => {
+                let bundle = CaBundle::from_pem(published)
+                    .map_err(|error| DiscoveryError::Unusable(error.to_string()))?;
+                let is_whole = sha256(published) == *hash;
+                let hashed = bundle.only(|ca| is_whole || (ca.is_self_issued && sha256(&ca.der) == *hash));
+                Ok((bundle, hashed.ok_or(DiscoveryError::HashMismatch)?))
+            }
+        }
+    }
+}
+
+fn read_published<T>(
+    name: &str,
+    bytes: &[u8],
+    take: fn(&Kubeconfig) -> Result<T, KubeconfigError>,
+) -> Result<T, KubeconfigError> {
+    take(&Kubeconfig::parse(Path::new(name), bytes, &RealDisk, &mut Vec::new())?)
+}
+
+impl From<DiscoveryError> for Problem {
+    fn from(error: DiscoveryError) -> Self {
+        let (reason, remedy) = match error {
+            DiscoveryError::Unsigned(_) => (
+                Reason::TokenRejected,
+                format!(
+                    "{FRESH_LINE}; if the cluster does not sign cluster-info, give its CA with --ca-file"
+                ),
+            ),
+            DiscoveryError::WrongSignature(_) => {
+                (Reason::TokenRejected, format!("check the token and the address, or {FRESH_LINE}"))
+            }
+            DiscoveryError::PinMismatch(_) | DiscoveryError::Changed => (
+                Reason::ServerUntrusted,
+                format!(
+                    "check the address, and do not copy a pin from a server that may be false: {FRESH_LINE}"
+                ),
+            ),
+            DiscoveryError::HashMismatch => (
+                Reason::ServerUntrusted,
+                "check the address, or make a fresh token with `k3s token create`".to_owned(),
+            ),
+            DiscoveryError::Unpublished(..) | DiscoveryError::Unusable(_) => {
+                (Reason::BadReply, "check the address, or give the cluster's CA with --ca-file".to_owned())
+            }
+        };
+        Self::new(reason, error, remedy)
+    }
+}

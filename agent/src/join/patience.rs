@@ -1,0 +1,53 @@
+//! Trying again while a person waits. The command's own time limit ends it.
+
+use std::time::Duration;
+
+use keylet_core::backoff::Backoff;
+use keylet_core::limits;
+use keylet_core::protocol::Failure;
+use smol::Timer;
+use smol::channel::Sender;
+
+use crate::api::ApiError;
+use crate::daemon::requests::Note;
+use crate::problem::Problem;
+use crate::transport::Endpoint;
+
+pub enum Hitch {
+    /// Too early to mention.
+    Quiet,
+    /// With the pause that the server asked for.
+    Passing(Problem, Option<Duration>),
+    Final(Problem),
+}
+
+impl Hitch {
+    pub fn of(error: &ApiError, endpoint: &Endpoint) -> Self {
+        let pause =
+            if let Failure::Status { retry_after, .. } = error.failure() { retry_after } else { None };
+        match error.to_problem(&endpoint.server) {
+            problem if problem.reason.may_pass() => Self::Passing(problem, pause),
+            problem => Self::Final(problem),
+        }
+    }
+}
+
+pub async fn patiently<T>(
+    notes: &Sender<Note>,
+    mut attempt: impl AsyncFnMut() -> Result<T, Hitch>,
+) -> Result<T, Problem> {
+    let mut backoff = Backoff::new(limits::RETRY_GAP, crate::clock::seed());
+    loop {
+        let asked = match attempt().await {
+            Ok(value) => return Ok(value),
+            Err(Hitch::Final(problem)) => return Err(problem),
+            Err(Hitch::Quiet) => None,
+            Err(Hitch::Passing(problem, pause)) => {
+                let _ = notes.force_send(Note::Waiting(problem));
+                pause
+            }
+        };
+        let pause = backoff.next_delay(limits::RETRY_MAX_ATTENDED).max(asked.unwrap_or_default());
+        Timer::after(pause.min(limits::RETRY_AFTER_MAX)).await;
+    }
+}

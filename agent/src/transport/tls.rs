@@ -1,0 +1,245 @@
+//! TLS, with the one verifier: it checks chain and name in full, at a time that suits a box without a clock.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use keylet_core::time::ClusterTime;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::SingleCertAndKey;
+use rustls::time_provider::TimeProvider;
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+use super::url::Host;
+use super::{Stream, Trust, roots};
+use crate::calendar::timestamp;
+use crate::clock::{Clock, local_time};
+use crate::pki::{CaBundle, Certificate, Pair};
+
+/// Why a server was not believed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Distrust {
+    #[error("its certificate is not signed by a CA that this box trusts")]
+    UnknownCa,
+    #[error("{0}")]
+    WrongName(String),
+    #[error("its certificate is a node's (O=system:nodes), so this is a node posing as the API server")]
+    Node,
+    #[error("its certificate ended {}, and the cluster's time is known to be {} or later", timestamp(*ended), timestamp(*known))]
+    Ended { ended: i64, known: i64 },
+    #[error("its certificate ended {}, and this box's clock says {}", timestamp(*ended), timestamp(*clock))]
+    EndedByOurClock { ended: i64, clock: i64 },
+    #[error("its certificate cannot be verified: {0}")]
+    Other(String),
+}
+
+pub enum HandshakeError {
+    Distrust(Distrust),
+    Io(std::io::Error),
+}
+
+/// Makes a full handshake: sessions are never resumed, so the server sees `pair` every time.
+///
+/// Also returns the end of the server's certificate, if that was verified.
+pub async fn handshake(
+    stream: Stream,
+    name: &Host,
+    trust: &Trust,
+    pair: Option<&Pair>,
+    clock: &Clock,
+) -> Result<(Stream, Option<ClusterTime>), HandshakeError> {
+    let provider = provider();
+    let (roots, bundle) = match trust {
+        Trust::Roots(bundle) => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(bundle.certificates().iter().map(|ca| ca.der.clone()));
+            (Some(roots), Some(bundle.clone()))
+        }
+        Trust::System => (Some(smol::unblock(roots::system).await), None),
+        Trust::Nobody => (None, None),
+    };
+    let algorithms = provider.signature_verification_algorithms;
+    let verifier =
+        Arc::new(Verifier { roots, bundle, algorithms, clock: clock.clone(), verdict: OnceLock::new() });
+    let builder = ClientConfig::builder_with_details(Arc::new(provider), Arc::new(clock.clone()))
+        .with_safe_default_protocol_versions()
+        .map_err(|error| HandshakeError::Io(std::io::Error::other(error)))?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier.clone());
+    let mut config = match pair {
+        Some(pair) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair.for_tls()))),
+        None => builder.with_no_client_auth(),
+    };
+    config.resumption = Resumption::disabled();
+    let connected =
+        futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.0).await;
+    match (connected, verifier.verdict.get().cloned().transpose()) {
+        (_, Err(distrust)) => Err(HandshakeError::Distrust(distrust)),
+        (Err(error), _) => Err(HandshakeError::Io(error)),
+        (Ok(tls), Ok(verified_until)) => Ok((Stream::new(tls), verified_until)),
+    }
+}
+
+/// ChaCha20 comes first because most ARM boxes have no AES instructions.
+fn provider() -> CryptoProvider {
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum exchange; this is the only way to its other parts"
+    )]
+    let mut provider = crypto::ring::default_provider();
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| *suite != crypto::ring::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256);
+    provider
+}
+
+#[derive(Debug)]
+struct Verifier {
+    /// `None` to verify nothing.
+    roots: Option<RootCertStore>,
+    bundle: Option<CaBundle>,
+    algorithms: WebPkiSupportedAlgorithms,
+    clock: Clock,
+    verdict: OnceLock<Result<ClusterTime, Distrust>>,
+}
+
+impl Verifier {
+    fn judge(
+        &self,
+        roots: &RootCertStore,
+        leaf_der: &CertificateDer,
+        intermediates: &[CertificateDer],
+        name: &ServerName,
+    ) -> Result<ClusterTime, Distrust> {
+        let leaf = Certificate::from_der(leaf_der).map_err(|error| Distrust::Other(error.to_string()))?;
+        let parsed = ParsedCertificate::try_from(leaf_der).map_err(|error| self.explain(error))?;
+        let time = |start| self.clock.with(|clock, local| clock.verification_time(local, start));
+        let verify_at = |at| {
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                unix(at),
+                self.algorithms.all,
+            )
+        };
+        if self.bundle.as_ref().is_some_and(|bundle| bundle.certificates().contains(&leaf)) {
+            // A self-signed server that is its own CA: Go accepts it, webpki does not.
+            if time(leaf.not_before) > leaf.not_after {
+                return Err(self.ended(leaf.not_after));
+            }
+        } else if let Err(mut error) = verify_at(time(ClusterTime(0))) {
+            // "Not valid yet" comes before any signature is checked, so it proves nothing: verify again.
+            let starts =
+                intermediates.iter().flat_map(|der| Certificate::from_der(der)).map(|ca| ca.not_before);
+            let start = starts.fold(leaf.not_before, ClusterTime::max);
+            if start > time(ClusterTime(0)) {
+                match verify_at(start) {
+                    Ok(()) => return self.judge_identity(&leaf, &parsed, name),
+                    Err(later) => error = later,
+                }
+            }
+            return Err(self.explain(error));
+        }
+        self.judge_identity(&leaf, &parsed, name)
+    }
+
+    fn judge_identity(
+        &self,
+        leaf: &Certificate,
+        parsed: &ParsedCertificate,
+        name: &ServerName,
+    ) -> Result<ClusterTime, Distrust> {
+        // The cluster's CA also signs kubelets' serving certificates, for names that a node picks.
+        if leaf.subject.organizations.iter().any(|group| group == "system:nodes") {
+            return Err(Distrust::Node);
+        }
+        verify_server_name(parsed, name).map(|()| leaf.not_after).map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: rustls::Error) -> Distrust {
+        let rustls::Error::InvalidCertificate(error) = error else {
+            return Distrust::Other(error.to_string());
+        };
+        match error {
+            CertificateError::UnknownIssuer | CertificateError::BadSignature => Distrust::UnknownCa,
+            CertificateError::NotValidForNameContext { .. } => Distrust::WrongName(format!("its {error}")),
+            CertificateError::ExpiredContext { not_after, .. } => {
+                self.ended(ClusterTime(0) + Duration::from_secs(not_after.as_secs()))
+            }
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => Distrust::Other(
+                "its signature algorithm is not supported; supported are RSA of 2048 bits or more, ECDSA on P-256 and \
+                 P-384, and Ed25519, and never SHA-1"
+                    .to_owned(),
+            ),
+            error => Distrust::Other(error.to_string()),
+        }
+    }
+
+    fn ended(&self, ended: ClusterTime) -> Distrust {
+        let (now, floor) = self.clock.with(|clock, local| (clock.now(local), clock.floor()));
+        match floor.max(now.confirmed.then_some(now.cluster)).filter(|known| *known > ended) {
+            Some(known) => Distrust::Ended { ended: ended.seconds(), known: known.seconds() },
+            None => Distrust::EndedByOurClock { ended: ended.seconds(), clock: local_time().wall.seconds() },
+        }
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        intermediates: &[CertificateDer],
+        name: &ServerName,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if let Some(roots) = &self.roots {
+            let verdict = self.judge(roots, leaf, intermediates, name);
+            let is_trusted = verdict.is_ok();
+            // A handshake has one certificate message, so this is the only verdict.
+            let _ = self.verdict.set(verdict);
+            if !is_trusted {
+                return Err(CertificateError::ApplicationVerificationFailure.into());
+            }
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+/// rustls's own provider would panic on 32-bit musl from 2038.
+impl TimeProvider for Clock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(unix(self.now().cluster))
+    }
+}
+
+fn unix(time: ClusterTime) -> UnixTime {
+    UnixTime::since_unix_epoch(time.since(ClusterTime(0)))
+}
