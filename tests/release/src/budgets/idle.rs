@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use keylet_tests::{ControlPlane, Device, Process, wait};
+use keylet_tests::{ControlPlane, Process, Sandbox};
 
 use crate::runner::{note, step};
 use crate::{field, read};
@@ -27,11 +27,9 @@ struct Activity {
 }
 
 pub fn story(binary: &Path, plane: &ControlPlane) {
-    let mut device = Device::default();
-    let (namespace, _bridge) = namespace_that_reaches(plane, &device);
-    let target = format!("--target={}", namespace.id());
-    device.launcher =
-        ["nsenter", "--user", "--net", "--preserve-credentials", &target].map(String::from).into();
+    let sandbox = Sandbox::offline();
+    let device = sandbox.device();
+    let _bridge = bridge(plane, &sandbox, &device.path("api.sock"));
     let daemon = super::enrolled_daemon(&device, binary, plane);
     super::rotate(&device, binary);
 
@@ -79,21 +77,21 @@ impl Activity {
     }
 }
 
-/// A process in a new namespace whose loopback has the API server's port, and the other end of the
-/// Unix socket that carries it out.
-fn namespace_that_reaches(plane: &ControlPlane, device: &Device) -> (Process, Process) {
-    let (socket, port) = (device.path("api.sock"), plane.address().port());
-    let mut outside = Command::new("socat");
-    outside.args([format!("UNIX-LISTEN:{socket},fork"), format!("TCP:{}", plane.address())]);
-    let outside = Process::start(&mut outside);
-    wait::until("socat to listen", || Path::new(&socket).exists());
-
-    let mut inside = Command::new("unshare");
-    inside.args(["--map-root-user", "--net", "sh", "-ec"]).arg(format!(
-        "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up
-         exec socat -d -d TCP-LISTEN:{port},bind=127.0.0.1,fork UNIX-CONNECT:{socket}"
-    ));
-    let inside = Process::start(&mut inside);
-    inside.wait_for_log("listening on");
-    (inside, outside)
+/// Gives the sandbox's loopback the API server's port, carried out through the Unix socket `socket`.
+fn bridge(plane: &ControlPlane, sandbox: &Sandbox, socket: &str) -> [Process; 2] {
+    sandbox.sh("PATH=$PATH:/usr/sbin:/sbin; ip link set lo up", &[]);
+    let socat = |mut command: Command, from: String, to: String| {
+        let socat = Process::start(command.args(["-d", "-d", &from, &to]));
+        socat.wait_for_log("listening on");
+        socat
+    };
+    let (address, port) = (plane.address(), plane.address().port());
+    [
+        socat(Command::new("socat"), format!("UNIX-LISTEN:{socket},fork"), format!("TCP:{address}")),
+        socat(
+            sandbox.command("socat"),
+            format!("TCP-LISTEN:{port},bind=127.0.0.1,fork"),
+            format!("UNIX:{socket}"),
+        ),
+    ]
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use keylet_tests::{ControlPlane, Scratch, process};
+use keylet_tests::{ControlPlane, Sandbox, Scratch, process};
 
 use super::Release;
 
@@ -11,7 +11,6 @@ const NODE: &str = "amd64-package";
 
 /// The root has no /sys of the host's: the serial number in it is a plain file.
 const INSTALL: &str = "
-    export PATH=/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin
     busybox mkdir -p /usr/local/bin /sys/devices/virtual/dmi/id
     busybox --install -s /usr/local/bin
     ln -s true /usr/local/bin/ldconfig
@@ -30,12 +29,13 @@ const INSTALL: &str = "
     keylet config check --config /uncommented.yaml
 ";
 
+/// The last line lets an ordinary user remove the root afterwards.
 const CHECK: &str = "
     keylet rotate
     keylet status
     test -z \"$(find /var/lib/keylet ! -user keylet)\"
     cp /var/lib/keylet/pki/kubelet-client-current.pem /identity.pem
-    chown -R 0:0 /var/lib/keylet
+    chown -R 0:0 /var/lib/keylet /sys
 ";
 
 pub fn installs_and_joins(release: &Release, plane: &ControlPlane) {
@@ -46,15 +46,8 @@ pub fn installs_and_joins(release: &Release, plane: &ControlPlane) {
 
     let join = crate::join_arguments(plane, &plane.endpoint());
     let script = format!("{INSTALL}\nkeylet {join} --node-name {NODE}\n{CHECK}");
-    let mut enter = Command::new("unshare");
-    if !rustix::process::geteuid().is_root() {
-        // The package makes a user, so one mapped id is not enough: this needs /etc/subuid and newuidmap.
-        enter.args(["--map-root-user", "--map-auto"]);
-    }
-    enter.args(["--mount", "--pid", "--kill-child", "sh", "-ec"]).arg(
-        r#"cd "$0"; mount -t proc proc proc; touch dev/null; mount --bind /dev/null dev/null
-           exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin chroot . /bin/sh -exc "$1""#,
-    );
-    process::run(enter.arg(&root).arg(script)).success();
+    let enter = r#"cd "$1"; mount --rbind /proc proc; touch dev/null; mount --bind /dev/null dev/null
+        exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin chroot . /bin/sh -exc "$2""#;
+    Sandbox::with_users().sh(enter, &[&root.to_string_lossy(), &script]);
     crate::assert_accepted(plane, &crate::read(root.join("identity.pem")), NODE);
 }

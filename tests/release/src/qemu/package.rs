@@ -90,15 +90,11 @@ fn takes_a_root_only_token_dropped_in_later(guest: &mut Guest) {
     ));
     guest.wait_for_reason("TokenNeeded");
     guest.write(BOOTSTRAP, "600", &guest.kubeconfig_with(WRONG_TOKEN));
-    wait_through_a_restart(guest, "TokenRejected");
+    guest.until("keylet status -o json | grep TokenRejected");
     guest.write(BOOTSTRAP, "600", &guest.bootstrap_kubeconfig());
     guest.until("keylet status");
     guest.wait_for_health();
     guest.assert_accepted();
-}
-
-fn wait_through_a_restart(guest: &mut Guest, reason: &str) {
-    guest.until(&format!("keylet status -o json | grep {reason}"));
 }
 
 fn drop_in_lets_outputs_hooks_and_proxy_work(guest: &mut Guest) {
