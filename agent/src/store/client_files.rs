@@ -1,7 +1,8 @@
 //! `kubeconfig` and `ca.crt`: written for kubectl, and read back for an operator's edits.
 
+use super::files::is_damage;
 use super::{PRIVATE, Store, StoreError};
-use crate::config::kubeconfig::Source;
+use crate::config::kubeconfig::{KubeconfigError, Source};
 use crate::config::write;
 use crate::pki::CaBundle;
 use crate::transport::{Endpoint, Trust};
@@ -14,16 +15,13 @@ pub(super) struct ClientFiles {
 
 impl Store {
     /// `known` are the endpoints that keylet may have written, so that a mix of them is a crash's doing.
-    pub(super) fn read_client_files(&self, home: Option<&Endpoint>, known: &[Endpoint]) -> ClientFiles {
-        let mut touched = Vec::new();
-        let mut config = Source::file(&self.layout.kubeconfig).open(&*self.disk, &mut touched).ok();
-        let names_current =
-            config.as_ref().and_then(|config| config.certificate_file()) == Some(self.layout.current());
-        let named = config
-            .as_mut()
-            .and_then(|config| config.endpoint().ok())
-            .filter(|named| named.trust != Trust::Nobody);
-        let bytes = self.read(&self.layout.ca(), &mut Vec::new()).ok().flatten();
+    pub(super) fn read_client_files(
+        &self,
+        home: Option<&Endpoint>,
+        known: &[Endpoint],
+    ) -> Result<ClientFiles, StoreError> {
+        let (named, names_current) = self.read_kubeconfig()?;
+        let bytes = or_absent(self.read(&self.layout.ca(), &mut Vec::new()))?;
         let ca = bytes.and_then(|bytes| CaBundle::from_pem(&bytes).ok()).map(Trust::Roots);
 
         let is_own = |endpoint: &Endpoint| {
@@ -36,12 +34,14 @@ impl Store {
         offered.dedup();
 
         let home = home.or(named.as_ref());
-        let ca_is_right =
-            home.is_some_and(|home| home.trust == Trust::System || Some(&home.trust) == ca.as_ref());
+        let ca_is_right = home.is_some_and(|home| match home.trust {
+            Trust::System => !known.iter().any(|own| Some(&own.trust) == ca.as_ref()),
+            _ => Some(&home.trust) == ca.as_ref(),
+        });
         let is_right = names_current && ca_is_right && named.as_ref() == home;
         // An operator's edit stays in place until it has been seen to work.
         let is_edited = offered.iter().any(|endpoint| Some(endpoint) != home);
-        ClientFiles { offered, is_stale: !is_right && !is_edited }
+        Ok(ClientFiles { offered, is_stale: !is_right && !is_edited })
     }
 
     pub(super) fn write_client_files(&self, home: &Endpoint) -> Result<(), StoreError> {
@@ -52,15 +52,38 @@ impl Store {
                 .map_err(super::cannot_write(&ca))?,
         }
         // A kubeconfig that says the same is left as its author wrote it.
-        let mut touched = Vec::new();
-        if let Ok(mut config) = Source::file(&self.layout.kubeconfig).open(&*self.disk, &mut touched)
-            && config.certificate_file().as_ref() == Some(&current)
-            && config.endpoint().is_ok_and(|named| named == *home)
-        {
+        if self.read_kubeconfig()? == (Some(home.clone()), true) {
             return Ok(());
         }
         let text =
             write::kubeconfig(home, Some(&ca), &write::User::Files { certificate: &current, key: &current });
         self.write(&self.layout.kubeconfig, text.expose().as_bytes(), PRIVATE)
+    }
+
+    /// The verified endpoint that it names, and whether its certificate is `current`.
+    fn read_kubeconfig(&self) -> Result<(Option<Endpoint>, bool), StoreError> {
+        let read = self.insist(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
+            let mut touched = Vec::new();
+            let named = Source::file(&self.layout.kubeconfig).open(&*self.disk, &mut touched).and_then(
+                |mut config| {
+                    Ok((config.endpoint()?, config.certificate_file() == Some(self.layout.current())))
+                },
+            );
+            match named {
+                Err(KubeconfigError::Unreadable { cause, .. }) => Err(cause),
+                named => Ok(named.ok().filter(|(endpoint, _)| endpoint.trust != Trust::Nobody)),
+            }
+        });
+        Ok(or_absent(read)?
+            .flatten()
+            .map_or((None, false), |(endpoint, is_current)| (Some(endpoint), is_current)))
+    }
+}
+
+/// The record can restore these files, so one that this user may not read is no reason to stop.
+fn or_absent<T>(read: Result<Option<T>, StoreError>) -> Result<Option<T>, StoreError> {
+    match read {
+        Err(StoreError::Read { cause, .. }) if !is_damage(&cause) => Ok(None),
+        read => read,
     }
 }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use keylet_core::time::ClusterTime;
 use keylet_platform::disk;
 
-use super::{Generation, PRIVATE, Record, Store, StoreError, cannot_write, persist};
+use super::files::persist;
+use super::{Generation, PRIVATE, Record, Store, StoreError, cannot_write};
 use crate::calendar;
 use crate::pki::Pair;
 
@@ -82,13 +83,20 @@ impl Store {
             .map_err(cannot_write(&link))
     }
 
-    pub(super) fn prune(&self, keep: &[PathBuf], current: &Generation) -> Result<(), StoreError> {
-        // The keys of other hardware are not this box's to delete.
-        if self.read_record(&mut Vec::new())?.has_other_hardware(current) {
-            return Ok(());
+    pub(super) fn prune(
+        &self,
+        keep: &[PathBuf],
+        record: &Record,
+        own: &Generation,
+    ) -> Result<(), StoreError> {
+        let mut old = self.leftovers()?;
+        for (_, file) in self.dated_files()?.into_iter().filter(|(_, file)| !keep.contains(file)) {
+            // The keys of other hardware are not this box's to delete.
+            if !self.read_pair(&file)?.is_some_and(|pair| record.is_foreign(&pair, own)) {
+                old.push(file);
+            }
         }
-        let old = self.dated_files()?.into_iter().map(|(_, file)| file).filter(|file| !keep.contains(file));
-        old.chain(self.leftovers()?).try_for_each(|file| self.disk.remove(&file).map_err(cannot_write(&file)))
+        old.iter().try_for_each(|file| self.disk.remove(file).map_err(cannot_write(file)))
     }
 
     /// Oldest first, each with the time in its name.
@@ -111,8 +119,8 @@ impl Store {
         Ok(self.names()?.into_iter().filter(is_ours).map(|name| self.layout.cert_dir.join(name)).collect())
     }
 
-    fn names(&self) -> Result<Vec<String>, StoreError> {
-        match persist(|| self.disk.list(&self.layout.cert_dir)) {
+    pub(super) fn names(&self) -> Result<Vec<String>, StoreError> {
+        match persist(&mut || self.disk.list(&self.layout.cert_dir)) {
             Ok(names) => Ok(names.into_iter().filter_map(|name| name.into_string().ok()).collect()),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
             Err(cause) => Err(StoreError::Read { path: self.layout.cert_dir.clone(), cause }),

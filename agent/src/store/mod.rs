@@ -5,6 +5,7 @@
 //! daemon makes them off its event loop. `docs/state.md` describes the files.
 
 mod client_files;
+mod files;
 mod generations;
 mod layout;
 mod pending;
@@ -14,12 +15,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use keylet_core::limits;
 use keylet_core::schedule::Term;
 use keylet_core::time::ClusterTime;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
-use zeroize::Zeroizing;
 
 pub use self::layout::Layout;
 pub use self::pending::Pending;
@@ -55,6 +54,8 @@ pub struct Snapshot {
     /// Other endpoints that the files name, as after an operator's edit. None is proven.
     pub offered: Vec<Endpoint>,
     pub node_name: Option<NodeName>,
+    /// Whether the name was given on the command line, rather than made from `nodeName`.
+    pub name_was_given: bool,
     pub time_floor: Option<ClusterTime>,
     /// What was found damaged and read around.
     pub damage: Vec<String>,
@@ -106,10 +107,16 @@ impl Store {
         &self.layout
     }
 
-    /// Writes nothing. It fails only if the files may be sound and this user may not read them.
+    /// Writes nothing. It fails only if the files may be sound: this user may not read them, or the
+    /// whole disk is away.
     pub fn load(&self) -> Result<Snapshot, StoreError> {
         let _busy = self.lock();
-        self.inspect().map(|found| found.snapshot)
+        let snapshot = self.inspect()?.snapshot;
+        if snapshot.pending.is_some() {
+            // Its writer may have stopped before the sync, and the key is about to be used.
+            let _ = files::persist(&mut || self.disk.sync_dir(&self.layout.cert_dir));
+        }
+        Ok(snapshot)
     }
 
     /// Makes `generation`, which has been proven at `home`, the current one. [`Store::repair`] must follow,
@@ -118,9 +125,14 @@ impl Store {
         let _busy = self.lock();
         let mut record = self.read_record(&mut Vec::new())?;
         let previous = self.predecessor(&record, &generation.pair)?;
+        if record.endpoints(previous.as_ref()).iter().any(|known| known != home)
+            || record.home(None).is_none()
+        {
+            record = self.record_for_move(home)?;
+        }
         // The record goes first: a certificate is no use without the address of its cluster.
         record.promote(generation, home, previous.as_ref());
-        self.write_record(record)?;
+        self.write_record(&mut record)?;
         let mut keep = Vec::new();
         for pair in previous.iter().chain([&generation.pair]) {
             keep.push(self.ensure_dated_file(pair, generation.term.issued_at)?);
@@ -128,41 +140,39 @@ impl Store {
         self.link_current(&keep[keep.len() - 1])?;
         // What is left over is harmless, and goes at the next promotion.
         let _ = self.discard_pending_for(generation.pair.key());
-        let _ = self.prune(&keep, generation);
+        let _ = self.prune(&keep, &record, generation);
         Ok(())
     }
 
     /// Rewrites what is damaged, missing or out of date from what is sound. Otherwise it writes nothing.
     pub fn repair(&self) -> Result<(), StoreError> {
         let _busy = self.lock();
-        let mut found = self.inspect()?;
-        if let Some(file) = &found.relink {
-            self.link_current(file)?;
-        }
-        if let Some(home) = found.snapshot.home.as_ref().filter(|_| found.stale_client_files) {
-            self.write_client_files(home)?;
-        }
-        if found.stale_record {
-            found.record.restore(&found.snapshot);
-            self.write_record(found.record)?;
-        }
-        Ok(())
+        self.bring_in_line()
     }
 
     /// Records that the current certificate has been seen to work at `home`.
     pub fn move_home(&self, current: &Pair, home: &Endpoint) -> Result<(), StoreError> {
-        // In this order a crash leaves the new endpoint on offer, to be proven again.
-        self.change_record(|store, record| {
-            store.write_client_files(home).map(|()| record.move_home(current, home))
-        })
+        let _busy = self.lock();
+        // The record changes at one stroke. The two client files cannot, so they follow it.
+        let mut record = self.record_for_move(home)?;
+        record.move_home(current, home);
+        self.write_record(&mut record)?;
+        self.bring_in_line()
     }
 
     /// Ties the current certificate to other hardware.
     pub fn set_hardware(&self, generation: &Generation) -> Result<(), StoreError> {
-        self.change_record(|_, record| {
-            record.describe(generation);
-            Ok(())
-        })
+        let _busy = self.lock();
+        self.change_record(|record| record.describe(generation))
+    }
+
+    /// Writes only if that is news.
+    pub fn set_name_was_given(&self, was_given: bool) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        if self.read_record(&mut Vec::new())?.name_was_given() == was_given {
+            return Ok(());
+        }
+        self.change_record(|record| record.set_name_was_given(was_given))
     }
 
     /// Keeps a way back: the token, and for a box that has no certificate yet, the name to ask for.
@@ -172,11 +182,11 @@ impl Store {
         endpoint: &Endpoint,
         name: &NodeName,
     ) -> Result<(), StoreError> {
-        self.change_record(|store, record| {
-            record.set_node_name(Some(name));
-            let text = write::kubeconfig(endpoint, None, &write::User::Token(token));
-            store.write(&store.layout.kept_token(), text.expose().as_bytes(), PRIVATE)
-        })
+        let _busy = self.lock();
+        // The name goes first, or the token could enrol another.
+        self.change_record(|record| record.set_node_name(Some(name)))?;
+        let text = write::kubeconfig(endpoint, None, &write::User::Token(token));
+        self.write(&self.layout.kept_token(), text.expose().as_bytes(), PRIVATE)
     }
 
     /// Forgets the identity. Files that keylet did not make stay.
@@ -186,10 +196,10 @@ impl Store {
         // `current` goes after its predecessors, or an interrupted reset would bring an older key back.
         let current = self.disk.read_link(&layout.current()).map(|target| layout.cert_dir.join(target)).ok();
         let mut files = vec![layout.kept_token(), layout.pending()];
+        files.extend(self.leftovers()?.into_iter().chain(self.set_aside_keys()?));
         files.extend(self.dated_files()?.into_iter().map(|(_, file)| file));
         files.sort_by_key(|file| Some(file) == current.as_ref());
         files.extend([layout.current(), layout.kubeconfig.clone(), layout.ca(), layout.record()]);
-        files.extend(self.leftovers()?);
         for file in &files {
             for path in [file, &disk::temporary_path(file)] {
                 disk::remove_if_present(&*self.disk, path).map_err(cannot_write(path))?;
@@ -202,6 +212,36 @@ impl Store {
         Ok(())
     }
 
+    fn bring_in_line(&self) -> Result<(), StoreError> {
+        let mut found = self.inspect()?;
+        if let Some(file) = &found.relink {
+            self.link_current(file)?;
+        }
+        if let Some(home) = found.snapshot.home.as_ref().filter(|_| found.stale_client_files) {
+            self.write_client_files(home)?;
+        }
+        if found.stale_record {
+            found.record.restore(&found.snapshot);
+            found.record.set_leaving(&[]);
+            self.write_record(&mut found.record)?;
+        }
+        Ok(())
+    }
+
+    /// The record, noting that what the client files name now is to give way to `home`.
+    fn record_for_move(&self, home: &Endpoint) -> Result<Record, StoreError> {
+        let Inspection { mut record, snapshot, .. } = self.inspect()?;
+        record.restore(&snapshot);
+        let mut leaving = Vec::new();
+        for endpoint in record.leaving().into_iter().chain(snapshot.home).chain(snapshot.offered) {
+            if endpoint != *home && !leaving.contains(&endpoint) {
+                leaving.push(endpoint);
+            }
+        }
+        record.set_leaving(&leaving);
+        Ok(record)
+    }
+
     fn inspect(&self) -> Result<Inspection, StoreError> {
         let mut damage = Vec::new();
         let record = self.read_record(&mut damage)?;
@@ -210,7 +250,7 @@ impl Store {
         // A crash just after a promotion leaves its key behind.
         let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(Pair::key));
         let recorded = record.home(pair.as_ref());
-        let files = self.read_client_files(recorded.as_ref(), &record.endpoints());
+        let files = self.read_client_files(recorded.as_ref(), &record.endpoints(pair.as_ref()))?;
         let home = recorded.clone().or(files.offered.first().cloned());
         let mut offered = files.offered;
         offered.extend(record.home(None));
@@ -218,13 +258,14 @@ impl Store {
         let is_enrolled = pair.is_some() && home.is_some();
         let stale_client_files = is_enrolled && files.is_stale;
         let moved = record.layout(&self.layout.state_dir) != self.layout;
-        let stale_record = moved || (is_enrolled && recorded.is_none());
+        let stale_record = moved || (is_enrolled && (recorded.is_none() || !record.leaving().is_empty()));
         let snapshot = Snapshot {
             node_name: pair
                 .as_ref()
                 .and_then(|pair| NodeName::of(&pair.leaf().subject))
                 .or(record.node_name()),
             current: pair.map(|pair| record.generation(pair)),
+            name_was_given: record.name_was_given(),
             time_floor: record.time_floor(),
             needs_repair: relink.is_some() || stale_client_files || stale_record,
             pending,
@@ -235,38 +276,10 @@ impl Store {
         Ok(Inspection { snapshot, record, relink, stale_client_files, stale_record })
     }
 
-    fn change_record(
-        &self,
-        change: impl FnOnce(&Self, &mut Record) -> Result<(), StoreError>,
-    ) -> Result<(), StoreError> {
-        let _busy = self.lock();
+    fn change_record(&self, change: impl FnOnce(&mut Record)) -> Result<(), StoreError> {
         let mut record = self.read_record(&mut Vec::new())?;
-        change(self, &mut record)?;
-        self.write_record(record)
-    }
-
-    /// `None` if the file is missing, or lost to a disk error, which is noted in `damage`.
-    fn read(&self, path: &Path, damage: &mut Vec<String>) -> Result<Option<Zeroizing<Vec<u8>>>, StoreError> {
-        match persist(|| self.disk.read(path, limits::FILE_BYTES)) {
-            Ok(bytes) => Ok(Some(Zeroizing::new(bytes))),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            Err(cause) if is_damage(&cause) => {
-                damage.push(format!("{}: {cause}", path.display()));
-                Ok(None)
-            }
-            Err(cause) => Err(StoreError::Read { path: path.to_owned(), cause }),
-        }
-    }
-
-    /// Leaves a file alone that already holds `bytes`, but for making sure that it is durable.
-    fn write(&self, path: &Path, bytes: &[u8], mode: u32) -> Result<(), StoreError> {
-        let (disk, dir) = (&*self.disk, disk::parent(path));
-        let written = if disk.read(path, bytes.len()).is_ok_and(|old| *Zeroizing::new(old) == bytes) {
-            disk.sync_file(path).and_then(|()| disk.sync_dir(dir))
-        } else {
-            disk::ensure_dir(disk, dir, 0o700).and_then(|()| disk::replace_file(disk, path, bytes, mode))
-        };
-        written.map_err(cannot_write(path))
+        change(&mut record);
+        self.write_record(&mut record)
     }
 
     fn lock(&self) -> MutexGuard<'_, ()> {
@@ -281,20 +294,6 @@ struct Inspection {
     relink: Option<PathBuf>,
     stale_client_files: bool,
     stale_record: bool,
-}
-
-fn persist<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    (1..limits::READ_ATTEMPTS).fold(attempt(), |result, _| match result {
-        Err(error) if error.kind() != ErrorKind::NotFound => attempt(),
-        result => result,
-    })
-}
-
-/// Whether an error is the file's own, rather than this process's or its user's.
-fn is_damage(error: &io::Error) -> bool {
-    const OUT_OF_DESCRIPTORS: [Option<i32>; 2] = [Some(23), Some(24)];
-    !matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotADirectory | ErrorKind::OutOfMemory)
-        && !OUT_OF_DESCRIPTORS.contains(&error.raw_os_error())
 }
 
 pub fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> StoreError {

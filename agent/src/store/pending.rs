@@ -1,5 +1,7 @@
 //! The next key, durable before its CSR is sent, and its certificate while that awaits proof.
 
+use std::path::PathBuf;
+
 use keylet_core::schedule::Term;
 use keylet_platform::disk;
 use keylet_platform::machine::Serial;
@@ -54,6 +56,13 @@ impl Store {
             disk::remove_if_present(&*self.disk, &file).map_err(cannot_write(&file))?;
         }
         Ok(())
+    }
+
+    pub(super) fn set_aside_keys(&self) -> Result<Vec<PathBuf>, StoreError> {
+        let start = format!("{}-next.v", self.layout.prefix);
+        let names =
+            self.names()?.into_iter().filter(|name| name.starts_with(&start) && name.ends_with(".json"));
+        Ok(names.map(|name| self.layout.cert_dir.join(name)).collect())
     }
 
     fn pending_node(&self) -> Result<Option<Node>, StoreError> {

@@ -32,7 +32,7 @@ impl Store {
         }
     }
 
-    pub(super) fn write_record(&self, Record(mut node): Record) -> Result<(), StoreError> {
+    pub(super) fn write_record(&self, Record(node): &mut Record) -> Result<(), StoreError> {
         let (layout, usual) = (&self.layout, Layout::in_dir(&self.layout.state_dir));
         let unusual = |path: &Path, usual: &Path| {
             Node::from((path != usual).then(|| path.to_string_lossy().into_owned()))
@@ -57,6 +57,14 @@ impl Record {
         self.0.text_at("nodeName")?.parse().ok()
     }
 
+    pub fn name_was_given(&self) -> bool {
+        self.0.get("nameWasGiven").boolean() == Some(true)
+    }
+
+    pub fn set_name_was_given(&mut self, was_given: bool) {
+        self.0.set("nameWasGiven", was_given.then_some(true).into());
+    }
+
     pub fn time_floor(&self) -> Option<ClusterTime> {
         self.0.get("timeFloor").integer().map(ClusterTime::from_seconds)
     }
@@ -69,13 +77,23 @@ impl Record {
         own.or_else(|| Endpoint::from_node(self.0.get("cluster")))
     }
 
-    /// Every endpoint that keylet may itself have written to the kubeconfig.
-    pub fn endpoints(&self) -> Vec<Endpoint> {
-        self.entries()
-            .iter()
-            .chain([&self.0])
+    /// Every endpoint that keylet may itself have left in the client files, while `current` is current.
+    pub fn endpoints(&self, current: Option<&Pair>) -> Vec<Endpoint> {
+        let holders = current.and_then(|pair| self.entry(pair)).into_iter().chain([&self.0]);
+        holders
             .filter_map(|holder| Endpoint::from_node(holder.get("cluster")))
+            .chain(self.leaving())
             .collect()
+    }
+
+    /// What the client files named before a move. It is recorded only until they have been rewritten.
+    pub fn leaving(&self) -> Vec<Endpoint> {
+        self.0.get("leaving").items().iter().filter_map(Endpoint::from_node).collect()
+    }
+
+    pub fn set_leaving(&mut self, endpoints: &[Endpoint]) {
+        let nodes = || endpoints.iter().map(|endpoint| endpoint.to_node(&Node::default())).collect::<Node>();
+        self.0.set("leaving", (!endpoints.is_empty()).then(nodes).into());
     }
 
     pub fn generation(&self, pair: Pair) -> Generation {
@@ -89,9 +107,9 @@ impl Record {
         serial.is_some_and(|recorded| recorded != pair.leaf().fingerprint())
     }
 
-    pub fn has_other_hardware(&self, current: &Generation) -> bool {
-        let mut recorded = self.entries().iter().filter_map(read_hardware);
-        recorded.any(|serial| current.hardware.as_ref().is_some_and(|own| *own != serial))
+    /// Whether `pair` was made on other hardware than `own` was.
+    pub fn is_foreign(&self, pair: &Pair, own: &Generation) -> bool {
+        self.entry(pair).is_some_and(|entry| is_foreign(entry, own))
     }
 
     pub fn promote(&mut self, generation: &Generation, home: &Endpoint, previous: Option<&Pair>) {
@@ -101,7 +119,10 @@ impl Record {
             entry.set("cluster", former.map(|former| former.to_node(entry.get("cluster"))).into());
             entry
         });
-        self.0.set("certificates", kept.into_iter().collect());
+        let kept_key = kept.as_ref().and_then(|entry| entry.text_at("key"));
+        let foreign = self.entries().iter().filter(|entry| is_foreign(entry, generation));
+        let foreign: Vec<_> = foreign.filter(|entry| entry.text_at("key") != kept_key).cloned().collect();
+        self.0.set("certificates", foreign.into_iter().chain(kept).collect());
         self.describe(generation);
         self.move_home(&generation.pair, home);
         self.set_node_name(NodeName::of(&generation.pair.leaf().subject).as_ref());
@@ -153,6 +174,11 @@ impl Record {
     fn entries(&self) -> &[Node] {
         self.0.get("certificates").items()
     }
+}
+
+fn is_foreign(entry: &Node, own: &Generation) -> bool {
+    let serials = read_hardware(entry).zip(own.hardware.as_ref());
+    serials.is_some_and(|(serial, own)| serial.source == own.source && serial.value != own.value)
 }
 
 pub(super) fn read_term(holder: &Node, pair: &Pair) -> Term {
