@@ -72,8 +72,14 @@ impl ClusterClock {
     ///
     /// A chain that starts in our future shows only that our clock is behind, so it is verified in full
     /// at its own start. Time never goes back for a chain: one that ended before the floor fails.
+    ///
+    /// A learned time that is ahead makes the server's certificate look ended, and then no reply can
+    /// correct it. So once it is stale, it refuses no chain that a restart would accept.
     pub fn verification_time(&self, local: LocalTime, chain_start: ClusterTime) -> ClusterTime {
-        let now = self.now(local).cluster;
+        let mut now = self.now(local).cluster;
+        if self.anchor.is_some_and(|anchor| local.boot.since(anchor.boot) >= limits::STRANDED_CHECK) {
+            now = now.min(ClusterTime(local.wall.0));
+        }
         self.floor.map_or(now, |floor| floor.max(now)).max(chain_start)
     }
 }

@@ -53,17 +53,19 @@ impl Credentials {
     }
 
     pub fn failed(&mut self, now: BootTime, auth: Auth, failure: Failure) {
-        let refused = failure.is(401) || failure.is(403) || failure == Failure::Credential;
+        // A credential can also show as a broken handshake, or as an error from a balancer.
+        let gives_way =
+            failure.is_worth_another_server() || failure.is(403) || failure == Failure::Credential;
         match auth {
-            Auth::Fallback(turn) if refused => self.turn = turn + 1,
-            Auth::Own if failure.is(401) => {
-                self.turn = 0;
-                let seen = self.rejections.get_or_insert(Rejections { first: now, last: now, count: 0 });
-                seen.last = now;
-                seen.count = seen.count.saturating_add(1);
-            }
-            Auth::Own if refused => self.turn = 0,
+            Auth::Fallback(turn) if gives_way => self.turn = turn + 1,
+            // A check that fails out of turn does not send the fallbacks back to the first.
+            Auth::Own if gives_way && self.turn >= self.fallbacks => self.turn = 0,
             _ => {}
+        }
+        if auth == Auth::Own && failure.is(401) {
+            let seen = self.rejections.get_or_insert(Rejections { first: now, last: now, count: 0 });
+            seen.last = now;
+            seen.count = seen.count.saturating_add(1);
         }
     }
 }

@@ -59,6 +59,8 @@ pub struct Lifecycle<Why> {
     renewal: Track<Why>,
     checks: Track<Why>,
     check_at: Option<BootTime>,
+    /// Whether a check was called for after the last proof began, so that the proof cannot stand for it.
+    doubted: bool,
     replacements: Backoff,
     /// No new key before this, so that neither refusals nor short lifetimes cause a storm.
     new_key_at: BootTime,
@@ -109,6 +111,7 @@ impl<Why: Clone> Lifecycle<Why> {
             renewal: Track::new(seed),
             checks: Track::new(seed.rotate_left(16)),
             check_at: Some(BootTime(0)),
+            doubted: false,
             replacements: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
             new_key_at: BootTime(0),
             quiet_until: BootTime(0),
@@ -122,11 +125,11 @@ impl<Why: Clone> Lifecycle<Why> {
         if self.in_flight.is_some() {
             return None;
         }
-        if self.request.as_ref().and_then(Request::candidate).is_some_and(|term| has_surely_ended(&term, now))
-        {
+        if self.request.as_ref().and_then(Request::candidate).is_some_and(|term| self.is_stale(&term, now)) {
             self.abandon(now, Trouble::Stale);
         }
         let plan = self.plan(now).filter(|plan| plan.at <= now.boot)?;
+        self.doubted &= plan.action != Action::Prove;
         self.serial = self.serial.wrapping_add(1);
         let id = ActionId(self.serial);
         self.in_flight = Some(InFlight { id, plan: Plan { at: now.boot, ..plan } });
@@ -175,16 +178,18 @@ impl<Why: Clone> Lifecycle<Why> {
         self.policy = policy;
         self.credentials.set_fallbacks(fallbacks);
         self.in_flight.take_if(|flight| !flight.plan.action.writes());
-        self.check_at = Some(now.boot);
-        for ready_at in [&mut self.renewal.ready_at, &mut self.checks.ready_at] {
-            *ready_at = now.boot;
+        if let Some(request) = self.request.as_mut().filter(|_| self.in_flight.is_none()) {
+            request.forget_proof();
         }
+        self.doubt(now);
+        self.new_key_at = self.new_key_at.min(now.boot + limits::REPLACE_FIRST);
         self.network_changed(now);
     }
 
     /// Someone else got a 401 with the certificate.
     pub fn doubt(&mut self, now: Now) {
         self.check_at = Some(now.boot);
+        self.doubted = true;
     }
 
     pub fn state(&self, now: Now) -> State {
@@ -213,39 +218,54 @@ impl<Why: Clone> Lifecycle<Why> {
     }
 
     fn plan(&self, now: Now) -> Option<Plan> {
-        let check = |action, at| Plan { at: self.checks.ready_at.max(at), action, is_check: true };
-        let candidate = self.request.as_ref().and_then(Request::candidate);
-        let looks_dead = self.current.iter().chain(&candidate).any(|term| term.has_ended(now.cluster));
-        let plan = if looks_dead && !self.answered && !now.confirmed {
-            // Our clock may be ahead. Ask the time before giving a certificate up, or showing a dead one.
-            Some(check(Action::Check(Auth::Anonymous), now.boot))
+        let plan = if self.must_ask_the_time(now) {
+            self.check(Auth::Anonymous, now.boot)
         } else {
             let renewal = self.plan_renewal(now);
-            let auth = match self.current {
-                Some(_) if self.policy.proof == Proof::Contents => {
-                    Some(Auth::Anonymous).filter(|_| !self.answered)
-                }
-                Some(term) if !has_surely_ended(&term, now) => Some(Auth::Own),
-                Some(_) if renewal.is_none() => Some(Auth::Anonymous),
-                _ => None,
-            };
-            let at = match auth {
-                Some(Auth::Anonymous) if self.answered => {
-                    Some(self.checks.paused_at + limits::STRANDED_CHECK)
-                }
-                _ => self.check_at,
-            };
-            let check = auth.zip(at).map(|(auth, at)| check(Action::Check(auth), at));
-            // While a failing renewal is being retried, a failing check would only double the traffic.
-            let redundant = self.checks.is_failing() && self.renewal.is_failing() && self.request.is_some();
-            let check = check.filter(|_| renewal.is_none() || !redundant);
-            check.into_iter().chain(renewal).min_by_key(|plan| plan.at.max(now.boot))
+            // Nothing comes between a proof and its promotion, which records where the proof was made.
+            let is_proven = renewal.is_some_and(|plan| plan.action == Action::Promote && plan.at <= now.boot);
+            let check = self.plan_check(now, renewal.is_some()).filter(|_| !is_proven);
+            check.into_iter().chain(renewal).min_by_key(|plan| plan.at.max(now.boot))?
         };
-        plan.map(
-            |plan| {
-                if plan.action.writes() { plan } else { Plan { at: plan.at.max(self.quiet_until), ..plan } }
-            },
-        )
+        Some(if plan.action.writes() { plan } else { Plan { at: plan.at.max(self.quiet_until), ..plan } })
+    }
+
+    /// Our clock may be ahead: ask before giving a certificate up, or showing a dead one. It may be behind:
+    /// ask before a candidate that no server will judge replaces a certificate.
+    fn must_ask_the_time(&self, now: Now) -> bool {
+        let candidate = self.request.as_ref().and_then(Request::candidate);
+        let looks_dead = self.current.iter().chain(&candidate).any(|term| term.has_ended(now.cluster));
+        let goes_unjudged = self.policy.proof == Proof::Contents && self.current.is_some();
+        !self.answered && !now.confirmed && (looks_dead || goes_unjudged)
+    }
+
+    fn plan_check(&self, now: Now, is_renewal_planned: bool) -> Option<Plan> {
+        let term = self.current?;
+        if self.policy.proof == Proof::Server && !has_surely_ended(&term, now) {
+            // The token may wait days for approval, and meanwhile the server may come to its senses.
+            let at = if self.credentials.is_rejected() { now.boot } else { self.check_at? };
+            return (!(is_renewal_planned && self.renewal_shows_the_same()))
+                .then(|| self.check(Auth::Own, at));
+        }
+        let is_stranded = has_surely_ended(&term, now) && !is_renewal_planned;
+        let is_unheard = self.policy.proof == Proof::Contents && !self.answered;
+        let at = if self.answered { self.checks.paused_at + limits::STRANDED_CHECK } else { now.boot };
+        (is_stranded || is_unheard).then(|| self.check(Auth::Anonymous, at))
+    }
+
+    /// Whether renewal keeps showing the certificate and failing as the check did, which would only double
+    /// the traffic.
+    fn renewal_shows_the_same(&self) -> bool {
+        match (&self.renewal.trouble, &self.checks.trouble) {
+            (Some(Trouble::Failed(action, renewal, _)), Some(Trouble::Failed(_, check, _))) => {
+                self.policy.renews_itself && action.auth().is_some() && renewal == check
+            }
+            _ => false,
+        }
+    }
+
+    fn check(&self, auth: Auth, at: BootTime) -> Plan {
+        Plan { at: self.checks.ready_at.max(at), action: Action::Check(auth), is_check: true }
     }
 
     fn plan_renewal(&self, now: Now) -> Option<Plan> {
@@ -273,6 +293,13 @@ impl<Why: Clone> Lifecycle<Why> {
     fn asker(&self, now: Now) -> Option<Auth> {
         let alive = self.current.is_some_and(|term| !has_surely_ended(&term, now));
         self.credentials.choose(alive && self.policy.renews_itself)
+    }
+
+    /// A candidate that ends before it could be renewed must not take the place of the box's only way on.
+    fn is_stale(&self, candidate: &Term, now: Now) -> bool {
+        let is_fleeting = now.confirmed && candidate.has_ended(now.cluster + limits::RENEWAL_GAP * 2);
+        let is_outlasted = self.current.is_some_and(|current| current.not_after > candidate.not_after);
+        has_surely_ended(candidate, now) || (is_fleeting && is_outlasted && !self.credentials.has_fallback())
     }
 
     fn has_candidate(&self) -> bool {
@@ -369,7 +396,8 @@ impl<Why: Clone> Lifecycle<Why> {
         self.renewal.succeed(None);
         if !matches!(self.checks.trouble, Some(Trouble::Elsewhere(_))) {
             self.checks.succeed(None);
-            self.check_at = self.policy.check_every.map(|span| now.boot + span);
+            let wait = if self.doubted { Some(Duration::ZERO) } else { self.policy.check_every };
+            self.check_at = wait.map(|span| now.boot + span);
         }
     }
 
@@ -385,10 +413,6 @@ impl<Why> Track<Why> {
     fn new(seed: u64) -> Self {
         let backoff = Backoff::new(limits::RETRY_FIRST, seed);
         Self { backoff, ready_at: BootTime(0), trouble: None, paused_at: BootTime(0) }
-    }
-
-    fn is_failing(&self) -> bool {
-        matches!(self.trouble, Some(Trouble::Failed(..)))
     }
 
     fn succeed(&mut self, trouble: Option<Trouble<Why>>) {

@@ -117,7 +117,7 @@ pub enum Trouble<Why> {
     Pending,
     Unsigned,
     Refused(Why),
-    /// The certificate had ended by the time that it could be used.
+    /// The new certificate was given up: it had ended or was about to, or the server never accepted it.
     Stale,
     Elsewhere(Why),
 }

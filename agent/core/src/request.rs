@@ -14,6 +14,8 @@ pub(crate) struct Request {
     /// Whether this process has made the key, or seen its CSR alive. If not, it is a leftover.
     live: bool,
     needs_proof: bool,
+    /// How often in a row the candidate has failed and another credential has then worked.
+    refusals: u32,
     watch_span: Duration,
     /// Paces what can go round in circles without any step failing: broken watches and deleted CSRs.
     circling: Backoff,
@@ -28,7 +30,7 @@ enum Step {
     },
     Stage(Term),
     Prove(Term),
-    /// The candidate has been refused for long. It is given up only if another credential works.
+    /// The candidate has failed for long. It is given up only if another credential works.
     Reconsider(Term),
     Promote(Term),
 }
@@ -50,7 +52,14 @@ pub(crate) enum Verdict<Why> {
 impl Request {
     pub fn fresh(needs_proof: bool, seed: u64) -> Self {
         let circling = Backoff::new(limits::RETRY_FIRST, seed);
-        Self { step: Step::Submit, live: true, needs_proof, watch_span: limits::WATCH_FIRST, circling }
+        Self {
+            step: Step::Submit,
+            live: true,
+            needs_proof,
+            refusals: 0,
+            watch_span: limits::WATCH_FIRST,
+            circling,
+        }
     }
 
     pub fn resumed(candidate: Option<Term>, needs_proof: bool, seed: u64) -> Self {
@@ -71,6 +80,12 @@ impl Request {
                 Some(term)
             }
             Step::Submit | Step::Read | Step::Watch { .. } => None,
+        }
+    }
+
+    pub fn forget_proof(&mut self) {
+        if let Step::Promote(term) = self.step {
+            self.step = self.proof_of(term);
         }
     }
 
@@ -103,7 +118,7 @@ impl Request {
                 Action::Stage => self.go(self.proof_of(term)),
                 Action::Prove => self.go(Step::Promote(term)),
                 Action::Promote => Verdict::Promoted(term),
-                _ => Verdict::Abandoned(Trouble::Stale),
+                _ => self.refused(term),
             },
             (Outcome::Done | Outcome::DoneElsewhere(_), None) => self.read_again(cap),
         }
@@ -159,15 +174,31 @@ impl Request {
             // Reading needs fewer rights than watching, and tells whether anything is really wrong.
             (Action::Watch { .. }, _) => return self.read_again(cap),
             (Action::Prove, Some(term)) => {
-                let hopeless = now.cluster >= term.issued_at + limits::CANDIDATE_PATIENCE;
-                self.step =
-                    if failure.is(401) && hopeless { Step::Reconsider(term) } else { Step::Prove(term) };
+                // An issue that lies in the future was dated by a wrong clock, and is no ground to wait.
+                let waited = now.cluster.since(term.issued_at).max(term.issued_at.since(now.cluster));
+                let is_busy = matches!(failure, Failure::Status { code: 429 | 500.., .. });
+                let is_suspect = waited >= limits::CANDIDATE_PATIENCE && !is_busy;
+                self.step = if is_suspect { Step::Reconsider(term) } else { Step::Prove(term) };
             }
             // A proof goes stale while the disk is full.
-            (Action::Check(_) | Action::Promote, Some(term)) => self.step = self.proof_of(term),
+            (Action::Check(_) | Action::Promote, Some(term)) => {
+                self.refusals = 0;
+                self.step = self.proof_of(term);
+            }
             _ => {}
         }
         Verdict::Retry(Trouble::Failed(action, failure, why))
+    }
+
+    /// Once shows nothing: an outage may have ended between the two requests.
+    fn refused<Why>(&mut self, term: Term) -> Verdict<Why> {
+        self.refusals += 1;
+        self.step = Step::Prove(term);
+        if self.refusals >= limits::REJECTIONS {
+            Verdict::Abandoned(Trouble::Stale)
+        } else {
+            Verdict::Unchanged
+        }
     }
 
     /// The same key under the same name again: that costs no write.
