@@ -1,0 +1,379 @@
+//! A file system in memory that fails on demand, and at a power cut loses what was not synced.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use keylet_core::limits;
+use keylet_platform::disk::{Disk, parent};
+
+const EIO: i32 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// One operation fails with an I/O error.
+    Hiccup,
+    /// One operation takes effect, and reports an I/O error all the same.
+    FalseAlarm,
+    /// As many operations fail as the store makes attempts at a read.
+    Burst,
+    /// Every operation fails from then on. This is also how a crash looks to the code that it stops.
+    Dead,
+    /// From then on nothing can be made, and a new file is left half written.
+    Full,
+    ReadOnly,
+}
+
+impl Fault {
+    pub const ALL: [Self; 6] =
+        [Self::Hiccup, Self::FalseAlarm, Self::Burst, Self::Dead, Self::Full, Self::ReadOnly];
+}
+
+/// What can become of a file's bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Damage {
+    Emptied,
+    Truncated,
+    ZeroFilled,
+    TailZeroed,
+}
+
+impl Damage {
+    pub const ALL: [Self; 4] = [Self::Emptied, Self::Truncated, Self::ZeroFilled, Self::TailZeroed];
+
+    pub fn apply(self, bytes: &[u8]) -> Vec<u8> {
+        let (head, tail) = bytes.split_at(bytes.len() / 2);
+        match self {
+            Self::Emptied => Vec::new(),
+            Self::Truncated => head.to_vec(),
+            Self::ZeroFilled => vec![0; bytes.len()],
+            Self::TailZeroed => [head, &vec![0; tail.len()]].concat(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Entry {
+    Dir,
+    Link(PathBuf),
+    File { inode: usize, bytes: Arc<[u8]>, mode: u32 },
+}
+
+/// Keyed by text, which compares much faster than a path.
+type Names = BTreeMap<OsString, Entry>;
+
+/// One change to a directory: a name that appears, one that goes, or both for a rename.
+#[derive(Clone)]
+struct Change {
+    dir: PathBuf,
+    added: Option<(OsString, Entry)>,
+    removed: Option<OsString>,
+}
+
+#[derive(Clone, Default)]
+struct State {
+    live: Names,
+    durable: Names,
+    unsynced_changes: Vec<Change>,
+    unsynced_inodes: BTreeSet<usize>,
+    unreadable_inodes: BTreeSet<usize>,
+    inodes: usize,
+    operations: usize,
+    writes: usize,
+    /// With the number of the first operation that it hits.
+    fault: Option<(usize, Fault)>,
+    ignores_sync: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Read,
+    Sync,
+    Make,
+    Rearrange,
+}
+
+#[derive(Default)]
+pub struct ModelDisk(Mutex<State>);
+
+impl ModelDisk {
+    pub fn new() -> Arc<Self> {
+        Arc::default()
+    }
+
+    /// An independent disk in the same state.
+    pub fn fork(&self) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(self.state().clone())))
+    }
+
+    /// Lets `operations` more succeed, and then fails.
+    pub fn fail_after(&self, operations: usize, fault: Fault) {
+        let mut state = self.state();
+        state.fault = Some((state.operations + operations, fault));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        let state = self.state();
+        state.fault.is_some_and(|(first, _)| state.operations > first)
+    }
+
+    pub fn heal(&self) {
+        self.state().fault = None;
+    }
+
+    /// Makes this a card that lies about syncs.
+    pub fn ignore_sync(&self) {
+        self.state().ignores_sync = true;
+    }
+
+    /// Puts a bad sector under a file that keylet wrote.
+    pub fn make_unreadable(&self, path: &Path) {
+        let mut state = self.state();
+        let (inode, _) = state.file(path).unwrap();
+        state.unreadable_inodes.insert(inode);
+    }
+
+    /// How many operations have tried to change something.
+    pub fn writes(&self) -> usize {
+        self.state().writes
+    }
+
+    /// Everything but directories.
+    pub fn files(&self) -> BTreeMap<PathBuf, Entry> {
+        let state = self.state();
+        let files = state.live.iter().filter(|(_, entry)| **entry != Entry::Dir);
+        files.map(|(path, entry)| (path.into(), entry.clone())).collect()
+    }
+
+    /// Changes a name durably, behind keylet's back. Missing directories are made.
+    pub fn set(&self, path: &Path, entry: Option<Entry>) {
+        let state = &mut *self.state();
+        let dirs = path.ancestors().skip(1).filter(|dir| dir.parent().is_some());
+        for names in [&mut state.live, &mut state.durable] {
+            names.extend(dirs.clone().map(|dir| (dir.into(), Entry::Dir)));
+            names.remove(path.as_os_str());
+            names.extend(entry.clone().map(|entry| (path.into(), entry)));
+        }
+    }
+
+    pub fn put(&self, path: &Path, bytes: impl AsRef<[u8]>) {
+        self.set(path, Some(Entry::File { inode: 0, bytes: bytes.as_ref().into(), mode: 0o600 }));
+    }
+
+    pub fn text(&self, path: &Path) -> Option<String> {
+        Some(String::from_utf8_lossy(self.state().file(path).ok()?.1).into_owned())
+    }
+
+    /// Each unsynced change and file meets its own fate, so they may land out of order. `choose` picks one
+    /// of so many fates.
+    pub fn cut_power(&self, choose: &mut dyn FnMut(usize) -> usize) {
+        let state = &mut *self.state();
+        for mut change in std::mem::take(&mut state.unsynced_changes) {
+            // A rename may also land by half, and leave both names.
+            match choose(if change.added.is_some() && change.removed.is_some() { 3 } else { 2 }) {
+                0 => continue,
+                1 => {}
+                _ => change.removed = None,
+            }
+            change.apply(&mut state.durable);
+        }
+        let mut names = Names::new();
+        for (path, mut entry) in std::mem::take(&mut state.durable) {
+            if let Entry::File { inode, bytes, .. } = &mut entry
+                && state.unsynced_inodes.contains(inode)
+                && let Some(damage) = Damage::ALL.get(choose(Damage::ALL.len() + 1))
+            {
+                *bytes = damage.apply(bytes).into();
+            }
+            if has_dir(&names, parent(Path::new(&path))) {
+                names.insert(path, entry);
+            }
+        }
+        state.unsynced_inodes.clear();
+        (state.live, state.durable, state.fault) = (names.clone(), names, None);
+    }
+
+    /// Every different disk that a power cut could leave now.
+    pub fn power_cuts(&self) -> Vec<Arc<Self>> {
+        let mut outcomes = BTreeMap::new();
+        let mut beginnings = vec![Vec::new()];
+        while let Some(mut choices) = beginnings.pop() {
+            let (disk, mut asked) = (self.fork(), 0);
+            disk.cut_power(&mut |fates| {
+                if asked == choices.len() {
+                    beginnings.extend((1..fates).map(|fate| [&choices[..], &[fate]].concat()));
+                    choices.push(0);
+                }
+                asked += 1;
+                choices[asked - 1]
+            });
+            outcomes.insert(disk.files(), disk);
+        }
+        outcomes.into_values().collect()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    fn operate<T>(&self, kind: Kind, effect: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+        let mut state = self.state();
+        let changes = matches!(kind, Kind::Make | Kind::Rearrange);
+        let fault = state.active_fault();
+        state.operations += 1;
+        state.writes += usize::from(changes);
+        match fault {
+            Some((0, Fault::Hiccup) | (..limits::READ_ATTEMPTS, Fault::Burst) | (_, Fault::Dead)) => {
+                Err(io::Error::from_raw_os_error(EIO))
+            }
+            Some((0, Fault::FalseAlarm)) => effect(&mut state).and(Err(io::Error::from_raw_os_error(EIO))),
+            Some((_, Fault::Full)) if kind == Kind::Make => Err(ErrorKind::StorageFull.into()),
+            Some((_, Fault::ReadOnly)) if changes => Err(ErrorKind::ReadOnlyFilesystem.into()),
+            _ => effect(&mut state),
+        }
+    }
+}
+
+impl State {
+    /// With the number of operations since it began.
+    fn active_fault(&self) -> Option<(usize, Fault)> {
+        let (first, fault) = self.fault?;
+        Some((self.operations.checked_sub(first)?, fault))
+    }
+
+    fn entry(&self, path: &Path) -> io::Result<&Entry> {
+        self.live.get(path.as_os_str()).ok_or(ErrorKind::NotFound.into())
+    }
+
+    /// Follows one link, which is as many as the layout has.
+    fn file(&self, path: &Path) -> io::Result<(usize, &[u8])> {
+        let entry = match self.entry(path)? {
+            Entry::Link(target) => self.entry(&parent(path).join(target))?,
+            entry => entry,
+        };
+        match entry {
+            Entry::File { inode, bytes, .. } => Ok((*inode, bytes)),
+            _ => Err(ErrorKind::IsADirectory.into()),
+        }
+    }
+
+    fn require_dir(&self, dir: &Path) -> io::Result<()> {
+        if has_dir(&self.live, dir) { Ok(()) } else { Err(ErrorKind::NotFound.into()) }
+    }
+
+    fn make(&mut self, path: &Path, entry: Entry) -> io::Result<()> {
+        self.require_dir(parent(path))?;
+        if self.entry(path).is_ok() {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        self.change(Change { dir: parent(path).into(), added: Some((path.into(), entry)), removed: None });
+        Ok(())
+    }
+
+    fn make_file(&mut self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+        self.inodes += 1;
+        self.unsynced_inodes.insert(self.inodes);
+        self.make(path, Entry::File { inode: self.inodes, bytes: bytes.into(), mode })
+    }
+
+    fn change(&mut self, change: Change) {
+        change.clone().apply(&mut self.live);
+        self.unsynced_changes.push(change);
+    }
+}
+
+impl Change {
+    fn apply(self, names: &mut Names) {
+        if let Some(name) = self.removed {
+            names.remove(&name);
+        }
+        names.extend(self.added);
+    }
+}
+
+fn has_dir(names: &Names, dir: &Path) -> bool {
+    dir.parent().is_none() || names.get(dir.as_os_str()) == Some(&Entry::Dir)
+}
+
+impl Disk for ModelDisk {
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+        self.operate(Kind::Read, |state| match state.file(path)? {
+            (inode, _) if state.unreadable_inodes.contains(&inode) => Err(io::Error::from_raw_os_error(EIO)),
+            (_, bytes) if bytes.len() > limit => Err(ErrorKind::FileTooLarge.into()),
+            (_, bytes) => Ok(bytes.to_vec()),
+        })
+    }
+
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        self.operate(Kind::Read, |state| match state.entry(path)? {
+            Entry::Link(target) => Ok(target.clone()),
+            _ => Err(ErrorKind::InvalidInput.into()),
+        })
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+        self.operate(Kind::Read, |state| {
+            state.require_dir(dir)?;
+            let inside = state.live.keys().map(Path::new).filter(|path| parent(path) == dir);
+            Ok(inside.filter_map(|path| Some(path.file_name()?.to_owned())).collect())
+        })
+    }
+
+    fn create(&self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+        let made = self.operate(Kind::Make, |state| state.make_file(path, bytes, mode));
+        if made.as_ref().is_err_and(|error| error.kind() == ErrorKind::StorageFull) {
+            self.state().make_file(path, &Damage::Truncated.apply(bytes), mode)?;
+        }
+        made
+    }
+
+    fn create_dir(&self, path: &Path, _mode: u32) -> io::Result<()> {
+        // Linux tells that the name exists before it looks for room.
+        let kind = if has_dir(&self.state().live, path) { Kind::Read } else { Kind::Make };
+        self.operate(kind, |state| state.make(path, Entry::Dir))
+    }
+
+    fn symlink(&self, target: &Path, path: &Path) -> io::Result<()> {
+        self.operate(Kind::Make, |state| state.make(path, Entry::Link(target.into())))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        assert_eq!(parent(from), parent(to), "the model has no renames between directories");
+        self.operate(Kind::Rearrange, |state| {
+            let added = Some((to.into(), state.entry(from)?.clone()));
+            state.change(Change { dir: parent(to).into(), added, removed: Some(from.into()) });
+            Ok(())
+        })
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.operate(Kind::Rearrange, |state| {
+            state.entry(path)?;
+            state.change(Change { dir: parent(path).into(), added: None, removed: Some(path.into()) });
+            Ok(())
+        })
+    }
+
+    fn sync_file(&self, path: &Path) -> io::Result<()> {
+        self.operate(Kind::Sync, |state| {
+            let (inode, _) = state.file(path)?;
+            if !state.ignores_sync {
+                state.unsynced_inodes.remove(&inode);
+            }
+            Ok(())
+        })
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        self.operate(Kind::Sync, |state| {
+            state.require_dir(dir)?;
+            let is_synced = |change: &mut Change| change.dir == dir && !state.ignores_sync;
+            for change in state.unsynced_changes.extract_if(.., is_synced) {
+                change.apply(&mut state.durable);
+            }
+            Ok(())
+        })
+    }
+}

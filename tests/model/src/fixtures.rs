@@ -1,0 +1,101 @@
+//! Keys, certificates and endpoints that follow from numbers, so that a run can be repeated exactly.
+//!
+//! They are Ed25519, whose signatures need no randomness.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use keylet::config::NodeName;
+use keylet::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, Pair, PrivateKey};
+use keylet::store::{Generation, Layout, Store};
+use keylet::transport::{Endpoint, Trust};
+use keylet_core::time::ClusterTime;
+use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
+use time::OffsetDateTime;
+
+use crate::disk::ModelDisk;
+
+/// 2030-01-01, so that ten years cross 2038.
+pub const EPOCH: ClusterTime = ClusterTime::from_seconds(1_893_456_000);
+pub const STATE_DIR: &str = "/var/lib/keylet";
+const YEAR_SECONDS: i64 = 365 * 86_400;
+
+pub fn layout() -> Layout {
+    Layout::in_dir(Path::new(STATE_DIR))
+}
+
+pub fn store(disk: &Arc<ModelDisk>) -> Store {
+    Store::new(disk.clone(), layout())
+}
+
+pub fn node_name() -> NodeName {
+    "gw-1".parse().unwrap()
+}
+
+pub fn spec() -> CertificateSpec {
+    CertificateSpec::node(&node_name(), None)
+}
+
+pub fn token() -> BootstrapToken {
+    "abcdef.0123456789abcdef".parse().unwrap()
+}
+
+pub fn key(number: u64) -> PrivateKey {
+    PrivateKey::from_pem(pem("PRIVATE KEY", &key_der(number)).as_bytes()).unwrap()
+}
+
+/// One cluster's CA.
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pub endpoint: Endpoint,
+}
+
+impl Authority {
+    pub fn new(number: u64) -> Self {
+        let key = KeyPair::try_from(key_der(!number)).unwrap();
+        let mut params = params(&format!("cluster-{number}"), ClusterTime(0)..ClusterTime(EPOCH.0 * 2));
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        let bundle = pem("CERTIFICATE", params.self_signed(&key).unwrap().der());
+        let trust = Trust::Roots(CaBundle::from_pem(bundle.as_bytes()).unwrap());
+        let server = format!("https://cluster-{number}.example:6443").parse().unwrap();
+        Self { issuer: Issuer::new(params, key), endpoint: Endpoint::new(server, trust) }
+    }
+
+    /// The PEM of a node's certificate for the key of that number.
+    pub fn issue(&self, key: u64, validity: Range<ClusterTime>) -> String {
+        let mut params = params(&spec().subject.common_name, validity);
+        params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
+        let key = KeyPair::try_from(key_der(key)).unwrap();
+        pem("CERTIFICATE", params.signed_by(&key, &self.issuer).unwrap().der())
+    }
+
+    /// A year's certificate that is issued `number` half years after the epoch.
+    pub fn generation(&self, number: u64) -> Generation {
+        let start = EPOCH.seconds() + number as i64 * YEAR_SECONDS / 2;
+        let validity = ClusterTime::from_seconds(start)..ClusterTime::from_seconds(start + YEAR_SECONDS);
+        let chain = Certificate::chain_from_pem(self.issue(number, validity).as_bytes()).unwrap();
+        let pair = Pair::new(chain, key(number)).unwrap();
+        let term = pair.leaf().term().received(ClusterTime::from_seconds(start + 1234), None);
+        Generation { pair, term, hardware: None }
+    }
+}
+
+fn params(common_name: &str, validity: Range<ClusterTime>) -> CertificateParams {
+    let date = |time: ClusterTime| OffsetDateTime::from_unix_timestamp(time.seconds()).unwrap();
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    (params.not_before, params.not_after) = (date(validity.start), date(validity.end));
+    params
+}
+
+fn key_der(number: u64) -> Vec<u8> {
+    const PKCS8_ED25519: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+    [PKCS8_ED25519, &number.to_be_bytes().repeat(4)].concat()
+}
+
+fn pem(label: &str, der: &[u8]) -> String {
+    let digits = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, der);
+    format!("-----BEGIN {label}-----\n{digits}\n-----END {label}-----\n")
+}

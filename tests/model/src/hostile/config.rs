@@ -1,0 +1,82 @@
+//! Kubeconfigs and settings: what is read can be written and read again, and no message holds a secret.
+
+use std::path::Path;
+
+use keylet::config::kubeconfig::{Access, Kubeconfig, KubeconfigError};
+use keylet::config::{Settings, write};
+use keylet::document::{self, Quoted};
+use keylet::transport::Trust;
+
+use super::{SECRET, Target, assert_keeps_secret, owned};
+use crate::disk::ModelDisk;
+use crate::fixtures::{self, Authority};
+
+pub const TARGET: Target = Target { name: "kubeconfig", check, samples };
+
+const FILE: &str = "/etc/keylet/kubeconfig";
+
+fn samples() -> Vec<Vec<u8>> {
+    let written =
+        write::kubeconfig(&Authority::new(1).endpoint, None, &write::User::Token(&fixtures::token()));
+    owned([
+        written.expose(),
+        "current-context: c\ncontexts:\n- {name: c, context: {cluster: a, user: u}}\nclusters:\n- name: a\n  \
+         cluster: &a\n    server: https://[::1]:6443/k8s\n    tls-server-name: kubernetes\n    \
+         proxy-url: socks5://me:p%40ss@proxy\n    extensions: [{name: client.authentication.k8s.io/exec, \
+         extension: {a: 1}}]\n- {name: b, cluster: {<<: *a}}\nusers:\n- name: u\n  user:\n    exec:\n      \
+         apiVersion: client.authentication.k8s.io/v1\n      command: ./get\n      args: [a, 'b c']\n      \
+         env: [{name: A, value: !!binary Yg==}]\n      provideClusterInfo: yes\n",
+        r#"{"clusters": [{"cluster": {"server": "a", "insecure-skip-tls-verify": true}}],
+            "users": [{"user": {"tokenFile": "token", "token": "a.eyJleHAiOjF9.c"}}]}"#,
+        "nodeName: gw-{serial}\nservers: [a:1, 'https://b']\nrenewAfter: 50%\nexpirationSeconds: 600\n\
+         checkIn: 1h30m\nonHardwareChange: warn\noutputs:\n- dir: out\n  group: g\n  onChange: [./x, y]\n\
+         localProxy:\n  listen: unix:/run/a.sock\nother: |\n  text\n",
+    ])
+}
+
+pub fn read(bytes: &[u8]) -> Result<Access, KubeconfigError> {
+    let (disk, mut touched) = (ModelDisk::new(), Vec::new());
+    disk.put(Path::new("/etc/keylet/token"), SECRET);
+    let mut config = Kubeconfig::parse(Path::new(FILE), bytes, &*disk, &mut touched)?;
+    if let Ok(published) = config.published_endpoint() {
+        assert!(published.proxy.is_none() && matches!(published.trust, Trust::Roots(_)));
+    }
+    let (endpoint, login) = (config.endpoint(), config.login());
+    Ok(Access { endpoint: endpoint?, login: login? })
+}
+
+/// Puts `value` in each field that holds a secret.
+pub fn check_secret_fields(value: &str) {
+    let cluster = "clusters:\n- cluster:\n    server: a\n";
+    for field in ["token", "password", "client-certificate-data", "client-key-data", "auth-provider"] {
+        assert_shows_no_secret(&format!("{cluster}users:\n- user:\n    {field}: {value}\n"));
+    }
+    assert_shows_no_secret(&format!("{cluster}    proxy-url: {value}\n"));
+}
+
+pub fn assert_shows_no_secret(kubeconfig: &str) {
+    assert_keeps_secret(&match read(kubeconfig.as_bytes()) {
+        Ok(access) => format!("{access:?}"),
+        Err(error) => format!("{error} {error:?}"),
+    });
+}
+
+fn check(input: &[u8]) -> bool {
+    if let Ok(node) = document::parse(input) {
+        let line = node.to_line();
+        for text in [&line, &node.to_indented()] {
+            assert_eq!(document::parse(text.as_bytes()).map(|node| node.to_line()).as_ref(), Ok(&line));
+        }
+    }
+    let text = String::from_utf8_lossy(input);
+    if text.len() < 200 && !text.to_lowercase().contains(SECRET) {
+        check_secret_fields(&Quoted(&format!("http://me:{SECRET}@{text}")).to_string());
+    }
+    let access = read(input);
+    if let Some(access) = access.as_ref().ok().filter(|access| access.endpoint.trust != Trust::Nobody) {
+        access.login.credential.ends_at();
+        let written = write::kubeconfig(&access.endpoint, None, &write::User::Token(&fixtures::token()));
+        assert_eq!(read(written.expose().as_bytes()).unwrap().endpoint, access.endpoint);
+    }
+    Settings::parse(input, Path::new(FILE)).is_ok() || access.is_ok()
+}

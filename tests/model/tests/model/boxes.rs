@@ -1,0 +1,102 @@
+//! Disks as boxes have them, and what the storage tests ask of each.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use keylet::config::kubeconfig::Source;
+use keylet::config::write;
+use keylet::pki::Pair;
+use keylet::store::{Generation, Pending, Snapshot, Store, StoreError};
+use keylet::transport::Endpoint;
+use keylet_model::disk::{Entry, ModelDisk};
+use keylet_model::fixtures::{Authority, layout, store};
+
+/// A pair, and the endpoint that belongs to it.
+pub type Identity = Option<(Pair, Endpoint)>;
+
+pub fn generation(cluster: u64, number: u64) -> Generation {
+    Authority::new(cluster).generation(number)
+}
+
+pub fn home(cluster: u64) -> Endpoint {
+    Authority::new(cluster).endpoint
+}
+
+pub fn identity(cluster: u64, number: u64) -> Identity {
+    Some((generation(cluster, number).pair, home(cluster)))
+}
+
+pub fn identity_in(snapshot: &Snapshot) -> Identity {
+    let pair = snapshot.current.clone()?.pair;
+    Some((pair, snapshot.home.clone().expect("a certificate without its cluster")))
+}
+
+pub fn load(disk: &Arc<ModelDisk>) -> Snapshot {
+    store(disk).load().unwrap()
+}
+
+pub fn new_key(next: &Generation) -> Pending {
+    Pending { key: next.pair.key().clone(), candidate: None, hardware: next.hardware.clone() }
+}
+
+pub fn staged(next: &Generation) -> Pending {
+    Pending { candidate: Some((next.pair.clone(), next.term)), ..new_key(next) }
+}
+
+/// The writes of one enrolment or renewal, in the daemon's order.
+pub fn renew(store: &Store, next: &Generation, home: &Endpoint) -> Result<(), StoreError> {
+    store.save_pending(&new_key(next))?;
+    store.save_pending(&staged(next))?;
+    store.promote(next, home)?;
+    store.repair()
+}
+
+/// A box that has had `count` certificates from cluster 1, and has been at rest since.
+pub fn enrolled(count: u64) -> Arc<ModelDisk> {
+    let disk = ModelDisk::new();
+    (1..=count).for_each(|number| renew(&store(&disk), &generation(1, number), &home(1)).unwrap());
+    disk.cut_power(&mut |_| 1);
+    disk
+}
+
+/// What a kubelet leaves after its third certificate: every generation, an absolute link, an inline CA.
+pub fn from_kubelet() -> Arc<ModelDisk> {
+    let (disk, layout) = (ModelDisk::new(), layout());
+    for number in 1..=3 {
+        let file = layout.cert_dir.join(format!("kubelet-client-203{number}-01-01-00-00-00.pem"));
+        disk.put(&file, generation(1, number).pair.to_pem().expose());
+        disk.set(&layout.current(), Some(Entry::Link(file)));
+    }
+    let user = write::User::Files { certificate: &layout.current(), key: &layout.current() };
+    disk.put(&layout.kubeconfig, write::kubeconfig(&home(1), None, &user).expose());
+    disk
+}
+
+/// Oldest first.
+pub fn dated_files(disk: &ModelDisk) -> Vec<PathBuf> {
+    disk.files().into_keys().filter(|file| file.to_string_lossy().contains("/kubelet-client-20")).collect()
+}
+
+pub fn dated_pairs(disk: &ModelDisk) -> Vec<Pair> {
+    let read = |file: &PathBuf| Pair::from_pem(disk.text(file).unwrap().as_bytes()).unwrap();
+    dated_files(disk).iter().map(read).collect()
+}
+
+/// Repairs as a start does. The identity must stay, kubectl must find it, and then nothing is written.
+pub fn assert_repairs(disk: &Arc<ModelDisk>) {
+    let (writes, before) = (disk.writes(), load(disk));
+    assert_eq!(disk.writes(), writes, "loading writes");
+    store(disk).repair().unwrap();
+    assert_eq!(disk.writes() > writes, before.needs_repair);
+
+    let (writes, after) = (disk.writes(), load(disk));
+    assert!(identity_in(&after) == identity_in(&before), "repair changes the identity");
+    assert!(!after.needs_repair, "repair does not converge");
+    store(disk).repair().unwrap();
+    assert_eq!(disk.writes(), writes, "a second repair writes");
+    if after.current.is_some() {
+        let access = Source::file(layout().kubeconfig).load(&**disk, &mut Vec::new()).unwrap();
+        let for_kubectl = access.login.credential.pair.zip(Some(access.endpoint));
+        assert!(for_kubectl == identity_in(&after), "the kubeconfig is not the identity's");
+    }
+}

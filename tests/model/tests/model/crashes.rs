@@ -1,0 +1,270 @@
+//! The store, with the Nth disk operation failing for every N, and every power cut that can follow.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+
+use keylet::config::kubeconfig::Source;
+use keylet::store::{Generation, Store, StoreError};
+use keylet::transport::{Endpoint, Trust};
+use keylet_model::disk::{Damage, Fault, ModelDisk};
+use keylet_model::fixtures::{layout, node_name, store, token};
+use keylet_platform::disk::Disk;
+use keylet_platform::machine::Serial;
+
+use crate::boxes::*;
+
+type Operation<'a> = &'a dyn Fn(&Store) -> Result<(), StoreError>;
+
+/// Shows `judge` every disk that a fault in `operation` can leave, with or without a power cut, and tells
+/// it whether the operation had reported success. A second attempt must succeed, and is judged too.
+fn at_every_fault(before: &ModelDisk, operation: Operation, judge: &dyn Fn(&Arc<ModelDisk>, bool)) {
+    let (mut judged, mut failures) = (BTreeSet::new(), 0);
+    let mut judge_all = |disk: &ModelDisk, succeeded: bool, context: &str| {
+        for (index, outcome) in [disk.fork()].into_iter().chain(disk.power_cuts()).enumerate() {
+            let files = outcome.files();
+            let names: Vec<_> = files.keys().cloned().collect();
+            // Without a power cut, disks with the same files still differ in what is synced.
+            if index == 0 || judged.insert((succeeded, files)) {
+                panic::catch_unwind(AssertUnwindSafe(|| judge(&outcome, succeeded)))
+                    .unwrap_or_else(|_| panic!("{context}, which left {names:#?}"));
+            }
+        }
+    };
+    for fault in Fault::ALL {
+        for spared in 0.. {
+            let (disk, context) = (before.fork(), format!("{fault:?} after {spared} operations"));
+            disk.fail_after(spared, fault);
+            let (succeeded, was_hit) = (operation(&store(&disk)).is_ok(), disk.has_failed());
+            disk.heal();
+            judge_all(&disk, succeeded, &context);
+            if !succeeded {
+                failures += 1;
+                operation(&store(&disk)).unwrap_or_else(|error| panic!("{context}, tried again: {error}"));
+                judge_all(&disk, true, &format!("{context}, tried again"));
+            }
+            if !was_hit {
+                break;
+            }
+        }
+    }
+    assert!(failures > 0, "no fault reached the operation");
+    println!("{failures} failures, {} different disks", judged.len());
+}
+
+/// The old identity or the new one loads whole, and the new one if the operation had succeeded.
+fn goes_over(before: &Arc<ModelDisk>, operation: Operation, new: &Identity) {
+    let old = identity_in(&load(before));
+    let had_link = before.text(&layout().current()).is_some_and(|text| text.ends_with("KEY-----\n"));
+    at_every_fault(before, operation, &|disk, succeeded| {
+        let found = identity_in(&load(disk));
+        assert!(found == *new || (found == old && !succeeded), "neither the old identity nor the new");
+        if had_link {
+            let linked = disk.text(&layout().current()).expect("`current` is missing");
+            assert!(linked == found.unwrap().0.to_pem().expose());
+        }
+        assert_repairs(disk);
+    });
+}
+
+fn renews(before: &Arc<ModelDisk>, cluster: u64, number: u64) {
+    let (next, home) = (generation(cluster, number), home(cluster));
+    goes_over(before, &|store| renew(store, &next, &home), &identity(cluster, number));
+}
+
+#[test]
+fn a_first_enrolment() {
+    renews(&ModelDisk::new(), 1, 1);
+}
+
+#[test]
+fn a_renewal() {
+    renews(&enrolled(2), 1, 3);
+}
+
+#[test]
+fn a_change_of_cluster() {
+    renews(&enrolled(2), 2, 3);
+}
+
+#[test]
+fn a_renewal_in_a_kubelets_directory() {
+    renews(&from_kubelet(), 1, 4);
+}
+
+#[test]
+fn a_change_of_cluster_in_a_kubelets_directory() {
+    renews(&from_kubelet(), 2, 4);
+}
+
+#[test]
+fn a_renewal_where_current_is_a_plain_file() {
+    let disk = from_kubelet();
+    dated_files(&disk).iter().for_each(|file| disk.set(file, None));
+    disk.put(&layout().current(), generation(1, 3).pair.to_pem().expose());
+    renews(&disk, 1, 4);
+}
+
+#[test]
+fn adopting_a_kubelets_directory() {
+    goes_over(&from_kubelet(), &Store::repair, &identity(1, 3));
+}
+
+#[test]
+fn a_move_to_another_server_or_ca() {
+    let pair = generation(1, 2).pair;
+    for home in [home(2), home(1).trusting(home(2).trust), home(2).trusting(Trust::System)] {
+        goes_over(&enrolled(2), &|store| store.move_home(&pair, &home), &Some((pair.clone(), home.clone())));
+    }
+}
+
+#[test]
+fn repair_of_each_file() {
+    let layout = layout();
+    for file in [layout.record(), layout.ca(), layout.kubeconfig, dated_files(&enrolled(2)).remove(1)] {
+        let disk = enrolled(2);
+        disk.put(&file, Damage::ZeroFilled.apply(disk.text(&file).unwrap().as_bytes()));
+        let expected = identity_in(&load(&disk));
+        at_every_fault(&disk, &Store::repair, &|disk, _| {
+            assert!(identity_in(&load(disk)) == expected);
+            assert_repairs(disk);
+        });
+    }
+}
+
+#[test]
+fn a_saved_key_or_candidate_is_durable() {
+    let next = generation(1, 3);
+    for disk in [ModelDisk::new(), enrolled(2)] {
+        for pending in [new_key(&next), staged(&next)] {
+            let before = load(&disk);
+            at_every_fault(&disk, &|store| store.save_pending(&pending), &|disk, succeeded| {
+                let found = load(disk);
+                assert!(
+                    found.pending.as_ref() == Some(&pending)
+                        || (found.pending == before.pending && !succeeded)
+                );
+                assert!(found.current == before.current && found.damage.is_empty());
+            });
+            store(&disk).save_pending(&pending).unwrap();
+        }
+    }
+}
+
+/// A process that is killed before its sync leaves a key that the next one can see, and would send.
+#[test]
+fn a_key_that_has_been_loaded_is_durable() {
+    let (pending, seen) = (new_key(&generation(1, 1)), Cell::new(0));
+    at_every_fault(&ModelDisk::new(), &|store| store.save_pending(&pending), &|disk, _| {
+        if load(disk).pending.is_some() {
+            seen.set(seen.get() + 1);
+            assert!(disk.power_cuts().iter().all(|disk| load(disk).pending.is_some()));
+        }
+    });
+    assert!(seen.get() > 0);
+}
+
+#[test]
+fn a_candidate_stays_until_it_is_current() {
+    let (disk, next) = (enrolled(2), generation(1, 3));
+    store(&disk).save_pending(&staged(&next)).unwrap();
+    at_every_fault(&disk, &|store| store.promote(&next, &home(1)), &|disk, _| {
+        let found = load(disk);
+        assert!((found.current.as_ref() == Some(&next)) != (found.pending == Some(staged(&next))));
+        assert!(dated_pairs(disk).contains(&generation(1, 2).pair), "the previous generation is gone");
+    });
+}
+
+#[test]
+fn keeping_a_token() {
+    for disk in [ModelDisk::new(), enrolled(1)] {
+        let before = identity_in(&load(&disk));
+        at_every_fault(
+            &disk,
+            &|store| store.keep_token(&token(), &home(1), &node_name()),
+            &|disk, succeeded| {
+                let found = load(disk);
+                assert!(identity_in(&found) == before);
+                if succeeded || disk.text(&layout().kept_token()).is_some() {
+                    let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
+                    assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
+                    assert_eq!(found.node_name, Some(node_name()), "the token would enrol another name");
+                }
+            },
+        );
+    }
+}
+
+#[test]
+fn accepting_other_hardware() {
+    let serial = Serial { source: "dmi".into(), value: "2".into() };
+    let moved = Generation { hardware: Some(serial), ..generation(1, 2) };
+    at_every_fault(&enrolled(2), &|store| store.set_hardware(&moved), &|disk, succeeded| {
+        let found = load(disk);
+        assert!(identity_in(&found) == identity(1, 2));
+        assert!(found.current.as_ref() == Some(&moved) || !succeeded);
+    });
+}
+
+#[test]
+fn a_reset_never_brings_an_older_key_back() {
+    let (disk, notes) = (enrolled(2), layout().cert_dir.join("notes.txt"));
+    store(&disk).keep_token(&token(), &home(1), &node_name()).unwrap();
+    store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
+    disk.put(&layout().cert_dir.join(".kubelet-client-2031-01-01-00-00-00.pem.new"), "half a key");
+    disk.put(&layout().cert_dir.join("kubelet-client-next.v2.json"), "a newer keylet's key");
+    disk.put(&notes, "not keylet's");
+    at_every_fault(&disk, &Store::reset, &|disk, succeeded| {
+        let found = identity_in(&load(disk));
+        assert!(found.is_none() || found == identity(1, 2));
+        assert!(!succeeded || disk.files().keys().eq([&notes]));
+    });
+}
+
+/// Reading around a disk that has stopped would look like a box without an identity, or without its key.
+#[test]
+fn a_load_gives_the_truth_or_an_error() {
+    let disk = enrolled(2);
+    store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
+    let truth = load(&disk);
+    for fault in [Fault::Hiccup, Fault::Burst, Fault::Dead] {
+        for spared in 0..20 {
+            disk.fail_after(spared, fault);
+            match store(&disk).load() {
+                Ok(found) => assert_eq!(
+                    (identity_in(&found), &found.pending),
+                    (identity_in(&truth), &truth.pending),
+                    "{fault:?} after {spared}"
+                ),
+                Err(error) => assert!(fault == Fault::Dead && matches!(error, StoreError::Read { .. })),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_passing_read_error_makes_repair_destroy_nothing() {
+    let (before, edited) = (enrolled(2), Endpoint { server: home(2).server, ..home(1) });
+    let text = before.text(&layout().kubeconfig).unwrap();
+    before.put(&layout().kubeconfig, text.replace(&home(1).server.to_string(), &edited.server.to_string()));
+    for fault in [Fault::Hiccup, Fault::Burst] {
+        for spared in 0..20 {
+            let disk = before.fork();
+            disk.fail_after(spared, fault);
+            let _ = store(&disk).repair();
+            assert!(disk.files() == before.files(), "{fault:?} after {spared}");
+        }
+    }
+}
+
+#[test]
+fn the_model_shows_up_a_store_that_does_not_sync() {
+    let disk = enrolled(1);
+    disk.ignore_sync();
+    let file = layout().state_dir.join("file");
+    keylet_platform::disk::replace_file(&*disk, &file, b"abcd", 0o600).unwrap();
+    let outcomes: BTreeSet<_> = disk.power_cuts().iter().map(|disk| disk.read(&file, 4).ok()).collect();
+    let expected = [&b""[..], b"\0\0\0\0", b"ab", b"ab\0\0", b"abcd"].map(|bytes| Some(bytes.to_vec()));
+    assert!(outcomes.into_iter().eq([None].into_iter().chain(expected)));
+}

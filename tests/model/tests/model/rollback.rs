@@ -1,0 +1,154 @@
+//! State that another version of keylet wrote.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use keylet::config::Settings;
+use keylet::config::kubeconfig::Source;
+use keylet::store::Generation;
+use keylet_core::time::ClusterTime;
+use keylet_model::disk::{Entry, Fault, ModelDisk};
+use keylet_model::fixtures::{STATE_DIR, layout, node_name, store, token};
+use keylet_platform::machine::Serial;
+use serde_json::{Value, json};
+
+use crate::boxes::*;
+
+/// Every version must load this directory. Add a sample for a new format; never change this one.
+fn format_1() -> Arc<ModelDisk> {
+    let disk = ModelDisk::new();
+    for section in include_str!("../../samples/state-v1.txt").split("\n==> ").skip(1) {
+        let (title, text) = section.split_once('\n').unwrap();
+        match title.split_once(" -> ") {
+            Some((name, target)) => {
+                disk.set(&Path::new(STATE_DIR).join(name), Some(Entry::Link(target.into())))
+            }
+            None => disk.put(&Path::new(STATE_DIR).join(title), text),
+        }
+    }
+    disk
+}
+
+fn serial() -> Option<Serial> {
+    Some(Serial { source: "devicetree".into(), value: "10000000c0ffee01".into() })
+}
+
+fn json_in(disk: &ModelDisk, file: &Path) -> Value {
+    serde_json::from_str(&disk.text(file).unwrap()).unwrap()
+}
+
+fn novelty() -> Value {
+    json!({"list": [1, -2.5, "3", null, true, {"<<": "no"}], "text": "é\n\"😀\u{7f}", "empty": {}})
+}
+
+/// Raises the version, and adds a member to each of the objects at `places`.
+fn make_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
+    let mut document = json_in(disk, file);
+    document["version"] = 2.into();
+    for place in places {
+        document.pointer_mut(place).unwrap()["novel"] = novelty();
+    }
+    disk.put(file, document.to_string());
+}
+
+fn assert_still_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
+    let document = json_in(disk, file);
+    assert_eq!(document["version"], 2);
+    for place in places {
+        assert_eq!(document.pointer(place).unwrap()["novel"], novelty(), "at {place:?}");
+    }
+}
+
+#[test]
+fn format_1_loads_as_it_is() {
+    let disk = format_1();
+    let found = load(&disk);
+    assert!(found.damage.is_empty() && found.offered.is_empty() && !found.needs_repair);
+    assert_eq!(found.node_name, Some(node_name()));
+    assert_eq!(found.time_floor, Some(ClusterTime::from_seconds(1_924_992_000)));
+
+    let (home, current, pending) = (found.home.unwrap(), found.current.unwrap(), found.pending.unwrap());
+    assert_eq!(home.server.to_string(), "https://cluster-2.example:6443");
+    assert_eq!(home.tls_name.as_ref().unwrap().to_string(), "kubernetes");
+    assert_eq!(
+        home.proxy.as_ref().unwrap().with_password().expose(),
+        "http://user:example@proxy.example:3128"
+    );
+    assert_eq!((current.term.issued_at, current.term.capped), (ClusterTime(1_924_993_234_000), true));
+    assert_eq!(pending.candidate.unwrap().1.issued_at, ClusterTime(1_940_761_234_000));
+    assert_eq!([current.hardware, pending.hardware], [serial(), serial()]);
+    let kept = Source::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
+    assert_eq!((kept.endpoint, kept.login.credential), (home, (&token()).into()));
+
+    disk.put(&dated_files(&disk)[1], "");
+    assert_eq!(load(&disk).home.unwrap().server.to_string(), "https://cluster-1.example:6443");
+}
+
+#[test]
+fn unknown_members_of_the_record_load_and_survive_every_write() {
+    let (disk, file) = (format_1(), layout().record());
+    let before = load(&disk);
+    let places = ["", "/cluster", "/certificates/1", "/certificates/1/hardware"];
+    make_newer(&disk, &file, &places);
+    assert_eq!(load(&disk), before);
+
+    let (store, current) = (store(&disk), before.current.unwrap());
+    store.keep_token(&token(), &home(2), &node_name()).unwrap();
+    store.set_hardware(&current).unwrap();
+    store.move_home(&current.pair, &home(3)).unwrap();
+    store.repair().unwrap();
+    assert_still_newer(&disk, &file, &places);
+    renew(&store, &Generation { hardware: serial(), ..generation(3, 4) }, &home(3)).unwrap();
+    assert_still_newer(&disk, &file, &["", "/cluster", "/certificates/0", "/certificates/0/hardware"]);
+}
+
+#[test]
+fn a_passing_read_error_does_not_cost_the_unknown_members() {
+    let (before, file) = (enrolled(2), layout().record());
+    make_newer(&before, &file, &[""]);
+    for spared in 0..100 {
+        let disk = before.fork();
+        disk.fail_after(spared, Fault::Burst);
+        let _ = renew(&store(&disk), &generation(1, 3), &home(1));
+        assert_still_newer(&disk, &file, &[""]);
+    }
+}
+
+#[test]
+fn a_newer_pending_key_is_resumed_and_then_set_aside() {
+    let (disk, file) = (enrolled(1), layout().pending());
+    let next = Generation { hardware: serial(), ..generation(1, 2) };
+    store(&disk).save_pending(&new_key(&next)).unwrap();
+    make_newer(&disk, &file, &["", "/hardware"]);
+    assert_eq!(load(&disk).pending, Some(new_key(&next)));
+    store(&disk).save_pending(&staged(&next)).unwrap();
+    assert_still_newer(&disk, &file, &["", "/hardware"]);
+    store(&disk).promote(&next, &home(1)).unwrap();
+    assert_still_newer(&disk, &file.with_extension("v2.json"), &["", "/hardware"]);
+}
+
+#[test]
+fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
+    let (disk, layout) = (enrolled(1), layout());
+    let opaque = json!({"version": 2, "key": {"tpm": 7}, "novel": novelty()}).to_string();
+    let unknown = layout.cert_dir.join("kubelet-client-novel.bin");
+    for file in [&layout.pending(), &layout.record(), &unknown] {
+        disk.put(file, &opaque);
+    }
+    let found = load(&disk);
+    assert!(found.damage.is_empty() && found.pending.is_none() && identity_in(&found) == identity(1, 1));
+    assert_repairs(&disk);
+    (2..5).for_each(|number| renew(&store(&disk), &generation(1, number), &home(1)).unwrap());
+    assert_still_newer(&disk, &layout.record(), &[""]);
+    for file in [layout.pending().with_extension("v2.json"), unknown] {
+        assert_eq!(disk.text(&file).as_ref(), Some(&opaque));
+    }
+}
+
+#[test]
+fn unknown_settings_are_reported_and_the_rest_apply() {
+    let text = b"novel: {a: [1]}\nexpirationSeconds: 600\noutputs:\n- dir: /out\n  novel: 1\n";
+    let settings = Settings::parse(text, Path::new("/config.yaml")).unwrap();
+    assert_eq!((settings.expiration_seconds, settings.outputs.len()), (Some(600), 1));
+    assert_eq!(settings.unknown_keys.len(), 2);
+}
