@@ -127,7 +127,10 @@ impl LocalProxy {
     /// `kubectl proxy`, which is client-go as every controller uses it.
     #[track_caller]
     pub fn kubectl(plane: &ControlPlane, kubeconfig: impl AsRef<Path>) -> LocalProxy {
-        let process = Process::start(plane.kubectl(kubeconfig.as_ref()).args(["proxy", "--port=0"]));
+        let mut kubectl = plane.kubectl(kubeconfig.as_ref());
+        // When a plugin's certificate changes, client-go closes its connections, and its HTTP/2 pool may
+        // still pick a closed one. Over HTTP/1.1 it notices, and dials again.
+        let process = Process::start(kubectl.args(["proxy", "--port=0"]).env("DISABLE_HTTP2", "true"));
         let announced = || process.stdout().strip_suffix('\n')?.rsplit(' ').next()?.parse().ok();
         LocalProxy { endpoint: Endpoint::Tcp(wait::some("kubectl proxy to listen", announced)), process }
     }

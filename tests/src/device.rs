@@ -49,6 +49,13 @@ impl Device {
         self
     }
 
+    /// Names the state directory as systemd does, and not with a flag. While that directory does not
+    /// exist, `proxy` and `credential` look for a kubeconfig where kubectl would.
+    pub fn without_state_flag(self) -> Device {
+        let state = self.path("state");
+        self.with_env("STATE_DIRECTORY", &state)
+    }
+
     /// Replaces the configuration with the box's name, its bootstrap path and `yaml`.
     pub fn configure(&self, yaml: &str) {
         let (name, bootstrap) = (&self.name, self.path("bootstrap.kubeconfig"));
@@ -110,7 +117,10 @@ impl Device {
     /// `keylet ARGS --state-dir ... --config ...`.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = self.program(tools::keylet().unwrap_or_else(|error| panic!("{error:#}")));
-        command.args(args).args(["--state-dir", &self.path("state"), "--config", &self.path("config.yaml")]);
+        command.args(args).args(["--config", &self.path("config.yaml")]);
+        if !self.environment.iter().any(|(name, _)| name == "STATE_DIRECTORY") {
+            command.args(["--state-dir", &self.path("state")]);
+        }
         command
     }
 

@@ -2,7 +2,7 @@
 
 use keylet_tests::listener::Port;
 use keylet_tests::pki::Authority;
-use keylet_tests::{ControlPlane, Device, Sandbox};
+use keylet_tests::{ControlPlane, Device, Options, Sandbox};
 
 use crate::planes;
 use crate::support::*;
@@ -49,8 +49,9 @@ fn malformed_token(plane: &ControlPlane) {
 fn wrong_pin(plane: &ControlPlane) {
     let (endpoint, token, other) =
         (plane.endpoint(), plane.token(), Authority::new("other").certificate.pin());
-    assert_join_refused(plane, &[&endpoint, "--token", &token, PIN, &other], &[&other, &plane.pin()]);
-    assert_join_refused(plane, &[&endpoint, "--token", &token, PIN, "sha256:1234"], &["sha256:"]);
+    assert_join_refused(plane, &[&endpoint, "--token", &token, PIN, &other], &["pin", &plane.pin()]);
+    let malformed = Device::default().run(&["join", &endpoint, "--token", &token, PIN, "sha256:1234"]);
+    malformed.exits(2).mentions(&["64 hex digits"]);
 }
 
 fn wrong_signature(plane: &ControlPlane) {
@@ -114,4 +115,11 @@ fn a_bad_join_leaves_a_working_identity_untouched() {
     assert!(identity() == before);
     device.run(&["rotate"]).success();
     assert_kubectl_works(plane, &device);
+}
+
+#[test]
+fn a_cluster_without_kubeadms_rbac() {
+    let plane = planes::private(Options { rbac: false, auto_approve: false, ..Options::default() });
+    let args = [&plane.endpoint(), "--token", &plane.token(), PIN, &plane.pin()];
+    assert_join_refused(&plane, &args, &["cluster-info", "--ca-file"]);
 }

@@ -14,7 +14,7 @@ fn status_of_a_new_box() {
     assert_eq!(status["state"], "unenrolled");
     assert_eq!(status["running"], false);
     assert!(status.get("identity").unwrap().is_null());
-    device.run(&["status"]).exits(1).mentions(&["keylet join"]);
+    device.run(&["status"]).exits(1).mentions(&["unenrolled", "--print-join-command"]);
     device.run(&["status", "--wait", "--timeout", "1s"]).exits(1);
     assert!(!device.state_dir().exists(), "status changes nothing");
 }
@@ -116,7 +116,7 @@ fn an_unknown_key_fails_the_check_but_not_the_daemon() {
 
     device.configure("renewAftr: 60%");
 
-    device.run(&["config", "check"]).exits(2).mentions(&["config.yaml", "3", "renewAftr", "renewAfter"]);
+    device.run(&["config", "check"]).exits(2).mentions(&["config.yaml", "line 3", "renewAftr", "renewAfter"]);
     let daemon = device.daemon();
     device.wait_for_state("valid");
     daemon.wait_for_log("renewAftr");

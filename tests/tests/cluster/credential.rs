@@ -89,8 +89,8 @@ fn the_reply_is_in_the_version_that_the_client_asks_for() {
 }
 
 #[test]
-fn without_an_identity_it_says_how_to_get_one() {
+fn without_an_identity_it_prints_none() {
     let output = Device::default().run(&["credential"]).exits(1);
-    assert_refused(&output, &["keylet join"]);
+    assert_refused(&output, &["no identity"]);
     assert_eq!(output.stdout, "");
 }

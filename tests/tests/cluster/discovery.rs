@@ -108,7 +108,7 @@ fn the_verified_fetch_must_agree_with_the_first() {
         unverified = !unverified;
         if unverified { Action::Reply(first.clone()) } else { Action::Forward }
     });
-    assert_join_refused_without_a_token_sent(plane, &front, &token, &["cluster-info"]);
+    assert_join_refused_without_a_token_sent(plane, &front, &token, &["verified"]);
 }
 
 #[test]

@@ -114,3 +114,24 @@ fn after_a_missed_ca_change_nothing_is_sent_until_the_operator_supplies_the_new_
     });
     assert_kubectl_works(after, &device);
 }
+
+#[test]
+fn a_running_daemon_notices_a_rejection_at_its_next_check_in() {
+    let plane = planes::kubeadm();
+    let (front, device, _daemon) = enrolled_behind_front(plane);
+    let old = device.wait_for_certificate();
+    let requests = front.seen().len();
+    device.configure("checkIn: 5s");
+    front.wait_for(requests + 2, |_| true);
+
+    let refused = Some(old.clone());
+    front.set_rule(move |seen| {
+        if seen.certificate == refused {
+            Action::Reply(status_reply(401, "Unauthorized"))
+        } else {
+            Action::Forward
+        }
+    });
+
+    device.wait_for_certificate_after(&old);
+}

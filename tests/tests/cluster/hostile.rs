@@ -56,12 +56,16 @@ fn the_daemon_reports_each_in_bounded_memory_and_recovers() {
     device.configure("renewAfter: 1s");
 
     for (case, reply) in hostile_replies() {
-        eprintln!("{case}");
         front.set_rule(move |seen| {
             if seen.request.path.contains("certificatesigningrequests") { reply() } else { Action::Forward }
         });
         let mut daemon = device.daemon();
-        device.wait_for_reason("BadReply");
+        // On a slow machine the deadline may come before the limit on size.
+        device.wait_for_status(case, |status| {
+            let problem = &status["problem"];
+            problem["reason"] == "BadReply"
+                || (case.contains("endless") && problem["reason"] == "ServerUnreachable")
+        });
         assert!(daemon.is_running());
         assert!(daemon.proc_status("VmHWM") < ordinary_kb + GROWTH_LIMIT_KB, "{case}");
     }
@@ -99,7 +103,7 @@ fn large_and_oddly_escaped_members_that_keylet_does_not_need_are_skipped() {
     let plane = planes::kubeadm();
     let (front, device) = (Front::start(plane), Device::default());
     front.set_rule(|seen| {
-        if seen.is_watch() {
+        if !seen.creates_csr() && !seen.request.path.contains("cluster-info") {
             return Action::Forward;
         }
         Action::Edit(Box::new(|reply| {

@@ -105,7 +105,7 @@ fn a_join_that_timed_out_or_was_interrupted_resumes_its_request() {
     let (device, token) = (Device::default(), plane.token_in(MANUAL_GROUP));
     let mut interrupted = device.start_join(plane, &plane.endpoint(), &token, &[]);
     let csr = plane.pending_csr(&device.name);
-    interrupted.signal(Signal::INT);
+    interrupted.signal(Signal::TERM);
     interrupted.finish();
 
     let timed_out = device.join(plane, &plane.endpoint(), &token, &["--timeout", "10s"]);

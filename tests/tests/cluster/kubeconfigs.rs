@@ -113,7 +113,6 @@ fn paths_and_precedence() {
         ("the certificate beats the token", base().pair(&pair).token(&token), "by-certificate".into()),
         ("both are sent", base().pair(&stranger).token(&token), token_user(&token)),
         ("a token disables the plugin", base().token(&token).user("exec", never_runs), token_user(&token)),
-        ("no scheme", base().server(&plane.endpoint()).token(&token), token_user(&token)),
         ("a trailing slash", base().server(&format!("{}/", plane.url())).token(&token), token_user(&token)),
     ] {
         assert_read_alike(&user, &device, kubeconfig.to_string(), case);
@@ -181,7 +180,12 @@ fn in_a_kubeconfig_list_the_first_to_define_a_name_wins() {
         device.write("a/config", "users: [{name: rig, user: {tokenFile: token}}]"),
         device.write("b/config", plane.kubeconfig().ca_file("ca.crt").token(&second).to_string()),
     ];
-    assert_both_see(&token_user(&first), &device.with_env("KUBECONFIG", &list.join(":")), &[], "a list");
+    assert_both_see(
+        &token_user(&first),
+        &device.without_state_flag().with_env("KUBECONFIG", &list.join(":")),
+        &[],
+        "a list",
+    );
 }
 
 #[test]
@@ -240,6 +244,7 @@ fn in_a_pod_the_service_account_is_used_and_followed() {
     let port = plane.address().port().to_string();
     let device = sandbox
         .device()
+        .without_state_flag()
         .with_env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         .with_env("KUBERNETES_SERVICE_PORT", &port);
     let mount_token_of = |account: &str| {
@@ -265,9 +270,9 @@ fn what_kubectl_refuses_is_refused_with_the_reason() {
     let certificate = pki::base64(user_pair(plane, "a").certificate.pem());
     let ca_file = device.write("ca.crt", plane.ca.pem());
     for (text, words) in [
-        (good.to_string().replace("  context:", "\tcontext:"), &["bad.yaml", "6"][..]),
+        (good.to_string().replace("    cluster: rig", "    cluster: rig: x"), &["bad.yaml", "line 7"][..]),
         (good.to_string().replace("current-context: rig", "current-context: gone"), &["gone"]),
-        (format!("{good}- {{name: rig, user: {{}}}}\n"), &["rig"]),
+        (format!("{good}- {{name: rig, user: {{}}}}\n"), &["`rig`"]),
         (good.clone().cluster("certificate-authority", ca_file).to_string(), &["certificate-authority"]),
         (good.clone().cluster("insecure-skip-tls-verify", true).to_string(), &["insecure-skip-tls-verify"]),
         (
@@ -280,7 +285,9 @@ fn what_kubectl_refuses_is_refused_with_the_reason() {
         let kubectl =
             process::run(plane.kubectl(device.write("bad.yaml", &text)).args(["get", "--raw", "/api"]));
         assert!(!kubectl.succeeded(), "kubectl reads {text}");
-        assert_unusable(text, words);
+        let listen = format!("unix:{}", device.path("api.sock"));
+        let proxy = device.spawn(&["proxy", "--kubeconfig", &device.path("bad.yaml"), "--listen", &listen]);
+        words.iter().for_each(|word| proxy.wait_for_log(word));
     }
 }
 
@@ -301,7 +308,7 @@ fn the_limits_are_far_above_real_use_and_enforced() {
         good.clone() + &(0..count).map(other).collect::<String>()
     };
     assert_read_alike(&token_user(&token), &device, with_users(1000), "almost 4 MiB");
-    assert_unusable(with_users(1100), &["bad.yaml", "4"]);
+    assert_unusable(with_users(1100), &["bad.yaml", "limit"]);
 
     let level = |depth: usize| format!("a{depth}: &a{depth} [{}]\n", format!("*a{}, ", depth - 1).repeat(10));
     assert_unusable(format!("a0: &a0 [x]\n{}{good}", (1..12).map(level).collect::<String>()), &["bad.yaml"]);

@@ -75,6 +75,6 @@ fn an_invalid_name_is_refused() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let token = plane.token();
     for name in ["under_score", "with space", "dash-", "a..b", "{colour}", &"a".repeat(254)] {
-        assert_refused(&device.join(plane, &plane.endpoint(), &token, &["--node-name", name]), &["name"]);
+        device.join(plane, &plane.endpoint(), &token, &["--node-name", name]).exits(2).mentions(&[name]);
     }
 }

@@ -126,9 +126,9 @@ fn an_output_added_to_a_running_daemon_is_written_and_a_restart_leaves_it_alone(
 
 #[test]
 fn a_failing_hook_shows_in_status_and_is_retried() {
-    let device = with_hook(r#"test -e "$0/mended" || exit 7"#);
+    let device = with_hook(r#"test -e "$0/mended" || exit 73"#);
     let _daemon = device.daemon();
-    assert!(device.wait_for_reason("HookFailed")["message"].to_string().contains('7'));
+    assert!(device.wait_for_reason("HookFailed")["message"].to_string().contains("73"));
     device.run(&["status"]).success();
     device.write("mended", "");
     device.wait_for_status("the hook to succeed", |status| reported(status, "HookFailed").is_none());

@@ -12,7 +12,7 @@ const V1: &str = "client.authentication.k8s.io/v1";
 const V1BETA1: &str = "client.authentication.k8s.io/v1beta1";
 
 /// Notes each run in `runs`, and prints what [`answer`] last prepared.
-const OBEDIENT: &str = r#"echo "$KUBERNETES_EXEC_INFO" >> "$BOX/runs"; cat "$BOX/answer""#;
+const OBEDIENT: &str = r#"printf %s "$KUBERNETES_EXEC_INFO" >> "$BOX/runs"; cat "$BOX/answer""#;
 
 fn plugin(device: &Device, version: &str, script: &str) -> Kubeconfig {
     let exec = json!({
@@ -35,7 +35,7 @@ fn answer(device: &Device, version: &str, status: Value) {
 
 fn runs(device: &Device) -> Vec<Value> {
     let text = std::fs::read_to_string(device.path("runs")).unwrap();
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    serde_json::Deserializer::from_str(&text).into_iter().map(Result::unwrap).collect()
 }
 
 fn proxy(device: &Device, kubeconfig: &Kubeconfig) -> LocalProxy {
@@ -116,11 +116,11 @@ fn a_plugin_that_misbehaves_is_named_with_the_cause() {
     let absent =
         json!({"apiVersion": V1BETA1, "command": "no-such-plugin", "installHint": "get it from the depot"});
     for (kubeconfig, word) in [
-        (plugin(&device, V1, "exit 7"), "7"),
+        (plugin(&device, V1, "exit 73"), "73"),
         (plugin(&device, V1, "echo nonsense"), "plugin"),
         (plugin(&device, V1, "yes"), "plugin"),
-        (plugin(&device, V1, OBEDIENT), "v1beta1"),
-        (plugin(&device, "client.authentication.k8s.io/v1alpha1", OBEDIENT), "v1alpha1"),
+        (plugin(&device, V1, OBEDIENT), V1),
+        (plugin(&device, "client.authentication.k8s.io/v1alpha1", OBEDIENT), "apiVersion"),
         (planes::kubeadm().kubeconfig().user("exec", absent), "get it from the depot"),
     ] {
         let source = device.write("source", kubeconfig.to_string());
@@ -132,5 +132,5 @@ fn a_plugin_that_misbehaves_is_named_with_the_cause() {
 fn a_plugin_that_hangs_is_stopped() {
     let device = Device::default();
     let source = device.write("source", plugin(&device, V1, "exec sleep 600").to_string());
-    assert_refused(&device.run(&["credential", "--kubeconfig", &source]), &["30"]);
+    assert_refused(&device.run(&["credential", "--kubeconfig", &source]), &["30 s"]);
 }

@@ -119,7 +119,7 @@ fn tcp_is_loopback_only_and_checks_host() {
     // In a network of its own, where a failure of this rule would expose nothing.
     let sandbox = Sandbox::offline();
     let everywhere = ["proxy", "--kubeconfig", &rig.device.path("source"), "--listen", "0.0.0.0:8001"];
-    assert_refused(&sandbox.device().run(&everywhere).exits(2), &["loopback"]);
+    sandbox.device().run(&everywhere).exits(2).mentions(&["loopback"]);
 }
 
 /// The status that another user in `group` gets, or why it got none.

@@ -76,7 +76,7 @@ fn the_old_pair_stays_until_certificate_and_key_match_again() {
     assert_eq!(user(), "old");
 
     device.write("tls.crt", new.certificate.pem());
-    proxy.process.wait_for_log("match");
+    proxy.process.wait_for_log("does not belong");
     assert_eq!((user(), proxy.user()), ("old".into(), "old".into()));
     device.write("tls.key", new.key.pem());
 
@@ -134,7 +134,7 @@ fn a_change_of_context_moves_to_its_server_and_user() {
     };
     let list =
         [device.write("choice", "current-context: here\n"), named("here", here), named("there", there)];
-    let device = device.with_env("KUBECONFIG", &list.join(":"));
+    let device = device.without_state_flag().with_env("KUBECONFIG", &list.join(":"));
     let proxy = LocalProxy::keylet(&device, &[]);
     for name in ["here", "there", "here", "there"] {
         device.write("choice", format!("current-context: {name}\n"));
