@@ -57,7 +57,11 @@ impl Toolchain {
         cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
-        cargo.args(targets.iter().map(|target| format!("--target={}", target.triple())));
+        for &target in targets {
+            let variable =
+                format!("CARGO_TARGET_{}_RUSTFLAGS", target.triple().to_uppercase().replace('-', "_"));
+            cargo.arg(format!("--target={}", target.triple())).env(variable, rustflags(target));
+        }
         let messages = shell::read_json(&mut cargo)?;
 
         let published_and_linked = |message: Value| {
@@ -97,13 +101,22 @@ impl Toolchain {
             // Building the standard library and trimming paths are unstable, but the version is pinned.
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_PROFILE_RELEASE_TRIM_PATHS", "all")
-            .env("RUSTFLAGS", "-Clink-self-contained=no")
             .env("CARGO_ZIGBUILD_ZIG_PATH", self.zig.join("bin/zig"))
             // Otherwise a Zig that some other Python has would win.
             .env("CARGO_ZIGBUILD_PYTHON_PATH", "false")
             .env("CARGO_ZIGBUILD_CACHE_DIR", self.zig.join("zigbuild-cache"))
             .env("ZIG_GLOBAL_CACHE_DIR", self.zig.join("zig-cache"));
         Ok(cargo)
+    }
+}
+
+fn rustflags(target: Target) -> String {
+    // Zig brings musl. A panic aborts and the binary is stripped, so nothing would read unwind tables.
+    let common = "-Clink-self-contained=no -Cforce-unwind-tables=no";
+    match target {
+        // Every ARMv7 has Thumb-2, whose code is a quarter smaller. A Pi Zero does not.
+        Target::Armv7 => format!("{common} -Ctarget-feature=+thumb-mode"),
+        _ => common.into(),
     }
 }
 
