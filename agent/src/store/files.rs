@@ -59,9 +59,16 @@ impl Store {
     /// A directory that exists need not be durable: whoever made it may have stopped before the sync.
     fn ensure_dir(&self, dir: &Path) -> io::Result<()> {
         disk::ensure_dir(&*self.disk, dir, 0o700)?;
+        // It was made sure of before the first certificate, and a fault far above must not stop a renewal.
+        if self.disk.read_link(&self.layout.current()).is_ok() {
+            return Ok(());
+        }
         let above = dir.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty());
         let is_not_ours = |error: &io::Error| {
-            matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
+            matches!(
+                error.kind(),
+                ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem | ErrorKind::Unsupported
+            )
         };
         above
             .filter_map(|above| self.disk.sync_dir(above).err())
