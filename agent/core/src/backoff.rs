@@ -18,7 +18,8 @@ impl Backoff {
     /// The wait after one more failure: between half of and the whole of a doubling span.
     pub fn next_delay(&mut self, cap: Duration) -> Duration {
         let span = self.first.saturating_mul(1 << self.failures.min(24)).min(cap);
-        self.failures = self.failures.saturating_add(1);
+        // Were it to grow under a low cap, the wait would leap when the cap is raised.
+        self.failures = self.failures.saturating_add(u32::from(span < cap));
         // Knuth's 64-bit linear congruential generator, whose top bits are ample for jitter.
         self.random =
             self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

@@ -114,6 +114,18 @@ fn retries_come_closer_together_towards_the_end() {
 }
 
 #[test]
+fn the_wait_does_not_leap_when_a_short_certificate_ends() {
+    let mut script = Script::valid(1);
+    script.step(Action::NewKey, DONE);
+    script.pass(DAY * 50 - SECOND * 30);
+    while script.state() != State::Expired {
+        let (id, action, _) = script.next();
+        script.answer(id, action, UNREACHABLE);
+    }
+    assert!(script.step(Action::Submit(TOKEN), PENDING) <= SECOND * 8);
+}
+
+#[test]
 fn a_staged_candidate_is_a_way_back_without_a_token() {
     let candidate = Some(Pending::Candidate(term(EPOCH + DAY * 50)));
     let mut script = Script::start(policy(), DAY * 120, candidate, 0);
