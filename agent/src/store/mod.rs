@@ -24,7 +24,7 @@ pub use self::layout::Layout;
 pub use self::pending::Pending;
 use self::record::Record;
 use crate::config::{NodeName, write};
-use crate::pki::{BootstrapToken, Pair};
+use crate::pki::{BootstrapToken, CaPin, Pair};
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
 
@@ -53,6 +53,8 @@ pub struct Snapshot {
     pub home: Option<Endpoint>,
     /// Other endpoints that the files name, as after an operator's edit. None is proven.
     pub offered: Vec<Endpoint>,
+    /// The CAs that the home has had and has no longer, oldest first.
+    pub retired_cas: Vec<CaPin>,
     pub node_name: Option<NodeName>,
     /// Whether the name was given on the command line, rather than made from `nodeName`.
     pub name_was_given: bool,
@@ -265,6 +267,7 @@ impl Store {
                 .and_then(|pair| NodeName::of(&pair.leaf().subject))
                 .or(record.node_name()),
             current: pair.map(|pair| record.generation(pair)),
+            retired_cas: record.retired_cas(home.as_ref()),
             name_was_given: record.name_was_given(),
             time_floor: record.time_floor(),
             needs_repair: relink.is_some() || stale_client_files || stale_record,

@@ -11,10 +11,13 @@ use keylet_platform::machine::Serial;
 use super::{Generation, Layout, PRIVATE, Snapshot, Store, StoreError};
 use crate::config::NodeName;
 use crate::document::{self, Node};
-use crate::pki::Pair;
-use crate::transport::Endpoint;
+use crate::pki::{CaPin, Pair};
+use crate::transport::{Endpoint, Trust};
 
 pub(super) const VERSION: i64 = 1;
+
+/// More changes of CA than a box lives to see.
+const RETIRED_CAS: usize = 16;
 
 pub(super) struct Record(Node);
 
@@ -96,6 +99,13 @@ impl Record {
         self.0.set("leaving", (!endpoints.is_empty()).then(nodes).into());
     }
 
+    /// Those of `home` are left out: a box can fall back to a certificate from before a move.
+    pub fn retired_cas(&self, home: Option<&Endpoint>) -> Vec<CaPin> {
+        let recorded = self.0.get("retiredCas").items().iter().filter_map(|pin| pin.text()?.parse().ok());
+        let in_use = pins(home);
+        recorded.filter(|pin| !in_use.contains(pin)).collect()
+    }
+
     pub fn generation(&self, pair: Pair) -> Generation {
         let entry = self.entry(&pair).cloned().unwrap_or_default();
         Generation { term: read_term(&entry, &pair), hardware: read_hardware(&entry), pair }
@@ -138,6 +148,15 @@ impl Record {
     }
 
     pub fn move_home(&mut self, current: &Pair, home: &Endpoint) {
+        let (mut retired, in_use) = (self.retired_cas(Some(home)), pins(Some(home)));
+        for pin in pins(self.home(None).as_ref()) {
+            if !in_use.contains(&pin) && !retired.contains(&pin) {
+                retired.push(pin);
+            }
+        }
+        let newest = retired[retired.len().saturating_sub(RETIRED_CAS)..].iter();
+        let newest: Node = newest.map(|pin| Node::from(pin.to_string())).collect();
+        self.0.set("retiredCas", (!retired.is_empty()).then_some(newest).into());
         self.0.set("cluster", home.to_node(self.0.get("cluster")));
         self.change_entry(current, |entry| entry.set("cluster", Node::default()));
     }
@@ -173,6 +192,13 @@ impl Record {
 
     fn entries(&self) -> &[Node] {
         self.0.get("certificates").items()
+    }
+}
+
+fn pins(endpoint: Option<&Endpoint>) -> Vec<CaPin> {
+    match endpoint.map(|endpoint| &endpoint.trust) {
+        Some(Trust::Roots(bundle)) => bundle.certificates().iter().map(|ca| ca.pin).collect(),
+        _ => Vec::new(),
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use keylet::config::kubeconfig::Source;
 use keylet::pki::Pair;
 use keylet::store::{Generation, Layout, Store};
+use keylet::transport::Trust;
 use keylet_model::disk::{Damage, Entry, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, layout, node_name, store, token};
 use keylet_platform::machine::Serial;
@@ -169,6 +170,22 @@ fn a_given_name_is_noted_once_and_outlives_renewals() {
         store(&disk).set_name_was_given(was_given).unwrap();
         assert_eq!((load(&disk).name_was_given, disk.writes()), (was_given, writes));
     }
+}
+
+#[test]
+fn the_cas_that_a_home_has_left_are_remembered_until_they_return() {
+    let pin = |cluster| match home(cluster).trust {
+        Trust::Roots(bundle) => bundle.certificates()[0].pin,
+        trust => panic!("{trust:?}"),
+    };
+    let (disk, pair) = (from_kubelet(), generation(2, 4).pair);
+    renew(&store(&disk), &generation(2, 4), &home(2)).unwrap();
+    assert_eq!(load(&disk).retired_cas, [pin(1)]);
+    store(&disk).move_home(&pair, &home(1)).unwrap();
+    assert_eq!(load(&disk).retired_cas, [pin(2)]);
+    (3..=20).for_each(|cluster| store(&disk).move_home(&pair, &home(cluster)).unwrap());
+    renew(&store(&disk), &generation(20, 5), &home(20)).unwrap();
+    assert_eq!(load(&disk).retired_cas, (4..20).map(pin).collect::<Vec<_>>());
 }
 
 #[test]
