@@ -38,6 +38,12 @@ pub fn group_id(group: &str) -> Option<u32> {
     named.as_ref().map_or(group, |row| &row[2]).parse().ok().filter(|id| *id != u32::MAX)
 }
 
+/// Whether this process may give a file of its own to `group`.
+pub fn may_give_to(group: u32) -> bool {
+    let groups = rustix::process::getgroups().unwrap_or_default();
+    user_id() == 0 || groups.into_iter().chain([rustix::process::getegid()]).any(|own| own.as_raw() == group)
+}
+
 fn memberships(user: u32) -> Vec<u32> {
     let Some(account) = rows("/etc/passwd").into_iter().find(|row| row[2].parse() == Ok(user)) else {
         return Vec::new();

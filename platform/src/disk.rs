@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, OFlags};
@@ -154,14 +154,24 @@ impl Disk for RealDisk {
 }
 
 /// Sole use of a directory, until dropped or the process ends. It works on a read-only disk too.
-pub struct DirLock(#[expect(dead_code, reason = "held for its lock")] File);
+pub struct DirLock(File, PathBuf);
 
 impl DirLock {
+    /// `false` once another directory has taken its path.
+    pub fn is_in_place(&self) -> bool {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        self.1
+            .metadata()
+            .map(identity)
+            .ok()
+            .is_none_or(|there| self.0.metadata().map(identity).is_ok_and(|held| held == there))
+    }
+
     /// `None` if another process holds it.
     pub fn try_take(dir: &Path) -> io::Result<Option<Self>> {
         let file = File::open(dir)?;
         match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(Self(file))),
+            Ok(()) => Ok(Some(Self(file, dir.to_owned()))),
             Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
             Err(error) => Err(error.into()),
         }

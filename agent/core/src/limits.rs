@@ -49,6 +49,8 @@ pub const WATCH_SLACK: Duration = seconds(5);
 pub const SIGNING_GRACE: Duration = seconds(2);
 /// An automatic approver answers well within this, so a request is not reported as pending sooner.
 pub const APPROVAL_GRACE: Duration = seconds(1);
+/// How long a join may keep the identity that is in place from being renewed.
+pub const JOIN_BEFORE_RENEWAL: Duration = seconds(60);
 /// A token that was made a moment ago may not have reached the API server's cache.
 pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 

@@ -203,3 +203,34 @@ impl Condition {
         if parts.is_empty() { "no reason was given".to_owned() } else { parts.join(": ") }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(object: &str) -> Result<Progress, ApiError> {
+        let mut kept = vec![0; limits::CSR_BYTES];
+        let mut filter = Filter::new(EVENT, &mut kept);
+        filter.feed(format!(r#"{{"type":"ADDED","object":{object}}}"#).as_bytes())?;
+        Ok(filter.decode::<Event>()?.object.into_csr("a")?.progress)
+    }
+
+    #[test]
+    fn a_member_of_the_wrong_type_is_an_error_and_no_panic() {
+        let object =
+            r#"{"metadata":{"name":@0},"status":{"conditions":[{"type":@1,"message":@2}],"certificate":@3}}"#;
+        let fill = |values: [&str; 4]| {
+            (0..4).fold(object.to_owned(), |text, at| text.replace(&format!("@{at}"), values[at]))
+        };
+        let sound = [r#""a""#, r#""Denied""#, r#""\u003c\ud83d\ude00""#, r#""""#];
+        assert_eq!(decode(&fill(sound)).unwrap(), Progress::Denied("<😀".into()));
+        for wrong in ["1", "-1e999", "true", "[]", "[[1]]", "{}", r#"{"name":{}}"#] {
+            assert!(decode(wrong).is_err(), "{wrong}");
+            for at in 0..4 {
+                let mut values = sound;
+                values[at] = wrong;
+                assert!(decode(&fill(values)).is_err(), "{wrong} at {at}");
+            }
+        }
+    }
+}

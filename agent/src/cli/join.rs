@@ -104,11 +104,14 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         .is_some_and(|current| daemon::hardware_refusal(current, settings.on_hardware_change).is_some());
     let name =
         snapshot.node_name.filter(|_| args.node_name.is_none() && !is_refused).map_or(by_template, Ok)?;
+    let name_was_given = args.node_name.is_some() || (snapshot.name_was_given && !is_refused);
     ensure_writable(&site)?;
     let dialer = Dialer::default();
     dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
     attend(args.timeout, async |notes| {
-        let request = Request::Join(Box::new(Box::pin(given.into_request(name, &dialer, notes)).await?));
+        let request = Request::Join(Box::new(
+            Box::pin(given.into_request((name, name_was_given), &dialer, notes)).await?,
+        ));
         ask(common, (&site, settings, dialer), request, notes).await
     })
 }
@@ -194,7 +197,7 @@ impl<'a> Given<'a> {
 
     async fn into_request(
         self,
-        name: NodeName,
+        (name, name_was_given): (NodeName, bool),
         dialer: &Dialer,
         notes: &Sender<Note>,
     ) -> Result<JoinRequest, Problem> {
@@ -243,7 +246,7 @@ impl<'a> Given<'a> {
             ));
         }
         let credential = crate::plugin::obtain(&self.login).await?.credential;
-        Ok(JoinRequest { endpoint, credential, name, keep_token: args.keep_token })
+        Ok(JoinRequest { endpoint, credential, name, name_was_given, keep_token: args.keep_token })
     }
 }
 

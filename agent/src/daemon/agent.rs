@@ -142,7 +142,12 @@ impl Agent {
         let steps = is_daemon.then(ClockSteps::new).and_then(|made| optional("steps of the clock", made));
         self.reload(Depth::Mend).await;
         loop {
-            self.board.report.set(Some(self.report()));
+            let report = self.report();
+            // A token may arrive by a mount, of which inotify says nothing.
+            if !report.state.is_usable() && !report.way_back && !self.retry.will_fire() {
+                self.retry = Timer::after(limits::REREAD_MAX);
+            }
+            self.board.report.set(Some(report));
             match self.next_event(network.as_ref(), steps.as_ref()).await {
                 Event::Stepped => {}
                 Event::Reload(depth) => self.reload(depth).await,
@@ -194,11 +199,23 @@ impl Agent {
                 (Ok(String::new()), notes)
             }
             Command::Adopt(notes) => (self.adopt().await, notes),
-            Command::Join(request, notes) => (self.join(*request, &notes).await, notes),
+            Command::Join(request, notes) => {
+                (self.join(*request, &notes).or(self.refuse_commands()).await, notes)
+            }
         };
         self.reload(Depth::Look).await;
         self.board.report.set(Some(self.report()));
         let _ = notes.force_send(result.map_or_else(Note::Failed, |text| Note::Done(text.into())));
+    }
+
+    async fn refuse_commands(&self) -> Result<String, Problem> {
+        loop {
+            let (Command::Rotate(notes) | Command::Adopt(notes) | Command::Join(_, notes)) =
+                forever_unless(self.commands.recv().await.ok()).await;
+            let busy =
+                Problem::new(Reason::Busy, "a join is under way", "wait for it or end it, and try again");
+            let _ = notes.force_send(Note::Failed(busy));
+        }
     }
 
     async fn adopt(&mut self) -> Result<String, Problem> {
@@ -246,13 +263,14 @@ impl Agent {
             needs_repair = snapshot.needs_repair || lost.is_some();
             self.dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
         }
-        if needs_repair && depth != Depth::Look {
+        let is_mending = needs_repair && depth != Depth::Look;
+        if is_mending {
             let mended = self.mend(lost).await;
             needs_repair = mended.is_err();
             inputs.warnings.extend(mended.err());
         }
         self.adopt_inputs(inputs, needs_repair);
-        if depth == Depth::Insist {
+        if depth == Depth::Insist || is_mending {
             self.board.report.touch();
         }
     }

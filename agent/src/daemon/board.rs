@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use keylet_core::limits;
+
 use super::report::Report;
-use crate::clock::Clock;
+use crate::calendar::timestamp;
+use crate::clock::{Clock, local_time};
 use crate::config::Settings;
 use crate::document::Node;
 use crate::handoff::Complaints;
@@ -46,6 +49,17 @@ impl Board {
                 report.warnings.push(warning);
             }
         }
+        let now = self.clock.now();
+        let (wall, cluster) = (local_time().wall.seconds(), now.cluster.seconds());
+        if now.confirmed && wall.abs_diff(cluster) > limits::SIGNER_BACKDATE.as_secs() {
+            let cause = format_args!(
+                "this box's clock says {}, and the cluster's {}",
+                timestamp(wall),
+                timestamp(cluster)
+            );
+            let remedy = "keylet goes by the cluster's time, but other programs do not: check time sync";
+            report.warnings.push(Problem::new(Reason::ClockWrong, cause, remedy));
+        }
         if !running && report.current.is_some() {
             let cause = "keylet is not running, so the certificate will not be renewed";
             report.warnings.push(Problem::new(
@@ -54,6 +68,6 @@ impl Board {
                 "start it: `systemctl start keylet`, or `keylet run`",
             ));
         }
-        Ok(report.to_node(running, self.clock.now()))
+        Ok(report.to_node(running, now))
     }
 }

@@ -1,17 +1,19 @@
 //! Every way to the cluster that the box knows, best first.
 
-use crate::transport::Endpoint;
+use crate::pki::CaPin;
 use crate::transport::url::ServerUrl;
+use crate::transport::{Endpoint, Trust};
 
 /// Also returns how many of the first are wanted in place of `home`.
 ///
 /// `offered` are an operator's edits of the state directory. `spare` come with bootstrap credentials and
-/// may be years old, so they count only once everything else has failed.
+/// may be years old, so they count only once everything else has failed, and their `retired` CAs never.
 pub fn rank(
     home: Option<&Endpoint>,
     offered: &[Endpoint],
     servers: &[ServerUrl],
     spare: &[Endpoint],
+    retired: &[CaPin],
 ) -> (Vec<Endpoint>, usize) {
     // The name that was remembered for one address may or may not hold for another.
     let moved = |base: &Endpoint| -> Vec<Endpoint> {
@@ -30,10 +32,32 @@ pub fn rank(
         add(&mut ranked, spare.iter().map(|spare| spare.trusting(home.trust.clone())));
     }
     for spare in spare {
-        add(&mut ranked, home.map(|home| home.trusting(spare.trust.clone())));
-        add(&mut ranked, moved(spare).into_iter().chain([spare.clone()]));
+        let trust = match &spare.trust {
+            Trust::Roots(bundle) => bundle.only(|ca| !retired.contains(&ca.pin)).map(Trust::Roots),
+            other => Some(other.clone()),
+        };
+        let Some(spare) = trust.map(|trust| spare.trusting(trust)) else { continue };
+        // Public CAs never stand in for a cluster's own.
+        add(
+            &mut ranked,
+            home.filter(|_| spare.trust != Trust::System).map(|home| home.trusting(spare.trust.clone())),
+        );
+        add(&mut ranked, moved(&spare).into_iter().chain([spare]));
     }
     (ranked, wanted)
+}
+
+/// Whether a credential that came with `own` may be shown to `other`: they have a server or a CA in common,
+/// or the CA is one that the box has since seen its cluster replace.
+pub fn is_same_cluster(own: &Endpoint, other: &Endpoint, retired: &[CaPin]) -> bool {
+    own.server == other.server
+        || match (&own.trust, &other.trust) {
+            (Trust::Roots(own), Trust::Roots(other)) => {
+                let pins = other.certificates().iter().map(|ca| &ca.pin).chain(retired);
+                pins.into_iter().any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
+            }
+            (own, other) => own == other,
+        }
 }
 
 fn add(ranked: &mut Vec<Endpoint>, endpoints: impl IntoIterator<Item = Endpoint>) {
@@ -47,12 +71,11 @@ fn add(ranked: &mut Vec<Endpoint>, endpoints: impl IntoIterator<Item = Endpoint>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::transport::Trust;
 
     fn ranked(home: Option<&str>, servers: &[&str], spare: &str) -> (String, usize) {
         let endpoint = |host: &str| Endpoint::new(host.parse().unwrap(), Trust::System);
         let servers: Vec<_> = servers.iter().map(|host| host.parse().unwrap()).collect();
-        let (ranked, wanted) = rank(home.map(endpoint).as_ref(), &[], &servers, &[endpoint(spare)]);
+        let (ranked, wanted) = rank(home.map(endpoint).as_ref(), &[], &servers, &[endpoint(spare)], &[]);
         (ranked.iter().map(|endpoint| endpoint.server.address.host.to_string()).collect(), wanted)
     }
 

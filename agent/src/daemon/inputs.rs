@@ -137,8 +137,9 @@ impl Inputs {
     }
 
     pub fn assignment(&self) -> Assignment {
-        let Snapshot { mut current, pending, home, offered, mut node_name, .. } =
-            self.snapshot.clone().unwrap_or_default();
+        let Snapshot {
+            mut current, pending, home, offered, mut node_name, name_was_given, retired_cas, ..
+        } = self.snapshot.clone().unwrap_or_default();
         let (settings, mut warnings) = (&self.settings, Vec::new());
         let mut obstacle = self.snapshot.clone().err();
         let mut may_ask = obstacle.is_none();
@@ -154,7 +155,9 @@ impl Inputs {
         }
 
         let name = match (node_name, self.name.clone()) {
-            (Some(enrolled), Some(Ok(given))) if given != enrolled => {
+            (Some(enrolled), Some(Ok(given)))
+                if given != enrolled && (!name_was_given || self.options.node_name.is_some()) =>
+            {
                 warnings.push(name_changed(&enrolled, &given));
                 Some(enrolled)
             }
@@ -171,10 +174,16 @@ impl Inputs {
 
         let bootstraps = if may_ask { &self.bootstraps[..] } else { &[] };
         let spare: Vec<_> = bootstraps.iter().map(|(_, access)| access.endpoint.clone()).collect();
-        let (endpoints, wanted) = endpoints::rank(home.as_ref(), &offered, &settings.servers, &spare);
+        let (endpoints, wanted) =
+            endpoints::rank(home.as_ref(), &offered, &settings.servers, &spare, &retired_cas);
         let fallback = |(file, access): &(PathBuf, Access)| Fallback {
             label: format!("the credential in {}", file.display()),
             login: access.login.clone(),
+            endpoints: endpoints
+                .iter()
+                .filter(|to| endpoints::is_same_cluster(&access.endpoint, to, &retired_cas))
+                .cloned()
+                .collect(),
         };
         let orders = Orders {
             policy: self.policy(),

@@ -2,7 +2,9 @@
 
 use keylet_core::lifecycle::{Lifecycle, Policy};
 use keylet_core::limits;
+use keylet_core::time::BootTime;
 use keylet_platform::disk::{self, RealDisk};
+use smol::Timer;
 use smol::channel::Sender;
 use smol::future::FutureExt;
 
@@ -19,11 +21,8 @@ use crate::problem::{Problem, Reason};
 use crate::store::{self, Generation};
 
 impl Agent {
-    pub(super) async fn join(
-        &mut self,
-        request: JoinRequest,
-        notes: &Sender<Note>,
-    ) -> Result<String, Problem> {
+    pub(super) async fn join(&self, request: JoinRequest, notes: &Sender<Note>) -> Result<String, Problem> {
+        let started = local_time().boot;
         let Held { current, home, .. } = self.inputs.assignment().held;
         let pending = self.inputs.snapshot.clone()?.pending;
         let token =
@@ -32,28 +31,28 @@ impl Agent {
             token.as_ref().map_or("the credential".to_owned(), |token| format!("the token {}", token.id()));
         let keep = token.filter(|_| request.keep_token);
 
-        attended(notes, self.verify_credential(&request, &label, notes)).await?;
+        self.attended(notes, started, self.verify_credential(&request, &label, notes)).await?;
         if let Some(current) =
             current.as_ref().filter(|current| current.pair.leaf().subject == request.name.subject())
-            && attended(notes, self.is_accepted(current, &request, notes)).await?
+            && self.attended(notes, started, self.is_accepted(current, &request, notes)).await?
         {
             let (pair, endpoint) = (current.pair.clone(), request.endpoint.clone());
             if home.as_ref() != Some(&endpoint) {
                 self.write(move |store| store.move_home(&pair, &endpoint)).await?;
             }
-            self.keep_token(keep.as_ref(), &request).await?;
+            self.remember(keep.as_ref(), &request).await?;
             return Ok(format!("already joined as {}", self.report().identity_line().unwrap_or_default()));
         }
 
-        if current.is_none() {
+        if current.is_none() && keep.is_some() {
             // With this a daemon can finish a join whose approval outlasts the command.
-            self.keep_token(keep.as_ref(), &request).await?;
+            self.remember(keep.as_ref(), &request).await?;
         }
         let login = Login { credential: request.credential.clone(), ..Login::default() };
         let orders = Orders {
             spec: CertificateSpec::node(&request.name, self.inputs.settings.expiration_seconds),
             policy: Policy { retry_max: limits::RETRY_MAX_ATTENDED, ..self.inputs.policy() },
-            fallbacks: vec![Fallback { label, login }],
+            fallbacks: vec![Fallback { label, login, endpoints: vec![request.endpoint.clone()] }],
             endpoints: vec![request.endpoint.clone()],
             wanted: 0,
             hardware: self.inputs.serials().first().cloned(),
@@ -63,7 +62,7 @@ impl Agent {
             ..Held::default()
         };
         let mut keeper = Keeper::new(self.store.clone(), self.dialer.clone(), orders, held)?;
-        let enrolled = attended(notes, self.enrol(&mut keeper, notes)).await;
+        let enrolled = self.attended(notes, started, self.enrol(&mut keeper, notes)).await;
         keeper.settle().await;
         let line = enrolled?;
 
@@ -77,7 +76,7 @@ impl Agent {
             store.repair()
         })
         .await?;
-        self.keep_token(keep.as_ref(), &request).await?;
+        self.remember(keep.as_ref(), &request).await?;
         Ok(format!("joined as {line}"))
     }
 
@@ -155,21 +154,41 @@ impl Agent {
         }
     }
 
-    async fn keep_token(&self, token: Option<&BootstrapToken>, request: &JoinRequest) -> Result<(), Problem> {
-        let Some(token) = token.cloned() else { return Ok(()) };
-        let (endpoint, name) = (request.endpoint.clone(), request.name.clone());
-        self.write(move |store| store.keep_token(&token, &endpoint, &name)).await
+    /// Stores what the join was told beyond the identity itself.
+    async fn remember(&self, token: Option<&BootstrapToken>, request: &JoinRequest) -> Result<(), Problem> {
+        let (token, endpoint, name) = (token.cloned(), request.endpoint.clone(), request.name.clone());
+        let is_given = request.name_was_given;
+        self.write(move |store| {
+            token.iter().try_for_each(|token| store.keep_token(token, &endpoint, &name))?;
+            store.set_name_was_given(is_given)
+        })
+        .await
     }
-}
 
-/// Gives `work` up when the command that asked for it has gone.
-async fn attended<T>(
-    notes: &Sender<Note>,
-    work: impl Future<Output = Result<T, Problem>>,
-) -> Result<T, Problem> {
-    let gone = async {
-        notes.closed().await;
-        Err(Problem::new(Reason::NotRunning, "the join was given up", "run it again"))
-    };
-    work.or(gone).await
+    /// Gives `work` up when the command that asked for it has gone, or when the identity that is in place
+    /// must be renewed: the two would need the same pending key.
+    async fn attended<T>(
+        &self,
+        notes: &Sender<Note>,
+        started: BootTime,
+        work: impl Future<Output = Result<T, Problem>>,
+    ) -> Result<T, Problem> {
+        let gone = async {
+            notes.closed().await;
+            Err(Problem::new(Reason::NotRunning, "the join was given up", "run it again"))
+        };
+        let (report, now) = (self.report(), self.dialer.clock.now());
+        let renew_at = report.renew_at.filter(|_| report.state.is_usable() && report.problem.is_none());
+        let due = async {
+            let wait =
+                renew_at.map(|at| now.when(at).max(started + limits::JOIN_BEFORE_RENEWAL).since(now.boot));
+            wait.map_or_else(Timer::never, Timer::after).await;
+            Err(Problem::new(
+                Reason::Busy,
+                "the join was given up, to renew the identity that is in place",
+                "run it again",
+            ))
+        };
+        work.or(gone).or(due).await
+    }
 }

@@ -23,6 +23,8 @@ pub struct JoinRequest {
     pub endpoint: Endpoint,
     pub credential: Credential,
     pub name: NodeName,
+    /// Whether it came from the command line, so that the host name has no bearing on it.
+    pub name_was_given: bool,
     pub keep_token: bool,
 }
 
@@ -110,6 +112,7 @@ impl Request {
                 ("cluster", join.endpoint.to_node(&Node::default())),
                 ("credential", credential_node(&join.credential)),
                 ("nodeName", join.name.to_string().into()),
+                ("nameWasGiven", join.name_was_given.into()),
                 ("keepToken", join.keep_token.into()),
             ]),
         }
@@ -124,6 +127,7 @@ impl Request {
                 endpoint: Endpoint::from_node(node.get("cluster"))?,
                 credential: credential_from_node(node.get("credential"))?,
                 name: node.text_at("nodeName")?.parse().ok()?,
+                name_was_given: node.get("nameWasGiven").boolean()?,
                 keep_token: node.get("keepToken").boolean()?,
             })),
             _ => return None,

@@ -26,19 +26,26 @@ use crate::transport::Dialer;
 pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<(), Problem> {
     let handle = std::cell::OnceCell::<Handle>::new();
     let work = async {
-        let tenancy = occupy(site).await?;
+        let mut tenancy = occupy(site).await?;
         let dialer = Dialer::default();
         let (agent, agent_handle) = Agent::new(tenancy.store.clone(), dialer.clone(), options, settings)?;
         let handle = handle.get_or_init(|| agent_handle);
         let executor = LocalExecutor::new();
         let _tasks = [
             executor.spawn(Box::new(agent).run(true)),
-            executor.spawn(answer_commands(site, handle)),
             executor.spawn(announce(&handle.board)),
             executor.spawn(hand_off(handle, dialer)),
         ];
         systemd::ready();
-        executor.run(smol::future::pending()).await
+        let hold = async {
+            loop {
+                let replaced = handle.board.wait_for(|_| (!tenancy.is_intact()).then_some(()));
+                replaced.or(async { match answer_commands(site, handle).await {} }).await;
+                drop(tenancy);
+                tenancy = occupy(site).await?;
+            }
+        };
+        executor.run(hold).await
     };
     until_stopped(Box::pin(work), || handle.get().iter().for_each(|handle| handle.reload())).await
 }
@@ -122,12 +129,18 @@ async fn announce(board: &Board) -> Infallible {
             log::info!("{event}: {identity}");
         }
         let known: Vec<_> = last.iter().flat_map(|last| last.problem.iter().chain(&last.warnings)).collect();
-        // The clock's message has the time in it, and would be news at every retry.
+        // These read differently at every retry, and are no news.
+        let varies = |reason| matches!(reason, Reason::ClockWrong | Reason::ServerUnreachable);
         let is_known = |new: &Problem| {
-            known.iter().any(|old| {
-                *old == new || (old.reason, new.reason) == (Reason::ClockWrong, Reason::ClockWrong)
-            })
+            known.iter().any(|old| *old == new || (old.reason == new.reason && varies(new.reason)))
         };
+        let former = last.as_ref().filter(|last| last.current.is_some()).and_then(|last| last.home.as_ref());
+        if let Some(home) = report.home.as_ref().filter(|home| former.is_some_and(|former| former != *home)) {
+            log::info!(
+                "the identity works at {} with the CAs now in ca.crt, so that is its home",
+                home.server
+            );
+        }
         for problem in report.problem.iter().chain(&report.warnings).filter(|problem| !is_known(problem)) {
             log::warn!("{problem}");
         }

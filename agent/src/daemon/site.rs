@@ -23,7 +23,14 @@ pub struct Site {
 /// The store, which no other keylet may write while this lasts.
 pub struct Tenancy {
     pub store: Arc<Store>,
-    _locks: Vec<DirLock>,
+    locks: Vec<DirLock>,
+}
+
+impl Tenancy {
+    /// A directory that was removed and made again is no longer the one that is locked.
+    pub fn is_intact(&self) -> bool {
+        self.locks.iter().all(DirLock::is_in_place)
+    }
 }
 
 impl Site {
@@ -92,7 +99,7 @@ impl Site {
         let lock =
             |dir: PathBuf| DirLock::try_take(&dir).map_err(|cause| StoreError::Read { path: dir, cause });
         let locks = dirs.into_iter().map(lock).collect::<Result<Option<Vec<_>>, _>>()?;
-        Ok(locks.map(|_locks| Tenancy { store: Arc::new(store), _locks }))
+        Ok(locks.map(|locks| Tenancy { store: Arc::new(store), locks }))
     }
 
     pub fn busy(&self, remedy: &str) -> Problem {

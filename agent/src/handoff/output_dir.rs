@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
 
 use crate::config::write::{self, User};
@@ -48,10 +49,11 @@ impl OutputDir {
     /// Makes the files say `pair` and `endpoint`, unless they do. Returns whether the hook is due. This blocks.
     pub fn publish(&self, pair: &Pair, endpoint: &Endpoint, keylet: &Path) -> io::Result<bool> {
         let files = self.contents(pair, endpoint, keylet);
-        if !self.holds(&files) {
+        let is_stale = !self.holds(&files);
+        if is_stale {
             self.swap(&files)?;
         }
-        Ok(self.has_hook && self.path.join(HOOK_DUE).exists())
+        Ok(self.has_hook && (is_stale || self.path.join(HOOK_DUE).exists()))
     }
 
     pub fn hook_done(&self) -> io::Result<()> {
@@ -92,6 +94,10 @@ impl OutputDir {
     }
 
     fn swap(&self, files: &[(&str, Secret)]) -> io::Result<()> {
+        // What would fail at every retry is found out before anything is written.
+        if self.group.is_some_and(|group| !account::may_give_to(group)) {
+            return Err(io::Error::new(ErrorKind::PermissionDenied, "keylet's user is not in its group"));
+        }
         // The directory is open to all; the generation inside it is what keeps others out.
         disk::ensure_dir(&RealDisk, &self.path, 0o755)?;
         disk::check_writable(&self.path)?;

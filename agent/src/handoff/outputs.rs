@@ -48,6 +48,9 @@ pub async fn keep(output: Output, identity: &Latest<Option<Access>>, complaints:
             } else {
                 Timer::after(backoff.next_delay(limits::REREAD_MAX))
             };
+            if published.is_ok() {
+                backoff.reset();
+            }
             if let Ok(Some(dir)) = published {
                 let _ = hook_due.force_send(dir);
             }

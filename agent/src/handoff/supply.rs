@@ -72,7 +72,7 @@ impl Supply {
         let is_other =
             |next: &Rc<Grant>| next.access != grant.access || next.lease.credential != grant.lease.credential;
         let fresh = self.grant_other_than(Some(grant).filter(|_| was_refused)).await.ok().filter(is_other);
-        // A new credential displaces the old only once it works. Never across servers or users, though:
+        // A new credential displaces the old only once it works. Never across servers, CAs or users:
         // the request would then do what the operator no longer means.
         fresh.or_else(|| self.last_good_for(&grant.access).filter(is_other))
     }
@@ -104,9 +104,8 @@ impl Supply {
     }
 
     fn last_good_for(&self, access: &Access) -> Option<Rc<Grant>> {
-        let is_same = |good: &Access| {
-            good.endpoint.server == access.endpoint.server && good.login.user == access.login.user
-        };
+        let is_same =
+            |good: &Access| good.endpoint == access.endpoint && good.login.user == access.login.user;
         self.last_good.borrow().clone().filter(|good| is_same(&good.access))
     }
 }

@@ -84,10 +84,6 @@ impl Job {
         if self.held.home.as_ref() != Some(&endpoint) {
             let home = endpoint.clone();
             self.write(move |store| store.move_home(&pair, &home)).await?;
-            log::info!(
-                "the identity works at {} with the CAs now in ca.crt, so that is its home",
-                endpoint.server
-            );
             self.held.home = Some(endpoint);
         }
         Ok(match passed_over.filter(|_| orders.wanted > 0 && !is_wanted) {
@@ -184,7 +180,11 @@ impl Job {
         let (orders, last) = (self.orders.clone(), self.link.endpoint.clone());
         let others = orders.endpoints.iter().filter(|endpoint| Some(*endpoint) != last.as_ref());
         let (mut setback, mut dead): (Option<Setback>, Vec<&Endpoint>) = (None, Vec::new());
-        for endpoint in last.iter().chain(others) {
+        let fallback =
+            if let Some(Auth::Fallback(index)) = auth { orders.fallbacks.get(index) } else { None };
+        let is_allowed =
+            |endpoint: &&Endpoint| fallback.is_none_or(|fallback| fallback.endpoints.contains(endpoint));
+        for endpoint in last.iter().chain(others).filter(is_allowed) {
             // Other CAs or another name help only where it was verification that failed.
             if dead.iter().any(|dead| dead.server == endpoint.server && dead.proxy == endpoint.proxy) {
                 continue;
@@ -208,16 +208,25 @@ impl Job {
                 Err(error) => error,
             };
             let this = Setback(error.failure(), explain::request(&error, endpoint, auth, &orders));
-            if !this.0.is_worth_another_server() {
+            let is_about_the_csr = matches!(call, Call::Get { .. } if this.0.is(404)) || this.0.is(409);
+            if is_about_the_csr {
                 (self.link.endpoint, self.link.client) =
                     (Some(endpoint.clone()), auth.map(|auth| (auth, client)));
                 return Err(this);
             }
+            let home = self.held.home.as_ref();
+            // Any refusal by another server than the home may be that server's own fault.
+            if !this.0.is_worth_another_server() && home == Some(endpoint) {
+                setback = Some(this);
+                break;
+            }
             dead.extend(Some(endpoint).filter(|_| !error.is_distrust()));
-            // A server that answered says more than one that did not.
-            setback = setback
-                .filter(|earlier| earlier.0 != Failure::Network || this.0 == Failure::Network)
-                .or(Some(this));
+            // A server that answered says more than one that did not. But another cluster's 401 says nothing
+            // of the certificate, and must not pull the box over there during an outage.
+            let is_foreign = auth == Some(Auth::Own)
+                && home.is_some_and(|home| home.server != endpoint.server && home.trust != endpoint.trust);
+            let says_more = this.0 != Failure::Network && !is_foreign;
+            setback = setback.filter(|earlier| earlier.0 != Failure::Network || !says_more).or(Some(this));
         }
         self.link.endpoint = None;
         Err(setback.unwrap_or_else(|| Setback(Failure::Network, explain::no_server())))

@@ -43,6 +43,8 @@ pub struct Fallback {
     /// Names it in messages: "the credential in FILE".
     pub label: String,
     pub login: Login,
+    /// Those of the orders' endpoints that it may be shown to.
+    pub endpoints: Vec<Endpoint>,
 }
 
 /// What the identity has.

@@ -72,7 +72,13 @@ impl Entry {
             (Some(chain), key) => {
                 let key =
                     key?.ok_or_else(|| self.invalid(&self.body, "client-certificate needs a client-key"))?;
-                Some(Pair::new(chain, key).map_err(|cause| self.invalid(&self.body, cause))?)
+                let place = |key| self.text(key).ok().flatten().unwrap_or("the inline one");
+                let files =
+                    format!("certificate: {}; key: {}", place("client-certificate"), place("client-key"));
+                Some(
+                    Pair::new(chain, key)
+                        .map_err(|cause| self.invalid(&self.body, format_args!("{cause} ({files})")))?,
+                )
             }
             (None, _) => None,
         };

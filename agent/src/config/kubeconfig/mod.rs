@@ -61,6 +61,9 @@ impl From<KubeconfigError> for Problem {
     fn from(error: KubeconfigError) -> Self {
         let remedy = match error {
             KubeconfigError::Missing(_) => "check the path, or name a file with --kubeconfig",
+            KubeconfigError::Unreadable { ref cause, .. } if cause.kind() == ErrorKind::FileTooLarge => {
+                "make it smaller: `kubectl config view --minify --raw` keeps only the current context"
+            }
             KubeconfigError::Unreadable { .. } => {
                 "check that the file exists and that keylet's user may read it"
             }

@@ -27,15 +27,20 @@ pub struct Refusal {
     pub message: String,
 }
 
-/// Returns how the request's body is framed, if the request may pass.
-pub fn admit(head: &Head<RequestLine>, caller: Caller) -> Result<Framing, Refusal> {
-    let RequestLine { method, target } = &head.start;
+/// Before anything is read, so that a stranger cannot hold a place.
+pub fn admit_caller(caller: Caller) -> Result<(), Refusal> {
     if caller == Caller::Stranger {
         return Err(Refusal::new(
             403,
             "over TCP only keylet's own user and root are served; use a unix socket with a group",
         ));
     }
+    Ok(())
+}
+
+/// Returns how the request's body is framed, if the request may pass.
+pub fn admit(head: &Head<RequestLine>, caller: Caller) -> Result<Framing, Refusal> {
+    let RequestLine { method, target } = &head.start;
     // A web page can make a browser send requests here, under its own name or this one.
     if head.fields.all("origin").next().is_some() {
         return Err(Refusal::new(403, "requests with an Origin header are not served"));
@@ -60,7 +65,7 @@ pub fn admit(head: &Head<RequestLine>, caller: Caller) -> Result<Framing, Refusa
     // A gateway in front of the server may decode the path once more.
     let is_csr = |segment: &[u8]| segment.eq_ignore_ascii_case(b"certificatesigningrequests");
     let is_doubtful =
-        path.contains(&b'%') && String::from_utf8_lossy(&path).starts_with("/apis/certificates");
+        segments.clone().filter(|segment| !segment.is_empty()).take(4).any(|segment| segment.contains(&b'%'));
     if !matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS") && (is_doubtful || segments.any(is_csr)) {
         return Err(Refusal::new(
             403,
@@ -150,6 +155,7 @@ mod tests {
                 Some(403),
             ),
             ("POST /apis/certificates.k8s.io/v1/%2563ertificatesigningrequests", "localhost", Some(403)),
+            ("POST /apis/%2563ertificates.k8s.io/v1/%2563ertificatesigningrequests", "localhost", Some(403)),
             ("GET /api/%2e%2e/x", "localhost", Some(400)),
             ("GET http://other/", "localhost", Some(400)),
             ("GET /api", "localhost.example.com", Some(403)),

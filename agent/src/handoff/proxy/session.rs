@@ -44,6 +44,7 @@ pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
 }
 
 async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstream) -> Result<(), End> {
+    rules::admit_caller(caller).map_err(End::With)?;
     let request = within(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(End::Quietly)??;
     let Answer { head, mut connection, grant } = upstream.send(&request, client).await.map_err(End::With)?;
     let unusable = |cause: &dyn std::fmt::Display| {
