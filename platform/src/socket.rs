@@ -23,7 +23,9 @@ pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     by_short_path(path, |path| Ok(rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?))?;
     // Nobody can connect before `listen`, so the mode is right before it matters.
-    std::os::unix::fs::chown(path, None, group)?;
+    if group.is_some() {
+        std::os::unix::fs::chown(path, None, group)?;
+    }
     fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
     rustix::net::listen(&socket, 128)?;
     Ok(socket.into())

@@ -137,14 +137,19 @@ impl OutputDir {
         let (dir_mode, file_mode) = self.modes();
         RealDisk.create_dir(dir, dir_mode)?;
         // Before the key is in it, so that it is never open to another group.
-        std::os::unix::fs::lchown(dir, None, self.group)?;
+        self.give_to_group(dir)?;
         for (name, text) in files {
             let path = dir.join(name);
             RealDisk.create(&path, text.expose().as_bytes(), file_mode)?;
-            std::os::unix::fs::lchown(&path, None, self.group)?;
+            self.give_to_group(&path)?;
             RealDisk.sync_file(&path)?;
         }
         RealDisk.sync_dir(dir)
+    }
+
+    /// Without a group no call is made, since the packaged service may not make it.
+    fn give_to_group(&self, path: &Path) -> io::Result<()> {
+        self.group.map_or(Ok(()), |group| std::os::unix::fs::lchown(path, None, Some(group)))
     }
 
     fn modes(&self) -> (u32, u32) {

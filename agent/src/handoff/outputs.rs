@@ -67,8 +67,8 @@ async fn publish(output: &Output, access: Access) -> Result<Option<OutputDir>, P
             Problem::new(
                 Reason::OutputFailed,
                 format_args!("cannot write the output {}: {cause}", output.dir.display()),
-                "keylet's user must be able to write there and be in the output's group: under systemd, add \
-                 ReadWritePaths= and SupplementaryGroups= in a drop-in",
+                "keylet's user must be able to write there and be in the output's group: under systemd, use \
+                 the drop-in /usr/share/doc/keylet/examples/outputs.conf",
             )
         };
         let group = output.group.as_ref().map(|name| {

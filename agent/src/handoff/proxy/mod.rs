@@ -73,7 +73,8 @@ impl Listener {
             Problem::new(
                 Reason::ProxyFailed,
                 format_args!("cannot listen on {}: {error}", config.listen),
-                "choose an address that is free; keylet's user must be able to write a socket's directory, and be in its group",
+                "choose an address that is free; keylet's user must be able to write a socket's directory, \
+                 and be in its group: see /usr/share/doc/keylet/examples/outputs.conf",
             )
         })
     }
