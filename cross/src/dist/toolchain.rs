@@ -114,7 +114,8 @@ fn rustflags(target: Target) -> String {
     // Zig brings musl. A panic aborts and the binary is stripped, so nothing would read unwind tables.
     let common = "-Clink-self-contained=no -Cforce-unwind-tables=no";
     match target {
-        // Every ARMv7 has Thumb-2, whose code is a quarter smaller. A Pi Zero does not.
+        // Every ARMv7 has Thumb-2, whose code is a quarter smaller; a Pi Zero does not. rustc warns that
+        // the feature is unstable, but its Thumb target would also demand NEON, which some ARMv7 lack.
         Target::Armv7 => format!("{common} -Ctarget-feature=+thumb-mode"),
         _ => common.into(),
     }

@@ -44,7 +44,7 @@ fn enrols_and_renews_by_the_clusters_time(skew: i64, front: &Front) {
         (4 * DAY..=5 * DAY + HOUR).contains(&(last.validity.end - time_of(&status, "renewAt"))),
         "{status:#}"
     );
-    device.run(&["status"]).success().mentions(&["clock"]);
+    device.wait_for_reason("ClockWrong");
     let lent = device.run(&["credential"]).success().json();
     assert!(
         (clock::parse(lent["status"]["expirationTimestamp"].as_str().unwrap()) - clock::now()).abs() < 60

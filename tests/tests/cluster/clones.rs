@@ -24,7 +24,7 @@ impl Board {
         sandbox.sh(r#"mount -t tmpfs sys /sys; mkdir -p "${1%/*}""#, &[source]);
         let board = Board { device: sandbox.device(), sandbox, source };
         board.set_serial("aa11");
-        board.device.configure(configuration);
+        board.device.configure(&format!("checkIn: off\n{configuration}"));
         board.device.write_bootstrap(&plane.kubeconfig().server(url).token(&plane.token()));
         let _daemon = board.device.daemon();
         board.device.wait_for_state("valid");

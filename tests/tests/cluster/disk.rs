@@ -3,6 +3,7 @@
 use std::fs;
 
 use keylet_tests::device::reported;
+use keylet_tests::process::Signal;
 use keylet_tests::{Device, Sandbox};
 use serde_json::{Value, json};
 
@@ -184,5 +185,23 @@ fn members_from_a_newer_keylet_load_and_survive_writes() {
     assert_ne!(read(), state, "nothing was written, so nothing is shown");
     assert_eq!((&read()["addedLater"], &read()["version"]), (&later, &json!(99)));
     assert!(fs::exists(unknown_file).unwrap());
+    assert_kubectl_works(plane, &device);
+}
+
+#[test]
+fn a_state_directory_removed_under_the_daemon_is_restored_and_still_locked() {
+    let plane = planes::kubeadm();
+    let device = Device::joined(plane);
+    let (mut daemon, certificate) = (device.daemon(), device.wait_for_certificate());
+
+    // Stopped meanwhile, so that it does not put files back faster than they are removed.
+    daemon.signal(Signal::STOP);
+    fs::remove_dir_all(device.state_dir()).unwrap();
+    daemon.signal(Signal::CONT);
+
+    let status = device.wait_for_status("the daemon", |status| status["running"] == true);
+    assert_eq!(serial(&status), certificate.serial);
+    assert_eq!(device.wait_for_certificate(), certificate);
+    assert_refused(&device.run(&["run"]), &["already running"]);
     assert_kubectl_works(plane, &device);
 }

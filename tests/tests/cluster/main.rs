@@ -6,6 +6,7 @@
 mod planes;
 mod support;
 
+mod allegiance;
 mod bad_input;
 mod clocks;
 mod clones;

@@ -1,5 +1,6 @@
 //! Where a box's name comes from.
 
+use keylet_tests::device::reported;
 use keylet_tests::{Device, Sandbox, pki};
 
 use crate::planes;
@@ -77,4 +78,15 @@ fn an_invalid_name_is_refused() {
     for name in ["under_score", "with space", "dash-", "a..b", "{colour}", &"a".repeat(254)] {
         device.join(plane, &plane.endpoint(), &token, &["--node-name", name]).exits(2).mentions(&[name]);
     }
+}
+
+#[test]
+fn a_name_given_to_join_is_not_taken_for_a_changed_one() {
+    let (plane, name) = (planes::kubeadm(), format!("given-{}", pki::random_hex(8)));
+    let (_sandbox, device) = with_host_name("something-else");
+    device.join(plane, &plane.endpoint(), &plane.token(), &["--node-name", &name]).success();
+    let _daemon = device.daemon();
+    device.run(&["rotate"]).success();
+    assert_eq!(reported(&device.status(), "NameChanged"), None);
+    assert_eq!(common_name(&device), format!("system:node:{name}"));
 }

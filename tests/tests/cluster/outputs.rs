@@ -162,3 +162,22 @@ fn an_output_that_cannot_be_written_shows_in_status_and_holds_no_other_up() {
     fs::remove_file(&obstacle).unwrap();
     wait::until("the retry", || fs::exists(format!("{obstacle}/out/tls.crt")).unwrap_or(false));
 }
+
+#[test]
+fn an_output_for_a_group_that_keylet_is_not_in_is_retried_without_a_write() {
+    let (sandbox, mut device) = (with_operators(), Device::joined(planes::kubeadm()));
+    let (state, out) = (device.path("state"), device.path("out"));
+    device.configure(&format!("outputs: [{{dir: {out}, group: operators}}]"));
+    sandbox.sh(r#"mkdir "$2"; chown -hR "$3:$3" "$1" "$2""#, &[&state, &out, &OTHER_USER.to_string()]);
+    device.launcher = sandbox.launcher_as(OTHER_USER, OTHER_USER);
+    let daemon = device.daemon();
+    assert!(device.wait_for_reason("OutputFailed").to_string().contains("group"));
+
+    let listing = || sandbox.sh(r#"find "$1" -printf '%p %i %C@\n'"#, &[&out]).stdout;
+    let before = listing();
+    wait::holds("an untouched directory", std::time::Duration::from_secs(10), || listing() == before);
+
+    drop(daemon);
+    // Outside the sandbox, a user who is not root could not remove these.
+    sandbox.sh(r#"rm -r "$1" "$2""#, &[&state, &out]);
+}

@@ -51,10 +51,11 @@ pub fn bootstrapped(plane: &ControlPlane, url: &str) -> Device {
     device
 }
 
-/// A daemon that has enrolled through a front of its own.
+/// A daemon that has enrolled through a front of its own, and makes no check-ins that a count would pick up.
 pub fn enrolled_behind_front(plane: &ControlPlane) -> (Front, Device, Process) {
     let front = Front::start(plane);
     let device = bootstrapped(plane, &front.url());
+    device.configure("checkIn: off");
     let daemon = device.daemon();
     device.wait_for_state("valid");
     (front, device, daemon)

@@ -11,8 +11,8 @@ use keylet_tests::{ControlPlane, Process, Sandbox};
 use crate::runner::{note, step};
 use crate::{field, read};
 
-/// Longer than the daemon keeps an unused connection.
-const SETTLING: Duration = Duration::from_secs(25);
+/// Longer than a request's time limit: async-io wakes once at a deadline that has been cancelled.
+const SETTLING: Duration = Duration::from_secs(35);
 
 const WATCHED: Duration = Duration::from_secs(60);
 

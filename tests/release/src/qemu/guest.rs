@@ -93,7 +93,7 @@ impl<'a> Guest<'a> {
     pub fn write(&mut self, path: &str, mode: &str, contents: &str) {
         let (directory, contents) = (path.rsplit_once('/').expect("a full path").0, quote(contents));
         self.sh(&format!(
-            "mkdir -p {directory}; printf %s {contents} >/staged; chmod {mode} /staged; mv /staged {path}"
+            "mkdir -p {directory}/; printf %s {contents} >/staged; chmod {mode} /staged; mv /staged {path}"
         ));
     }
 

@@ -8,6 +8,14 @@ use crate::runner::{note, step};
 /// Of the right shape, and unknown to the cluster.
 const WRONG_TOKEN: &str = "abcdef.0123456789abcdef";
 
+/// Perl is the guest's only program that can connect to a Unix socket.
+const ASK_THE_SOCKET: &str = r#"#!/usr/bin/perl
+use IO::Socket::UNIX;
+my $api = IO::Socket::UNIX->new("/run/keylet/api.sock") or die $!;
+print $api "GET /version HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n";
+print <$api>;
+"#;
+
 pub fn story(guest: &mut Guest) {
     step("boot_does_not_wait_for_an_identity", || boot_does_not_wait_for_an_identity(guest));
     step("join_beside_the_service_ends_the_wait", || join_beside_the_service_ends_the_wait(guest));
@@ -104,7 +112,7 @@ fn drop_in_lets_outputs_hooks_and_proxy_work(guest: &mut Guest) {
     guest.write("/usr/local/bin/hook", "755", "#!/bin/sh\nenv >/srv/identity/hook.env\n");
     guest.configure(
         "outputs: [{dir: /srv/identity/app, group: operators, onChange: [/usr/local/bin/hook]}]\n\
-         localProxy: {listen: '127.0.0.1:8001', group: operators}\n",
+         localProxy: {listen: 'unix:/run/keylet/api.sock', group: operators}\n",
     );
     guest.wait_for_reason("OutputFailed");
 
@@ -121,8 +129,15 @@ fn drop_in_lets_outputs_hooks_and_proxy_work(guest: &mut Guest) {
     crate::assert_accepted(guest.plane, &pem, &guest.name);
     assert!(guest.try_sh(&format!("su nobody {read}")).1.contains("Permission denied"));
 
+    guest.write("/usr/local/bin/ask", "755", ASK_THE_SOCKET);
+    assert!(guest.sh("su app -s /bin/sh -c /usr/local/bin/ask").contains("gitVersion"));
+    assert!(guest.try_sh("su nobody -s /bin/sh -c /usr/local/bin/ask").1.contains("Permission denied"));
+
+    // To tell who is asking over TCP, the proxy must see the socket table from inside the sandbox.
+    let output = "outputs: [{dir: /srv/identity/app, onChange: [/usr/local/bin/hook]}]";
+    guest.configure(&format!("{output}\nlocalProxy: {{listen: '127.0.0.1:8001'}}\n"));
     let ask = "-s /bin/sh -c 'wget -q -O - http://127.0.0.1:8001/version'";
-    assert!(guest.sh(&format!("su app {ask}")).contains("gitVersion"));
+    guest.until(&format!("su keylet {ask} | grep gitVersion"));
     assert!(guest.try_sh(&format!("su nobody {ask}")).1.contains("403"));
 }
 

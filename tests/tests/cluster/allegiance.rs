@@ -1,0 +1,113 @@
+//! A box stays with its own cluster, servers and CAs when others are on offer.
+
+use std::time::Duration;
+
+use keylet_tests::client::LocalProxy;
+use keylet_tests::clock::{self, DAY, HOUR};
+use keylet_tests::kubeconfig::Kubeconfig;
+use keylet_tests::pki::{Authority, Template};
+use keylet_tests::{Action, Device, Fault, Front, Relay, wait};
+
+use crate::planes;
+use crate::support::*;
+
+#[test]
+fn a_server_that_answers_404_to_everything_does_not_capture_a_renewal() {
+    let plane = planes::kubeadm();
+    let (good, bad, device) = (Relay::start(plane.address()), Front::start(plane), Device::default());
+    bad.set_rule(|_| Action::Reply(status_reply(404, "no such thing")));
+    device.configure(&format!("servers: [{}, {}]", good.url(), bad.url()));
+    device.write_bootstrap(&plane.kubeconfig().server(&good.url()).token(&plane.token()));
+    let _daemon = device.daemon();
+    device.wait_for_state("valid");
+    let old = device.wait_for_certificate();
+    good.set(Fault::Reset);
+    let _rotate = device.spawn(&["rotate"]);
+    bad.wait_for(1, |seen| seen.creates_csr());
+
+    good.set(Fault::None);
+
+    device.wait_for_certificate_after(&old);
+}
+
+#[test]
+fn an_outage_does_not_move_a_box_to_the_cluster_of_its_bootstrap_kubeconfig() {
+    let (home, other) = (planes::kubeadm(), planes::like_k3s());
+    let (link, device) = (Relay::start(home.address()), bootstrapped(other, &other.url()));
+    let certificate =
+        plant_identity(&device, home.kubeconfig().server(&link.url()), home.client_ca(), lasting(30 * DAY));
+    link.set(Fault::Reset);
+    let _daemon = device.daemon();
+    device.wait_for_reason("ServerUnreachable");
+
+    // Long enough for the other cluster's 401s to count as steady.
+    wait::holds("a valid identity", Duration::from_secs(35), || device.status()["state"] == "valid");
+
+    assert_eq!(device.certificate(), Some(certificate));
+    assert!(other.csrs(&device.name).is_empty());
+}
+
+#[test]
+fn a_token_goes_only_to_its_own_cluster() {
+    let (former, next) = (planes::kubeadm(), planes::like_k3s());
+    let (front, device) = (Front::start(former), bootstrapped(next, &next.url()));
+    let validity = clock::now() - DAY..clock::now() - HOUR;
+    let dead =
+        plant_identity(&device, former.kubeconfig().server(&front.url()), former.client_ca(), validity);
+
+    let _daemon = device.daemon();
+
+    device.wait_for_certificate_after(&dead);
+    assert!(front.matching(|seen| seen.bearer().is_some()).is_empty());
+}
+
+#[test]
+fn a_ca_that_was_dropped_is_not_trusted_again_from_the_bootstrap_kubeconfig() {
+    let plane = planes::kubeadm();
+    let (front, device, daemon) = enrolled_behind_front(plane);
+    drop(daemon);
+    let successor = Authority::new("successor");
+    front.set_certificate(&successor.issue(&Template::server(&["127.0.0.1"])));
+    device.write("state/ca.crt", successor.pem());
+    device.run(&["rotate"]).success();
+    front.set_certificate(&plane.serving);
+    let requests = front.seen().len();
+
+    let _daemon = device.daemon();
+
+    device.wait_for_reason("ServerUntrusted");
+    assert_eq!(front.seen().len(), requests);
+}
+
+#[test]
+fn the_proxy_falls_back_to_its_last_good_credential_only_on_an_unchanged_endpoint() {
+    let (plane, device) = (planes::kubeadm(), Device::default());
+    let token = plane.token();
+    let unverified = Kubeconfig::new(&plane.url(), "").cluster("insecure-skip-tls-verify", true);
+    let source = device.write("source", unverified.clone().token(&token).to_string());
+    let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &source]);
+    assert_eq!(proxy.user(), token_user(&token));
+
+    device.write("source", unverified.token(UNKNOWN_TOKEN).to_string());
+    wait::holds("the last good token", Duration::from_secs(2), || proxy.user() == token_user(&token));
+
+    device.write("source", plane.kubeconfig().token(UNKNOWN_TOKEN).to_string());
+    wait::until("the unverified endpoint to be let go", || proxy.user().starts_with("HTTP 401"));
+}
+
+#[test]
+fn a_join_that_waits_gives_way_to_the_renewal_of_the_identity_in_place() {
+    let (home, other) = (planes::kubeadm(), planes::by_hand());
+    let device = Device::joined(home);
+    device.configure("renewAfter: 40s");
+    let _daemon = device.daemon();
+    let join = device.start_join(other, &other.endpoint(), &other.token(), &[]);
+    other.pending_csr(&device.name);
+    let certificate = device.wait_for_certificate();
+
+    assert_refused(&device.run(&["rotate"]), &["a join is under way"]);
+
+    assert_refused(&join.finish(), &["given up"]);
+    device.wait_for_certificate_after(&certificate);
+    assert_kubectl_works(home, &device);
+}
