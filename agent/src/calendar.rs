@@ -15,6 +15,11 @@ pub fn timestamp(seconds: i64) -> String {
     format!("{year:04}-{:02}-{day:02}T{hour:02}:{minute:02}:{second:02}Z", u8::from(month))
 }
 
+/// With the six decimals that a Lease must have.
+pub fn precise_timestamp(time: ClusterTime) -> String {
+    timestamp(time.seconds()).replace('Z', &format!(".{:03}000Z", time.0.rem_euclid(1000)))
+}
+
 pub fn parse_timestamp(text: &str) -> Option<i64> {
     OffsetDateTime::parse(text, &Rfc3339).ok().map(OffsetDateTime::unix_timestamp)
 }

@@ -32,10 +32,14 @@ impl<T: Clone + PartialEq> Latest<T> {
 
     /// The value, once it is newer than `seen`. Start with `None` to have it at once.
     pub async fn next(&self, seen: &mut Option<u64>) -> T {
+        self.changed(seen).await;
+        self.get()
+    }
+
+    pub async fn changed(&self, seen: &mut Option<u64>) {
         while *seen == Some(self.version.get()) {
             self.changed.listen().await;
         }
         *seen = Some(self.version.get());
-        self.get()
     }
 }

@@ -33,10 +33,15 @@ reasons! {
     ApprovalPending, NotSigned, RequestDenied, RequestFailed, CertificateUnusable, SignerExpiring,
     StateUnreadable, StateUnwritable, StateDamaged, VolatileState,
     BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
-    PluginFailed, OutputFailed, HookFailed, ProxyFailed, NotRunning, Busy, SystemError,
+    PluginFailed, OutputFailed, HookFailed, ProxyFailed, CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer, UnknownBox, NotRunning, Busy, SystemError,
 }
 
 impl Reason {
+    /// Whether a warning belongs in the check-in. These are no fault, or are about the check-in itself.
+    pub fn is_worth_reporting(self) -> bool {
+        !matches!(self, Self::NameChanged | Self::PodRangeUsed | Self::CheckInFailed)
+    }
+
     /// Whether waiting may be all that it takes, so that a command should go on trying.
     pub fn may_pass(self) -> bool {
         matches!(

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: from a completed write of a kubeconfig to its first use through `keylet proxy`.
+//! `cargo xtask bench`: how soon a changed kubeconfig is in use, and what an idle Node costs.
 
 use std::fs;
 use std::num::NonZero;
@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use keylet_tests::client::{Endpoint, reviewed_user, self_review};
 use keylet_tests::pki::Template;
-use keylet_tests::{ControlPlane, Device, Options, Process, tools, wait};
+use keylet_tests::{ControlPlane, Device, Options, Process, Relay, tools, wait};
 
+const HEARTBEAT_MINUTES: u64 = 4;
 const TARGET: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
@@ -50,7 +51,49 @@ pub fn run(args: Args) -> Result<()> {
         let [median, high, worst] = [50, 90, 100].map(|percent| percentile_ms(&changed, percent));
         println!("{label:<20}{median:>8.1}{high:>8.1}{worst:>8.1}{:>24.1}", percentile_ms(&unchanged, 50));
     }
+    let (bytes, switches, resident) = heartbeat(&binary, &plane)?;
+    println!(
+        "\nAn idle Node, for each of {HEARTBEAT_MINUTES} minutes; the targets are 4 KB and 100 switches."
+    );
+    println!("{bytes} bytes of TLS both ways, {switches} context switches; {resident} KiB resident");
     Ok(())
+}
+
+/// Bytes and context switches a minute, and resident memory in KiB.
+fn heartbeat(binary: &Path, plane: &ControlPlane) -> Result<(u64, u64, u64)> {
+    let (device, link) = (Device::named("edge-01"), Relay::start(plane.address()));
+    device.write_bootstrap(&plane.kubeconfig().server(&link.url()).token(&plane.token()));
+    let (state, config) = (device.path("state"), device.path("config.yaml"));
+    let daemon = Process::spawn(device.program(binary).args([
+        "run",
+        "--register-node",
+        "--state-dir",
+        &state,
+        "--config",
+        &config,
+    ]))?;
+    // Enrolment, and the second look at a new Node, are over by then.
+    std::thread::sleep(Duration::from_secs(25));
+    plane.get("/api/v1/nodes/edge-01");
+    let count = || -> Result<(u64, u64)> {
+        let mut switches = 0;
+        for thread in fs::read_dir(format!("/proc/{}/task", daemon.id()))? {
+            let status = fs::read_to_string(thread?.path().join("status"))?;
+            let counts = status
+                .lines()
+                .filter_map(|line| line.split_once("ctxt_switches:")?.1.trim().parse::<u64>().ok());
+            switches += counts.sum::<u64>();
+        }
+        Ok((link.bytes() as u64, switches))
+    };
+    let before = count()?;
+    std::thread::sleep(Duration::from_secs(60 * HEARTBEAT_MINUTES));
+    let after = count()?;
+    Ok((
+        (after.0 - before.0) / HEARTBEAT_MINUTES,
+        (after.1 - before.1) / HEARTBEAT_MINUTES,
+        daemon.proc_status("VmRSS"),
+    ))
 }
 
 /// For each round, the time that the change took, and that of one more request afterwards.

@@ -48,6 +48,8 @@ pub fn run(args: Args) -> Result<()> {
     show(&format!("keylet {}", words.join(" ")), &mut device.command(&words))?;
 
     step(5, "Start the daemon, which needs no token and no arguments");
+    say("The Node is optional: it is only there to show the box in kubectl.");
+    device.configure("node: {register: true}");
     prompt("keylet run &");
     let daemon = device.daemon();
     show("keylet status", &mut device.command(&["status"]))?;
@@ -58,6 +60,16 @@ pub fn run(args: Args) -> Result<()> {
     step(7, "On the cluster: the token asked once, and since then the box has asked as itself");
     let listing = ["get", "csr", "--sort-by=.metadata.creationTimestamp"];
     show("kubectl get csr", plane.kubectl(plane.admin_kubeconfig()).args(listing))?;
+
+    step(8, "On the cluster: see the box, as a Node and in the fleet");
+    show(
+        "kubectl get nodes -o wide",
+        plane.kubectl(plane.admin_kubeconfig()).args(["get", "nodes", "-o", "wide"]),
+    )?;
+    show(
+        "keylet fleet list",
+        device.command(&["fleet", "list", "--kubeconfig"]).arg(plane.admin_kubeconfig()),
+    )?;
 
     if args.keep {
         return keep(&plane, &device, daemon);

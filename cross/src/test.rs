@@ -20,6 +20,7 @@ pub fn run(args: Args) -> Result<()> {
     Kubernetes::get(Version::NEWEST)?;
     Kubernetes::get(Version::OLDEST)?;
     tools::openssl()?;
+    tools::promtool()?;
     tools::python_with_kubernetes_client()?;
 
     let mut test = tools::cargo();

@@ -3,6 +3,7 @@
 //! The API is internal to keylet and may change in any release.
 
 pub mod account;
+pub mod addresses;
 pub mod clock;
 pub mod disk;
 pub mod machine;

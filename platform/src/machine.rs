@@ -46,6 +46,38 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// What a Node tells of its machine.
+pub struct Description {
+    /// As Go names it.
+    pub architecture: &'static str,
+    pub kernel: String,
+    pub system: String,
+    pub machine_id: String,
+    pub boot_id: String,
+    pub processors: usize,
+    pub memory_bytes: u64,
+}
+
+pub fn describe() -> Description {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+    let release = ["/etc/os-release", "/usr/lib/os-release"].map(read).join("\n");
+    let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
+    let memory = rustix::system::sysinfo();
+    Description {
+        architecture: match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        },
+        kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+        system: system.unwrap_or("Linux").trim().trim_matches(['"', '\'']).to_owned(),
+        machine_id: read("/etc/machine-id"),
+        boot_id: read("/proc/sys/kernel/random/boot_id"),
+        processors: rustix::thread::sched_getaffinity(None).map_or(1, |allowed| allowed.count() as usize),
+        memory_bytes: memory.totalram as usize as u64 * u64::from(memory.mem_unit),
+    }
+}
+
 /// The interface's MAC address as twelve hex digits.
 pub fn mac_address(interface: &str) -> io::Result<String> {
     let address =

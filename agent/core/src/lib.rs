@@ -11,6 +11,7 @@ pub mod credentials;
 pub mod lifecycle;
 pub mod limits;
 pub mod protocol;
+pub mod reporting;
 mod request;
 pub mod route;
 pub mod schedule;

@@ -54,6 +54,33 @@ pub const JOIN_BEFORE_RENEWAL: Duration = seconds(60);
 /// A token that was made a moment ago may not have reached the API server's cache.
 pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 
+// Reporting.
+
+/// However fast things change, the cluster is not told more often than this.
+pub const REPORT_GAP: Duration = seconds(2);
+/// A Node is to be Ready within 15 s of the server's return.
+pub const HEARTBEAT_RETRY_MAX: Duration = seconds(6);
+/// A heartbeat that takes longer is tried again on a new connection.
+pub const HEARTBEAT_TIMEOUT: Duration = seconds(10);
+/// Kubernetes before 1.32 gives a Node up after 40 s of silence.
+pub const HEARTBEAT_MAX: Duration = seconds(30);
+/// How long another box's claim to a Node outlasts its last heartbeat.
+pub const LEASE_DURATION: Duration = seconds(40);
+/// How soon it is noticed that the Node was deleted or taken over, which heartbeats do not show.
+pub const NODE_RESYNC: Duration = seconds(3600);
+/// This many Events may come at once...
+pub const EVENT_BURST: u32 = 10;
+/// ...and then one in this time.
+pub const EVENT_GAP: Duration = seconds(300);
+/// What is kept of a Lease or a Node.
+pub const OBJECT_BYTES: usize = 24 * KIB;
+/// Leases in one page of a list.
+pub const LIST_PAGE: usize = 200;
+/// A CSR with this many names still fits in a request.
+pub const ALT_NAMES: usize = 16;
+/// Each has a connection of its own while it renews.
+pub const EXTRA_CERTIFICATES: usize = 32;
+
 // Network.
 
 /// Two rounds of the resolver's own retries.
@@ -66,8 +93,8 @@ pub const ADDRESSES: usize = 16;
 pub const HANDSHAKE_TIMEOUT: Duration = seconds(15);
 /// For one request and its whole reply.
 pub const REQUEST_TIMEOUT: Duration = seconds(30);
-/// Well under the API server's 90 s and the usual balancer's 60 s.
-pub const CONNECTION_IDLE: Duration = seconds(20);
+/// Over the slowest heartbeat, and under the API server's 90 s and the usual balancer's 60 s.
+pub const CONNECTION_IDLE: Duration = seconds(35);
 /// One read buffer. The head of a request or reply must fit in it.
 pub const HTTP_BUFFER_BYTES: usize = 16 * KIB;
 /// Kubernetes sends about ten.
@@ -87,7 +114,7 @@ pub const MESSAGE_BYTES: usize = 512;
 /// What is kept of `cluster-info`, and the size of a discovery file or CA bundle fetched: forty CAs.
 pub const DISCOVERY_BYTES: usize = 96 * KIB;
 /// A request that keylet sends: a CSR with many names.
-pub const REQUEST_BYTES: usize = 8 * KIB;
+pub const REQUEST_BYTES: usize = 12 * KIB;
 
 // Files.
 

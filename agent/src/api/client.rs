@@ -10,6 +10,7 @@ use zeroize::Zeroizing;
 use super::ApiError;
 use crate::clock::within;
 use crate::config::Credential;
+use crate::document::Node;
 use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::json::{Filter, JsonError, Shape};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
@@ -30,6 +31,19 @@ pub struct Reply<'a> {
     home: Option<&'a mut Option<Connection>>,
     /// How much more of the body may come.
     room: usize,
+}
+
+/// The method of a request, and with it the type of its body.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Get,
+    Post,
+    /// A JSON merge patch: members that it does not name stay as they are.
+    Merge,
+    /// As `Merge`, but lists are merged by their keys too.
+    MergeLists,
+    /// As `Merge`, with the fewest bytes each way: the reply is protobuf.
+    MergeTersely,
 }
 
 #[derive(Deserialize)]
@@ -61,25 +75,39 @@ impl Client {
     /// Sends a request, and decodes the `shape` of its reply from at most `capacity` bytes.
     pub async fn call<T: DeserializeOwned>(
         &mut self,
-        (method, path, body): (&str, &str, &[u8]),
+        (verb, path, body): (Verb, &str, &[u8]),
         shape: Shape<'_>,
         capacity: usize,
     ) -> Result<T, ApiError> {
         let mut kept = vec![0; capacity];
         let mut filter = Filter::new(shape, &mut kept);
-        self.fetch(method, path, body, &mut filter).await?;
+        self.fetch(verb, path, body, &mut filter).await?;
         Ok(filter.decode()?)
+    }
+
+    /// As [`Client::call`], for objects of which so little is kept that a type for each would be all cost.
+    pub async fn pick(
+        &mut self,
+        (verb, path, body): (Verb, &str, &Node),
+        shape: Shape<'_>,
+        capacity: usize,
+    ) -> Result<Node, ApiError> {
+        let body = if body.is_null() { String::new() } else { body.to_line() };
+        let mut kept = vec![0; capacity];
+        let mut filter = Filter::new(shape, &mut kept);
+        Box::pin(self.fetch(verb, path, body.as_bytes(), &mut filter)).await?;
+        Ok(crate::document::parse(filter.finish()?).map_err(|_| JsonError::Unexpected)?)
     }
 
     /// Sends a request, and passes its reply through `filter`.
     pub async fn fetch(
         &mut self,
-        method: &str,
+        verb: Verb,
         path: &str,
         body: &[u8],
         filter: &mut Filter<'_>,
     ) -> Result<(), ApiError> {
-        let mut reply = self.send(method, path, body).await?;
+        let mut reply = self.send(verb, path, body).await?;
         let read = async {
             reply.next_value(filter).await?;
             reply
@@ -90,7 +118,7 @@ impl Client {
     }
 
     pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
-        let mut reply = self.send("GET", path, &[]).await?;
+        let mut reply = self.send(Verb::Get, path, &[]).await?;
         let mut bytes = Vec::new();
         reply.room = limit;
         let mut collect = |piece: &[u8]| {
@@ -102,8 +130,8 @@ impl Client {
     }
 
     /// Any status but 2xx is an error.
-    pub async fn send(&mut self, method: &str, path: &str, body: &[u8]) -> Result<Reply<'_>, ApiError> {
-        let request = self.request(method, path, body);
+    pub async fn send(&mut self, verb: Verb, path: &str, body: &[u8]) -> Result<Reply<'_>, ApiError> {
+        let (request, method) = (self.request(verb, path, body), verb.method());
         let exchanged = self.exchange(&request).await;
         if !matches!(
             exchanged,
@@ -152,21 +180,45 @@ impl Client {
         round_trip(&mut connection.reader, request).await.map(|head| (connection, head))
     }
 
-    fn request(&self, method: &str, path: &str, body: &[u8]) -> Zeroizing<Vec<u8>> {
-        let (server, version) = (&self.endpoint.server, env!("CARGO_PKG_VERSION"));
-        let mut head = format!(
-            "{method} {}{path} HTTP/1.1\r\nHost: {}\r\nUser-Agent: keylet/{version}\r\nAccept: application/json, */*\r\n",
-            server.prefix(),
-            server.address
-        );
-        if !body.is_empty() {
-            head += &format!("Content-Type: application/json\r\nContent-Length: {}\r\n", body.len());
+    fn request(&self, verb: Verb, path: &str, body: &[u8]) -> Zeroizing<Vec<u8>> {
+        let server = &self.endpoint.server;
+        let mut head =
+            format!("{} {}{path} HTTP/1.1\r\nHost: {}\r\n", verb.method(), server.prefix(), server.address);
+        head += match verb {
+            Verb::MergeTersely => "Accept: application/vnd.kubernetes.protobuf\r\n",
+            _ => concat!(
+                "User-Agent: keylet/",
+                env!("CARGO_PKG_VERSION"),
+                "\r\nAccept: application/json, */*\r\n"
+            ),
+        };
+        if let Some(kind) = verb.content_type() {
+            head += &format!("Content-Type: application/{kind}\r\nContent-Length: {}\r\n", body.len());
         }
         let authorization =
             self.credential.token.iter().flat_map(|token| ["Authorization: Bearer ", token.expose(), "\r\n"]);
         let parts =
             [head.as_str()].into_iter().chain(authorization).chain(["\r\n"]).map(str::as_bytes).chain([body]);
         Zeroizing::new(parts.collect::<Vec<_>>().concat())
+    }
+}
+
+impl Verb {
+    fn method(self) -> &'static str {
+        match self {
+            Self::Get => "GET",
+            Self::Post => "POST",
+            Self::Merge | Self::MergeLists | Self::MergeTersely => "PATCH",
+        }
+    }
+
+    fn content_type(self) -> Option<&'static str> {
+        match self {
+            Self::Get => None,
+            Self::Post => Some("json"),
+            Self::Merge | Self::MergeTersely => Some("merge-patch+json"),
+            Self::MergeLists => Some("strategic-merge-patch+json"),
+        }
     }
 }
 

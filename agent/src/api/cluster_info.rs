@@ -3,7 +3,7 @@
 use keylet_core::limits;
 use serde::Deserialize;
 
-use super::{ApiError, Client};
+use super::{ApiError, Client, Verb};
 use crate::transport::json::{Filter, Shape};
 
 const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -27,7 +27,7 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     let data = [("kubeconfig", Shape::All), (&signature_key, Shape::Message)];
     let (members, mut kept) = ([("data", Shape::Members(&data))], vec![0; limits::DISCOVERY_BYTES]);
     let mut filter = Filter::new(Shape::Members(&members), &mut kept);
-    client.fetch("GET", PATH, &[], &mut filter).await?;
+    client.fetch(Verb::Get, PATH, &[], &mut filter).await?;
     let data = filter.decode::<ConfigMap>()?.data.unwrap_or_default();
     let member = |key: &str| data.iter().find(|(name, _)| *name == key).map(|(_, value)| value.clone());
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })

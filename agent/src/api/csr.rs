@@ -8,7 +8,7 @@ use keylet_core::limits;
 use serde::{Deserialize, Serialize};
 
 use super::client::{Message, in_time};
-use super::{ApiError, Client};
+use super::{ApiError, Client, Verb};
 use crate::clock::within;
 use crate::pki::CertificateSpec;
 use crate::text::percent_encode;
@@ -62,7 +62,7 @@ struct NewMetadata<'a> {
 struct NewSpec<'a> {
     request: &'a str,
     signer_name: &'a str,
-    usages: &'a [String],
+    usages: &'a [&'a str],
     #[serde(skip_serializing_if = "Option::is_none")]
     expiration_seconds: Option<u32>,
 }
@@ -118,18 +118,18 @@ pub async fn create(
         spec: NewSpec {
             request: &BASE64_STANDARD.encode(request_pem),
             signer_name: &spec.signer,
-            usages: &spec.usages,
+            usages: &spec.usages.iter().map(|usage| usage.name()).collect::<Vec<_>>(),
             expiration_seconds: spec.expiration_seconds,
         },
     };
     let mut body = vec![0; limits::REQUEST_BYTES];
     let length = serde_json_core::to_slice(&csr, &mut body).map_err(|_| JsonError::TooLarge)?;
-    client.call::<Object>(("POST", PATH, &body[..length]), CSR, limits::CSR_BYTES).await?.into_csr(name)
+    client.call::<Object>((Verb::Post, PATH, &body[..length]), CSR, limits::CSR_BYTES).await?.into_csr(name)
 }
 
 pub async fn get(client: &mut Client, name: &str) -> Result<Csr, ApiError> {
     let path = format!("{PATH}/{}", percent_encode(name));
-    client.call::<Object>(("GET", &path, &[]), CSR, limits::CSR_BYTES).await?.into_csr(name)
+    client.call::<Object>((Verb::Get, &path, &[]), CSR, limits::CSR_BYTES).await?.into_csr(name)
 }
 
 /// Follows a CSR that stands at `last` until it has moved on, for `span` at most, and says where it is.
@@ -149,7 +149,7 @@ pub async fn watch(
         percent_encode(version.unwrap_or("0")),
         span.as_secs()
     );
-    let mut reply = client.send("GET", &path, &[]).await?;
+    let mut reply = client.send(Verb::Get, &path, &[]).await?;
     let mut kept = vec![0; limits::CSR_BYTES];
     let follow = async {
         let mut grace = None;

@@ -34,6 +34,10 @@ impl ApiError {
         }
     }
 
+    pub fn is_status(&self, code: u16) -> bool {
+        self.failure().is(code)
+    }
+
     pub fn is_distrust(&self) -> bool {
         matches!(self, Self::Dial(error) if error.is_distrust())
     }

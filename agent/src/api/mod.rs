@@ -1,9 +1,13 @@
 //! The Kubernetes API: a client, and one file for each resource.
 
+pub mod access_review;
 mod client;
 pub mod cluster_info;
 pub mod csr;
 mod error;
+pub mod event;
+pub mod lease;
+pub mod node;
 
-pub use client::Client;
+pub use client::{Client, Verb};
 pub use error::ApiError;

@@ -4,6 +4,8 @@ mod adopt;
 mod attend;
 mod config;
 mod credential;
+mod doctor;
+mod fleet;
 mod join;
 mod proxy;
 mod reset;
@@ -54,6 +56,8 @@ enum Command {
     Status(status::Args),
     /// Renew the certificate now, and wait for the result
     Rotate(rotate::Args),
+    /// Test each step of the way to the cluster, and name the first that fails. It changes nothing
+    Doctor,
     /// Work with the configuration file
     #[command(subcommand)]
     Config(config::Command),
@@ -65,6 +69,8 @@ enum Command {
     Credential(credential::Args),
     /// Serve the Kubernetes API locally, always with the current credential
     Proxy(proxy::Args),
+    /// See or renew every box of a cluster, as its administrator
+    Fleet(fleet::Args),
 }
 
 /// Whose credential `credential` and `proxy` serve.
@@ -92,6 +98,8 @@ pub fn main() -> ExitCode {
         Command::Status(args) => return status::run(&common, &args).unwrap_or_else(|problem| fail(&problem)),
         Command::Rotate(args) => rotate::run(&common, &args),
         Command::Config(config::Command::Check) => config::check(&common),
+        Command::Doctor => doctor::run(&common),
+        Command::Fleet(args) => fleet::run(args),
         Command::Adopt => adopt::run(&common),
         Command::Reset(args) => reset::run(&common, &args),
         Command::Credential(args) => credential::run(&common, &args),
@@ -115,6 +123,7 @@ impl Common {
             config: self.config.clone(),
             node_name: None,
             bootstrap_kubeconfig: None,
+            node: Default::default(),
             retry_max: limits::RETRY_MAX_ATTENDED,
         }
     }

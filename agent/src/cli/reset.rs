@@ -17,8 +17,7 @@ pub struct Args {
 
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     // A broken configuration must not stand in the way.
-    let (outputs, site) =
-        (common.settings().map(|settings| settings.outputs).unwrap_or_default(), common.site()?);
+    let (settings, site) = (common.settings().unwrap_or_default(), common.site()?);
     site.enter()?;
     if site.dir.try_exists().is_ok_and(|exists| !exists) {
         return print_line("there is no identity to forget");
@@ -32,7 +31,11 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     }
     tenancy.store.reset()?;
     let _ = disk::remove_if_present(&RealDisk, &site.dir.join(crate::daemon::control::FILE));
-    for output in outputs {
+    let extras = crate::daemon::extra_store_root(&site.dir);
+    if extras.exists() {
+        std::fs::remove_dir_all(&extras).map_err(crate::store::cannot_write(&extras))?;
+    }
+    for output in settings.outputs.iter().chain(settings.certificates.iter().map(|extra| &extra.output)) {
         crate::handoff::clear_output(&output.dir).map_err(crate::store::cannot_write(&output.dir))?;
     }
     print_line(&format!("forgot {name}; copies of its certificate stay valid until they expire"))

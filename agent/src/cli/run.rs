@@ -1,12 +1,13 @@
 //! `keylet run`
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use keylet_core::limits;
 
 use super::Common;
-use crate::config::NameTemplate;
-use crate::daemon::{self, Options};
+use crate::config::{Label, NameTemplate, Taint};
+use crate::daemon::{self, NodeFlags, Options};
 use crate::problem::Problem;
 
 #[derive(clap::Args)]
@@ -23,6 +24,18 @@ pub struct Args {
     /// The name to enrol under; it may hold {hostname}, {serial} or {mac:eth0} [default: {hostname}]
     #[arg(long, visible_alias = "hostname-override", value_name = "NAME")]
     node_name: Option<NameTemplate>,
+    /// Show the box as a Node. Each Node takes one of the cluster's pod address ranges [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    register_node: Option<bool>,
+    /// Labels for the Node
+    #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',')]
+    node_labels: Vec<Label>,
+    /// Taints for the Node, which can be set only when it is made
+    #[arg(long, value_name = "KEY=VALUE:EFFECT,...", value_delimiter = ',')]
+    register_with_taints: Vec<Taint>,
+    /// The box's addresses [default: those of the interfaces that have a default route]
+    #[arg(long, value_name = "ADDRESS,...", value_delimiter = ',')]
+    node_ip: Vec<IpAddr>,
 }
 
 pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
@@ -31,6 +44,12 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
     let options = Options {
         node_name: args.node_name,
         bootstrap_kubeconfig: args.bootstrap_kubeconfig,
+        node: NodeFlags {
+            register: args.register_node,
+            labels: args.node_labels,
+            taints: args.register_with_taints,
+            addresses: args.node_ip,
+        },
         retry_max: limits::RETRY_MAX,
         ..common.options()
     };

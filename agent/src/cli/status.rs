@@ -39,6 +39,7 @@ enum Format {
     #[default]
     Text,
     Json,
+    Prometheus,
 }
 
 pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
@@ -68,6 +69,7 @@ pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     print(&match args.output {
         Format::Text => render(&status),
         Format::Json => status.to_indented(),
+        Format::Prometheus => crate::metrics::render(&status, true),
     })?;
     Ok(if is_usable(&status) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -115,6 +117,12 @@ fn render(status: &Node) -> String {
         row("Clock", Some(&format!("{} {side} the cluster's", span(offset.unsigned_abs()))));
     }
     row("Request", status.text_at("pendingRequest"));
+    for extra in status.get("certificates").items() {
+        let until =
+            extra.get("identity").text_at("notAfter").map(|end| format!(" until {end}")).unwrap_or_default();
+        let [dir, state] = ["dir", "state"].map(|key| extra.text_at(key).unwrap_or_default());
+        row("Certificate", Some(&format!("{dir}: {state}{until}")));
+    }
     let warnings = status.get("warnings").items().iter().map(|warning| ("Warning", warning));
     for (label, problem) in [("Problem", status.get("problem"))].into_iter().chain(warnings) {
         row(label, problem.text_at("message"));

@@ -9,5 +9,6 @@ pub mod write;
 pub use credential::{BearerToken, Credential, Plugin};
 pub use node_name::{NameTemplate, NodeName};
 pub use settings::{
-    DEFAULT_BOOTSTRAP, DEFAULT_CONFIG, Listen, LocalProxy, OnHardwareChange, Output, Settings,
+    DEFAULT_BOOTSTRAP, DEFAULT_CONFIG, ExtraCertificate, Label, Listen, LocalProxy, NodeSettings,
+    OnHardwareChange, Output, Settings, Taint,
 };

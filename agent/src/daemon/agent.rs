@@ -47,10 +47,10 @@ pub struct Agent {
 /// How other tasks reach the agent.
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) board: Rc<Board>,
+    pub board: Rc<Board>,
     pub(super) commands: Sender<Command>,
     reloads: Sender<()>,
-    pub(super) doubts: Sender<()>,
+    doubts: Sender<()>,
 }
 
 /// Each is answered with notes, and given up when nobody is listening for them.
@@ -88,12 +88,15 @@ impl Agent {
         let board = Rc::new(Board {
             report: Latest::default(),
             settings: Latest::default(),
+            network: Latest::default(),
+            extras: Latest::default(),
+            state_dir: store.layout().state_dir.clone(),
             complaints: Default::default(),
             clock: dialer.clock.clone(),
             cert_dir: store.layout().cert_dir.clone(),
         });
-        board.settings.set(settings.clone());
         let inputs = Inputs::new(options, settings);
+        board.settings.set(inputs.settings.clone());
         let nothing = inputs.assignment();
         let (commands, reloads, doubts) =
             (channel::bounded(limits::CONTROL_CLIENTS), channel::bounded(1), channel::bounded(1));
@@ -132,6 +135,7 @@ impl Agent {
             ));
         }
         self.board.report.set(Some(report));
+        self.board.extras.set(super::extra::glance(&self.board));
     }
 
     /// Never ends. A daemon follows files, links and the clock; a single command has no need to.
@@ -151,7 +155,10 @@ impl Agent {
             match self.next_event(network.as_ref(), steps.as_ref()).await {
                 Event::Stepped => {}
                 Event::Reload(depth) => self.reload(depth).await,
-                Event::Network => self.keeper.tell(Lifecycle::network_changed),
+                Event::Network => {
+                    self.keeper.tell(Lifecycle::network_changed);
+                    self.board.network.touch();
+                }
                 Event::Doubt => self.keeper.tell(Lifecycle::doubt),
                 Event::Command(command) => Box::pin(self.obey(command)).await,
             }
@@ -351,6 +358,17 @@ impl Agent {
 }
 
 impl Handle {
+    /// Has the certificate checked with the server.
+    pub fn doubt(&self) {
+        // If the queue is full, a check is coming anyway.
+        let _ = self.doubts.try_send(());
+    }
+
+    /// Starts a renewal, and does not wait for it.
+    pub async fn renew(&self) {
+        let _ = self.commands.send(Command::Rotate(Note::channel().0)).await;
+    }
+
     pub fn reload(&self) {
         // If the queue is full, a reload is coming anyway.
         let _ = self.reloads.try_send(());

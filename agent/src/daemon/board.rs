@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use smol::future::FutureExt;
 
 use super::report::Report;
 use crate::calendar::timestamp;
@@ -19,7 +20,12 @@ pub struct Board {
     pub settings: Latest<Settings>,
     /// Of outputs, hooks and the proxy.
     pub complaints: Complaints,
+    /// Where each entry of `certificates` stands, by its directory.
+    pub extras: Latest<Vec<(PathBuf, Report)>>,
+    /// Touched when links, routes or addresses may have changed.
+    pub network: Latest<()>,
     pub clock: Clock,
+    pub state_dir: PathBuf,
     pub cert_dir: PathBuf,
 }
 
@@ -44,7 +50,7 @@ impl Board {
         // A disk fills up without telling anyone.
         let dir = self.cert_dir.clone();
         let more = smol::unblock(move || super::inputs::disk_warnings(&dir)).await;
-        for warning in more.into_iter().chain(self.complaints.all()) {
+        for warning in more.into_iter().chain(self.other_problems()) {
             if !report.warnings.contains(&warning) {
                 report.warnings.push(warning);
             }
@@ -68,6 +74,29 @@ impl Board {
                 "start it: `systemctl start keylet`, or `keylet run`",
             ));
         }
-        Ok(report.to_node(running, now))
+        let mut status = report.to_node(running, now);
+        status.set(
+            "certificates",
+            self.extras.get().iter().map(|(dir, extra)| extra.to_entry_node(dir)).collect(),
+        );
+        Ok(status)
+    }
+
+    /// All that is wrong beside the box's own identity.
+    pub fn other_problems(&self) -> Vec<Problem> {
+        let of_extra = |(dir, report): (PathBuf, Report)| {
+            report.problem.map(|problem| Problem {
+                message: format!("{}: {}", dir.display(), problem.message),
+                ..problem
+            })
+        };
+        self.extras.get().into_iter().filter_map(of_extra).chain(self.complaints.all()).collect()
+    }
+
+    /// Waits until anything that `status` shows may have changed.
+    pub async fn any_change(&self, seen: &mut [Option<u64>; 4]) {
+        let [report, settings, extras, complaints] = seen;
+        let others = self.extras.changed(extras).or(self.complaints.changed(complaints));
+        self.report.changed(report).or(self.settings.changed(settings)).or(others).await;
     }
 }

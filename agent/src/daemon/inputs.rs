@@ -1,6 +1,7 @@
 //! Everything that the agent reads from files, with the last good of each, and the orders that follow.
 
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use keylet_platform::machine::{self, Serial};
 
 use super::{endpoints, hardware};
 use crate::config::kubeconfig::{Access, KubeconfigError, Source};
-use crate::config::{DEFAULT_CONFIG, NameTemplate, NodeName, OnHardwareChange, Settings};
+use crate::config::{DEFAULT_CONFIG, Label, NameTemplate, NodeName, OnHardwareChange, Settings, Taint};
 use crate::identity::{Fallback, Held, Orders};
 use crate::pki::CertificateSpec;
 use crate::problem::{Problem, Reason};
@@ -23,7 +24,16 @@ pub struct Options {
     pub config: Option<PathBuf>,
     pub node_name: Option<NameTemplate>,
     pub bootstrap_kubeconfig: Option<PathBuf>,
+    pub node: NodeFlags,
     pub retry_max: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeFlags {
+    pub register: Option<bool>,
+    pub labels: Vec<Label>,
+    pub taints: Vec<Taint>,
+    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone)]
@@ -51,7 +61,8 @@ pub struct Assignment {
 }
 
 impl Inputs {
-    pub fn new(options: Options, settings: Settings) -> Self {
+    pub fn new(options: Options, mut settings: Settings) -> Self {
+        options.node.apply(&mut settings);
         let snapshot =
             Err(Problem::new(Reason::StateUnreadable, "the state has not been read yet", "try again"));
         let (bootstraps, serials, warnings, touched) = Default::default();
@@ -75,6 +86,7 @@ impl Inputs {
                 Err(problem) => self.warnings.push(problem),
             }
         }
+        self.options.node.apply(&mut self.settings);
         self.warnings.extend(self.settings.unknown_keys.iter().cloned());
         self.touched = vec![file, layout.current(), layout.ca(), layout.kubeconfig.clone(), layout.record()];
 
@@ -217,9 +229,25 @@ impl Inputs {
             renew_after: self.settings.renew_after,
             proof: Proof::Server,
             renews_itself: true,
-            check_every: self.settings.check_in,
+            // Each check-in shows whether the certificate is accepted, and raises a doubt if not.
+            check_every: None,
             retry_max: self.options.retry_max,
         }
+    }
+}
+
+impl NodeFlags {
+    fn apply(&self, settings: &mut Settings) {
+        fn replace<T: Clone>(setting: &mut Vec<T>, flag: &[T]) {
+            if !flag.is_empty() {
+                *setting = flag.to_vec();
+            }
+        }
+        let node = &mut settings.node;
+        node.register = self.register.unwrap_or(node.register);
+        replace(&mut node.labels, &self.labels);
+        replace(&mut node.taints, &self.taints);
+        replace(&mut node.addresses, &self.addresses);
     }
 }
 

@@ -1,19 +1,22 @@
 //! The agent that keeps the box's identity, and what `keylet run` puts round it.
 
 mod agent;
-mod board;
+pub mod board;
 pub mod control;
 mod endpoints;
+mod extra;
 mod hardware;
+mod helpers;
 mod inputs;
 mod join;
-mod report;
+pub mod report;
 pub mod requests;
 mod serve;
 mod site;
 
 pub use agent::{Agent, Handle};
+pub use extra::extra_store_root;
 pub use hardware::refusal as hardware_refusal;
-pub use inputs::Options;
+pub use inputs::{Inputs, NodeFlags, Options};
 pub use serve::{serve, until_stopped};
 pub use site::Site;

@@ -1,10 +1,13 @@
 //! Where the box's identity stands, and that as `keylet status -o json` prints it.
 
+use std::path::Path;
+
 use keylet_core::protocol::State;
 use keylet_core::time::{BootTime, ClusterTime, Now};
 
 use crate::calendar::timestamp;
 use crate::clock::local_time;
+use crate::config::kubeconfig::{Access, Login};
 use crate::document::Node;
 use crate::identity::Keeper;
 use crate::problem::{Problem, Reason};
@@ -81,8 +84,28 @@ impl Report {
         Some(format!("{}, valid until {until}, renews {renews}", leaf.subject.common_name))
     }
 
-    pub fn to_node(&self, running: bool, now: Now) -> Node {
-        let time = |time: ClusterTime| Node::from(timestamp(time.seconds()));
+    /// The certificate with its server, unless it is known to have ended.
+    pub fn access(&self, now: Now) -> Option<Access> {
+        let current = self
+            .current
+            .as_ref()
+            .filter(|current| !(now.confirmed && current.term.has_ended(now.cluster)))?;
+        let login = Login { credential: current.pair.clone().into(), ..Login::default() };
+        Some(Access { endpoint: self.home.clone()?, login })
+    }
+
+    /// For an entry of `certificates`.
+    pub fn to_entry_node(&self, dir: &Path) -> Node {
+        Node::map([
+            ("dir", dir.display().to_string().into()),
+            ("state", self.state_name().into()),
+            ("identity", self.identity_node()),
+            ("problem", self.problem.as_ref().map(Problem::to_node).into()),
+            ("pendingRequest", self.pending_request.clone().into()),
+        ])
+    }
+
+    fn identity_node(&self) -> Node {
         let identity = self.current.as_ref().map(|current| {
             let leaf = current.pair.leaf();
             Node::map([
@@ -93,6 +116,11 @@ impl Report {
                 ("renewAt", self.renew_at.map(time).into()),
             ])
         });
+
+        identity.into()
+    }
+
+    pub fn to_node(&self, running: bool, now: Now) -> Node {
         let left = self
             .current
             .as_ref()
@@ -101,7 +129,7 @@ impl Report {
         Node::map([
             ("state", self.state_name().into()),
             ("running", running.into()),
-            ("identity", identity.into()),
+            ("identity", self.identity_node()),
             ("problem", self.problem.as_ref().map(Problem::to_node).into()),
             ("warnings", self.warnings.iter().map(Problem::to_node).collect()),
             ("server", self.home.as_ref().map(|home| home.server.to_string()).into()),
@@ -112,4 +140,8 @@ impl Report {
             ("clockOffsetSeconds", offset.into()),
         ])
     }
+}
+
+fn time(time: ClusterTime) -> Node {
+    timestamp(time.seconds()).into()
 }

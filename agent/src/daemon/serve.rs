@@ -1,7 +1,6 @@
 //! `keylet run`: the agent, with the control socket, systemd and the hand-off round it.
 
 use std::convert::Infallible;
-use std::rc::Rc;
 
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
@@ -9,16 +8,14 @@ use keylet_core::protocol::State;
 use keylet_platform::process::{self, Signals};
 use keylet_platform::systemd;
 use smol::future::FutureExt;
-use smol::{LocalExecutor, Task, Timer};
+use smol::{LocalExecutor, Timer};
 
 use super::board::Board;
 use super::report::Report;
 use super::site::Tenancy;
 use super::{Agent, Handle, Options, Site, control};
-use crate::config::kubeconfig::{Access, Login};
-use crate::config::{LocalProxy, Output, Settings};
-use crate::handoff::{self, Supply, outputs, proxy};
-use crate::latest::Latest;
+use crate::config::Settings;
+use crate::handoff;
 use crate::problem::{Problem, Reason};
 use crate::transport::Dialer;
 
@@ -34,7 +31,8 @@ pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<
         let _tasks = [
             executor.spawn(Box::new(agent).run(true)),
             executor.spawn(announce(&handle.board)),
-            executor.spawn(hand_off(handle, dialer)),
+            executor.spawn(super::helpers::run(handle, dialer.clone())),
+            executor.spawn(crate::presence::keep(handle, dialer)),
         ];
         systemd::ready();
         let hold = async {
@@ -159,76 +157,4 @@ async fn announce(board: &Board) -> Infallible {
         }
         last = Some(report);
     }
-}
-
-/// Runs the outputs and the proxy that the settings name, on the identity of the moment.
-async fn hand_off(handle: &Handle, dialer: Dialer) -> Infallible {
-    let board = &*handle.board;
-    let (identity, supply) = (Latest::<Option<Access>>::default(), Rc::new(Supply::default()));
-    let feed = async {
-        let (mut seen, mut last) = (None, None);
-        loop {
-            let Some(report) = board.report.next(&mut seen).await else { continue };
-            // Outputs are looked over at SIGHUP, which posts the same report again.
-            if last.replace(report.clone()).as_ref() == Some(&report) {
-                identity.touch();
-            }
-            let now = board.clock.now();
-            let current =
-                report.current.filter(|current| !(now.confirmed && current.term.has_ended(now.cluster)));
-            let login = |pair: crate::pki::Pair| Login { credential: pair.into(), ..Login::default() };
-            let access = current
-                .zip(report.home)
-                .map(|(current, endpoint)| Access { endpoint, login: login(current.pair) });
-            let waiting = || {
-                Problem::new(
-                    Reason::TokenNeeded,
-                    "this box has no valid identity at present",
-                    "see `keylet status`",
-                )
-            };
-            supply.set(access.clone().ok_or_else(waiting));
-            identity.set(access);
-        }
-    };
-    let doubts = async {
-        loop {
-            drop(supply.next_doubt().await);
-            let _ = handle.doubts.try_send(());
-        }
-    };
-    let executor = LocalExecutor::new();
-    let manage = async {
-        let mut seen = None;
-        let mut running_outputs: Vec<(Output, Task<Infallible>)> = Vec::new();
-        let mut running_proxy: Option<(LocalProxy, Task<Infallible>)> = None;
-        loop {
-            let settings = board.settings.next(&mut seen).await;
-            running_outputs.retain(|(output, _)| settings.outputs.contains(output));
-            for output in settings.outputs {
-                if !running_outputs.iter().any(|(running, _)| *running == output) {
-                    running_outputs.push((
-                        output.clone(),
-                        executor.spawn(outputs::keep(output, &identity, &board.complaints)),
-                    ));
-                }
-            }
-            if let Some((_, task)) =
-                running_proxy.take_if(|(running, _)| Some(&*running) != settings.local_proxy.as_ref())
-            {
-                // Its socket must be closed before the next can listen there.
-                task.cancel().await;
-            }
-            if let (Some(config), None) = (settings.local_proxy, &running_proxy) {
-                let task = executor.spawn(proxy::keep(
-                    config.clone(),
-                    supply.clone(),
-                    dialer.clone(),
-                    &board.complaints,
-                ));
-                running_proxy = Some((config, task));
-            }
-        }
-    };
-    executor.run(feed.or(doubts).or(manage)).await
 }

@@ -1,7 +1,8 @@
 //! A tree for the small local documents: kubeconfigs, configuration, state and messages.
 //!
 //! It is read from YAML, which includes JSON, and written as JSON. It keeps members that keylet does
-//! not know, so what a newer version stored survives. Server replies never come through here.
+//! not know, so what a newer version stored survives. Of a server's reply, only what the
+//! JSON filter has kept comes through here.
 
 mod json;
 mod yaml;

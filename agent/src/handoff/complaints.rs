@@ -1,37 +1,58 @@
-//! The present problems of the hand-off tasks, for `status`.
+//! The present problems of the daemon's side tasks, for `status`.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
+use crate::latest::Latest;
 use crate::problem::Problem;
 
 #[derive(Default)]
-pub struct Complaints(RefCell<Vec<Weak<Complaint>>>);
+pub struct Complaints {
+    all: RefCell<Vec<Weak<Complaint>>>,
+    changes: Rc<Latest<()>>,
+}
 
 /// One task's problem. It goes when the task does.
 #[derive(Default)]
-pub struct Complaint(RefCell<Option<Problem>>);
+pub struct Complaint {
+    problem: RefCell<Option<Problem>>,
+    changes: Rc<Latest<()>>,
+}
 
 impl Complaints {
     pub fn register(&self) -> Rc<Complaint> {
-        let (complaint, mut all) = (Rc::default(), self.0.borrow_mut());
+        let complaint = Rc::new(Complaint { problem: RefCell::default(), changes: self.changes.clone() });
+        let mut all = self.all.borrow_mut();
         all.retain(|other| other.strong_count() > 0);
         all.push(Rc::downgrade(&complaint));
         complaint
     }
 
     pub fn all(&self) -> Vec<Problem> {
-        self.0.borrow().iter().filter_map(|complaint| complaint.upgrade()?.0.borrow().clone()).collect()
+        self.all
+            .borrow()
+            .iter()
+            .filter_map(|complaint| complaint.upgrade()?.problem.borrow().clone())
+            .collect()
+    }
+
+    pub async fn changed(&self, seen: &mut Option<u64>) {
+        self.changes.changed(seen).await;
     }
 }
 
 impl Complaint {
     /// A problem is logged once, however often it recurs.
     pub fn set(&self, problem: Option<Problem>) {
-        if self.0.replace(problem.clone()) != problem
-            && let Some(problem) = problem
-        {
-            log::warn!("{problem}");
+        if self.problem.replace(problem.clone()) != problem {
+            problem.inspect(|problem| log::warn!("{problem}"));
+            self.changes.touch();
         }
+    }
+}
+
+impl Drop for Complaint {
+    fn drop(&mut self) {
+        self.set(None);
     }
 }

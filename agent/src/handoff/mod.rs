@@ -10,7 +10,7 @@ mod supply;
 use std::convert::Infallible;
 use std::io;
 
-pub use complaints::Complaints;
+pub use complaints::{Complaint, Complaints};
 use keylet_core::limits;
 pub use output_dir::clear as clear_output;
 use smol::LocalExecutor;

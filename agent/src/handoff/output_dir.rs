@@ -24,6 +24,8 @@ pub struct OutputDir {
     pub path: PathBuf,
     pub group: Option<u32>,
     pub has_hook: bool,
+    /// Whether the certificate is for the API server, so that kubeconfigs make sense.
+    pub has_kubeconfigs: bool,
 }
 
 /// Removes all that keylet put in `dir`, and nothing else.
@@ -68,7 +70,7 @@ impl OutputDir {
             args: &["credential", "--kubeconfig", &kubeconfig.to_string_lossy()],
         };
         let cas = if let Trust::Roots(bundle) = &endpoint.trust { bundle.to_pem() } else { String::new() };
-        vec![
+        let mut files = vec![
             ("tls.crt", Secret::new(pair.chain_pem())),
             ("tls.key", pair.key().to_pem()),
             ("ca.crt", Secret::new(cas)),
@@ -77,7 +79,9 @@ impl OutputDir {
                 write::kubeconfig(endpoint, Some(&ca), &User::Files { certificate: &certificate, key: &key }),
             ),
             ("exec.kubeconfig", write::kubeconfig(endpoint, Some(&ca), &plugin)),
-        ]
+        ];
+        files.retain(|(name, _)| self.has_kubeconfigs || !name.ends_with("kubeconfig"));
+        files
     }
 
     fn holds(&self, files: &[(&str, Secret)]) -> bool {

@@ -27,7 +27,12 @@ static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
     path.to_string_lossy().trim_end_matches(" (deleted)").into()
 });
 
-pub async fn keep(output: Output, identity: &Latest<Option<Access>>, complaints: &Complaints) -> Infallible {
+pub async fn keep(
+    output: Output,
+    has_kubeconfigs: bool,
+    identity: &Latest<Option<Access>>,
+    complaints: &Complaints,
+) -> Infallible {
     let (files, hook) = (complaints.register(), complaints.register());
     let (hook_due, hook_runs) = channel::bounded(1);
     let write = async {
@@ -39,7 +44,7 @@ pub async fn keep(output: Output, identity: &Latest<Option<Access>>, complaints:
                 identity.get()
             };
             let published = match identity.next(&mut seen).or(again).await {
-                Some(access) => publish(&output, access).await,
+                Some(access) => publish(&output, has_kubeconfigs, access).await,
                 None => Ok(None),
             };
             files.set(published.as_ref().err().cloned());
@@ -60,7 +65,11 @@ pub async fn keep(output: Output, identity: &Latest<Option<Access>>, complaints:
 }
 
 /// Returns the directory if its hook is due.
-async fn publish(output: &Output, access: Access) -> Result<Option<OutputDir>, Problem> {
+async fn publish(
+    output: &Output,
+    has_kubeconfigs: bool,
+    access: Access,
+) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
     let published = smol::unblock(move || {
         let failed = |cause: &dyn std::fmt::Display| {
@@ -78,6 +87,7 @@ async fn publish(output: &Output, access: Access) -> Result<Option<OutputDir>, P
             path: output.dir.clone(),
             group: group.transpose()?,
             has_hook: !output.on_change.is_empty(),
+            has_kubeconfigs,
         };
         let Some(pair) = &access.login.credential.pair else { return Ok(None) };
         let is_hook_due = dir.publish(pair, &access.endpoint, &KEYLET).map_err(|error| failed(&error))?;

@@ -1,7 +1,7 @@
 //! The cause and the remedy of each way in which an identity can be held up.
 
 use keylet_core::protocol::{Auth, Trouble};
-use keylet_core::time::Now;
+use keylet_core::time::{ClusterTime, Now};
 
 use super::{Keeper, Orders};
 use crate::api::ApiError;
@@ -19,15 +19,7 @@ pub(super) fn trouble(trouble: Trouble<Problem>, keeper: &Keeper, now: Now) -> P
         Trouble::Failed(_, _, problem) | Trouble::Refused(problem) | Trouble::Elsewhere(problem) => problem,
         Trouble::NoCredential => {
             let ended = keeper.held.current.as_ref().map(|current| current.term.not_after);
-            let cause = match ended.filter(|ended| *ended <= now.cluster) {
-                Some(ended) => format!("the certificate ended {}", timestamp(ended.seconds())),
-                None => "this box has not joined a cluster".to_owned(),
-            };
-            Problem::new(
-                Reason::TokenNeeded,
-                format_args!("{cause}, and it has no bootstrap token"),
-                NEW_TOKEN,
-            )
+            no_credential(ended.filter(|ended| *ended <= now.cluster))
         }
         Trouble::Pending => Problem::new(
             Reason::ApprovalPending,
@@ -51,8 +43,17 @@ pub(super) fn trouble(trouble: Trouble<Problem>, keeper: &Keeper, now: Now) -> P
     }
 }
 
+/// `ended` is the end of the certificate, if the box has had one.
+pub fn no_credential(ended: Option<ClusterTime>) -> Problem {
+    let cause = match ended {
+        Some(ended) => format!("the certificate ended {}", timestamp(ended.seconds())),
+        None => "this box has not joined a cluster".to_owned(),
+    };
+    Problem::new(Reason::TokenNeeded, format_args!("{cause}, and it has no bootstrap token"), NEW_TOKEN)
+}
+
 /// `auth` is `None` for a candidate.
-pub(super) fn request(error: &ApiError, endpoint: &Endpoint, auth: Option<Auth>, orders: &Orders) -> Problem {
+pub fn failed_request(error: &ApiError, endpoint: &Endpoint, auth: Option<Auth>, orders: &Orders) -> Problem {
     let (server, problem) = (&endpoint.server, error.to_problem(&endpoint.server));
     match (error, auth) {
         (ApiError::Status { code: 401, .. }, Some(Auth::Fallback(index))) => rejected_fallback(
@@ -122,7 +123,7 @@ pub(super) fn unusable_endpoint(problem: &Problem) -> Problem {
     Problem::new(Reason::NewServerUnusable, cause, &problem.remedy)
 }
 
-pub(super) fn no_server() -> Problem {
+pub fn no_server() -> Problem {
     let remedy =
         "name a kubeconfig for the cluster with --kubeconfig or --bootstrap-kubeconfig, or join again";
     Problem::new(Reason::ServerUnreachable, "the cluster's address is not known", remedy)

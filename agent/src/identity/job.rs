@@ -4,13 +4,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keylet_core::lifecycle::Proof;
+use keylet_core::limits;
 use keylet_core::protocol::{Action, Auth, CsrState, Failure, Outcome};
 
 use super::{Held, Orders, explain};
 use crate::api::csr::{self, Progress};
 use crate::api::{ApiError, Client};
 use crate::config::Credential;
-use crate::pki::PrivateKey;
+use crate::pki::{Mismatch, Pair, PrivateKey};
 use crate::problem::{Problem, Reason};
 use crate::store::{Generation, Pending, Store, StoreError};
 use crate::transport::{Dialer, Endpoint};
@@ -123,7 +125,7 @@ impl Job {
             Progress::Deleted => CsrState::Deleted,
             Progress::Denied(why) => CsrState::Refused(explain::denied(name, &why)),
             Progress::Failed(why) => CsrState::Refused(explain::failed(name, &orders.spec, &why)),
-            Progress::Issued(chain) => match orders.spec.accept(&chain, &key) {
+            Progress::Issued(chain) => match self.accept(&chain, &key) {
                 Err(mismatch) => CsrState::Refused(explain::mismatch(name, &orders.spec, &mismatch)),
                 Ok(pair) => {
                     let (term, clock) = (pair.leaf().term(), &self.dialer.clock);
@@ -144,6 +146,13 @@ impl Job {
         Ok(Outcome::Csr(state))
     }
 
+    fn accept(&self, chain: &[u8], key: &PrivateKey) -> Result<Pair, Mismatch> {
+        let (pair, now) = (self.orders.spec.accept(chain, key)?, self.dialer.clock.now());
+        // No server will be asked about this one, so its start is checked here.
+        let is_early = now.confirmed && pair.leaf().not_before > now.cluster + limits::RENEWAL_GAP;
+        if is_early && self.orders.policy.proof == Proof::Contents { Err(Mismatch::Early) } else { Ok(pair) }
+    }
+
     async fn prove(&mut self) -> Result<Outcome<Problem>, Setback> {
         let candidate = self.candidate()?.pair;
         let user = &candidate.leaf().subject.common_name.clone();
@@ -162,7 +171,9 @@ impl Job {
             Ok(())
         })
         .await?;
-        self.dialer.clock.with(|clock, _| clock.set_floor(Some(generation.term.not_before)));
+        if self.orders.policy.renews_itself {
+            self.dialer.clock.with(|clock, _| clock.set_floor(Some(generation.term.not_before)));
+        }
         self.held = Held { current: Some(generation), pending: None, home: Some(home) };
         self.link.hang_up();
         Ok(Outcome::Done)
@@ -207,7 +218,7 @@ impl Job {
                 }
                 Err(error) => error,
             };
-            let this = Setback(error.failure(), explain::request(&error, endpoint, auth, &orders));
+            let this = Setback(error.failure(), explain::failed_request(&error, endpoint, auth, &orders));
             let is_about_the_csr = matches!(call, Call::Get { .. } if this.0.is(404)) || this.0.is(409);
             if is_about_the_csr {
                 (self.link.endpoint, self.link.client) =

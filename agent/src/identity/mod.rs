@@ -15,7 +15,7 @@ use keylet_platform::clock::Alarm;
 use keylet_platform::machine::Serial;
 use smol::future::{self, FutureExt};
 
-pub use self::explain::rejected_fallback;
+pub use self::explain::{failed_request, no_credential, no_server, rejected_fallback};
 use self::job::{Job, Link};
 use crate::config::kubeconfig::Login;
 use crate::pki::CertificateSpec;
@@ -147,8 +147,7 @@ impl Keeper {
         let key = |held: &Held| held.pending.as_ref().map(|pending| pending.key.pin());
         // A key that has gone from the disk is still good in memory.
         let has_new_key = key(&held).is_some_and(|new| Some(new) != key(&self.held));
-        if held.current != self.held.current || has_new_key || orders.spec.subject != self.orders.spec.subject
-        {
+        if held.current != self.held.current || has_new_key || !orders.spec.asks_the_same(&self.orders.spec) {
             self.lifecycle = start(&orders, &held);
             self.held = held;
         } else if orders != *self.orders {

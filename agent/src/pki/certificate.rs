@@ -11,7 +11,7 @@ use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::der::{Decode, Encode};
 
-use super::{CaPin, PkiError, pem, sha256};
+use super::{CaPin, PkiError, Purpose, pem, sha256};
 use crate::text::hex;
 
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
@@ -41,6 +41,7 @@ pub struct Certificate {
     pub not_after: ClusterTime,
     pub pin: CaPin,
     pub is_self_issued: bool,
+    pub purpose: Purpose,
 }
 
 impl Certificate {
@@ -65,6 +66,7 @@ impl Certificate {
             not_after: time(body.validity().not_after),
             pin: CaPin::of_public_key(&public_key),
             is_self_issued: body.issuer() == body.subject(),
+            purpose: Purpose::read(body.extensions().map_or(&[], Vec::as_slice)),
         })
     }
 

@@ -4,6 +4,7 @@ mod certificate;
 mod key;
 mod pem;
 mod pin;
+mod purpose;
 mod request;
 mod sec1;
 mod token;
@@ -11,6 +12,7 @@ mod token;
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use key::{Pair, PrivateKey};
 pub use pin::{CaPin, PinError};
+pub use purpose::{AltNames, Purpose, Usage};
 pub use request::{CertificateSpec, Mismatch};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 

@@ -58,6 +58,15 @@ pub enum DialError {
     Proxy { target: Address, proxy: Box<ProxyUrl>, cause: Box<DialError> },
 }
 
+/// How far a connection got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Lookup,
+    Route,
+    Tcp,
+    Tls,
+}
+
 impl Dialer {
     /// Connects to `endpoint`, presenting `pair` if the server asks for a certificate.
     pub async fn dial(&self, endpoint: &Endpoint, pair: Option<&Pair>) -> Result<Connection, DialError> {
@@ -166,6 +175,15 @@ impl DialError {
         matches!(self, Self::Distrust { .. })
     }
 
+    pub fn stage(&self) -> Stage {
+        match self {
+            Self::Lookup { .. } => Stage::Lookup,
+            Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => Stage::Route,
+            Self::Connect { .. } => Stage::Tcp,
+            Self::Handshake { .. } | Self::Distrust { .. } => Stage::Tls,
+        }
+    }
+
     pub fn to_problem(&self) -> Problem {
         let (reason, remedy) = match self {
             Self::Lookup { host, .. } if host.to_string().trim_end_matches('.').ends_with(".local") => (
@@ -208,7 +226,8 @@ impl DialError {
     }
 }
 
-fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
+/// The proxy that `endpoint` is reached through, if any.
+pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
     let variable = |names: [&str; 2]| {
         names.into_iter().find_map(|name| std::env::var(name).ok().filter(|text| !text.is_empty()))
     };

@@ -117,6 +117,8 @@ fn rustflags(target: Target) -> String {
         // Every ARMv7 has Thumb-2, whose code is a quarter smaller; a Pi Zero does not. rustc warns that
         // the feature is unstable, but its Thumb target would also demand NEON, which some ARMv7 lack.
         Target::Armv7 => format!("{common} -Ctarget-feature=+thumb-mode"),
+        // At a fixed address, as the ARM builds are: relocating its tables would make 100 KiB of them private.
+        Target::X86_64 => format!("{common} -Crelocation-model=static"),
         _ => common.into(),
     }
 }

@@ -32,8 +32,8 @@ pub struct Kubernetes {
     programs: Vec<(&'static str, PathBuf)>,
 }
 
-const KUBERNETES_PROGRAMS: [&str; 5] =
-    ["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"];
+const KUBERNETES_PROGRAMS: [&str; 6] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl", "kubelet"];
 
 impl Kubernetes {
     /// Takes the release from `K8S_BIN` (a list like `PATH`) or `PATH` if it is there; else through
@@ -52,7 +52,7 @@ impl Kubernetes {
         Ok(found)
     }
 
-    /// `etcd`, `kube-apiserver`, `kube-controller-manager`, `kubeadm`, `kubectl` or `kubelet`.
+    /// `etcd`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler`, `kubeadm`, `kubectl` or `kubelet`.
     pub fn path(&self, program: &str) -> &Path {
         &self.programs.iter().find(|(name, _)| *name == program).expect("a program that the rig fetches").1
     }
@@ -92,6 +92,24 @@ impl Kubernetes {
             )
         })
     }
+}
+
+/// From the system, else out of Debian's package, which is unpacked and not installed. conda-forge has none.
+pub fn promtool() -> Result<PathBuf> {
+    const UNPACK: &str = r#"cd "$1"; mkdir -p lists/partial cache
+        apt="apt-get -q -o Dir::State::Lists=$PWD/lists -o Dir::Cache=$PWD/cache -o APT::Sandbox::User=$(id -un)"
+        $apt update; $apt download promtool 2>/dev/null || $apt download prometheus
+        dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool; rm -r lists cache ./*.deb"#;
+    if let Some(path) = installed("promtool") {
+        return Ok(path);
+    }
+    let directory = cached("promtool", |directory| {
+        std::fs::create_dir_all(directory)?;
+        run(Command::new("sh").args(["-euc", UNPACK, "sh"]).arg(directory))
+    });
+    Ok(directory
+        .context("cannot get promtool with apt: put Prometheus' promtool on PATH")?
+        .join("usr/bin/promtool"))
 }
 
 pub fn openssl() -> Result<PathBuf> {

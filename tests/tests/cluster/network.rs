@@ -46,7 +46,7 @@ impl Island {
         halves
     }
 
-    fn ip(&self, arguments: &str) {
+    pub fn ip(&self, arguments: &str) {
         let ip = tools::installed("ip").expect("this test needs the ip command: install iproute2");
         self.sandbox.sh(&format!(r#""$1" {arguments}"#), &[&ip.to_string_lossy()]);
     }

@@ -1,0 +1,136 @@
+//! Every box of a cluster, as its check-in shows it.
+
+use std::time::Duration;
+
+use super::explain;
+use crate::api::Client;
+use crate::api::lease::{self, CheckIn, Lease, Rotation};
+use crate::calendar::{span, timestamp};
+use crate::clock::Clock;
+use crate::config::NodeName;
+use crate::document::Node;
+use crate::problem::{Problem, Reason};
+
+/// How late a box may be before that is a problem: a retry or two.
+const GRACE_SECONDS: i64 = 600;
+
+pub struct Member {
+    pub name: String,
+    pub check_in: CheckIn,
+    pub last_contact: i64,
+    pub urgency: Urgency,
+    /// Its reason and its message.
+    pub problem: Option<(String, String)>,
+    pub is_asked_to_rotate: bool,
+}
+
+/// The most urgent first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    Expired,
+    Overdue,
+    Troubled,
+    Silent,
+    Well,
+}
+
+/// The most urgent first, and among equals the one that expires soonest.
+pub async fn list(client: &mut Client, clock: &Clock) -> Result<Vec<Member>, Problem> {
+    let leases = lease::list(client).await.map_err(|error| explain(&error, client))?;
+    let now = clock.now().cluster.seconds();
+    let mut members: Vec<_> = leases.into_iter().filter_map(|lease| Member::of(lease, now)).collect();
+    members.sort_unstable_by(|a, b| {
+        (a.urgency, a.check_in.not_after, &a.name).cmp(&(b.urgency, b.check_in.not_after, &b.name))
+    });
+    Ok(members)
+}
+
+/// Asks `names` to renew, or every box if there are none. `asked` hears of each.
+pub async fn rotate(
+    client: &mut Client,
+    clock: &Clock,
+    names: &[NodeName],
+    spread: Option<Duration>,
+    asked: &mut dyn FnMut(&NodeName) -> Result<(), Problem>,
+) -> Result<(), Problem> {
+    let known: Vec<NodeName> =
+        list(client, clock).await?.iter().flat_map(|member| member.name.parse()).collect();
+    // Before any is asked, so that a typing error leaves nothing half done.
+    if let Some(unknown) = names.iter().find(|name| !known.contains(name)) {
+        return Err(Problem::new(
+            Reason::UnknownBox,
+            format_args!("no box named {unknown} has checked in"),
+            "see `keylet fleet list`",
+        ));
+    }
+    let names = if names.is_empty() { &known } else { names };
+    // Two a second is a fifth of what the stock signer manages.
+    let spread = spread.unwrap_or(Duration::from_secs(names.len() as u64 / 2));
+    for name in names {
+        let rotation = Rotation { asked_at: clock.now().cluster, spread };
+        lease::ask_rotation(client, name, rotation).await.map_err(|error| explain(&error, client))?;
+        asked(name)?;
+    }
+    Ok(())
+}
+
+impl Member {
+    fn of(lease: Lease, now: i64) -> Option<Self> {
+        let check_in = lease.check_in?;
+        // A real kubelet's heartbeat says nothing of the keylet beside it.
+        let beat = lease.renewed.filter(|_| lease.holder.is_some_and(|holder| holder.starts_with("keylet-")));
+        let last_contact = beat.map_or(0, |time| time.seconds()).max(check_in.at);
+        let own = check_in.problem.as_ref().map(|text| {
+            let (reason, message) = text.split_once(": ").unwrap_or(("Unknown", text));
+            (reason.to_owned(), message.to_owned())
+        });
+        let ago = |time: i64| span((now - time).unsigned_abs());
+        let found = |reason: &str, message: String| Some((reason.to_owned(), message));
+        let (urgency, problem) = if check_in.not_after <= now {
+            (
+                Urgency::Expired,
+                found(
+                    "Expired",
+                    format!("the last certificate that it reported ended {} ago", ago(check_in.not_after)),
+                ),
+            )
+        } else if now > check_in.renew_at + GRACE_SECONDS {
+            (
+                Urgency::Overdue,
+                own.or_else(|| {
+                    found("Overdue", format!("its renewal was due {} ago", ago(check_in.renew_at)))
+                }),
+            )
+        } else if own.is_some() {
+            (Urgency::Troubled, own)
+        } else if now > last_contact + 2 * check_in.every_seconds + GRACE_SECONDS {
+            (Urgency::Silent, found("Silent", format!("it has not checked in for {}", ago(last_contact))))
+        } else {
+            (Urgency::Well, None)
+        };
+        Some(Self {
+            name: lease.name,
+            is_asked_to_rotate: lease.rotation.is_some(),
+            check_in,
+            last_contact,
+            urgency,
+            problem,
+        })
+    }
+
+    pub fn to_node(&self) -> Node {
+        let problem = |(reason, message): (String, String)| {
+            Node::map([("reason", reason.into()), ("message", message.into())])
+        };
+        Node::map([
+            ("name", self.name.as_str().into()),
+            ("notAfter", timestamp(self.check_in.not_after).into()),
+            ("renewAt", timestamp(self.check_in.renew_at).into()),
+            ("lastContact", timestamp(self.last_contact).into()),
+            ("wayBack", self.check_in.way_back.into()),
+            ("version", self.check_in.version.as_str().into()),
+            ("rotationRequested", self.is_asked_to_rotate.into()),
+            ("problem", self.problem.clone().map(problem).into()),
+        ])
+    }
+}

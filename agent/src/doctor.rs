@@ -1,0 +1,181 @@
+//! Each step of the way from the box to a renewal, tested without changing anything.
+
+use keylet_core::protocol::Auth;
+use keylet_platform::disk;
+
+use crate::api::{ApiError, Client, access_review};
+use crate::calendar::{span, timestamp};
+use crate::clock::local_time;
+use crate::config::Credential;
+use crate::daemon::Inputs;
+use crate::identity::{self, Orders};
+use crate::problem::{Problem, Reason};
+use crate::store::{self, Generation, Store};
+use crate::transport::{self, Dialer, Endpoint, Stage};
+
+/// Hears of each step: its name, and what was found or `None` if it failed.
+pub type Tell<'a> = &'a mut dyn FnMut(&str, Option<&str>);
+
+const CSR_ROLE: &str = "system:certificates.k8s.io:certificatesigningrequests";
+
+/// Tells of one step, and stops the examination if it failed.
+pub fn step<T>(tell: Tell, name: &str, result: Result<(T, String), Problem>) -> Result<T, Problem> {
+    tell(name, result.as_ref().ok().map(|(_, found)| found.as_str()));
+    result.map(|(value, _)| value)
+}
+
+/// The steps after the configuration.
+pub async fn examine(
+    store: Result<Store, Problem>,
+    mut inputs: Inputs,
+    tell: Tell<'_>,
+) -> Result<(), Problem> {
+    let dialer = Dialer::default();
+    let (orders, current) =
+        step(tell, "state directory", store.and_then(|store| read_state(&store, &mut inputs, &dialer)))?;
+
+    // One request shows how far a connection gets, and the cluster's time.
+    let mut first_failure = None;
+    let mut reached = None;
+    for endpoint in &orders.endpoints {
+        match Client::new(&dialer, endpoint.clone(), Credential::default()).authenticate("").await {
+            Ok(()) | Err(ApiError::Status { .. }) => {
+                reached = Some(endpoint);
+                break;
+            }
+            Err(error) => drop(first_failure.get_or_insert((endpoint, error))),
+        }
+    }
+    let (endpoint, failure) = match (reached, first_failure) {
+        (Some(endpoint), _) => (endpoint, None),
+        (None, Some((endpoint, error))) => (endpoint, Some(error)),
+        (None, None) => return Err(identity::no_server()),
+    };
+    connection_steps(endpoint, failure, &dialer, tell)?;
+
+    let now = dialer.clock.now();
+    let current =
+        current.filter(|current| !current.term.has_ended(now.cluster) || orders.fallbacks.is_empty());
+    let mut client =
+        step(tell, "authentication", authenticate(&dialer, endpoint, current.as_ref(), &orders).await)?;
+    step(tell, "permission to renew", may_renew(&mut client, current.is_some()).await)
+}
+
+fn read_state(
+    store: &Store,
+    inputs: &mut Inputs,
+    dialer: &Dialer,
+) -> Result<((Orders, Option<Generation>), String), Problem> {
+    inputs.read(store, true);
+    let floor = inputs.snapshot.clone()?.time_floor;
+    dialer.clock.with(|clock, _| clock.set_floor(floor));
+    let (assignment, layout) = (inputs.assignment(), store.layout());
+    for dir in [&layout.state_dir, &layout.cert_dir].into_iter().filter(|dir| dir.exists()) {
+        disk::check_writable(dir).map_err(store::cannot_write(dir))?;
+    }
+    let found = match (&assignment.held.current, assignment.orders.fallbacks.first()) {
+        (Some(current), _) => current.pair.leaf().subject.common_name.clone(),
+        (None, Some(fallback)) => format!("no identity yet, but there is {}", fallback.label),
+        (None, None) => {
+            let unread =
+                inputs.warnings.iter().find(|warning| warning.reason == Reason::BadCredentialFile).cloned();
+            let none = || {
+                Problem::new(
+                    Reason::TokenNeeded,
+                    "this box has no identity and no token",
+                    "run `keylet join`",
+                )
+            };
+            return Err(assignment.obstacle.or(unread).unwrap_or_else(none));
+        }
+    };
+    Ok(((assignment.orders, assignment.held.current), format!("{}: {found}", layout.state_dir.display())))
+}
+
+fn connection_steps(
+    endpoint: &Endpoint,
+    failure: Option<ApiError>,
+    dialer: &Dialer,
+    tell: Tell,
+) -> Result<(), Problem> {
+    let problem = failure.as_ref().map(|error| error.to_problem(&endpoint.server));
+    let stage =
+        failure.map(|error| if let ApiError::Dial(error) = error { error.stage() } else { Stage::Tls });
+    let (wall, now) = (local_time().wall.seconds(), dialer.clock.now());
+    let clock = match wall - now.cluster.seconds() {
+        _ if !now.confirmed => format!("{}; it could not be compared with the cluster's", timestamp(wall)),
+        -2..=2 => format!("{}, as the cluster's", timestamp(wall)),
+        offset => format!(
+            "{}, off by {}; keylet goes by the cluster's",
+            timestamp(wall),
+            span(offset.unsigned_abs())
+        ),
+    };
+    let is_clock = problem.clone().filter(|problem| problem.reason == Reason::ClockWrong);
+    step(tell, "clock", is_clock.map_or(Ok(((), clock)), Err))?;
+
+    let (address, proxy) = (&endpoint.server.address, transport::proxy_for(endpoint).ok().flatten());
+    let lookup = match (&proxy, address.host.ip()) {
+        (_, Some(_)) => format!("{} is an address", address.host),
+        (Some(_), None) => format!("{} is left to the proxy", address.host),
+        (None, None) => format!("{} resolves", address.host),
+    };
+    let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
+    for (this, name, found) in [
+        (Stage::Lookup, "name lookup", lookup),
+        (Stage::Route, "route", proxy.map_or("direct".to_owned(), |proxy| format!("through {proxy}"))),
+        (Stage::Tcp, "TCP", format!("{address} answers")),
+        (Stage::Tls, "TLS", format!("verified as {name}")),
+    ] {
+        step(tell, name, problem.clone().filter(|_| stage == Some(this)).map_or(Ok(((), found)), Err))?;
+    }
+    Ok(())
+}
+
+/// With the certificate, or with the first bootstrap credential where that is what would ask.
+async fn authenticate(
+    dialer: &Dialer,
+    endpoint: &Endpoint,
+    current: Option<&Generation>,
+    orders: &Orders,
+) -> Result<(Client, String), Problem> {
+    let (credential, auth, who) = match (current, orders.fallbacks.first()) {
+        (Some(current), _) if current.term.has_ended(dialer.clock.now().cluster) => {
+            return Err(identity::no_credential(Some(current.term.not_after)));
+        }
+        (Some(current), _) => (current.pair.clone().into(), Auth::Own, "the certificate"),
+        (None, Some(fallback)) => (
+            crate::plugin::obtain(&fallback.login).await?.credential,
+            Auth::Fallback(0),
+            fallback.label.as_str(),
+        ),
+        (None, None) => return Err(identity::no_credential(None)),
+    };
+    let mut client = Client::new(dialer, endpoint.clone(), credential);
+    client
+        .authenticate("")
+        .await
+        .map_err(|error| identity::failed_request(&error, endpoint, Some(auth), orders))?;
+    Ok((client, format!("the server accepts {who}")))
+}
+
+async fn may_renew(client: &mut Client, is_node: bool) -> Result<((), String), Problem> {
+    let (group, approval) =
+        if is_node { ("system:nodes", "selfnodeclient") } else { ("system:bootstrappers", "nodeclient") };
+    let (asking, approving) = ("system:node-bootstrapper".to_owned(), format!("{CSR_ROLE}:{approval}"));
+    for (verb, subresource, role, lack) in [
+        ("create", "", &asking, "may not create a CSR"),
+        ("get", "", &asking, "may not read its CSR"),
+        ("create", approval, &approving, "has no automatic approval, so each request waits for a person"),
+    ] {
+        let is_allowed = access_review::may_on_csrs(client, verb, subresource).await;
+        if !is_allowed.map_err(|error| error.to_problem(&client.endpoint.server))? {
+            let name = role.rsplit(':').next().unwrap_or_default();
+            let remedy = format!(
+                "`kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`"
+            );
+            return Err(Problem::new(Reason::Forbidden, format_args!("this box {lack}"), remedy));
+        }
+    }
+    Ok(((), "it may ask, and is approved automatically".to_owned()))
+}

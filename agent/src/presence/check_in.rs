@@ -1,0 +1,158 @@
+//! Reporting through the box's Lease, and hearing there of a request to renew.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use keylet_core::limits;
+use keylet_core::reporting::Pace;
+use keylet_core::time::BootTime;
+
+use super::{complaint, reportable};
+use crate::api::lease::{self, CheckIn, Rotation};
+use crate::api::{ApiError, Client};
+use crate::config::NodeName;
+use crate::daemon::Handle;
+use crate::daemon::report::Report;
+use crate::handoff::Complaint;
+use crate::problem::Reason;
+use crate::store::Generation;
+
+pub struct Reporter<'a> {
+    handle: &'a Handle,
+    pace: Pace,
+    /// What was last said or tried, without its time, and of which certificate.
+    last: Option<(CheckIn, String)>,
+    is_failing: bool,
+    was_cut_off: bool,
+    /// The request that has been heard, and when to act on it if that is still to come.
+    rotation: Option<(Rotation, Option<BootTime>)>,
+    complaint: Rc<Complaint>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(handle: &'a Handle) -> Self {
+        let (pace, complaint) = (Pace::new(crate::clock::seed()), handle.board.complaints.register());
+        Self { handle, pace, last: None, is_failing: false, was_cut_off: false, rotation: None, complaint }
+    }
+
+    pub fn network_changed(&mut self) {
+        if self.is_failing {
+            self.pace.hurry();
+        }
+    }
+
+    /// A heartbeat has shown that the Lease holds a request to renew.
+    pub fn rotation_seen(&mut self) {
+        if self.rotation.is_none() {
+            self.pace.hurry();
+        }
+    }
+
+    /// The Lease has been made anew, and has lost the last check-in.
+    pub fn lease_lost(&mut self) {
+        self.pace.hurry();
+    }
+
+    /// Reports if that is due, and returns when to be called again.
+    pub async fn act(
+        &mut self,
+        client: &mut Client,
+        name: &NodeName,
+        report: &Report,
+        every: Option<Duration>,
+    ) -> Option<BootTime> {
+        let clock = &self.handle.board.clock;
+        let (Some(every), Some(current)) = (every, &report.current) else {
+            (self.last, self.rotation) = (None, None);
+            self.complaint.set(None);
+            return None;
+        };
+        let news = Some((self.news(report, current, every), current.pair.leaf().serial.clone()));
+        // Until the agent has been answered, the time is a guess; and while it is not, it tries for both.
+        let is_cut_off = report.last_contact.is_none()
+            || report
+                .problem
+                .as_ref()
+                .is_some_and(|problem| self.is_failing && problem.reason == Reason::ServerUnreachable);
+        // Once the agent has reached the server again, so can this.
+        let is_back = std::mem::replace(&mut self.was_cut_off, is_cut_off) && !is_cut_off;
+        if std::mem::replace(&mut self.last, news) != self.last || is_back {
+            self.pace.hurry();
+        }
+        if is_cut_off {
+            return None;
+        }
+        if self.pace.due() <= clock.now().boot {
+            let result = self.send(client, name, current).await;
+            self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
+            match &result {
+                Ok(()) => self.pace.succeeded(clock.now().boot, every),
+                Err(error) => {
+                    self.pace.failed(clock.now().boot, error.failure(), limits::RETRY_MAX.min(every), every)
+                }
+            }
+            let failed = |error| complaint(self.handle, client, &error, Reason::CheckInFailed, "check in");
+            self.complaint.set(result.err().and_then(failed));
+        }
+        if self.rotation.as_mut().and_then(|(_, at)| at.take_if(|at| *at <= clock.now().boot)).is_some() {
+            log::info!("renewing, as the cluster's administrator has asked");
+            self.handle.renew().await;
+        }
+        self.rotation.and_then(|(_, at)| at).into_iter().chain([self.pace.due()]).min()
+    }
+
+    fn news(&self, report: &Report, current: &Generation, every: Duration) -> CheckIn {
+        let others = report.warnings.iter().cloned().chain(self.handle.board.other_problems());
+        let mut problems =
+            reportable(report).into_iter().chain(others.filter(|other| other.reason.is_worth_reporting()));
+        let problem =
+            problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
+        CheckIn {
+            at: 0,
+            every_seconds: i64::try_from(every.as_secs()).unwrap_or(i64::MAX),
+            not_after: current.term.not_after.seconds(),
+            renew_at: report.renew_at.map_or(0, |time| time.seconds()),
+            way_back: report.way_back,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
+        }
+    }
+
+    async fn send(
+        &mut self,
+        client: &mut Client,
+        name: &NodeName,
+        current: &Generation,
+    ) -> Result<(), ApiError> {
+        let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
+        let lease =
+            lease::check_in(client, name, &CheckIn { at: clock.now().cluster.seconds(), ..news }).await?;
+        match lease.rotation {
+            Some(rotation) if rotation.asked_at <= current.term.issued_at => {
+                self.rotation = None;
+                lease::clear_rotation(client, name, &lease).await?;
+            }
+            // While the renewal that it caused is under way or has been refused, it causes no other.
+            Some(rotation)
+                if self
+                    .rotation
+                    .is_some_and(|(known, at)| known == rotation && (at.is_some() || self.has_trouble())) => {
+            }
+            Some(rotation) => {
+                let now = clock.now();
+                let wait = rotation.spread / 65536 * u32::from(current.term.spread);
+                self.rotation = Some((rotation, Some(now.when(rotation.asked_at) + wait)));
+            }
+            None => self.rotation = None,
+        }
+        Ok(())
+    }
+
+    fn has_trouble(&self) -> bool {
+        self.handle
+            .board
+            .report
+            .get()
+            .is_some_and(|report| report.problem.is_some() || report.pending_request.is_some())
+    }
+}

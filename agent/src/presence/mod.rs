@@ -1,0 +1,104 @@
+//! Showing the box in the cluster: its check-in and, where that is asked for, its Node.
+//!
+//! It only reads what the agent posts, so nothing that goes wrong here can disturb a renewal.
+
+mod check_in;
+mod node;
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+
+use keylet_core::limits;
+use keylet_core::protocol::Failure;
+use keylet_platform::clock::Alarm;
+use smol::future::FutureExt;
+
+use self::check_in::Reporter;
+use self::node::Registrar;
+use crate::api::{ApiError, Client};
+use crate::config::{NodeName, NodeSettings};
+use crate::daemon::Handle;
+use crate::daemon::report::Report;
+use crate::problem::{Problem, Reason};
+use crate::transport::Dialer;
+
+pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
+    let board = &*handle.board;
+    let alarm = loop {
+        match Alarm::new() {
+            Ok(alarm) => break alarm,
+            Err(error) => log::error!("cannot make a timer for check-ins: {error}"),
+        }
+        smol::Timer::after(limits::RETRY_MAX).await;
+    };
+    let (mut reporter, mut registrar) = (Reporter::new(handle), Registrar::new(handle));
+    let (mut client, mut seen, mut seen_network): (Option<Client>, _, _) = (None, [None; 4], None);
+    loop {
+        let (report, settings) = (board.report.get(), board.settings.get());
+        let access = report
+            .as_ref()
+            .filter(|report| report.state.is_usable())
+            .and_then(|report| report.access(board.clock.now()));
+        let name =
+            report.as_ref().and_then(|report| NodeName::of(&report.current.as_ref()?.pair.leaf().subject));
+        registrar.notice(report.as_ref(), &settings.node);
+        let mut due = None;
+        if let (Some(report), Some(access), Some(name)) = (report, access, name) {
+            client.take_if(|client| {
+                client.endpoint != access.endpoint || client.credential != access.login.credential
+            });
+            let client =
+                client.get_or_insert_with(|| Client::new(&dialer, access.endpoint, access.login.credential));
+            let node_due =
+                Box::pin(registrar.act(client, &name, &report, &settings.node, &mut reporter)).await;
+            let report_due = Box::pin(reporter.act(client, &name, &report, settings.check_in)).await;
+            due = node_due.into_iter().chain(report_due).min();
+        }
+        // Between check-ins the box is silent; between heartbeats the connection is worth keeping.
+        client.take_if(|_| !settings.node.register);
+        let rung = async {
+            if alarm.until(due.map(|time| time.0)).await.is_err() {
+                smol::Timer::after(limits::RETRY_FIRST).await;
+            }
+        };
+        let network = async {
+            board.network.changed(&mut seen_network).await;
+            reporter.network_changed();
+            registrar.network_changed();
+        };
+        board.any_change(&mut seen).or(network).or(rung).await;
+    }
+}
+
+/// The addresses that the box goes by.
+pub fn own_addresses(node: &NodeSettings) -> Vec<IpAddr> {
+    if !node.addresses.is_empty() {
+        return node.addresses.clone();
+    }
+    let mut addresses = keylet_platform::addresses::own().unwrap_or_default();
+    addresses.truncate(limits::ALT_NAMES - 2);
+    addresses
+}
+
+/// The problem that the cluster should hear of. That it could not be reached is old news once it hears.
+fn reportable(report: &Report) -> Option<Problem> {
+    report.problem.clone().filter(|problem| problem.reason != Reason::ServerUnreachable)
+}
+
+/// What to show for a failed report. Where the certificate itself may be at fault, the agent finds out and says.
+fn complaint(
+    handle: &Handle,
+    client: &Client,
+    error: &ApiError,
+    reason: Reason,
+    doing: &str,
+) -> Option<Problem> {
+    let problem = error.to_problem(&client.endpoint.server);
+    if error.failure().is_worth_another_server() && problem.reason != Reason::BadReply {
+        handle.doubt();
+        if matches!(error.failure(), Failure::Network) || error.is_status(401) {
+            return None;
+        }
+    }
+    Some(Problem::new(reason, format_args!("cannot {doing}: {}", problem.message), problem.remedy))
+}

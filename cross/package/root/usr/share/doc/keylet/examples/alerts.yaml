@@ -1,0 +1,21 @@
+# Prometheus rules for keylet's metrics. They compare timestamps with the server's own time, so they
+# fire even when the file that node_exporter reads is no longer being written.
+groups:
+- name: keylet
+  rules:
+  - alert: KeyletRenewalOverdue
+    expr: time() - keylet_certificate_renewal_timestamp_seconds > 3600
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.common_name }} should have been renewed over an hour ago. Run keylet doctor."
+  - alert: KeyletCertificateExpired
+    expr: time() > keylet_certificate_expiry_timestamp_seconds
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.common_name }} has expired, and needs a bootstrap token."
+  - alert: KeyletProblem
+    expr: keylet_problem{severity="problem"} == 1
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: "keylet has been held up by {{ $labels.reason }} for an hour. Run keylet status."

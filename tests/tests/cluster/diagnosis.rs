@@ -1,0 +1,169 @@
+//! `keylet doctor`, with each step broken in turn, and the metrics.
+
+use std::process::Command;
+
+use keylet_tests::pki::{Authority, Template};
+use keylet_tests::{Device, Fault, Front, Options, Relay, clock, process, tools, wait};
+
+use crate::network::Island;
+use crate::planes::{self, SERVER_NAME};
+use crate::support::*;
+
+const STEPS: [&str; 9] = [
+    "configuration",
+    "state directory",
+    "clock",
+    "name lookup",
+    "route",
+    "TCP",
+    "TLS",
+    "authentication",
+    "permission to renew",
+];
+
+/// Asserts that every step before `step` passes, and that its message has `words`.
+#[track_caller]
+fn assert_fails_at(device: &Device, step: &str, words: &[&str]) {
+    let output = device.run(&["doctor"]);
+    assert_refused(&output, words);
+    let passed = STEPS.iter().take_while(|name| **name != step).map(|name| format!("ok      {name}"));
+    let shown: Vec<_> = output.stdout.lines().map(|line| line.split(':').next().unwrap()).collect();
+    assert_eq!(shown, passed.chain([format!("FAILED  {step}")]).collect::<Vec<_>>());
+}
+
+fn planted(server: keylet_tests::kubeconfig::Kubeconfig, issuer: &Authority) -> Device {
+    let device = Device::default();
+    plant_identity(&device, server, issuer, lasting(86_400));
+    device
+}
+
+fn promtool() -> Command {
+    Command::new(tools::promtool().unwrap())
+}
+
+#[test]
+fn a_sound_box_passes_every_step_and_nothing_changes() {
+    let plane = planes::kubeadm();
+    for device in [Device::joined(plane), bootstrapped(plane, &plane.url())] {
+        let (before, requests) = (snapshot(device.directory.path()), plane.csrs(&device.name).len());
+        let output = device.run(&["doctor"]).success().mentions(&STEPS);
+        assert_eq!(output.stdout.lines().filter(|line| line.starts_with("ok ")).count(), STEPS.len());
+        assert!(snapshot(device.directory.path()) == before && plane.csrs(&device.name).len() == requests);
+    }
+}
+
+#[test]
+fn faults_on_the_box_are_named() {
+    let device = Device::default();
+    assert_fails_at(&device, "state directory", &["keylet join"]);
+    device.write("state", "not a directory");
+    assert_fails_at(&device, "state directory", &["state"]);
+    device.configure("renewAftr: 50%");
+    assert_fails_at(&device, "configuration", &["renewAfter"]);
+}
+
+#[test]
+fn faults_on_the_way_are_named() {
+    let plane = planes::kubeadm();
+    let (ca, link, front) = (plane.client_ca(), Relay::start(plane.address()), Front::start(plane));
+
+    front.set_certificate(
+        &ca.issue(&Template::server(&["127.0.0.1"]).valid(clock::now() - 9000..clock::now() - 8000)),
+    );
+    assert_fails_at(&planted(plane.kubeconfig().server(&front.url()), ca), "clock", &["clock says"]);
+
+    let island = Island::new();
+    for (host, step) in [(SERVER_NAME, "name lookup"), ("127.0.0.1", "TCP")] {
+        let mut device = planted(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
+        device.launcher = island.sandbox.launcher();
+        assert_fails_at(&device, step, &[host]);
+    }
+
+    link.set(Fault::Reset);
+    let proxy = format!("http://{}", link.address());
+    assert_fails_at(
+        &planted(plane.kubeconfig().cluster("proxy-url", proxy.as_str()), ca),
+        "route",
+        &[&proxy],
+    );
+    assert_fails_at(
+        &planted(plane.kubeconfig().cluster("tls-server-name", "wrong.example"), ca),
+        "TLS",
+        &["wrong.example"],
+    );
+    assert_fails_at(&planted(plane.kubeconfig(), &Authority::new("other")), "authentication", &["401"]);
+}
+
+#[test]
+fn a_missing_binding_is_named_and_the_remedy_works() {
+    let plane = planes::private(Options { auto_approve: false, ..Options::default() });
+    let device = planted(plane.kubeconfig(), plane.client_ca());
+    assert_fails_at(&device, "permission to renew", &["selfnodeclient", "system:nodes"]);
+
+    let remedy = device.run(&["doctor"]).stderr.split('`').nth(1).unwrap().to_owned();
+    process::run(plane.kubectl(plane.admin_kubeconfig()).args(remedy.split(' ').skip(1))).success();
+
+    wait::until("a clean bill", || device.run(&["doctor"]).succeeded());
+    device.run(&["rotate"]).success();
+}
+
+#[test]
+fn promtool_accepts_the_metrics_and_the_file_follows_a_rotation() {
+    let plane = planes::kubeadm();
+    let device = Device::joined(plane);
+    device.configure("metricsFile: keylet.prom\ncertificates: [{app: a, dir: 'odd \"dir\\'}]");
+    let _daemon = device.daemon();
+    device.wait_for_reason("ApprovalPending");
+    device.write(
+        "live.prom",
+        device.run(&["status", "-o", "prometheus"]).success().mentions(&["keylet_running 1"]).stdout,
+    );
+
+    for _ in 0..2 {
+        let end = device.wait_for_certificate().validity.end;
+        let line = format!(
+            "expiry_timestamp_seconds{{certificate=\"box\",common_name=\"{}\"}} {end}\n",
+            node_user(&device)
+        );
+        wait::until("the file", || {
+            std::fs::read_to_string(device.path("keylet.prom")).is_ok_and(|text| text.contains(&line))
+        });
+        device.run(&["rotate"]).success();
+    }
+
+    for file in ["live.prom", "keylet.prom"] {
+        let mut check = Command::new("sh");
+        check
+            .args(["-c", r#""$0" check metrics < "$1""#])
+            .arg(tools::promtool().unwrap())
+            .arg(device.path(file));
+        process::run(&mut check).success();
+    }
+}
+
+#[test]
+fn the_example_alerts_fire_before_and_after_the_expiry() {
+    let rules = tools::workspace().join("cross/package/root/usr/share/doc/keylet/examples/alerts.yaml");
+    process::run(promtool().args(["check", "rules"]).arg(&rules)).success();
+    let firing = |at: &str, alert: &str, count: u32| {
+        format!(
+            "  - {{eval_time: {at}, expr: 'count(ALERTS{{alertname=\"{alert}\",alertstate=\"firing\"}}) or vector(0)', exp_samples: [{{value: {count}}}]}}\n"
+        )
+    };
+    let cases = [
+        firing("30m", "KeyletRenewalOverdue", 0),
+        firing("3h", "KeyletRenewalOverdue", 1),
+        firing("3h", "KeyletCertificateExpired", 0),
+        firing("5h", "KeyletCertificateExpired", 1),
+        firing("3h", "KeyletProblem", 1),
+    ];
+    let test = format!(
+        "rule_files: [{rules:?}]\ntests:\n- interval: 1m\n  input_series:\n  \
+         - {{series: keylet_certificate_renewal_timestamp_seconds, values: 3600+0x400}}\n  \
+         - {{series: keylet_certificate_expiry_timestamp_seconds, values: 14400+0x400}}\n  \
+         - {{series: 'keylet_problem{{severity=\"problem\"}}', values: 1+0x400}}\n  promql_expr_test:\n{}",
+        cases.concat()
+    );
+    let device = Device::default();
+    process::run(promtool().args(["test", "rules", &device.write("test.yaml", test)])).success();
+}

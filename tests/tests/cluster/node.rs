@@ -1,0 +1,299 @@
+//! `--register-node`, with the node-lifecycle, range and DaemonSet controllers and the scheduler running.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use keylet_tests::http::Message;
+use keylet_tests::{ControlPlane, Device, Fault, Options, Process, Relay, Version, clock, process, wait};
+use serde_json::{Value, json};
+
+use crate::fleet::{LEASES, fleet, wait_for_member};
+use crate::network::Island;
+use crate::planes;
+use crate::support::*;
+
+const GRACE: Duration = Duration::from_secs(20);
+const SETTINGS: &str = "node: {register: true, heartbeat: 1s}";
+
+fn plane() -> &'static ControlPlane {
+    static PLANE: LazyLock<(ControlPlane, Process)> = LazyLock::new(|| {
+        let arguments = ["--allocate-node-cidrs", "--cluster-cidr=198.18.0.0/16", "--node-monitor-period=1s"];
+        let grace = format!("--node-monitor-grace-period={}s", GRACE.as_secs());
+        let plane = planes::private(Options {
+            extra_controllers: ["nodelifecycle", "nodeipam", "daemonset", "serviceaccount"]
+                .map(String::from)
+                .into(),
+            controller_manager_args: arguments.into_iter().map(String::from).chain([grace]).collect(),
+            ..Options::default()
+        });
+        let mut scheduler = plane.tool("kube-scheduler");
+        scheduler
+            .args(["--secure-port=0", "--leader-elect=false", "--kubeconfig"])
+            .arg(plane.admin_kubeconfig());
+        let scheduler = Process::start(&mut scheduler);
+        (plane, scheduler)
+    });
+    &PLANE.0
+}
+
+fn path(device: &Device) -> String {
+    format!("/api/v1/nodes/{}", device.name)
+}
+
+fn node(plane: &ControlPlane, device: &Device) -> Value {
+    plane.try_admin(Message::get(&path(device))).unwrap().json()
+}
+
+fn condition(node: &Value, kind: &str) -> Value {
+    let conditions = node["status"]["conditions"].as_array().cloned().unwrap_or_default();
+    conditions.into_iter().find(|condition| condition["type"] == kind).unwrap_or_default()
+}
+
+fn is_ready(node: &Value) -> bool {
+    condition(node, "Ready")["status"] == "True"
+}
+
+#[track_caller]
+fn wait_for_node(plane: &ControlPlane, device: &Device, wanted: impl Fn(&Value) -> bool) -> Value {
+    wait::some("the Node", || Some(node(plane, device)).filter(&wanted))
+}
+
+fn events(device: &Device) -> Vec<String> {
+    let list = plane().get(&format!(
+        "/api/v1/namespaces/default/events?fieldSelector=source%3Dkeylet,involvedObject.name%3D{}",
+        device.name
+    ));
+    list["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|event| event["reason"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+fn registered(plane: &ControlPlane) -> (Device, Process) {
+    let device = Device::joined(plane);
+    device.configure(SETTINGS);
+    let daemon = device.daemon();
+    wait_for_node(plane, &device, is_ready);
+    (device, daemon)
+}
+
+#[test]
+fn kubectl_shows_the_box_as_it_is() {
+    let (plane, island) = (plane(), Island::new());
+    let _bridge = island.bridge("127.0.0.1:6443", plane.address());
+    island.ip("address add 192.0.2.7/32 dev lo");
+    let device = island.sandbox.device();
+    device.join(plane, "127.0.0.1:6443", &plane.token(), &[]).success();
+    let _daemon = device.spawn(&[
+        "run",
+        "--register-node",
+        "--node-labels=site=depot-7",
+        "--register-with-taints=a=b:NoExecute",
+    ]);
+
+    let node = wait_for_node(plane, &device, is_ready);
+
+    let kernel = process::run(std::process::Command::new("uname").arg("-r")).stdout;
+    let system = island.sandbox.sh(r#". /etc/os-release; echo "$PRETTY_NAME""#, &[]).stdout;
+    process::run(plane.kubectl(plane.admin_kubeconfig()).args(["get", "node", &device.name, "-o", "wide"]))
+        .mentions(&[" Ready ", "192.0.2.7", "-keylet", kernel.trim(), system.trim()]);
+    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
+    assert_eq!(node["status"]["nodeInfo"]["architecture"], architecture);
+    assert_eq!(node["metadata"]["labels"]["site"], "depot-7");
+    assert_eq!(node["spec"]["taints"][1], json!({"key": "a", "value": "b", "effect": "NoExecute"}));
+    device.wait_for_reason("PodRangeUsed");
+
+    island.ip("address add 192.0.2.8/32 dev lo");
+    island.ip("address del 192.0.2.7/32 dev lo");
+    let addresses =
+        json!([{"type": "InternalIP", "address": "192.0.2.8"}, {"type": "Hostname", "address": device.name}]);
+    wait_for_node(plane, &device, |node| node["status"]["addresses"] == addresses);
+}
+
+#[test]
+fn the_oldest_release_takes_the_node_and_its_heartbeat() {
+    let plane = planes::oldest();
+    assert_eq!(plane.binaries.version, Version::OLDEST);
+    let (device, _daemon) = registered(plane);
+    let renewed = || plane.get(&format!("{LEASES}/{}", device.name))["spec"]["renewTime"].clone();
+    let mut seen = std::collections::BTreeSet::new();
+    wait::until("five heartbeats", || {
+        seen.insert(renewed().to_string());
+        seen.len() > 5
+    });
+    assert_eq!(keylet_tests::device::reported(&device.status(), "NodeFailed"), None);
+}
+
+#[test]
+fn no_pod_comes_to_the_node() {
+    let plane = plane();
+    let (device, _daemon) = registered(plane);
+    let node = node(plane, &device);
+    let labels = node["metadata"]["labels"].as_object().unwrap();
+    for excluded in ["exclude-from-external-load-balancers", "exclude-disruption"] {
+        assert!(labels.contains_key(&format!("node.kubernetes.io/{excluded}")));
+    }
+    assert!(!labels.keys().any(|key| key.ends_with("kubernetes.io/os")));
+    assert_eq!(node["spec"]["taints"][0], json!({"key": "keylet/no-pods", "effect": "NoSchedule"}));
+
+    // Both tolerate everything. The first selects as kube-proxy does.
+    wait::until("a service account", || {
+        plane.try_admin(Message::get("/api/v1/namespaces/default/serviceaccounts/default")).unwrap().status
+            == 200
+    });
+    for (name, selector) in [
+        ("like-kube-proxy", json!({"kubernetes.io/os": "linux"})),
+        ("greedy", json!({"kubernetes.io/hostname": device.name})),
+    ] {
+        let pod = json!({"nodeSelector": selector, "tolerations": [{"operator": "Exists"}], "containers": [{"name": "a", "image": "none"}]});
+        let spec = json!({"selector": {"matchLabels": {"a": name}}, "template": {"metadata": {"labels": {"a": name}}, "spec": pod}});
+        plane.create(
+            "/apis/apps/v1/namespaces/default/daemonsets",
+            &json!({"metadata": {"name": name}, "spec": spec}),
+        );
+    }
+    let pods = wait::some("the scheduler's verdict", || {
+        let pods = plane.get("/api/v1/namespaces/default/pods")["items"].clone();
+        pods[0]["status"]["conditions"][0]["message"]
+            .as_str()?
+            .contains("Too many pods")
+            .then_some(pods.clone())
+    });
+    assert_eq!((pods.as_array().unwrap().len(), &pods[0]["spec"]["nodeName"]), (1, &Value::Null));
+    assert_eq!(pods[0]["metadata"]["labels"]["a"], "greedy");
+}
+
+#[test]
+fn what_others_put_on_the_node_stays_however_large() {
+    let plane = plane();
+    let (device, _daemon) = registered(plane);
+    let labels: serde_json::Map<_, _> =
+        (0..3000).map(|number| (format!("theirs-{number}"), json!("x".repeat(60)))).collect();
+    plane.patch(
+        &path(&device),
+        &json!({"metadata": {"labels": labels, "annotations": {"theirs": "<".repeat(200_000)}}}),
+    );
+
+    device.configure("node: {register: true, heartbeat: 1s, labels: {old: a}}");
+    wait_for_node(plane, &device, |node| node["metadata"]["labels"]["old"] == "a");
+    device.configure("node: {register: true, heartbeat: 1s, labels: {new: b}, taints: ['late:NoSchedule']}");
+    let node = wait_for_node(plane, &device, |node| node["metadata"]["labels"]["new"] == "b");
+
+    assert!(
+        node["metadata"]["labels"]["old"].is_null() && node["metadata"]["labels"]["theirs-2999"].is_string()
+    );
+    assert_eq!(node["metadata"]["annotations"]["theirs"].as_str().unwrap().len(), 200_000);
+    device.wait_for_reason("TaintsDiffer");
+    plane.delete(&path(&device));
+}
+
+#[test]
+fn a_label_that_would_be_refused_is_explained_before_it_is_sent() {
+    let output =
+        Device::default().run(&["run", "--register-node", "--node-labels=node-role.kubernetes.io/edge="]);
+    output.exits(2).mentions(&["NodeRestriction", "kubectl label"]);
+}
+
+#[test]
+fn a_kubelets_node_is_never_taken_over() {
+    let plane = plane();
+    let device = Device::joined(plane);
+    plane.create(
+        "/api/v1/nodes",
+        &json!({"metadata": {"name": device.name}, "status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}}),
+    );
+    device.configure(SETTINGS);
+    let _daemon = device.daemon();
+
+    device.wait_for_reason("NodeTaken");
+
+    wait_for_member(plane, &device, |member| member["problem"]["reason"] == "NodeTaken");
+    assert_eq!(node(plane, &device)["status"]["nodeInfo"]["kubeletVersion"], "v1.34.3");
+    assert_eq!(plane.get(&format!("{LEASES}/{}", device.name))["spec"], json!({}));
+}
+
+#[test]
+fn another_live_box_keeps_its_node_and_a_restart_keeps_its_own() {
+    let plane = plane();
+    let (device, daemon) = registered(plane);
+    let spec = || plane.get(&format!("{LEASES}/{}", device.name))["spec"].clone();
+    let holder = spec()["holderIdentity"].clone();
+    let twin = Device::named(&device.name);
+    twin.join(plane, &plane.endpoint(), &plane.token(), &[]).success();
+    twin.configure(SETTINGS);
+    let _twin = twin.daemon();
+    twin.wait_for_reason("NodeTaken");
+
+    daemon.terminate().success();
+    let (last, daemon) = (spec()["renewTime"].clone(), device.daemon());
+
+    wait::until("a heartbeat", || spec()["renewTime"] != last);
+    assert_eq!(spec()["holderIdentity"], holder);
+    assert!(!daemon.log().contains("something else"), "{}", daemon.log());
+}
+
+#[test]
+fn the_node_stays_ready_through_rotations_and_returns_after_an_outage() {
+    let (plane, device) = (plane(), Device::default());
+    let link = Relay::start(plane.address());
+    device.join(plane, &link.address().to_string(), &plane.token(), &[]).success();
+    device.configure(SETTINGS);
+    let _daemon = device.daemon();
+    wait_for_node(plane, &device, is_ready);
+    wait::holds("Ready", GRACE + Duration::from_secs(5), || {
+        device.run(&["rotate"]).success();
+        std::thread::sleep(Duration::from_secs(1));
+        is_ready(&node(plane, &device))
+    });
+    let told = events(&device);
+    assert!(
+        told.contains(&"Enrolled".into()) && told.contains(&"Rotated".into()) && told.len() <= 10,
+        "{told:?}"
+    );
+
+    link.set(Fault::Reset);
+    wait_for_node(plane, &device, |node| condition(node, "Ready")["status"] == "Unknown");
+    link.set(Fault::None);
+
+    let node = wait_for_node(plane, &device, is_ready);
+    assert!(condition(&node, "MemoryPressure").is_null());
+}
+
+#[test]
+fn heartbeats_carry_the_clusters_time_and_not_the_boxs() {
+    // To the box this is what its clock having been stepped back by an hour looks like.
+    let (plane, front) = (plane(), keylet_tests::Front::start(plane()));
+    front.set_skew(3600);
+    let device = bootstrapped(plane, &front.url());
+    device.configure(SETTINGS);
+    let _daemon = device.daemon();
+    wait_for_node(plane, &device, is_ready);
+    let renewed = plane.get(&format!("{LEASES}/{}", device.name))["spec"]["renewTime"].as_str().unwrap()
+        [..19]
+        .to_owned();
+    assert!((clock::parse(&format!("{renewed}Z")) - clock::now() - 3600).abs() < 120);
+}
+
+#[test]
+fn a_credential_problem_is_a_condition_and_an_event() {
+    let plane = planes::by_hand();
+    let device = Device::default();
+    plant_identity(&device, plane.kubeconfig(), plane.client_ca(), lasting(86_400));
+    device.configure(SETTINGS);
+    let _daemon = device.daemon();
+    wait_for_node(plane, &device, |node| condition(node, "CredentialProblem")["status"] == "False");
+    wait_for_member(plane, &device, |_| true);
+
+    // The next check-in is six hours away, so it is a heartbeat that brings the request.
+    fleet(plane, &["rotate", &device.name]).success();
+
+    let node = wait_for_node(plane, &device, |node| condition(node, "CredentialProblem")["status"] == "True");
+    assert!(is_ready(&node) && condition(&node, "CredentialProblem")["reason"] == "ApprovalPending");
+    let mut describe = plane.kubectl(plane.admin_kubeconfig());
+    describe.args(["describe", "node", &device.name]);
+    wait::until("the Event", || process::run(&mut describe).stdout.contains("Warning  ApprovalPending"));
+    sign_next(plane, &device, || lasting(86_400));
+    wait_for_node(plane, &device, |node| condition(node, "CredentialProblem")["status"] == "False");
+}
