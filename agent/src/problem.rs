@@ -33,7 +33,10 @@ reasons! {
     ApprovalPending, NotSigned, RequestDenied, RequestFailed, CertificateUnusable, SignerExpiring,
     StateUnreadable, StateUnwritable, StateDamaged, VolatileState,
     BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
-    PluginFailed, OutputFailed, HookFailed, ProxyFailed, CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer, UnknownBox, NotRunning, Busy, SystemError,
+    PluginFailed, OutputFailed, HookFailed, ProxyFailed,
+    CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer,
+    UnknownBox, NotFound, Conflict, NotSafe,
+    NotRunning, Busy, SystemError,
 }
 
 impl Reason {

@@ -10,6 +10,7 @@ pub mod cluster_time;
 pub mod credentials;
 pub mod lifecycle;
 pub mod limits;
+pub mod promotion;
 pub mod protocol;
 pub mod reporting;
 mod request;

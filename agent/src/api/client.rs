@@ -38,6 +38,8 @@ pub struct Reply<'a> {
 pub enum Verb {
     Get,
     Post,
+    Put,
+    Delete,
     /// A JSON merge patch: members that it does not name stay as they are.
     Merge,
     /// As `Merge`, but lists are merged by their keys too.
@@ -146,8 +148,9 @@ impl Client {
         connection.reader.begin_body(framing);
         let is_success = (200..300).contains(&code);
         // After a failure, a balancer gets the chance to pick another server.
-        let keeps =
-            head.keeps_alive() && framing != Framing::UntilClose && (is_success || matches!(code, 404 | 409));
+        let keeps = head.keeps_alive()
+            && framing != Framing::UntilClose
+            && (is_success || matches!(code, 403 | 404 | 409));
         let reply =
             Reply { connection, home: keeps.then_some(&mut self.connection), room: limits::REPLY_BYTES };
         if is_success {
@@ -208,6 +211,8 @@ impl Verb {
         match self {
             Self::Get => "GET",
             Self::Post => "POST",
+            Self::Put => "PUT",
+            Self::Delete => "DELETE",
             Self::Merge | Self::MergeLists | Self::MergeTersely => "PATCH",
         }
     }
@@ -215,7 +220,7 @@ impl Verb {
     fn content_type(self) -> Option<&'static str> {
         match self {
             Self::Get => None,
-            Self::Post => Some("json"),
+            Self::Post | Self::Put | Self::Delete => Some("json"),
             Self::Merge | Self::MergeTersely => Some("merge-patch+json"),
             Self::MergeLists => Some("strategic-merge-patch+json"),
         }

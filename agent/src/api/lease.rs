@@ -1,4 +1,4 @@
-//! A node's Lease. Its annotations are the box's check-in; its spec is the heartbeat of its Node.
+//! A box's Lease. Its annotations are the box's check-in; its spec is the heartbeat of its Node.
 //!
 //! Only merge patches are written, so whatever a kubelet or anyone else keeps there stays.
 
@@ -7,14 +7,12 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_core::time::ClusterTime;
 
-use super::{ApiError, Client, Verb};
+use super::{ApiError, Client, Verb, object};
 use crate::calendar::{parse_timestamp, precise_timestamp};
-use crate::config::NodeName;
+use crate::config::{Kind, NodeName};
 use crate::document::{self, Node};
-use crate::text::percent_encode;
 use crate::transport::json::Shape;
 
-const PATH: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const CHECK_IN: &str = "keylet/check-in";
 const PROBLEM: &str = "keylet/problem";
 const ROTATE: &str = "keylet/rotate";
@@ -25,6 +23,7 @@ const LEASE: Shape = Shape::Members(&[
         "metadata",
         Shape::Members(&[
             ("name", Shape::Message),
+            ("namespace", Shape::Message),
             ("resourceVersion", Shape::Message),
             (
                 "annotations",
@@ -39,8 +38,18 @@ const LEASE: Shape = Shape::Members(&[
     ("spec", Shape::Members(&[("holderIdentity", Shape::Message), ("renewTime", Shape::Message)])),
 ]);
 
+/// Where the Leases of a kind of identity are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Namespace {
+    #[default]
+    Nodes,
+    /// For devices and components. The controller makes each Lease, and a Role that lets its box patch it.
+    Fleet,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Lease {
+    pub namespace: Namespace,
     pub name: String,
     pub version: String,
     pub holder: Option<String>,
@@ -58,6 +67,12 @@ pub struct CheckIn {
     pub renew_at: i64,
     pub way_back: bool,
     pub version: String,
+    /// The CAs that it trusts and has on its disk, each by its short pin.
+    pub trusts: Vec<String>,
+    /// The short pin of the CA that issued its certificate, if that is one of those.
+    pub issuer: Option<String>,
+    /// The id of the fleet's recovery token that it has on its disk, once its recovery key is registered.
+    pub recovery_token: Option<String>,
     /// `Reason: message`.
     pub problem: Option<String>,
 }
@@ -85,26 +100,23 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Lease>, 
 
 /// Every Lease that has a check-in.
 pub async fn list(client: &mut Client) -> Result<Vec<Lease>, ApiError> {
-    const PAGE: Shape =
-        Shape::Members(&[("metadata", Shape::Members(&[("continue", Shape::All)])), ("items", LEASE)]);
-    let (mut leases, mut next) = (Vec::new(), String::new());
-    loop {
-        let path = format!("{PATH}?limit={}&continue={}", limits::LIST_PAGE, percent_encode(&next));
-        let page = client
-            .pick((Verb::Get, &path, &Node::default()), PAGE, limits::LIST_PAGE * limits::OBJECT_BYTES)
-            .await?;
-        leases.extend(
-            page.get("items").items().iter().map(Lease::from_node).filter(|lease| lease.check_in.is_some()),
-        );
-        match page.get("metadata").text_at("continue").filter(|token| !token.is_empty() && *token != next) {
-            Some(token) => next = token.to_owned(),
-            None => return Ok(leases),
-        }
+    let mut leases = Vec::new();
+    for namespace in [Namespace::Nodes, Namespace::Fleet] {
+        let mut keep = |node: &Node| {
+            leases.extend(Some(Lease::from_node(node)).filter(|lease| lease.check_in.is_some()))
+        };
+        object::list(client, &namespace.path(), LEASE, &mut keep).await?;
     }
+    Ok(leases)
 }
 
-pub async fn check_in(client: &mut Client, name: &NodeName, report: &CheckIn) -> Result<Lease, ApiError> {
-    let facts = Node::map([
+pub async fn check_in(
+    client: &mut Client,
+    namespace: Namespace,
+    name: &NodeName,
+    report: &CheckIn,
+) -> Result<Lease, ApiError> {
+    let mut facts = Node::map([
         ("v", 1.into()),
         ("at", report.at.into()),
         ("every", report.every_seconds.into()),
@@ -112,25 +124,29 @@ pub async fn check_in(client: &mut Client, name: &NodeName, report: &CheckIn) ->
         ("renew", report.renew_at.into()),
         ("back", i64::from(report.way_back).into()),
         ("agent", report.version.as_str().into()),
+        ("ca", report.trusts.join(",").into()),
     ]);
+    facts.set("by", report.issuer.clone().into());
+    facts.set("rt", report.recovery_token.clone().into());
     let facts = Node::from(facts.to_line().replace([' ', '\n'], ""));
     let mut annotations = Node::map([(CHECK_IN, facts), (PROBLEM, report.problem.clone().into())]);
-    match send(client, Verb::Merge, &path(name), metadata([("annotations", annotations.clone())])).await {
-        Err(error) if error.is_status(404) => {
+    let patch = metadata([("annotations", annotations.clone())]);
+    match send(client, Verb::Merge, &namespace.path_of(name), patch).await {
+        Err(error) if error.is_status(404) && namespace == Namespace::Nodes => {
             annotations.set(PROBLEM, report.problem.clone().into());
-            send(
-                client,
-                Verb::Post,
-                PATH,
-                metadata([("name", name.to_string().into()), ("annotations", annotations)]),
-            )
-            .await
+            let lease = metadata([("name", name.to_string().into()), ("annotations", annotations)]);
+            send(client, Verb::Post, &namespace.path(), lease).await
         }
         result => result,
     }
 }
 
-pub async fn ask_rotation(client: &mut Client, name: &NodeName, rotation: Rotation) -> Result<(), ApiError> {
+pub async fn ask_rotation(
+    client: &mut Client,
+    namespace: Namespace,
+    name: &NodeName,
+    rotation: Rotation,
+) -> Result<(), ApiError> {
     let spread = i64::try_from(rotation.spread.as_secs()).unwrap_or(i64::MAX);
     let request = Node::map([
         ("v", 1.into()),
@@ -138,7 +154,9 @@ pub async fn ask_rotation(client: &mut Client, name: &NodeName, rotation: Rotati
         ("spreadSeconds", spread.into()),
     ]);
     let annotations = Node::map([(ROTATE, request.to_line().trim_end().into())]);
-    send(client, Verb::Merge, &path(name), metadata([("annotations", annotations)])).await.map(drop)
+    send(client, Verb::Merge, &namespace.path_of(name), metadata([("annotations", annotations)]))
+        .await
+        .map(drop)
 }
 
 /// Takes away the request that `lease` showed. If the Lease has changed since, it may hold a newer one.
@@ -147,7 +165,7 @@ pub async fn clear_rotation(client: &mut Client, name: &NodeName, lease: &Lease)
         ("resourceVersion", lease.version.as_str().into()),
         ("annotations", Node::map([(ROTATE, Node::default())])),
     ]);
-    match send(client, Verb::Merge, &path(name), patch).await {
+    match send(client, Verb::Merge, &lease.namespace.path_of(name), patch).await {
         Err(error) if error.is_status(409) => Ok(()),
         result => result.map(drop),
     }
@@ -168,7 +186,11 @@ pub async fn claim(
     ]);
     let version = match seen {
         Some(lease) => lease.version.clone(),
-        None => send(client, Verb::Post, PATH, metadata([("name", name.to_string().into())])).await?.version,
+        None => {
+            send(client, Verb::Post, &Namespace::Nodes.path(), metadata([("name", name.to_string().into())]))
+                .await?
+                .version
+        }
     };
     // Without its managedFields, each heartbeat's reply is half the size.
     let mut patch = metadata([
@@ -201,6 +223,27 @@ pub async fn beat(
     Ok(Echo { is_still_held: found[0], has_rotation: found[1] })
 }
 
+impl Namespace {
+    pub fn of(kind: &Kind) -> Self {
+        if *kind == Kind::Node { Self::Nodes } else { Self::Fleet }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nodes => "kube-node-lease",
+            Self::Fleet => "keylet-fleet",
+        }
+    }
+
+    pub fn path(self) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.name())
+    }
+
+    pub fn path_of(self, name: &NodeName) -> String {
+        format!("{}/{name}", self.path())
+    }
+}
+
 impl Lease {
     fn from_node(node: &Node) -> Self {
         let (metadata, spec) = (node.get("metadata"), node.get("spec"));
@@ -217,6 +260,14 @@ impl Lease {
                 renew_at: number("renew"),
                 way_back: number("back") != 0,
                 version: facts.text_at("agent").unwrap_or_default().to_owned(),
+                trusts: facts
+                    .text_at("ca")
+                    .unwrap_or_default()
+                    .split_terminator(',')
+                    .map(str::to_owned)
+                    .collect(),
+                issuer: facts.text_at("by").map(str::to_owned),
+                recovery_token: facts.text_at("rt").map(str::to_owned),
                 problem: annotations.text_at(PROBLEM).map(str::to_owned),
             }
         });
@@ -224,7 +275,9 @@ impl Lease {
             let spread = Duration::from_secs(request.get("spreadSeconds").integer()?.try_into().ok()?);
             Some(Rotation { asked_at: ClusterTime(request.get("askedAtMillis").integer()?), spread })
         });
+        let is_fleet = metadata.text_at("namespace") == Some(Namespace::Fleet.name());
         Self {
+            namespace: if is_fleet { Namespace::Fleet } else { Namespace::Nodes },
             name: metadata.text_at("name").unwrap_or_default().to_owned(),
             version: metadata.text_at("resourceVersion").unwrap_or_default().to_owned(),
             holder: spec.text_at("holderIdentity").map(str::to_owned),
@@ -244,5 +297,5 @@ fn metadata<const N: usize>(members: [(&str, Node); N]) -> Node {
 }
 
 fn path(name: &NodeName) -> String {
-    format!("{PATH}/{name}")
+    Namespace::Nodes.path_of(name)
 }

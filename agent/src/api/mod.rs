@@ -8,6 +8,9 @@ mod error;
 pub mod event;
 pub mod lease;
 pub mod node;
+pub mod object;
+pub mod registry;
+pub mod token_request;
 
 pub use client::{Client, Verb};
 pub use error::ApiError;

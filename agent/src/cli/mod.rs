@@ -1,8 +1,11 @@
 //! The command line: one file for each command, which parses, calls and prints.
 
+mod admin;
 mod adopt;
 mod attend;
+mod cluster;
 mod config;
+mod controller;
 mod credential;
 mod doctor;
 mod fleet;
@@ -11,7 +14,10 @@ mod proxy;
 mod reset;
 mod rotate;
 mod run;
+mod signing_key;
 mod status;
+mod token;
+mod trust;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -69,8 +75,18 @@ enum Command {
     Credential(credential::Args),
     /// Serve the Kubernetes API locally, always with the current credential
     Proxy(proxy::Args),
-    /// See or renew every box of a cluster, as its administrator
+    /// Prepare a cluster for boxes to join
+    Cluster(cluster::Args),
+    /// Make, list or delete a cluster's bootstrap tokens
+    Token(token::Args),
+    /// Sign and clean tokens, and approve requests, for a cluster
+    Controller(controller::Args),
+    /// See, renew or retire the boxes of a cluster
     Fleet(fleet::Args),
+    /// Roll a new cluster CA out to every box
+    Trust(trust::Args),
+    /// Rotate the key that signs a cluster's service-account tokens
+    SigningKey(signing_key::Args),
 }
 
 /// Whose credential `credential` and `proxy` serve.
@@ -95,7 +111,12 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Join(args) => join::run(&common, &args),
         Command::Run(args) => run::run(&common, args),
-        Command::Status(args) => return status::run(&common, &args).unwrap_or_else(|problem| fail(&problem)),
+        Command::Status(args) => return exit(status::run(&common, &args)),
+        Command::Cluster(args) => return exit(cluster::run(args)),
+        Command::Token(args) => return exit(token::run(args)),
+        Command::Controller(args) => return exit(controller::run(args)),
+        Command::Trust(args) => return exit(trust::run(args)),
+        Command::SigningKey(args) => return exit(signing_key::run(args)),
         Command::Rotate(args) => rotate::run(&common, &args),
         Command::Config(config::Command::Check) => config::check(&common),
         Command::Doctor => doctor::run(&common),
@@ -105,7 +126,11 @@ pub fn main() -> ExitCode {
         Command::Credential(args) => credential::run(&common, &args),
         Command::Proxy(args) => proxy::run(&common, args),
     };
-    result.map_or_else(|problem| fail(&problem), |()| ExitCode::SUCCESS)
+    exit(result.map(|()| ExitCode::SUCCESS))
+}
+
+fn exit(result: Result<ExitCode, Problem>) -> ExitCode {
+    result.unwrap_or_else(|problem| fail(&problem))
 }
 
 impl Common {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::explain;
 use crate::api::Client;
-use crate::api::lease::{self, CheckIn, Lease, Rotation};
+use crate::api::lease::{self, CheckIn, Lease, Namespace, Rotation};
 use crate::calendar::{span, timestamp};
 use crate::clock::Clock;
 use crate::config::NodeName;
@@ -15,6 +15,7 @@ use crate::problem::{Problem, Reason};
 const GRACE_SECONDS: i64 = 600;
 
 pub struct Member {
+    pub namespace: Namespace,
     pub name: String,
     pub check_in: CheckIn,
     pub last_contact: i64,
@@ -53,22 +54,25 @@ pub async fn rotate(
     spread: Option<Duration>,
     asked: &mut dyn FnMut(&NodeName) -> Result<(), Problem>,
 ) -> Result<(), Problem> {
-    let known: Vec<NodeName> =
-        list(client, clock).await?.iter().flat_map(|member| member.name.parse()).collect();
+    let members = list(client, clock).await?;
+    let mut known: Vec<(Namespace, NodeName)> =
+        members.iter().filter_map(|member| Some((member.namespace, member.name.parse().ok()?))).collect();
     // Before any is asked, so that a typing error leaves nothing half done.
-    if let Some(unknown) = names.iter().find(|name| !known.contains(name)) {
+    if let Some(unknown) = names.iter().find(|name| !known.iter().any(|(_, known)| known == *name)) {
         return Err(Problem::new(
             Reason::UnknownBox,
             format_args!("no box named {unknown} has checked in"),
             "see `keylet fleet list`",
         ));
     }
-    let names = if names.is_empty() { &known } else { names };
+    known.retain(|(_, name)| names.is_empty() || names.contains(name));
     // Two a second is a fifth of what the stock signer manages.
-    let spread = spread.unwrap_or(Duration::from_secs(names.len() as u64 / 2));
-    for name in names {
+    let spread = spread.unwrap_or(Duration::from_secs(known.len() as u64 / 2));
+    for (namespace, name) in &known {
         let rotation = Rotation { asked_at: clock.now().cluster, spread };
-        lease::ask_rotation(client, name, rotation).await.map_err(|error| explain(&error, client))?;
+        lease::ask_rotation(client, *namespace, name, rotation)
+            .await
+            .map_err(|error| explain(&error, client))?;
         asked(name)?;
     }
     Ok(())
@@ -109,6 +113,7 @@ impl Member {
             (Urgency::Well, None)
         };
         Some(Self {
+            namespace: lease.namespace,
             name: lease.name,
             is_asked_to_rotate: lease.rotation.is_some(),
             check_in,

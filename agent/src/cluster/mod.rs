@@ -1,6 +1,11 @@
 //! What an administrator does to a cluster, with a kubeconfig of their own.
 
+pub mod controller;
 pub mod fleet;
+pub mod init;
+pub mod signing_key;
+pub mod tokens;
+pub mod trust;
 
 use keylet_platform::disk::RealDisk;
 
@@ -20,7 +25,7 @@ pub async fn connect(source: &Source, dialer: &Dialer) -> Result<Client, Problem
     Ok(Client::new(dialer, access.endpoint, crate::plugin::obtain(&access.login).await?.credential))
 }
 
-fn explain(error: &ApiError, client: &Client) -> Problem {
+pub fn explain(error: &ApiError, client: &Client) -> Problem {
     let problem = error.to_problem(&client.endpoint.server);
     if error.is_status(401) {
         return Problem::new(

@@ -64,6 +64,17 @@ impl PrivateKey {
         self.0.pin
     }
 
+    /// The public half, as a SubjectPublicKeyInfo.
+    pub fn spki(&self) -> Vec<u8> {
+        self.0.signer.public_key().map(|spki| spki.to_vec()).unwrap_or_default()
+    }
+
+    /// ECDSA with SHA-256, for the keys that keylet makes itself.
+    pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>, PkiError> {
+        let signer = self.0.signer.choose_scheme(&[rustls::SignatureScheme::ECDSA_NISTP256_SHA256]);
+        signer.and_then(|signer| signer.sign(message).ok()).ok_or(PkiError::UnsupportedKey)
+    }
+
     pub(super) fn der(&self) -> &[u8] {
         &self.0.der
     }

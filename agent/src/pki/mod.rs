@@ -5,6 +5,7 @@ mod key;
 mod pem;
 mod pin;
 mod purpose;
+mod recovery;
 mod request;
 mod sec1;
 mod token;
@@ -13,6 +14,7 @@ pub use certificate::{CaBundle, Certificate, Subject};
 pub use key::{Pair, PrivateKey};
 pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
+pub use recovery::{Claim, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, Mismatch};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 

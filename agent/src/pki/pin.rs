@@ -15,6 +15,11 @@ impl CaPin {
     pub fn of_public_key(spki: &[u8]) -> Self {
         Self(super::sha256(spki))
     }
+
+    /// The first twelve digits, by which a check-in names a CA.
+    pub fn short(&self) -> String {
+        crate::text::hex(&self.0[..6])
+    }
 }
 
 impl FromStr for CaPin {

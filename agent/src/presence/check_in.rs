@@ -114,6 +114,9 @@ impl<'a> Reporter<'a> {
             renew_at: report.renew_at.map_or(0, |time| time.seconds()),
             way_back: report.way_back,
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            trusts: Vec::new(),
+            issuer: None,
+            recovery_token: None,
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
         }
     }
@@ -125,8 +128,13 @@ impl<'a> Reporter<'a> {
         current: &Generation,
     ) -> Result<(), ApiError> {
         let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
-        let lease =
-            lease::check_in(client, name, &CheckIn { at: clock.now().cluster.seconds(), ..news }).await?;
+        let lease = lease::check_in(
+            client,
+            lease::Namespace::Nodes,
+            name,
+            &CheckIn { at: clock.now().cluster.seconds(), ..news },
+        )
+        .await?;
         match lease.rotation {
             Some(rotation) if rotation.asked_at <= current.term.issued_at => {
                 self.rotation = None;

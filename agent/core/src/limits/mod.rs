@@ -1,5 +1,8 @@
 //! Every capacity, wait and retry rate, with its reason.
 
+pub mod controller;
+pub mod rollout;
+
 use core::time::Duration;
 
 const KIB: usize = 1024;

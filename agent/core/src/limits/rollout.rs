@@ -1,0 +1,1 @@
+//! The limits of rolling out a CA or a signing key.

@@ -1,0 +1,1 @@
+//! When a new key may be used.

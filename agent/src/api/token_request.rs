@@ -1,0 +1,1 @@
+//! Service-account tokens, from the TokenRequest API.

@@ -1,0 +1,1 @@
+//! The controllers, behind one list-and-watch loop.

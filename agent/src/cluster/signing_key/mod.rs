@@ -1,0 +1,1 @@
+//! Rotating the key that signs service-account tokens.

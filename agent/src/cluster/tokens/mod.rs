@@ -1,0 +1,1 @@
+//! Bootstrap tokens, as the cluster stores them.

@@ -1,0 +1,133 @@
+//! The proof by which a box whose certificate has ended shows that it is still itself.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
+
+use super::{CaPin, PkiError, PrivateKey, Subject};
+
+/// What a SubjectPublicKeyInfo has in front of an uncompressed point on P-256.
+const P256_HEADER: &[u8] =
+    b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
+const POINT_BYTES: usize = 65;
+
+/// The public half of a recovery key. As text, its SubjectPublicKeyInfo in base64.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecoveryKey(Vec<u8>);
+
+/// What a proof vouches for: a CSR to this signer, with this subject and this key.
+///
+/// The signer keeps a proof for a certificate from passing as one for a new recovery key.
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub signer: &'a str,
+    pub subject: &'a Subject,
+    pub key: CaPin,
+}
+
+/// As text, `v1.TIME.SIGNATURE`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecoveryProof {
+    /// Unix seconds by the cluster's clock. Without it, an old proof and its key would work for ever.
+    pub at: i64,
+    signature: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecoveryError {
+    #[error("a recovery key is an ECDSA key on P-256")]
+    Key,
+    #[error("the recovery proof is malformed")]
+    Proof,
+}
+
+impl RecoveryKey {
+    /// A CSR to this signer registers its key as the requester's recovery key. Nothing is issued.
+    pub const SIGNER: &str = "keylet.internal/recovery-key";
+
+    pub fn from_spki(der: &[u8]) -> Result<Self, RecoveryError> {
+        let point = der.strip_prefix(P256_HEADER).filter(|point| point.len() == POINT_BYTES);
+        point.map(|_| Self(der.to_vec())).ok_or(RecoveryError::Key)
+    }
+
+    pub fn of(key: &PrivateKey) -> Result<Self, RecoveryError> {
+        Self::from_spki(&key.spki())
+    }
+
+    pub fn has_signed(&self, claim: Claim<'_>, proof: &RecoveryProof) -> bool {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.0[P256_HEADER.len()..])
+            .verify(claim.statement(proof.at).as_bytes(), &proof.signature)
+            .is_ok()
+    }
+}
+
+impl Claim<'_> {
+    fn statement(&self, at: i64) -> String {
+        format!("keylet recovery proof v1\n{}\n{}\n{at}\n{}", self.signer, self.key, self.subject)
+    }
+}
+
+impl RecoveryProof {
+    /// The annotation of the CSR that carries it.
+    pub const ANNOTATION: &str = "keylet/recovery-proof";
+
+    pub fn sign(recovery_key: &PrivateKey, claim: Claim<'_>, at: i64) -> Result<Self, PkiError> {
+        Ok(Self { at, signature: recovery_key.sign(claim.statement(at).as_bytes())? })
+    }
+}
+
+impl FromStr for RecoveryKey {
+    type Err = RecoveryError;
+
+    fn from_str(text: &str) -> Result<Self, RecoveryError> {
+        Self::from_spki(&BASE64_STANDARD.decode(text.trim()).map_err(|_| RecoveryError::Key)?)
+    }
+}
+
+impl Display for RecoveryKey {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&BASE64_STANDARD.encode(&self.0))
+    }
+}
+
+impl FromStr for RecoveryProof {
+    type Err = RecoveryError;
+
+    fn from_str(text: &str) -> Result<Self, RecoveryError> {
+        let parts = text.strip_prefix("v1.").and_then(|rest| rest.split_once('.'));
+        let proof = parts.and_then(|(at, signature)| {
+            Some(Self { at: at.parse().ok()?, signature: BASE64_STANDARD.decode(signature).ok()? })
+        });
+        proof.ok_or(RecoveryError::Proof)
+    }
+}
+
+impl Display for RecoveryProof {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "v1.{}.{}", self.at, BASE64_STANDARD.encode(&self.signature))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proof_holds_for_one_signer_subject_key_and_time() {
+        let [own, new, other] = [(); 3].map(|()| PrivateKey::generate().unwrap());
+        let named = |name: &str| Subject { common_name: name.to_owned(), organizations: Vec::new() };
+        let (subject, stranger) = (named("a"), named("b"));
+        let claim = Claim { signer: "s", subject: &subject, key: new.pin() };
+        let proof: RecoveryProof = RecoveryProof::sign(&own, claim, 7).unwrap().to_string().parse().unwrap();
+        let public: RecoveryKey = RecoveryKey::of(&own).unwrap().to_string().parse().unwrap();
+        assert!(public.has_signed(claim, &proof));
+        assert!(!public.has_signed(Claim { signer: RecoveryKey::SIGNER, ..claim }, &proof));
+        assert!(!public.has_signed(Claim { subject: &stranger, ..claim }, &proof));
+        assert!(!public.has_signed(Claim { key: other.pin(), ..claim }, &proof));
+        assert!(!public.has_signed(claim, &RecoveryProof { at: 8, ..proof.clone() }));
+        assert!(!RecoveryKey::of(&other).unwrap().has_signed(claim, &proof));
+    }
+}

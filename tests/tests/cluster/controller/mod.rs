@@ -1,0 +1,1 @@
+//! `cluster init`, `token`, `controller`, and retiring.

@@ -1,0 +1,1 @@
+//! Rotating the CA and the token-signing key.
