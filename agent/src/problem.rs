@@ -34,6 +34,7 @@ reasons! {
     StateUnreadable, StateUnwritable, StateDamaged, VolatileState,
     BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
     PluginFailed, OutputFailed, HookFailed, ProxyFailed,
+    TokenRequestFailed, WebhookFailed, TrustNotAdopted, RecoveryUnavailable,
     CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer,
     UnknownBox, NotFound, Conflict, NotSafe,
     NotRunning, Busy, SystemError,

@@ -52,6 +52,13 @@ impl Credentials {
         }
     }
 
+    /// The request that `auth` asked with was refused. Another credential may have a better claim.
+    pub fn refused(&mut self, auth: Auth) {
+        if let Auth::Fallback(turn) = auth {
+            self.turn = turn + 1;
+        }
+    }
+
     pub fn failed(&mut self, now: BootTime, auth: Auth, failure: Failure) {
         // A credential can also show as a broken handshake, or as an error from a balancer.
         let gives_way =
@@ -98,6 +105,15 @@ mod tests {
         for expected in [Auth::Fallback(0), Auth::Fallback(1), Auth::Own].repeat(3) {
             assert_eq!(credentials.choose(true), Some(expected));
             credentials.failed(BootTime::from_seconds(20), expected, UNAUTHORIZED);
+        }
+    }
+
+    #[test]
+    fn a_refused_request_passes_the_turn_on() {
+        let mut credentials = rejected_at(&[]);
+        for turn in [0, 1, 0] {
+            assert_eq!(credentials.choose(false), Some(Auth::Fallback(turn)));
+            credentials.refused(Auth::Fallback(turn));
         }
     }
 

@@ -368,7 +368,10 @@ impl<Why: Clone> Lifecycle<Why> {
                 self.renewal.succeed(None);
                 self.request = self.request.take().filter(|_| self.is_wanted(now));
             }
-            Verdict::Abandoned(trouble) => self.abandon(now, trouble),
+            Verdict::Abandoned(trouble) => {
+                plan.action.auth().into_iter().for_each(|auth| self.credentials.refused(auth));
+                self.abandon(now, trouble);
+            }
             Verdict::Promoted(term) => self.promoted(now, term),
         }
     }

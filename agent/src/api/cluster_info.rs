@@ -1,9 +1,10 @@
-//! The ConfigMap `kube-public/cluster-info`, from which a box learns the cluster's CA.
+//! The ConfigMaps from which a box learns the cluster's CAs: `cluster-info`, and the small `keylet-trust`.
 
 use keylet_core::limits;
 use serde::Deserialize;
 
 use super::{ApiError, Client, Verb};
+use crate::document::Node;
 use crate::transport::json::{Filter, Shape};
 
 const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -31,4 +32,12 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     let data = filter.decode::<ConfigMap>()?.data.unwrap_or_default();
     let member = |key: &str| data.iter().find(|(name, _)| *name == key).map(|(_, value)| value.clone());
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
+}
+
+/// The CAs in PEM.
+pub async fn trust_bundle(client: &mut Client) -> Result<String, ApiError> {
+    const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
+    const BUNDLE: Shape = Shape::Members(&[("data", Shape::Members(&[("ca.crt", Shape::All)]))]);
+    let map = client.pick((Verb::Get, PATH, &Node::default()), BUNDLE, limits::DISCOVERY_BYTES).await?;
+    Ok(map.get("data").text_at("ca.crt").unwrap_or_default().to_owned())
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::client::{Message, in_time};
 use super::{ApiError, Client, Verb};
 use crate::clock::within;
-use crate::pki::CertificateSpec;
+use crate::pki::{CertificateSpec, RecoveryProof};
 use crate::text::percent_encode;
 use crate::transport::json::{Filter, JsonError, Shape};
 
@@ -55,6 +55,15 @@ struct NewCsr<'a> {
 #[derive(Serialize)]
 struct NewMetadata<'a> {
     name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    annotations: Option<NewAnnotations<'a>>,
+}
+
+#[derive(Serialize)]
+struct NewAnnotations<'a> {
+    /// [`RecoveryProof::ANNOTATION`].
+    #[serde(rename = "keylet/recovery-proof")]
+    proof: &'a str,
 }
 
 #[derive(Serialize)]
@@ -110,11 +119,13 @@ pub async fn create(
     name: &str,
     spec: &CertificateSpec,
     request_pem: &str,
+    proof: Option<&RecoveryProof>,
 ) -> Result<Csr, ApiError> {
+    let proof = proof.map(RecoveryProof::to_string);
     let csr = NewCsr {
         api_version: "certificates.k8s.io/v1",
         kind: "CertificateSigningRequest",
-        metadata: NewMetadata { name },
+        metadata: NewMetadata { name, annotations: proof.as_deref().map(|proof| NewAnnotations { proof }) },
         spec: NewSpec {
             request: &BASE64_STANDARD.encode(request_pem),
             signer_name: &spec.signer,

@@ -12,7 +12,7 @@ use super::attend::{ask, attend};
 use super::{Common, usage};
 use crate::calendar::parse_duration;
 use crate::config::kubeconfig::{Access, Login, Source};
-use crate::config::{Credential, NameTemplate, NodeName};
+use crate::config::{Credential, Identity, Intended, Kind, NameTemplate};
 use crate::daemon::requests::{JoinRequest, Note, Request};
 use crate::daemon::{self, Site};
 use crate::join::{Anchor, discover, fetch_discovery_file};
@@ -22,8 +22,7 @@ use crate::store;
 use crate::transport::url::{Host, ProxyUrl, ServerUrl};
 use crate::transport::{Dialer, Endpoint, Trust};
 
-const FRESH_LINE: &str =
-    "`kubeadm token create --print-join-command` on the control plane prints a whole line";
+const FRESH_LINE: &str = "`keylet token create --print-join-command`, like kubeadm's, prints a whole line";
 
 /// Tokens and the proxy are taken as text, because the parser would repeat a value that it refuses.
 #[derive(clap::Args)]
@@ -58,6 +57,9 @@ pub struct Args {
     /// The name to enrol under; it may hold {hostname}, {serial} or {mac:eth0} [default: {hostname}]
     #[arg(long, visible_alias = "hostname-override", value_name = "NAME")]
     node_name: Option<NameTemplate>,
+    /// What to be, as the token decides: node, device, or a component's user name [default: node]
+    #[arg(long, value_name = "KIND")]
+    identity: Option<Kind>,
     /// The name to verify in the server's certificate, if it is not HOST
     #[arg(long, value_name = "NAME")]
     tls_server_name: Option<Host>,
@@ -102,15 +104,20 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         .current
         .as_ref()
         .is_some_and(|current| daemon::hardware_refusal(current, settings.on_hardware_change).is_some());
-    let name =
-        snapshot.node_name.filter(|_| args.node_name.is_none() && !is_refused).map_or(by_template, Ok)?;
-    let name_was_given = args.node_name.is_some() || (snapshot.name_was_given && !is_refused);
+    let Intended { kind, name: fixed } = given.login.intended.clone();
+    let name_was_given =
+        args.node_name.is_some() || fixed.is_some() || (snapshot.name_was_given && !is_refused);
+    let enrolled = snapshot.identity.map(|identity| identity.name).filter(|_| !is_refused);
+    let identity = Identity {
+        kind: args.identity.clone().or(kind).unwrap_or_default(),
+        name: fixed.or(enrolled).filter(|_| args.node_name.is_none()).map_or(by_template, Ok)?,
+    };
     ensure_writable(&site)?;
     let dialer = Dialer::default();
     dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
     attend(args.timeout, async |notes| {
         let request = Request::Join(Box::new(
-            Box::pin(given.into_request((name, name_was_given), &dialer, notes)).await?,
+            Box::pin(given.into_request((identity, name_was_given), &dialer, notes)).await?,
         ));
         ask(common, (&site, settings, dialer), request, notes).await
     })
@@ -197,7 +204,7 @@ impl<'a> Given<'a> {
 
     async fn into_request(
         self,
-        (name, name_was_given): (NodeName, bool),
+        (identity, name_was_given): (Identity, bool),
         dialer: &Dialer,
         notes: &Sender<Note>,
     ) -> Result<JoinRequest, Problem> {
@@ -246,7 +253,7 @@ impl<'a> Given<'a> {
             ));
         }
         let credential = crate::plugin::obtain(&self.login).await?.credential;
-        Ok(JoinRequest { endpoint, credential, name, name_was_given, keep_token: args.keep_token })
+        Ok(JoinRequest { endpoint, credential, identity, name_was_given, keep_token: args.keep_token })
     }
 }
 

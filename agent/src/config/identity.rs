@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::NodeName;
 use crate::pki::{CertificateSpec, Subject};
 
-const NODE_PREFIX: &str = "system:node:";
+pub(super) const NODE_PREFIX: &str = "system:node:";
 const DEVICE_PREFIX: &str = "keylet:device:";
 /// A component's user name is the same on every host, so a group carries the box's name.
 const HOST_PREFIX: &str = "keylet:component:";
@@ -49,6 +49,13 @@ pub enum IdentityError {
     App,
 }
 
+/// Whom a bootstrap credential is for, as far as its kubeconfig says.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Intended {
+    pub kind: Option<Kind>,
+    pub name: Option<NodeName>,
+}
+
 impl Identity {
     pub const NODES: &str = "system:nodes";
     pub const DEVICES: &str = "keylet:devices";
@@ -63,6 +70,15 @@ impl Identity {
             _ => (user.parse().ok()?, subject.organizations.first()?.strip_prefix(HOST_PREFIX)?),
         };
         Some(Self { kind, name: name.parse().ok()? }).filter(|identity| identity.subject() == *subject)
+    }
+
+    pub fn node(name: NodeName) -> Self {
+        Self { kind: Kind::Node, name }
+    }
+
+    /// As [`Identity::of`], but a node may have further groups, as a certificate that a kubelet left can.
+    pub fn held_by(subject: &Subject) -> Option<Self> {
+        Self::of(subject).or_else(|| NodeName::of(subject).map(Self::node))
     }
 
     pub fn subject(&self) -> Subject {

@@ -8,7 +8,7 @@ mod settings;
 pub mod write;
 
 pub use credential::{BearerToken, Credential, Plugin};
-pub use identity::{AppName, Identity, Kind};
+pub use identity::{AppName, Identity, Intended, Kind};
 pub use node_name::{NameTemplate, NodeName};
 pub use settings::{
     DEFAULT_BOOTSTRAP, DEFAULT_CONFIG, ExtraCertificate, Label, Listen, LocalProxy, NodeSettings,

@@ -5,10 +5,9 @@ use std::str::FromStr;
 
 use keylet_platform::machine;
 
+use super::identity::{Identity, NODE_PREFIX};
 use crate::pki::Subject;
 use crate::problem::{Problem, Reason};
-
-const USER_PREFIX: &str = "system:node:";
 
 /// Host names that images come with. Many boxes would share one identity's name.
 const STOCK_HOST_NAMES: &str = "localhost raspberrypi raspberry debian ubuntu linux alarm alarmpi archlinux alpine \
@@ -48,19 +47,13 @@ impl From<NameError> for Problem {
 
 impl NodeName {
     pub fn of(subject: &Subject) -> Option<Self> {
-        subject.common_name.strip_prefix(USER_PREFIX)?.parse().ok()
+        let of_node = subject.common_name.strip_prefix(NODE_PREFIX).and_then(|name| name.parse().ok());
+        of_node.or_else(|| Identity::of(subject).map(|identity| identity.name))
     }
 
     /// Stands in for a box that has no name yet, and therefore asks for nothing.
     pub fn placeholder() -> Self {
         Self("unnamed".to_owned())
-    }
-
-    pub fn subject(&self) -> Subject {
-        Subject {
-            common_name: format!("{USER_PREFIX}{self}"),
-            organizations: vec!["system:nodes".to_owned()],
-        }
     }
 }
 

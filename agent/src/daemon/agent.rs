@@ -14,11 +14,12 @@ use smol::Timer;
 use smol::channel::{self, Receiver, Sender};
 use smol::future::{self, FutureExt};
 
+use super::Change;
 use super::board::Board;
 use super::inputs::{Inputs, Options};
 use super::report::Report;
 use super::requests::{JoinRequest, Note};
-use crate::config::Settings;
+use crate::config::{Identity, Settings};
 use crate::identity::Keeper;
 use crate::latest::Latest;
 use crate::problem::{Problem, Reason};
@@ -56,7 +57,7 @@ pub struct Handle {
 /// Each is answered with notes, and given up when nobody is listening for them.
 pub(super) enum Command {
     Rotate(Sender<Note>),
-    Adopt(Sender<Note>),
+    Change(Box<Change>, Sender<Note>),
     Join(Box<JoinRequest>, Sender<Note>),
 }
 
@@ -205,7 +206,7 @@ impl Agent {
                 self.keeper.tell(Lifecycle::renew_now);
                 (Ok(String::new()), notes)
             }
-            Command::Adopt(notes) => (self.adopt().await, notes),
+            Command::Change(change, notes) => (self.change(*change).await, notes),
             Command::Join(request, notes) => {
                 (self.join(*request, &notes).or(self.refuse_commands()).await, notes)
             }
@@ -217,31 +218,12 @@ impl Agent {
 
     async fn refuse_commands(&self) -> Result<String, Problem> {
         loop {
-            let (Command::Rotate(notes) | Command::Adopt(notes) | Command::Join(_, notes)) =
+            let (Command::Rotate(notes) | Command::Change(_, notes) | Command::Join(_, notes)) =
                 forever_unless(self.commands.recv().await.ok()).await;
             let busy =
                 Problem::new(Reason::Busy, "a join is under way", "wait for it or end it, and try again");
             let _ = notes.force_send(Note::Failed(busy));
         }
-    }
-
-    async fn adopt(&mut self) -> Result<String, Problem> {
-        let Some(mut current) = self.inputs.snapshot.clone()?.current else {
-            return Err(Problem::new(
-                Reason::TokenNeeded,
-                "there is no identity to adopt",
-                "join a cluster with `keylet join`",
-            ));
-        };
-        let (name, serial) =
-            (current.pair.leaf().subject.common_name.clone(), self.inputs.serials().first().cloned());
-        let hardware = serial.as_ref().map_or("this hardware, which has no serial".to_owned(), |serial| {
-            format!("hardware {}", serial.value)
-        });
-        current.hardware = serial;
-        let adopted = current.clone();
-        self.write(move |store| store.set_hardware(&adopted)).await?;
-        Ok(format!("{name} now belongs to {hardware}"))
     }
 
     pub(super) async fn reload(&mut self, depth: Depth) {
@@ -262,7 +244,7 @@ impl Agent {
             let is_lost =
                 (is_unsound && pair(&snapshot.current) != pair(&held.current)) || snapshot.home.is_none();
             if let (Some(current), Some(home), true) = (held.current, held.home, is_lost) {
-                snapshot.node_name = crate::config::NodeName::of(&current.pair.leaf().subject);
+                snapshot.identity = Identity::held_by(&current.pair.leaf().subject);
                 snapshot.time_floor = Some(current.term.not_before);
                 (snapshot.current, snapshot.home) = (Some(current.clone()), Some(home.clone()));
                 lost = Some((current, home));
@@ -349,11 +331,14 @@ impl Agent {
     }
 
     pub(super) fn report(&self) -> Report {
-        Report::of(
-            &self.keeper,
-            self.obstacle.as_ref(),
-            self.warnings.iter().chain(&self.damage).cloned().collect(),
-        )
+        let warnings = self.warnings.iter().chain(&self.damage).cloned().collect();
+        let snapshot = self.inputs.snapshot.as_ref().ok();
+        Report {
+            recovery: self.inputs.own_recovery(self.keeper.orders()),
+            own_cas: snapshot.map(|snapshot| snapshot.own_cas.clone()).unwrap_or_default(),
+            is_edited: snapshot.is_some_and(|snapshot| !snapshot.offered.is_empty()),
+            ..Report::of(&self.keeper, self.obstacle.as_ref(), warnings)
+        }
     }
 }
 

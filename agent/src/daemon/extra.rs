@@ -135,6 +135,7 @@ fn orders(entry: &ExtraCertificate, report: &Report, board: &Board) -> Option<Or
                 label: "this box's certificate".to_owned(),
                 login: access.login,
                 endpoints: vec![access.endpoint],
+                recovery_key: None,
             })
             .collect(),
         endpoints: vec![report.home.clone()?],

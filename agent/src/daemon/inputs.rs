@@ -10,13 +10,16 @@ use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::machine::{self, Serial};
 
 use super::{endpoints, hardware};
-use crate::config::kubeconfig::{Access, KubeconfigError, Source};
-use crate::config::{DEFAULT_CONFIG, Label, NameTemplate, NodeName, OnHardwareChange, Settings, Taint};
+use crate::config::kubeconfig::{Access, KubeconfigError, Login, Source};
+use crate::config::{
+    Credential, DEFAULT_CONFIG, Identity, Intended, Label, NameTemplate, NodeName, OnHardwareChange,
+    Settings, Taint,
+};
 use crate::identity::{Fallback, Held, Orders};
 use crate::pki::CertificateSpec;
 use crate::problem::{Problem, Reason};
-use crate::store::{self, Snapshot, Store};
-use crate::transport::Trust;
+use crate::store::{self, Recovery, Snapshot, Store};
+use crate::transport::{Endpoint, Trust};
 
 /// What the command line says. A flag beats the file.
 #[derive(Clone, Debug)]
@@ -88,7 +91,14 @@ impl Inputs {
         }
         self.options.node.apply(&mut self.settings);
         self.warnings.extend(self.settings.unknown_keys.iter().cloned());
-        self.touched = vec![file, layout.current(), layout.ca(), layout.kubeconfig.clone(), layout.record()];
+        self.touched = vec![
+            file,
+            layout.current(),
+            layout.ca(),
+            layout.kubeconfig.clone(),
+            layout.record(),
+            layout.recovery(),
+        ];
 
         match (store.load(), &self.snapshot) {
             (Err(error), Ok(_)) => self.warnings.push(error.into()),
@@ -97,7 +107,9 @@ impl Inputs {
         self.read_bootstraps(store);
         self.serials = machine::serials();
         let template = self.options.node_name.as_ref().unwrap_or(&self.settings.node_name);
-        self.name = Some(template.resolve().map_err(Problem::from));
+        // A token that is for one name would be refused any other.
+        let fixed = self.intended().name.filter(|_| self.options.node_name.is_none());
+        self.name = Some(fixed.map_or_else(|| template.resolve().map_err(Problem::from), Ok));
         self.warnings.extend(disk_warnings(&layout.cert_dir));
     }
 
@@ -149,9 +161,9 @@ impl Inputs {
     }
 
     pub fn assignment(&self) -> Assignment {
-        let Snapshot {
-            mut current, pending, home, offered, mut node_name, name_was_given, retired_cas, ..
-        } = self.snapshot.clone().unwrap_or_default();
+        let Snapshot { mut current, pending, home, offered, identity, name_was_given, retired_cas, .. } =
+            self.snapshot.clone().unwrap_or_default();
+        let (mut kind, mut node_name) = identity.map(|identity| (identity.kind, identity.name)).unzip();
         let (settings, mut warnings) = (&self.settings, Vec::new());
         let mut obstacle = self.snapshot.clone().err();
         let mut may_ask = obstacle.is_none();
@@ -166,6 +178,9 @@ impl Inputs {
             warnings.extend(change);
         }
 
+        if node_name.is_none() {
+            kind = self.intended().kind.or(kind);
+        }
         let name = match (node_name, self.name.clone()) {
             (Some(enrolled), Some(Ok(given)))
                 if given != enrolled && (!name_was_given || self.options.node_name.is_some()) =>
@@ -181,8 +196,9 @@ impl Inputs {
                 None
             }
         };
-        let spec =
-            CertificateSpec::node(&name.unwrap_or_else(NodeName::placeholder), settings.expiration_seconds);
+        let identity =
+            Identity { kind: kind.unwrap_or_default(), name: name.unwrap_or_else(NodeName::placeholder) };
+        let spec = CertificateSpec::of(&identity, settings.expiration_seconds);
 
         let bootstraps = if may_ask { &self.bootstraps[..] } else { &[] };
         let spare: Vec<_> = bootstraps.iter().map(|(_, access)| access.endpoint.clone()).collect();
@@ -196,8 +212,9 @@ impl Inputs {
                 .filter(|to| endpoints::is_same_cluster(&access.endpoint, to, &retired_cas))
                 .cloned()
                 .collect(),
+            recovery_key: None,
         };
-        let orders = Orders {
+        let mut orders = Orders {
             policy: self.policy(),
             fallbacks: bootstraps.iter().map(fallback).collect(),
             // The tie to other hardware stays until it is adopted; one that cannot be checked stays too.
@@ -209,6 +226,12 @@ impl Inputs {
             endpoints,
             wanted,
         };
+        if let (Some(recovery), Some(home), true) = (self.own_recovery(&orders), &home, may_ask) {
+            let mut ways = orders.endpoints.clone();
+            ways.retain(|to| endpoints::is_same_cluster(home, to, &retired_cas));
+            // Last, since a token that works needs no controller.
+            orders.fallbacks.extend(recovery_fallbacks(recovery, &identity, &ways));
+        }
         let pending = pending.filter(|pending| may_ask && self.is_own(pending, &orders));
         Assignment { orders, held: Held { current, pending, home }, obstacle, warnings }
     }
@@ -218,6 +241,17 @@ impl Inputs {
         let is_moved = hardware::other(pending.hardware.as_ref(), &self.serials).is_some();
         (!is_moved || pending.hardware == orders.hardware)
             && pending.candidate.as_ref().is_none_or(|(pair, _)| pair.leaf().subject == orders.spec.subject)
+    }
+
+    /// The recovery key, unless it was made on other hardware than the identity is tied to.
+    pub fn own_recovery(&self, orders: &Orders) -> Option<Recovery> {
+        let recovery = self.snapshot.as_ref().ok()?.recovery.as_ref()?;
+        let is_moved = hardware::other(recovery.hardware.as_ref(), &self.serials).is_some();
+        (!is_moved || recovery.hardware == orders.hardware).then(|| recovery.clone())
+    }
+
+    fn intended(&self) -> Intended {
+        self.bootstraps.first().map(|(_, access)| access.login.intended.clone()).unwrap_or_default()
     }
 
     pub fn serials(&self) -> &[Serial] {
@@ -249,6 +283,19 @@ impl NodeFlags {
         replace(&mut node.taints, &self.taints);
         replace(&mut node.addresses, &self.addresses);
     }
+}
+
+fn recovery_fallbacks(recovery: Recovery, identity: &Identity, endpoints: &[Endpoint]) -> Vec<Fallback> {
+    let Some(held) = recovery.registration.filter(|held| held.identity == *identity) else {
+        return Vec::new();
+    };
+    let fallback = |key| Fallback {
+        label: format!("the fleet's recovery token {}", held.token.id()),
+        login: Login { credential: Credential::from(&held.token), ..Login::default() },
+        endpoints: endpoints.to_vec(),
+        recovery_key: Some(key),
+    };
+    [recovery.key].into_iter().chain(recovery.next_key).map(fallback).collect()
 }
 
 /// What is wrong with the disk under `dir`, found without writing to it.

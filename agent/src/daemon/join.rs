@@ -18,7 +18,7 @@ use crate::identity::{self, Fallback, Held, Keeper, Orders};
 use crate::join::{Hitch, patiently};
 use crate::pki::{BootstrapToken, CertificateSpec};
 use crate::problem::{Problem, Reason};
-use crate::store::{self, Generation};
+use crate::store::{self, Generation, Recovery};
 
 impl Agent {
     pub(super) async fn join(&self, request: JoinRequest, notes: &Sender<Note>) -> Result<String, Problem> {
@@ -33,7 +33,7 @@ impl Agent {
 
         self.attended(notes, started, self.verify_credential(&request, &label, notes)).await?;
         if let Some(current) =
-            current.as_ref().filter(|current| current.pair.leaf().subject == request.name.subject())
+            current.as_ref().filter(|current| current.pair.leaf().subject == request.identity.subject())
             && self.attended(notes, started, self.is_accepted(current, &request, notes)).await?
         {
             let (pair, endpoint) = (current.pair.clone(), request.endpoint.clone());
@@ -50,9 +50,14 @@ impl Agent {
         }
         let login = Login { credential: request.credential.clone(), ..Login::default() };
         let orders = Orders {
-            spec: CertificateSpec::node(&request.name, self.inputs.settings.expiration_seconds),
+            spec: CertificateSpec::of(&request.identity, self.inputs.settings.expiration_seconds),
             policy: Policy { retry_max: limits::RETRY_MAX_ATTENDED, ..self.inputs.policy() },
-            fallbacks: vec![Fallback { label, login, endpoints: vec![request.endpoint.clone()] }],
+            fallbacks: vec![Fallback {
+                label,
+                login,
+                endpoints: vec![request.endpoint.clone()],
+                recovery_key: None,
+            }],
             endpoints: vec![request.endpoint.clone()],
             wanted: 0,
             hardware: self.inputs.serials().first().cloned(),
@@ -68,7 +73,12 @@ impl Agent {
 
         // A token of the cluster that was left must not take the box back there.
         let has_left = home.is_some_and(|home| home.trust != request.endpoint.trust);
+        let recovery = self.inputs.snapshot.clone()?.recovery.filter(|_| has_left);
         self.write(move |store| {
+            // The key stays: this may be the same cluster under a new CA.
+            recovery
+                .into_iter()
+                .try_for_each(|held| store.save_recovery(&Recovery { registration: None, ..held }))?;
             let kept = store.layout().kept_token();
             if has_left {
                 disk::remove_if_present(&RealDisk, &kept).map_err(store::cannot_write(&kept))?;
@@ -156,10 +166,11 @@ impl Agent {
 
     /// Stores what the join was told beyond the identity itself.
     async fn remember(&self, token: Option<&BootstrapToken>, request: &JoinRequest) -> Result<(), Problem> {
-        let (token, endpoint, name) = (token.cloned(), request.endpoint.clone(), request.name.clone());
+        let (token, endpoint, identity) =
+            (token.cloned(), request.endpoint.clone(), request.identity.clone());
         let is_given = request.name_was_given;
         self.write(move |store| {
-            token.iter().try_for_each(|token| store.keep_token(token, &endpoint, &name))?;
+            token.iter().try_for_each(|token| store.keep_token(token, &endpoint, &identity))?;
             store.set_name_was_given(is_given)
         })
         .await

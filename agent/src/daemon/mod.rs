@@ -2,6 +2,7 @@
 
 mod agent;
 pub mod board;
+mod change;
 pub mod control;
 mod endpoints;
 mod extra;
@@ -15,6 +16,7 @@ mod serve;
 mod site;
 
 pub use agent::{Agent, Handle};
+pub use change::Change;
 pub use extra::extra_store_root;
 pub use hardware::refusal as hardware_refusal;
 pub use inputs::{Inputs, NodeFlags, Options};

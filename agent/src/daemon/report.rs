@@ -10,8 +10,9 @@ use crate::clock::local_time;
 use crate::config::kubeconfig::{Access, Login};
 use crate::document::Node;
 use crate::identity::Keeper;
+use crate::pki::CaPin;
 use crate::problem::{Problem, Reason};
-use crate::store::Generation;
+use crate::store::{Generation, Recovery, Registration};
 use crate::transport::Endpoint;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,11 @@ pub struct Report {
     pub renew_at: Option<ClusterTime>,
     pub pending_request: Option<String>,
     pub way_back: bool,
+    pub recovery: Option<Recovery>,
+    /// The CAs that are the operator's and not the cluster's.
+    pub own_cas: Vec<CaPin>,
+    /// Whether the operator has edited the kubeconfig or `ca.crt` in a way that has not been seen to work.
+    pub is_edited: bool,
     pub last_contact: Option<BootTime>,
     pub problem: Option<Problem>,
     pub warnings: Vec<Problem>,
@@ -58,6 +64,9 @@ impl Report {
             renew_at: held.current.as_ref().map(|current| current.term.renew_at(orders.policy.renew_after)),
             pending_request: keeper.request_name(),
             way_back: !orders.fallbacks.is_empty(),
+            recovery: None,
+            own_cas: Vec::new(),
+            is_edited: false,
             last_contact: keeper.last_contact,
             setbacks: keeper.setbacks,
             state,
@@ -92,6 +101,12 @@ impl Report {
             .filter(|current| !(now.confirmed && current.term.has_ended(now.cluster)))?;
         let login = Login { credential: current.pair.clone().into(), ..Login::default() };
         Some(Access { endpoint: self.home.clone()?, login })
+    }
+
+    /// What the box would recover with.
+    pub fn registration(&self) -> Option<&Registration> {
+        let subject = &self.current.as_ref()?.pair.leaf().subject;
+        self.recovery.as_ref()?.registration.as_ref().filter(|held| held.identity.subject() == *subject)
     }
 
     /// For an entry of `certificates`.
@@ -136,6 +151,7 @@ impl Report {
             ("pendingRequest", self.pending_request.clone().into()),
             ("offlineSeconds", left.into()),
             ("wayBack", self.way_back.into()),
+            ("recovery", self.registration().is_some().into()),
             ("lastContact", self.last_contact.map(|at| time(now.cluster - now.boot.since(at))).into()),
             ("clockOffsetSeconds", offset.into()),
         ])

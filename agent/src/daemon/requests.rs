@@ -4,8 +4,9 @@ use keylet_core::limits;
 use keylet_core::protocol::State;
 use smol::channel::{self, Sender};
 
+use super::Change;
 use super::agent::{Command, Handle};
-use crate::config::{Credential, NodeName};
+use crate::config::{Credential, Identity};
 use crate::document::Node;
 use crate::plugin::{credential_from_node, credential_node};
 use crate::problem::{Problem, Reason};
@@ -14,6 +15,7 @@ use crate::transport::Endpoint;
 pub enum Request {
     Status { wait: bool },
     Rotate,
+    RotateRecoveryKey,
     Adopt,
     Join(Box<JoinRequest>),
 }
@@ -22,7 +24,7 @@ pub enum Request {
 pub struct JoinRequest {
     pub endpoint: Endpoint,
     pub credential: Credential,
-    pub name: NodeName,
+    pub identity: Identity,
     /// Whether it came from the command line, so that the host name has no bearing on it.
     pub name_was_given: bool,
     pub keep_token: bool,
@@ -46,10 +48,35 @@ impl Handle {
     ) -> Result<Node, Problem> {
         match request {
             Request::Status { wait } => self.board.status(running, wait).await,
-            Request::Adopt => self.command(Command::Adopt, notes).await,
+            Request::Adopt => {
+                self.command(|replies| Command::Change(Box::new(Change::Hardware), replies), notes).await
+            }
+            Request::RotateRecoveryKey => self.rotate_recovery_key(running, notes).await,
             Request::Join(join) => self.command(|replies| Command::Join(join, replies), notes).await,
             Request::Rotate => self.rotate(notes).await,
         }
+    }
+
+    /// Returns once `change` is durable.
+    pub async fn change(&self, change: Change) -> Result<(), Problem> {
+        self.command(|replies| Command::Change(Box::new(change), replies), &Note::channel().0).await.map(drop)
+    }
+
+    async fn rotate_recovery_key(&self, running: bool, notes: &Sender<Note>) -> Result<Node, Problem> {
+        if !running || self.board.settings.get().check_in.is_none() {
+            let cause = "a recovery key is registered at a check-in, and this box is making none";
+            return Err(Problem::new(Reason::NotRunning, cause, "start keylet, with `checkIn` on"));
+        }
+        self.change(Change::NextRecoveryKey).await?;
+        let mut seen = [None; 4];
+        while self.board.report.get().and_then(|report| report.recovery?.next_key).is_some() {
+            self.board.any_change(&mut seen).await;
+            let mut problems = self.board.complaints.all().into_iter();
+            if let Some(problem) = problems.find(|problem| problem.reason == Reason::RecoveryUnavailable) {
+                let _ = notes.force_send(Note::Waiting(problem));
+            }
+        }
+        Ok("the cluster holds a new recovery key".into())
     }
 
     async fn command(
@@ -106,12 +133,14 @@ impl Request {
         match self {
             Self::Status { wait } => Node::map([command("status"), ("wait", (*wait).into())]),
             Self::Rotate => Node::map([command("rotate")]),
+            Self::RotateRecoveryKey => Node::map([command("rotateRecoveryKey")]),
             Self::Adopt => Node::map([command("adopt")]),
             Self::Join(join) => Node::map([
                 command("join"),
                 ("cluster", join.endpoint.to_node(&Node::default())),
                 ("credential", credential_node(&join.credential)),
-                ("nodeName", join.name.to_string().into()),
+                ("nodeName", join.identity.name.to_string().into()),
+                ("identity", join.identity.kind.to_string().into()),
                 ("nameWasGiven", join.name_was_given.into()),
                 ("keepToken", join.keep_token.into()),
             ]),
@@ -122,11 +151,15 @@ impl Request {
         Some(match node.text_at("command")? {
             "status" => Self::Status { wait: node.get("wait").boolean()? },
             "rotate" => Self::Rotate,
+            "rotateRecoveryKey" => Self::RotateRecoveryKey,
             "adopt" => Self::Adopt,
             "join" => Self::Join(Box::new(JoinRequest {
                 endpoint: Endpoint::from_node(node.get("cluster"))?,
                 credential: credential_from_node(node.get("credential"))?,
-                name: node.text_at("nodeName")?.parse().ok()?,
+                identity: Identity {
+                    kind: node.text_at("identity")?.parse().ok()?,
+                    name: node.text_at("nodeName")?.parse().ok()?,
+                },
                 name_was_given: node.get("nameWasGiven").boolean()?,
                 keep_token: node.get("keepToken").boolean()?,
             })),

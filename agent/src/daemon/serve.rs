@@ -43,7 +43,8 @@ pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<
                 tenancy = occupy(site).await?;
             }
         };
-        executor.run(hold).await
+        // As a task, so that a busy one beside it cannot keep commands waiting.
+        executor.run(executor.spawn(hold)).await
     };
     until_stopped(Box::pin(work), || handle.get().iter().for_each(|handle| handle.reload())).await
 }

@@ -10,8 +10,8 @@ use crate::pki::{CertificateSpec, Mismatch};
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
 
-const NEW_TOKEN: &str = "make a token with `kubeadm token create --print-join-command`, and run that line with \
-                         `keylet` as its first word, or put the token in the bootstrap kubeconfig";
+const NEW_TOKEN: &str = "run the line that `keylet token create --print-join-command` prints (or kubeadm's, with \
+                         `keylet` as its first word), or put the token in the bootstrap kubeconfig";
 
 pub(super) fn trouble(trouble: Trouble<Problem>, keeper: &Keeper, now: Now) -> Problem {
     let (name, signer) = (keeper.request_name().unwrap_or_default(), &keeper.orders.spec.signer);
@@ -81,11 +81,12 @@ pub fn failed_request(error: &ApiError, endpoint: &Endpoint, auth: Option<Auth>,
             }
         }
         (ApiError::Status { code: 403, .. }, Some(auth)) => {
-            let group = if auth == Auth::Own { "system:nodes" } else { "system:bootstrappers" };
+            let own = orders.spec.subject.organizations.last().filter(|_| auth == Auth::Own);
+            let group = own.map_or("system:bootstrappers", String::as_str);
             let remedy = format!(
-                "the RBAC is missing: `kubectl create clusterrolebinding keylet-{} \
+                "unless this box is retired, the RBAC is missing: run `keylet cluster init`, or `kubectl create clusterrolebinding keylet-{} \
                  --clusterrole=system:node-bootstrapper --group={group}`",
-                group.trim_start_matches("system:")
+                group.rsplit(':').next().unwrap_or_default()
             );
             Problem { remedy, ..problem }
         }

@@ -12,7 +12,7 @@ use super::{Held, Orders, explain};
 use crate::api::csr::{self, Progress};
 use crate::api::{ApiError, Client};
 use crate::config::Credential;
-use crate::pki::{Mismatch, Pair, PrivateKey};
+use crate::pki::{CaPin, Claim, Mismatch, Pair, PrivateKey, RecoveryProof};
 use crate::problem::{Problem, Reason};
 use crate::store::{Generation, Pending, Store, StoreError};
 use crate::transport::{Dialer, Endpoint};
@@ -39,7 +39,7 @@ pub(super) struct Link {
 enum Call<'a> {
     Time,
     Authenticate { user: &'a str },
-    Create { name: &'a str, pem: &'a str },
+    Create { name: &'a str, pem: &'a str, key: CaPin, recovery_key: Option<&'a PrivateKey> },
     Get { name: &'a str },
     Watch { name: &'a str, approved: bool, span: Duration },
 }
@@ -114,7 +114,10 @@ impl Job {
         let (name, pem) =
             (&orders.spec.request_name(&key), &orders.spec.request_pem(&key).map_err(internal)?);
         let call = match action {
-            Action::Submit(_) => Call::Create { name, pem },
+            Action::Submit(_) => {
+                let recovery_key = orders.fallback(Some(auth)).and_then(|with| with.recovery_key.as_ref());
+                Call::Create { name, pem, key: key.pin(), recovery_key }
+            }
             Action::Watch { approved, span, .. } => Call::Watch { name, approved, span },
             _ => Call::Get { name },
         };
@@ -191,8 +194,7 @@ impl Job {
         let (orders, last) = (self.orders.clone(), self.link.endpoint.clone());
         let others = orders.endpoints.iter().filter(|endpoint| Some(*endpoint) != last.as_ref());
         let (mut setback, mut dead): (Option<Setback>, Vec<&Endpoint>) = (None, Vec::new());
-        let fallback =
-            if let Some(Auth::Fallback(index)) = auth { orders.fallbacks.get(index) } else { None };
+        let fallback = orders.fallback(auth);
         let is_allowed =
             |endpoint: &&Endpoint| fallback.is_none_or(|fallback| fallback.endpoints.contains(endpoint));
         for endpoint in last.iter().chain(others).filter(is_allowed) {
@@ -253,8 +255,15 @@ impl Job {
             },
             Call::Authenticate { user } => client.authenticate(user).await.map(|()| Progress::Pending),
             Call::Get { name } => Ok(csr::get(client, name).await?.progress),
-            Call::Create { name, pem } => {
-                let created = csr::create(client, name, &self.orders.spec, pem).await?;
+            Call::Create { name, pem, key, recovery_key } => {
+                if recovery_key.is_some() {
+                    // The proof holds the cluster's time, which a box that has been off must hear first.
+                    client.authenticate("").await?;
+                }
+                let (spec, now) = (&self.orders.spec, self.dialer.clock.now().cluster.seconds());
+                let claim = Claim { signer: &spec.signer, subject: &spec.subject, key };
+                let proof = recovery_key.and_then(|own| RecoveryProof::sign(own, claim, now).ok());
+                let created = csr::create(client, name, spec, pem, proof.as_ref()).await?;
                 self.link.version = Some(created.version).filter(|version| !version.is_empty());
                 Ok(created.progress)
             }

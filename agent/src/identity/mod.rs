@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use keylet_core::lifecycle::{self, Lifecycle, Policy, Stored};
 use keylet_core::limits;
-use keylet_core::protocol::{Action, ActionId, CsrState, Outcome, State, Trouble};
+use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Outcome, State, Trouble};
 use keylet_core::time::{BootTime, Now};
 use keylet_platform::clock::Alarm;
 use keylet_platform::machine::Serial;
@@ -18,7 +18,7 @@ use smol::future::{self, FutureExt};
 pub use self::explain::{failed_request, no_credential, no_server, rejected_fallback};
 use self::job::{Job, Link};
 use crate::config::kubeconfig::Login;
-use crate::pki::CertificateSpec;
+use crate::pki::{CertificateSpec, PrivateKey};
 use crate::problem::Problem;
 use crate::store::{Generation, Pending, Store, StoreError};
 use crate::transport::{Dialer, Endpoint};
@@ -45,6 +45,8 @@ pub struct Fallback {
     pub login: Login,
     /// Those of the orders' endpoints that it may be shown to.
     pub endpoints: Vec<Endpoint>,
+    /// With the fleet's recovery token, the key that vouches for each request.
+    pub recovery_key: Option<PrivateKey>,
 }
 
 /// What the identity has.
@@ -75,6 +77,12 @@ struct Running {
     id: ActionId,
     action: Action,
     job: Pin<Box<dyn Future<Output = (Job, Outcome<Problem>)>>>,
+}
+
+impl Orders {
+    fn fallback(&self, auth: Option<Auth>) -> Option<&Fallback> {
+        if let Some(Auth::Fallback(index)) = auth { self.fallbacks.get(index) } else { None }
+    }
 }
 
 impl Keeper {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use keylet_core::schedule::Term;
 use keylet_core::time::ClusterTime;
+use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::SectionKind;
 use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::oid::ObjectIdentifier;
-use x509_cert::der::{Decode, Encode};
+use x509_cert::der::{AnyRef, Decode, Encode, Reader, SliceReader};
 
 use super::{CaPin, PkiError, Purpose, pem, sha256};
 use crate::text::hex;
@@ -115,6 +116,42 @@ impl CaBundle {
     /// Those of the CAs that `keep` picks, if any.
     pub fn only(&self, keep: impl Fn(&Certificate) -> bool) -> Option<Self> {
         Self::new(self.0.iter().filter(|certificate| keep(certificate)).cloned().collect())
+    }
+
+    /// These CAs, and those of `more` whose key is not among them.
+    pub fn with(&self, more: Option<&Self>) -> Self {
+        let more = more.iter().flat_map(|more| more.0.iter());
+        let new = more.filter(|ca| self.0.iter().all(|own| own.pin != ca.pin));
+        Self(self.0.iter().chain(new).cloned().collect())
+    }
+
+    /// The CA whose key signed `certificate`. Names say nothing: a new CA often has the name of the old.
+    pub fn issuer_of(&self, certificate: &Certificate) -> Option<&Certificate> {
+        static ALGORITHMS: [&dyn VerificationAlgorithm; 11] = [
+            &signature::ECDSA_P256_SHA256_ASN1,
+            &signature::RSA_PKCS1_2048_8192_SHA256,
+            &signature::ECDSA_P384_SHA384_ASN1,
+            &signature::ED25519,
+            &signature::ECDSA_P256_SHA384_ASN1,
+            &signature::ECDSA_P384_SHA256_ASN1,
+            &signature::RSA_PKCS1_2048_8192_SHA384,
+            &signature::RSA_PKCS1_2048_8192_SHA512,
+            &signature::RSA_PSS_2048_8192_SHA256,
+            &signature::RSA_PSS_2048_8192_SHA384,
+            &signature::RSA_PSS_2048_8192_SHA512,
+        ];
+        let parsed = CertificateInner::<Raw>::from_der(&certificate.der).ok()?;
+        let body =
+            SliceReader::new(AnyRef::from_der(&certificate.der).ok()?.value()).ok()?.tlv_bytes().ok()?;
+        self.0.iter().find(|ca| {
+            CertificateInner::<Raw>::from_der(&ca.der).is_ok_and(|ca| {
+                let key = ca.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes();
+                let is_by = |algorithm| {
+                    UnparsedPublicKey::new(algorithm, key).verify(body, parsed.signature().raw_bytes())
+                };
+                ALGORITHMS.iter().any(|algorithm| is_by(*algorithm).is_ok())
+            })
+        })
     }
 
     pub fn to_pem(&self) -> String {

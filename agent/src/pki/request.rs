@@ -4,7 +4,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
 use zeroize::Zeroizing;
 
 use super::{AltNames, Certificate, Pair, PkiError, PrivateKey, Subject, Usage, pem, sha256};
-use crate::config::NodeName;
+use crate::config::Identity;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertificateSpec {
@@ -34,10 +34,11 @@ impl CertificateSpec {
     pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
     pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
-    /// A kubelet's client certificate.
-    pub fn node(name: &NodeName, expiration_seconds: Option<u32>) -> Self {
-        let (signer, usages) = (Self::NODE_SIGNER.to_owned(), Usage::CLIENT.to_vec());
-        Self { subject: name.subject(), signer, usages, alt_names: AltNames::default(), expiration_seconds }
+    /// The client certificate of a box.
+    pub fn of(identity: &Identity, expiration_seconds: Option<u32>) -> Self {
+        let (subject, signer, usages) =
+            (identity.subject(), identity.signer().to_owned(), Usage::CLIENT.to_vec());
+        Self { subject, signer, usages, alt_names: AltNames::default(), expiration_seconds }
     }
 
     /// Whether the API server is who the certificate is for, and so who proves it.

@@ -10,10 +10,11 @@ use keylet_core::time::BootTime;
 use super::{complaint, reportable};
 use crate::api::lease::{self, CheckIn, Rotation};
 use crate::api::{ApiError, Client};
-use crate::config::NodeName;
+use crate::config::Identity;
 use crate::daemon::Handle;
 use crate::daemon::report::Report;
 use crate::handoff::Complaint;
+use crate::pki::{CaBundle, Certificate};
 use crate::problem::Reason;
 use crate::store::Generation;
 
@@ -24,6 +25,8 @@ pub struct Reporter<'a> {
     last: Option<(CheckIn, String)>,
     is_failing: bool,
     was_cut_off: bool,
+    /// Whether the server has answered a check-in, if only to refuse it. The reader clears it.
+    pub was_answered: bool,
     /// The request that has been heard, and when to act on it if that is still to come.
     rotation: Option<(Rotation, Option<BootTime>)>,
     complaint: Rc<Complaint>,
@@ -32,7 +35,16 @@ pub struct Reporter<'a> {
 impl<'a> Reporter<'a> {
     pub fn new(handle: &'a Handle) -> Self {
         let (pace, complaint) = (Pace::new(crate::clock::seed()), handle.board.complaints.register());
-        Self { handle, pace, last: None, is_failing: false, was_cut_off: false, rotation: None, complaint }
+        Self {
+            handle,
+            pace,
+            last: None,
+            is_failing: false,
+            was_cut_off: false,
+            was_answered: false,
+            rotation: None,
+            complaint,
+        }
     }
 
     pub fn network_changed(&mut self) {
@@ -57,7 +69,7 @@ impl<'a> Reporter<'a> {
     pub async fn act(
         &mut self,
         client: &mut Client,
-        name: &NodeName,
+        identity: &Identity,
         report: &Report,
         every: Option<Duration>,
     ) -> Option<BootTime> {
@@ -83,8 +95,9 @@ impl<'a> Reporter<'a> {
             return None;
         }
         if self.pace.due() <= clock.now().boot {
-            let result = self.send(client, name, current).await;
+            let result = self.send(client, identity, current).await;
             self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
+            self.was_answered = !self.is_failing;
             match &result {
                 Ok(()) => self.pace.succeeded(clock.now().boot, every),
                 Err(error) => {
@@ -107,6 +120,7 @@ impl<'a> Reporter<'a> {
             reportable(report).into_iter().chain(others.filter(|other| other.reason.is_worth_reporting()));
         let problem =
             problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
+        let cas = report.home.as_ref().and_then(|home| home.trust.roots());
         CheckIn {
             at: 0,
             every_seconds: i64::try_from(every.as_secs()).unwrap_or(i64::MAX),
@@ -114,9 +128,9 @@ impl<'a> Reporter<'a> {
             renew_at: report.renew_at.map_or(0, |time| time.seconds()),
             way_back: report.way_back,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            trusts: Vec::new(),
+            trusts: cas.iter().flat_map(|cas| cas.certificates()).map(|ca| ca.pin.short()).collect(),
             issuer: None,
-            recovery_token: None,
+            recovery_token: report.registration().map(|held| held.token.id().to_owned()),
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
         }
     }
@@ -124,17 +138,17 @@ impl<'a> Reporter<'a> {
     async fn send(
         &mut self,
         client: &mut Client,
-        name: &NodeName,
+        identity: &Identity,
         current: &Generation,
     ) -> Result<(), ApiError> {
         let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
-        let lease = lease::check_in(
-            client,
-            lease::Namespace::Nodes,
-            name,
-            &CheckIn { at: clock.now().cluster.seconds(), ..news },
-        )
-        .await?;
+        // Not part of the news, which is worked out at every heartbeat: this takes a signature check.
+        let chain = Certificate::chain_from_pem(current.pair.chain_pem().as_bytes()).unwrap_or_default();
+        let issuer_in = |cas: &CaBundle| Some(chain.iter().find_map(|link| cas.issuer_of(link))?.pin.short());
+        let issuer = client.endpoint.trust.roots().and_then(issuer_in);
+        let news = CheckIn { at: clock.now().cluster.seconds(), issuer, ..news };
+        let name = &identity.name;
+        let lease = lease::check_in(client, lease::Namespace::of(&identity.kind), name, &news).await?;
         match lease.rotation {
             Some(rotation) if rotation.asked_at <= current.term.issued_at => {
                 self.rotation = None;

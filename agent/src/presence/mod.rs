@@ -1,9 +1,12 @@
-//! Showing the box in the cluster: its check-in and, where that is asked for, its Node.
+//! Showing the box in the cluster: its check-in, what it fetches then and, where that is asked for, its Node.
 //!
-//! It only reads what the agent posts, so nothing that goes wrong here can disturb a renewal.
+//! It reads what the agent posts and has the agent store what it fetched, so nothing that goes wrong here can disturb a renewal.
 
 mod check_in;
+mod errands;
 mod node;
+mod recovery;
+mod trust;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -14,9 +17,10 @@ use keylet_platform::clock::Alarm;
 use smol::future::FutureExt;
 
 use self::check_in::Reporter;
+use self::errands::{Errands, Setback};
 use self::node::Registrar;
 use crate::api::{ApiError, Client};
-use crate::config::{NodeName, NodeSettings};
+use crate::config::{Identity, Kind, NodeSettings};
 use crate::daemon::Handle;
 use crate::daemon::report::Report;
 use crate::problem::{Problem, Reason};
@@ -32,27 +36,38 @@ pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
         smol::Timer::after(limits::RETRY_MAX).await;
     };
     let (mut reporter, mut registrar) = (Reporter::new(handle), Registrar::new(handle));
+    let (mut errands, misfit) = (Errands::new(handle, &dialer), board.complaints.register());
     let (mut client, mut seen, mut seen_network): (Option<Client>, _, _) = (None, [None; 4], None);
     loop {
-        let (report, settings) = (board.report.get(), board.settings.get());
+        let (report, mut settings) = (board.report.get(), board.settings.get());
         let access = report
             .as_ref()
             .filter(|report| report.state.is_usable())
             .and_then(|report| report.access(board.clock.now()));
-        let name =
-            report.as_ref().and_then(|report| NodeName::of(&report.current.as_ref()?.pair.leaf().subject));
+        let identity = report
+            .as_ref()
+            .and_then(|report| Identity::held_by(&report.current.as_ref()?.pair.leaf().subject));
+        let is_misfit = settings.node.register && identity.as_ref().is_some_and(|own| own.kind != Kind::Node);
+        settings.node.register &= !is_misfit;
+        misfit.set(is_misfit.then(|| {
+            let remedy = "turn `node.register` off, or join as a node";
+            Problem::new(Reason::NodeFailed, "only a node identity can keep a Node", remedy)
+        }));
         registrar.notice(report.as_ref(), &settings.node);
         let mut due = None;
-        if let (Some(report), Some(access), Some(name)) = (report, access, name) {
+        if let (Some(report), Some(access), Some(identity)) = (report, access, identity) {
             client.take_if(|client| {
                 client.endpoint != access.endpoint || client.credential != access.login.credential
             });
             let client =
                 client.get_or_insert_with(|| Client::new(&dialer, access.endpoint, access.login.credential));
             let node_due =
-                Box::pin(registrar.act(client, &name, &report, &settings.node, &mut reporter)).await;
-            let report_due = Box::pin(reporter.act(client, &name, &report, settings.check_in)).await;
-            due = node_due.into_iter().chain(report_due).min();
+                Box::pin(registrar.act(client, &identity.name, &report, &settings.node, &mut reporter)).await;
+            let report_due = Box::pin(reporter.act(client, &identity, &report, settings.check_in)).await;
+            let was_heard = std::mem::take(&mut reporter.was_answered);
+            let errand_due =
+                Box::pin(errands.act(client, &identity, &report, settings.check_in, was_heard)).await;
+            due = node_due.into_iter().chain(report_due).chain(errand_due).min();
         }
         // Between check-ins the box is silent; between heartbeats the connection is worth keeping.
         client.take_if(|_| !settings.node.register);
@@ -94,7 +109,9 @@ fn complaint(
     doing: &str,
 ) -> Option<Problem> {
     let problem = error.to_problem(&client.endpoint.server);
-    if error.failure().is_worth_another_server() && problem.reason != Reason::BadReply {
+    if error.is_status(401)
+        || (error.failure().is_worth_another_server() && problem.reason != Reason::BadReply)
+    {
         handle.doubt();
         if matches!(error.failure(), Failure::Network) || error.is_status(401) {
             return None;

@@ -37,6 +37,10 @@ impl Layout {
         self.state_dir.join("state.json")
     }
 
+    pub fn recovery(&self) -> PathBuf {
+        self.state_dir.join("recovery.json")
+    }
+
     pub fn kept_token(&self) -> PathBuf {
         self.state_dir.join("kept-token.kubeconfig")
     }

@@ -10,6 +10,7 @@ mod generations;
 mod layout;
 mod pending;
 mod record;
+mod recovery;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -23,8 +24,9 @@ use keylet_platform::machine::Serial;
 pub use self::layout::Layout;
 pub use self::pending::Pending;
 use self::record::Record;
-use crate::config::{NodeName, write};
-use crate::pki::{BootstrapToken, CaPin, Pair};
+pub use self::recovery::{Recovery, Registration};
+use crate::config::{Identity, write};
+use crate::pki::{BootstrapToken, CaBundle, CaPin, Pair};
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
 
@@ -55,7 +57,10 @@ pub struct Snapshot {
     pub offered: Vec<Endpoint>,
     /// The CAs that the home has had and has no longer, oldest first.
     pub retired_cas: Vec<CaPin>,
-    pub node_name: Option<NodeName>,
+    /// The CAs of the home that an operator gave, and the cluster has not been seen to publish.
+    pub own_cas: Vec<CaPin>,
+    pub recovery: Option<Recovery>,
+    pub identity: Option<Identity>,
     /// Whether the name was given on the command line, rather than made from `nodeName`.
     pub name_was_given: bool,
     pub time_floor: Option<ClusterTime>,
@@ -162,6 +167,16 @@ impl Store {
         self.bring_in_line()
     }
 
+    /// As [`Store::move_home`], to CAs that the cluster has `published` and any that the operator gave.
+    pub fn adopt_cas(&self, current: &Pair, home: &Endpoint, published: &CaBundle) -> Result<(), StoreError> {
+        let _busy = self.lock();
+        let mut record = self.record_for_move(home)?;
+        record.move_home(current, home);
+        record.note_published(published);
+        self.write_record(&mut record)?;
+        self.bring_in_line()
+    }
+
     /// Ties the current certificate to other hardware.
     pub fn set_hardware(&self, generation: &Generation) -> Result<(), StoreError> {
         let _busy = self.lock();
@@ -182,11 +197,11 @@ impl Store {
         &self,
         token: &BootstrapToken,
         endpoint: &Endpoint,
-        name: &NodeName,
+        identity: &Identity,
     ) -> Result<(), StoreError> {
         let _busy = self.lock();
         // The name goes first, or the token could enrol another.
-        self.change_record(|record| record.set_node_name(Some(name)))?;
+        self.change_record(|record| record.set_identity(Some(identity)))?;
         let text = write::kubeconfig(endpoint, None, &write::User::Token(token));
         self.write(&self.layout.kept_token(), text.expose().as_bytes(), PRIVATE)
     }
@@ -197,7 +212,7 @@ impl Store {
         let layout = &self.layout;
         // `current` goes after its predecessors, or an interrupted reset would bring an older key back.
         let current = self.disk.read_link(&layout.current()).map(|target| layout.cert_dir.join(target)).ok();
-        let mut files = vec![layout.kept_token(), layout.pending()];
+        let mut files = vec![layout.kept_token(), layout.recovery(), layout.pending()];
         files.extend(self.leftovers()?.into_iter().chain(self.set_aside_keys()?));
         files.extend(self.dated_files()?.into_iter().map(|(_, file)| file));
         files.sort_by_key(|file| Some(file) == current.as_ref());
@@ -262,10 +277,12 @@ impl Store {
         let moved = record.layout(&self.layout.state_dir) != self.layout;
         let stale_record = moved || (is_enrolled && (recorded.is_none() || !record.leaving().is_empty()));
         let snapshot = Snapshot {
-            node_name: pair
+            identity: pair
                 .as_ref()
-                .and_then(|pair| NodeName::of(&pair.leaf().subject))
-                .or(record.node_name()),
+                .and_then(|pair| Identity::held_by(&pair.leaf().subject))
+                .or(record.identity()),
+            recovery: self.read_recovery(&mut damage)?,
+            own_cas: record.own_cas(),
             current: pair.map(|pair| record.generation(pair)),
             retired_cas: record.retired_cas(home.as_ref()),
             name_was_given: record.name_was_given(),

@@ -9,9 +9,9 @@ use keylet_core::time::ClusterTime;
 use keylet_platform::machine::Serial;
 
 use super::{Generation, Layout, PRIVATE, Snapshot, Store, StoreError};
-use crate::config::NodeName;
+use crate::config::{Identity, Kind};
 use crate::document::{self, Node};
-use crate::pki::{CaPin, Pair};
+use crate::pki::{CaBundle, CaPin, Pair};
 use crate::transport::{Endpoint, Trust};
 
 pub(super) const VERSION: i64 = 1;
@@ -56,8 +56,9 @@ impl Record {
         }
     }
 
-    pub fn node_name(&self) -> Option<NodeName> {
-        self.0.text_at("nodeName")?.parse().ok()
+    pub fn identity(&self) -> Option<Identity> {
+        let kind = self.0.text_at("identity").map_or(Ok(Kind::Node), str::parse).ok()?;
+        Some(Identity { kind, name: self.0.text_at("nodeName")?.parse().ok()? })
     }
 
     pub fn name_was_given(&self) -> bool {
@@ -101,9 +102,19 @@ impl Record {
 
     /// Those of `home` are left out: a box can fall back to a certificate from before a move.
     pub fn retired_cas(&self, home: Option<&Endpoint>) -> Vec<CaPin> {
-        let recorded = self.0.get("retiredCas").items().iter().filter_map(|pin| pin.text()?.parse().ok());
         let in_use = pins(home);
-        recorded.filter(|pin| !in_use.contains(pin)).collect()
+        self.pin_list("retiredCas").into_iter().filter(|pin| !in_use.contains(pin)).collect()
+    }
+
+    pub fn own_cas(&self) -> Vec<CaPin> {
+        self.pin_list("ownCas")
+    }
+
+    /// What the cluster publishes is the cluster's to withdraw.
+    pub fn note_published(&mut self, published: &CaBundle) {
+        let mut own = self.own_cas();
+        own.retain(|pin| published.certificates().iter().all(|ca| ca.pin != *pin));
+        self.set_pin_list("ownCas", &own);
     }
 
     pub fn generation(&self, pair: Pair) -> Generation {
@@ -135,7 +146,7 @@ impl Record {
         self.0.set("certificates", foreign.into_iter().chain(kept).collect());
         self.describe(generation);
         self.move_home(&generation.pair, home);
-        self.set_node_name(NodeName::of(&generation.pair.leaf().subject).as_ref());
+        self.set_identity(Identity::held_by(&generation.pair.leaf().subject).as_ref());
         self.0.set("timeFloor", generation.term.not_before.seconds().into());
     }
 
@@ -143,20 +154,22 @@ impl Record {
     pub fn restore(&mut self, snapshot: &Snapshot) {
         if let (Some(current), Some(home), None) = (&snapshot.current, &snapshot.home, self.home(None)) {
             self.move_home(&current.pair, home);
-            self.set_node_name(snapshot.node_name.as_ref());
+            self.set_identity(snapshot.identity.as_ref());
         }
     }
 
     pub fn move_home(&mut self, current: &Pair, home: &Endpoint) {
         let (mut retired, in_use) = (self.retired_cas(Some(home)), pins(Some(home)));
-        for pin in pins(self.home(None).as_ref()) {
-            if !in_use.contains(&pin) && !retired.contains(&pin) {
-                retired.push(pin);
+        let (before, own) = (pins(self.home(None).as_ref()), self.own_cas());
+        for pin in &before {
+            if !in_use.contains(pin) && !retired.contains(pin) {
+                retired.push(*pin);
             }
         }
-        let newest = retired[retired.len().saturating_sub(RETIRED_CAS)..].iter();
-        let newest: Node = newest.map(|pin| Node::from(pin.to_string())).collect();
-        self.0.set("retiredCas", (!retired.is_empty()).then_some(newest).into());
+        self.set_pin_list("retiredCas", &retired[retired.len().saturating_sub(RETIRED_CAS)..]);
+        // A lone CA has verified the server, so it is the cluster's. Of several, any may be meant for later.
+        let is_own = |pin: &&CaPin| in_use.len() > 1 && (own.contains(pin) || !before.contains(pin));
+        self.set_pin_list("ownCas", &in_use.iter().filter(is_own).copied().collect::<Vec<_>>());
         self.0.set("cluster", home.to_node(self.0.get("cluster")));
         self.change_entry(current, |entry| entry.set("cluster", Node::default()));
     }
@@ -169,8 +182,19 @@ impl Record {
         });
     }
 
-    pub fn set_node_name(&mut self, name: Option<&NodeName>) {
-        self.0.set("nodeName", name.map(NodeName::to_string).into());
+    pub fn set_identity(&mut self, identity: Option<&Identity>) {
+        self.0.set("nodeName", identity.map(|identity| identity.name.to_string()).into());
+        let kind = identity.map(|identity| &identity.kind).filter(|kind| **kind != Kind::Node);
+        self.0.set("identity", kind.map(Kind::to_string).into());
+    }
+
+    fn pin_list(&self, member: &str) -> Vec<CaPin> {
+        self.0.get(member).items().iter().filter_map(|pin| pin.text()?.parse().ok()).collect()
+    }
+
+    fn set_pin_list(&mut self, member: &str, pins: &[CaPin]) {
+        let list: Node = pins.iter().map(|pin| Node::from(pin.to_string())).collect();
+        self.0.set(member, (!pins.is_empty()).then_some(list).into());
     }
 
     fn change_entry(&mut self, pair: &Pair, change: impl FnOnce(&mut Node)) {

@@ -23,6 +23,12 @@ pub enum Trust {
     Nobody,
 }
 
+impl Trust {
+    pub fn roots(&self) -> Option<&CaBundle> {
+        if let Self::Roots(bundle) = self { Some(bundle) } else { None }
+    }
+}
+
 impl Endpoint {
     pub fn new(server: ServerUrl, trust: Trust) -> Self {
         Self { server, tls_name: None, trust, proxy: None }

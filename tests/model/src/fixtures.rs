@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::config::NodeName;
+use keylet::config::Identity;
 use keylet::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, Pair, PrivateKey};
 use keylet::store::{Generation, Layout, Store};
 use keylet::transport::{Endpoint, Trust};
@@ -29,12 +29,12 @@ pub fn store(disk: &Arc<ModelDisk>) -> Store {
     Store::new(disk.clone(), layout())
 }
 
-pub fn node_name() -> NodeName {
-    "gw-1".parse().unwrap()
+pub fn identity() -> Identity {
+    Identity::node("gw-1".parse().unwrap())
 }
 
 pub fn spec() -> CertificateSpec {
-    CertificateSpec::node(&node_name(), None)
+    CertificateSpec::of(&identity(), None)
 }
 
 pub fn token() -> BootstrapToken {

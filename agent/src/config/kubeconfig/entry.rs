@@ -10,7 +10,7 @@ use keylet_platform::disk;
 use zeroize::Zeroizing;
 
 use super::{Files, KubeconfigError};
-use crate::config::{BearerToken, Credential};
+use crate::config::{BearerToken, Credential, Intended};
 use crate::document::{Node, Value};
 use crate::pki::{CaBundle, Certificate, Pair, PkiError, PrivateKey};
 use crate::transport::{Endpoint, Trust};
@@ -83,6 +83,17 @@ impl Entry {
             (None, _) => None,
         };
         Ok(Credential { pair, token: token? })
+    }
+
+    /// What the user's extension `keylet` says.
+    pub fn intended(&self) -> Result<Intended> {
+        let extensions = self.body.get("extensions").items();
+        let own = extensions.iter().find(|entry| entry.text_at("name") == Some("keylet"));
+        let own = Self {
+            body: own.map(|entry| entry.get("extension").clone()).unwrap_or_default(),
+            ..self.clone()
+        };
+        Ok(Intended { kind: own.parsed("identity")?, name: own.parsed("nodeName")? })
     }
 
     /// The file wins while it holds a token, and the inline token stands in while it does not.

@@ -11,7 +11,7 @@ use keylet_platform::disk::Disk;
 use zeroize::Zeroizing;
 
 use self::entry::Entry;
-use super::{Credential, Plugin};
+use super::{Credential, Intended, Plugin};
 use crate::document::{self, Node, SyntaxError, Value};
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
@@ -41,6 +41,7 @@ pub struct Login {
     pub credential: Credential,
     /// Set only where `credential` is empty: as in kubectl, a static credential turns a plugin off.
     pub plugin: Option<Plugin>,
+    pub intended: Intended,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -196,7 +197,7 @@ impl<'a> Kubeconfig<'a> {
                 Some(plugin::read(user, exec, cluster, &mut self.files)?)
             }
         };
-        Ok(Login { user: user.name.clone(), credential, plugin })
+        Ok(Login { user: user.name.clone(), credential, plugin, intended: user.intended()? })
     }
 
     /// Where the user's certificate is named by path, that path.

@@ -7,7 +7,7 @@ use keylet_core::schedule::RenewAfter;
 
 use super::reader::{Fault, Field, Reader};
 use super::{Output, parse_expiration, parse_renew_after};
-use crate::config::NodeName;
+use crate::config::{AppName, Identity, NodeName};
 use crate::pki::{AltNames, CertificateSpec, Subject, Usage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,22 +24,23 @@ pub struct ExtraCertificate {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Whose {
     Node,
-    App(String),
+    App(AppName),
     Given(Subject),
 }
 
 impl ExtraCertificate {
+    pub fn app(&self) -> Option<&AppName> {
+        if let Whose::App(app) = &self.subject { Some(app) } else { None }
+    }
+
     /// What to ask for on the box `name`. `own_names` are the box's names and addresses of the moment.
     pub fn spec(&self, name: &NodeName, own_names: impl FnOnce() -> AltNames) -> CertificateSpec {
         let follows_box =
             self.signer == CertificateSpec::SERVING_SIGNER && self.alt_names == AltNames::default();
         CertificateSpec {
             subject: match &self.subject {
-                Whose::Node => name.subject(),
-                Whose::App(app) => Subject {
-                    common_name: format!("keylet:app:{app}:{name}"),
-                    organizations: vec![format!("keylet:apps:{app}")],
-                },
+                Whose::Node => Identity::node(name.clone()).subject(),
+                Whose::App(app) => app.subject(name),
                 Whose::Given(subject) => subject.clone(),
             },
             signer: self.signer.clone(),
@@ -75,7 +76,7 @@ impl Reader<'_> {
         ];
         let [dir, group, hook, app, signer, name, groups, dns, addresses, usages, expiration, renew_after] =
             self.fields(item, keys)?;
-        let app = app.read(parse_app)?;
+        let app = app.read(str::parse::<AppName>)?;
         let signer =
             signer.read(parse_signer)?.or(app.as_ref().map(|_| CertificateSpec::CLIENT_SIGNER.to_owned()));
         let signer = signer.ok_or_else(|| item.fault("each needs `app` or `signerName`"))?;
@@ -116,15 +117,6 @@ impl Reader<'_> {
             alt_names,
         })
     }
-}
-
-fn parse_app(text: &str) -> Result<String, &'static str> {
-    let name = text
-        .parse::<NodeName>()
-        .ok()
-        .map(|name| name.to_string())
-        .filter(|name| name.len() <= 63 && !name.contains('.'));
-    name.ok_or("expected at most 63 letters, digits and `-`")
 }
 
 fn parse_signer(text: &str) -> Result<String, &'static str> {

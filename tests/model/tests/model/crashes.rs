@@ -9,7 +9,7 @@ use keylet::config::kubeconfig::Source;
 use keylet::store::{Generation, Store, StoreError};
 use keylet::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
-use keylet_model::fixtures::{layout, node_name, store, token};
+use keylet_model::fixtures::{identity, layout, store, token};
 use keylet_platform::disk::Disk;
 use keylet_platform::machine::Serial;
 
@@ -182,14 +182,14 @@ fn keeping_a_token() {
         let before = identity_in(&load(&disk));
         at_every_fault(
             &disk,
-            &|store| store.keep_token(&token(), &home(1), &node_name()),
+            &|store| store.keep_token(&token(), &home(1), &identity()),
             &|disk, succeeded| {
                 let found = load(disk);
                 assert!(identity_in(&found) == before);
                 if succeeded || disk.text(&layout().kept_token()).is_some() {
                     let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
                     assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
-                    assert_eq!(found.node_name, Some(node_name()), "the token would enrol another name");
+                    assert_eq!(found.identity, Some(identity()), "the token would enrol another name");
                 }
             },
         );
@@ -210,7 +210,7 @@ fn accepting_other_hardware() {
 #[test]
 fn a_reset_never_brings_an_older_key_back() {
     let (disk, notes) = (enrolled(2), layout().cert_dir.join("notes.txt"));
-    store(&disk).keep_token(&token(), &home(1), &node_name()).unwrap();
+    store(&disk).keep_token(&token(), &home(1), &identity()).unwrap();
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
     disk.put(&layout().cert_dir.join(".kubelet-client-2031-01-01-00-00-00.pem.new"), "half a key");
     disk.put(&layout().cert_dir.join("kubelet-client-next.v2.json"), "a newer keylet's key");

@@ -8,7 +8,7 @@ use keylet::config::kubeconfig::Source;
 use keylet::store::Generation;
 use keylet_core::time::ClusterTime;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
-use keylet_model::fixtures::{STATE_DIR, layout, node_name, store, token};
+use keylet_model::fixtures::{STATE_DIR, identity, layout, store, token};
 use keylet_platform::machine::Serial;
 use serde_json::{Value, json};
 
@@ -64,7 +64,7 @@ fn format_1_loads_as_it_is() {
     let disk = format_1();
     let found = load(&disk);
     assert!(found.damage.is_empty() && found.offered.is_empty() && !found.needs_repair);
-    assert_eq!(found.node_name, Some(node_name()));
+    assert_eq!(found.identity, Some(identity()));
     assert_eq!(found.time_floor, Some(ClusterTime::from_seconds(1_924_992_000)));
 
     let (home, current, pending) = (found.home.unwrap(), found.current.unwrap(), found.pending.unwrap());
@@ -93,7 +93,7 @@ fn unknown_members_of_the_record_load_and_survive_every_write() {
     assert_eq!(load(&disk), before);
 
     let (store, current) = (store(&disk), before.current.unwrap());
-    store.keep_token(&token(), &home(2), &node_name()).unwrap();
+    store.keep_token(&token(), &home(2), &identity()).unwrap();
     store.set_hardware(&current).unwrap();
     store.move_home(&current.pair, &home(3)).unwrap();
     store.repair().unwrap();
