@@ -40,3 +40,12 @@ pub fn seed() -> u64 {
     let random = ring::rand::generate::<[u8; 8]>(&ring::rand::SystemRandom::new());
     random.map_or(boot_millis().unsigned_abs(), |bytes| u64::from_ne_bytes(bytes.expose()))
 }
+
+/// Waits until `time`, suspend included, or for ever if there is none.
+pub async fn sleep_until(time: Option<BootTime>) {
+    let Some(time) = time else { return smol::future::pending().await };
+    let slept = async { keylet_platform::clock::Alarm::new()?.until(Some(time.0)).await };
+    if slept.await.is_err() {
+        smol::Timer::after(time.since(local_time().boot)).await;
+    }
+}

@@ -1,17 +1,19 @@
 //! Each step of the way from the box to a renewal, tested without changing anything.
 
 use keylet_core::protocol::Auth;
+use keylet_core::route::Destination;
 use keylet_platform::disk;
 
 use crate::api::{ApiError, Client, access_review};
 use crate::calendar::{span, timestamp};
 use crate::clock::local_time;
-use crate::config::Credential;
+use crate::config::{Credential, Identity, Kind, Settings, Webhook};
 use crate::daemon::Inputs;
+use crate::handoff::webhooks;
 use crate::identity::{self, Orders};
 use crate::problem::{Problem, Reason};
 use crate::store::{self, Generation, Store};
-use crate::transport::{self, Dialer, Endpoint, Stage};
+use crate::transport::{self, Dialer, Endpoint, Stage, Way};
 
 /// Hears of each step: its name, and what was found or `None` if it failed.
 pub type Tell<'a> = &'a mut dyn FnMut(&str, Option<&str>);
@@ -33,6 +35,11 @@ pub async fn examine(
     let dialer = Dialer::default();
     let (orders, current) =
         step(tell, "state directory", store.and_then(|store| read_state(&store, &mut inputs, &dialer)))?;
+
+    for webhook in &inputs.settings.webhooks {
+        let route = route_of(webhook, &inputs.settings, orders.endpoints.first());
+        step(tell, &format!("route to {webhook}"), route.map(|found| ((), found)))?;
+    }
 
     // One request shows how far a connection gets, and the cluster's time.
     let mut first_failure = None;
@@ -58,7 +65,26 @@ pub async fn examine(
         current.filter(|current| !current.term.has_ended(now.cluster) || orders.fallbacks.is_empty());
     let mut client =
         step(tell, "authentication", authenticate(&dialer, endpoint, current.as_ref(), &orders).await)?;
-    step(tell, "permission to renew", may_renew(&mut client, current.is_some()).await)
+    // Its rules cannot be asked about, as the stock approver's can.
+    let by_controller = Identity::of(&orders.spec.subject).is_some_and(|own| own.kind != Kind::Node)
+        || (current.is_none()
+            && orders.fallbacks.iter().any(|fallback| {
+                fallback.recovery_key.is_some() || fallback.login.intended != Default::default()
+            }));
+    step(tell, "permission to renew", may_renew(&mut client, current.is_some(), by_controller).await)
+}
+
+fn route_of(webhook: &Webhook, settings: &Settings, home: Option<&Endpoint>) -> Result<String, Problem> {
+    let (destination, endpoint) = webhooks::target(webhook, settings.service_tunnel.as_ref(), home);
+    let way = match transport::way_to(destination, &endpoint).map_err(|error| error.to_problem())? {
+        Way::Through(proxy) => format!("through {proxy}"),
+        _ => "direct".to_owned(),
+    };
+    Ok(if destination == Destination::ApiServer {
+        format!("as the API server {}, {way}", endpoint.server)
+    } else {
+        way
+    })
 }
 
 fn read_state(
@@ -159,7 +185,7 @@ async fn authenticate(
     Ok((client, format!("the server accepts {who}")))
 }
 
-async fn may_renew(client: &mut Client, is_node: bool) -> Result<((), String), Problem> {
+async fn may_renew(client: &mut Client, is_node: bool, by_controller: bool) -> Result<((), String), Problem> {
     let (group, approval) =
         if is_node { ("system:nodes", "selfnodeclient") } else { ("system:bootstrappers", "nodeclient") };
     let (asking, approving) = ("system:node-bootstrapper".to_owned(), format!("{CSR_ROLE}:{approval}"));
@@ -168,11 +194,14 @@ async fn may_renew(client: &mut Client, is_node: bool) -> Result<((), String), P
         ("get", "", &asking, "may not read its CSR"),
         ("create", approval, &approving, "has no automatic approval, so each request waits for a person"),
     ] {
+        if by_controller && !subresource.is_empty() {
+            return Ok(((), "it may ask, and `keylet controller` decides".to_owned()));
+        }
         let is_allowed = access_review::may_on_csrs(client, verb, subresource).await;
         if !is_allowed.map_err(|error| error.to_problem(&client.endpoint.server))? {
             let name = role.rsplit(':').next().unwrap_or_default();
             let remedy = format!(
-                "`kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`"
+                "`keylet cluster init`, or `kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`"
             );
             return Err(Problem::new(Reason::Forbidden, format_args!("this box {lack}"), remedy));
         }

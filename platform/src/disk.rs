@@ -34,6 +34,18 @@ pub fn replace_file(disk: &dyn Disk, path: &Path, bytes: &[u8], mode: u32) -> io
     })
 }
 
+/// As [`replace_file`], for its owner and any `group` alone. No other group can read it at any moment.
+pub fn replace_private_file(path: &Path, bytes: &[u8], group: Option<u32>) -> io::Result<()> {
+    replace(&RealDisk, path, &|temporary| {
+        RealDisk.create(temporary, bytes, 0o600)?;
+        if group.is_some() {
+            std::os::unix::fs::lchown(temporary, None, group)?;
+            std::fs::set_permissions(temporary, std::os::unix::fs::PermissionsExt::from_mode(0o640))?;
+        }
+        RealDisk.sync_file(temporary)
+    })
+}
+
 /// Points the link `path` at `target`, durably. It is never missing in between.
 pub fn replace_link(disk: &dyn Disk, target: &Path, path: &Path) -> io::Result<()> {
     replace(disk, path, &|temporary| disk.symlink(target, temporary))

@@ -1,32 +1,57 @@
-//! Whether a connection goes direct or through a proxy, by the rules of kubectl.
+//! Which way each connection goes. For the API server these are the rules of kubectl.
 
 use core::net::IpAddr;
+
+/// What is being reached, which its name does not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    ApiServer,
+    /// A webhook given as a URL.
+    Url,
+    /// A webhook given as a Service.
+    Service,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route<'a> {
     Direct,
-    /// The proxy's URL, as the operator wrote it.
+    /// The proxy's URL, as the operator wrote it. The proxy resolves the name.
     Proxy(&'a str),
+    /// The name stands for the API server: go there, by its route.
+    AsApiServer,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Proxies<'a> {
-    /// The kubeconfig's `proxy-url`. It replaces the environment, `NO_PROXY` included.
+    /// The kubeconfig's `proxy-url` for the API server, where it replaces the environment, `NO_PROXY`
+    /// included; `serviceTunnel` for a webhook.
     pub configured: Option<&'a str>,
     pub https_proxy: Option<&'a str>,
     pub no_proxy: &'a str,
 }
 
 /// `host` is a name or an address without brackets. Nothing is resolved.
-pub fn choose<'a>(host: &str, port: u16, proxies: Proxies<'a>) -> Route<'a> {
-    if let Some(proxy) = proxies.configured {
-        return Route::Proxy(proxy);
-    }
-    let address = host.parse::<IpAddr>().ok().map(|address| address.to_canonical());
-    let local =
-        host.eq_ignore_ascii_case("localhost") || address.is_some_and(|address| address.is_loopback());
-    let exempt = proxies.no_proxy.split(',').any(|entry| exempts(entry.trim(), host, address, port));
-    proxies.https_proxy.filter(|_| !local && !exempt).map_or(Route::Direct, Route::Proxy)
+pub fn choose<'a>(destination: Destination, host: &str, port: u16, proxies: Proxies<'a>) -> Route<'a> {
+    let is_named = |name: &str| host.trim_end_matches('.').eq_ignore_ascii_case(name);
+    let is_api = is_named("kubernetes.default.svc") || is_named("kubernetes.default.svc.cluster.local");
+    let exempt = proxies.no_proxy.split(',').any(|entry| exempts(entry.trim(), host, address(host), port));
+    let environment = proxies.https_proxy.filter(|_| !is_loopback(host) && !exempt);
+    let proxy = match destination {
+        Destination::ApiServer => proxies.configured.or(environment),
+        _ if is_api => return Route::AsApiServer,
+        Destination::Url => environment,
+        Destination::Service => proxies.configured,
+    };
+    proxy.map_or(Route::Direct, Route::Proxy)
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host.trim_end_matches('.').eq_ignore_ascii_case("localhost")
+        || address(host).is_some_and(|address| address.is_loopback())
+}
+
+fn address(host: &str) -> Option<IpAddr> {
+    host.parse::<IpAddr>().ok().map(|address| address.to_canonical())
 }
 
 fn exempts(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool {
@@ -94,13 +119,38 @@ mod tests {
             ("2.1", "192.0.2.1", false),
         ] {
             let proxies = Proxies { configured: None, https_proxy: Some("proxy"), no_proxy };
-            assert_eq!(choose(host, 6443, proxies) == Route::Direct, direct, "{no_proxy} and {host}");
+            assert_eq!(
+                choose(Destination::ApiServer, host, 6443, proxies) == Route::Direct,
+                direct,
+                "{no_proxy} and {host}"
+            );
         }
     }
 
     #[test]
     fn a_configured_proxy_beats_the_environment() {
         let proxies = Proxies { configured: Some("mine"), https_proxy: Some("theirs"), no_proxy: "*" };
-        assert_eq!(choose("localhost", 1, proxies), Route::Proxy("mine"));
+        assert_eq!(choose(Destination::ApiServer, "localhost", 1, proxies), Route::Proxy("mine"));
+    }
+
+    #[test]
+    fn only_a_service_takes_the_tunnel_and_only_a_url_the_environment() {
+        let both = Proxies { configured: Some("tunnel"), https_proxy: Some("proxy"), no_proxy: ".lan" };
+        let no_tunnel = Proxies { configured: None, ..both };
+        for (destination, host, proxies, route) in [
+            (Destination::Url, "localhost", both, Route::Direct),
+            (Destination::Url, "::ffff:127.0.0.1", both, Route::Direct),
+            (Destination::Url, "printer.lan", both, Route::Direct),
+            (Destination::Url, "example.com", both, Route::Proxy("proxy")),
+            (Destination::Url, "alerts.ops.svc", both, Route::Proxy("proxy")),
+            (Destination::Service, "alerts.ops.svc", both, Route::Proxy("tunnel")),
+            (Destination::Service, "alerts.ops.svc", no_tunnel, Route::Direct),
+            (Destination::Service, "kubernetes.default.svc", both, Route::AsApiServer),
+            (Destination::Url, "Kubernetes.Default.svc.", both, Route::AsApiServer),
+            (Destination::Url, "kubernetes.default.svc.example.com", both, Route::Proxy("proxy")),
+            (Destination::ApiServer, "kubernetes.default.svc", no_tunnel, Route::Proxy("proxy")),
+        ] {
+            assert_eq!(choose(destination, host, 443, proxies), route, "{destination:?} {host}");
+        }
     }
 }

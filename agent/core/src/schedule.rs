@@ -55,6 +55,16 @@ impl Term {
     }
 }
 
+/// A service-account token is renewed as the kubelet does it: at 80 % of its life, or when a day old.
+pub fn token_renewal(issued: ClusterTime, ends: ClusterTime) -> ClusterTime {
+    issued + (ends.since(issued) / 5 * 4).min(Duration::from_secs(24 * 3600))
+}
+
+/// From when a certificate is expiring soon: with a third of its time for renewal left, or two weeks if less.
+pub fn expiry_warning(renew_at: ClusterTime, ends: ClusterTime) -> ClusterTime {
+    ends - (ends.since(renew_at) / 3).min(Duration::from_secs(14 * 24 * 3600))
+}
+
 /// Where the renewal window opens. It is a fifth as long again: 50 % gives 50-60 %.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RenewAfter(Rule);
@@ -129,6 +139,16 @@ mod tests {
     fn two_renewals_within_a_second_do_not_look_like_an_ending_ca() {
         let first = term(0, 1000, 0);
         assert!(!first.received(first.issued_at, Some(&first)).capped);
+    }
+
+    #[test]
+    fn tokens_renew_and_warnings_come_at_a_share_of_the_life_up_to_a_cap() {
+        let (at, day) = (ClusterTime::from_seconds, 24 * 3600);
+        assert_eq!(token_renewal(at(100), at(700)), at(580));
+        assert_eq!(token_renewal(at(0), at(30 * day)), at(day));
+        assert_eq!(token_renewal(at(100), at(0)), at(100));
+        assert_eq!(expiry_warning(at(30), at(60)), at(50));
+        assert_eq!(expiry_warning(at(180 * day), at(365 * day)), at(351 * day));
     }
 
     #[test]

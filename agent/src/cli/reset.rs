@@ -31,9 +31,12 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     }
     tenancy.store.reset()?;
     let _ = disk::remove_if_present(&RealDisk, &site.dir.join(crate::daemon::control::FILE));
-    let extras = crate::daemon::extra_store_root(&site.dir);
-    if extras.exists() {
-        std::fs::remove_dir_all(&extras).map_err(crate::store::cannot_write(&extras))?;
+    let dirs = [crate::daemon::extra_store_root(&site.dir), crate::handoff::webhooks::ledger_dir(&site.dir)];
+    for dir in dirs.iter().filter(|dir| dir.exists()) {
+        std::fs::remove_dir_all(dir).map_err(crate::store::cannot_write(dir))?;
+    }
+    for token in &settings.tokens {
+        disk::remove_if_present(&RealDisk, &token.file).map_err(crate::store::cannot_write(&token.file))?;
     }
     for output in settings.outputs.iter().chain(settings.certificates.iter().map(|extra| &extra.output)) {
         crate::handoff::clear_output(&output.dir).map_err(crate::store::cannot_write(&output.dir))?;

@@ -12,5 +12,5 @@ pub use identity::{AppName, Identity, Intended, Kind};
 pub use node_name::{NameTemplate, NodeName};
 pub use settings::{
     DEFAULT_BOOTSTRAP, DEFAULT_CONFIG, ExtraCertificate, Label, Listen, LocalProxy, NodeSettings,
-    OnHardwareChange, Output, Settings, Taint,
+    OnHardwareChange, Output, Settings, Taint, TokenFile, Webhook,
 };

@@ -48,7 +48,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
     let (identity, is_for_api) =
         (Latest::<Option<Access>>::default(), keeper.orders().spec.is_for_api_server());
     let renew = async {
-        let (mut seen_report, mut seen_settings, mut seen_network) = (None, None, None);
+        let (mut seen_report, mut seen_settings, mut seen_network, mut followed) = (None, None, None, None);
         loop {
             let report = report_of(&keeper);
             let home = keeper.orders().endpoints.first().cloned();
@@ -88,6 +88,14 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
                 };
                 let held = fitting(stored.unwrap_or_else(|| keeper.held().clone()), &orders);
                 keeper.update(orders, held);
+            }
+            // The CA that the box has left is about to be withdrawn.
+            let own = board.report.get().filter(|own| own.current != followed);
+            if let Some(own) = own {
+                if report_of(&keeper).outdated_issuer(&own).is_some() {
+                    keeper.tell(Lifecycle::renew_now);
+                }
+                followed = own.current;
             }
             if is_network {
                 keeper.tell(Lifecycle::network_changed);

@@ -1,4 +1,4 @@
-//! The tasks that the settings ask for: outputs, further certificates, the proxy and the metrics file.
+//! The tasks that the settings ask for: outputs, certificates, tokens, webhooks, the proxy and metrics.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -9,8 +9,8 @@ use smol::{LocalExecutor, Task};
 
 use super::{Handle, extra};
 use crate::config::kubeconfig::Access;
-use crate::config::{ExtraCertificate, LocalProxy, Output, Settings};
-use crate::handoff::{Supply, outputs, proxy};
+use crate::config::{ExtraCertificate, LocalProxy, Output, Settings, TokenFile, Webhook};
+use crate::handoff::{Supply, outputs, proxy, tokens, webhooks};
 use crate::latest::Latest;
 use crate::metrics;
 use crate::problem::{Problem, Reason};
@@ -21,6 +21,8 @@ use crate::transport::Dialer;
 enum Helper {
     Output(Output),
     Certificate(ExtraCertificate),
+    Token(TokenFile),
+    Webhook(Webhook),
     Proxy(LocalProxy),
     Metrics(PathBuf),
 }
@@ -57,6 +59,8 @@ pub async fn run(handle: &Handle, dialer: Dialer) -> Infallible {
     let start = |helper| match helper {
         Helper::Output(output) => outputs::keep(output, true, &identity, &board.complaints).boxed_local(),
         Helper::Certificate(entry) => extra::keep(entry, board, dialer.clone()).boxed_local(),
+        Helper::Token(entry) => tokens::keep(entry, board, dialer.clone()).boxed_local(),
+        Helper::Webhook(entry) => webhooks::keep(entry, board, dialer.clone()).boxed_local(),
         Helper::Proxy(config) => {
             proxy::keep(config, supply.clone(), dialer.clone(), &board.complaints).boxed_local()
         }
@@ -88,6 +92,8 @@ fn wanted(settings: Settings) -> Vec<Helper> {
         .map(Helper::Output)
         .chain(settings.certificates.into_iter().map(Helper::Certificate));
     lists
+        .chain(settings.tokens.into_iter().map(Helper::Token))
+        .chain(settings.webhooks.into_iter().map(Helper::Webhook))
         .chain(settings.local_proxy.map(Helper::Proxy))
         .chain(settings.metrics_file.map(Helper::Metrics))
         .collect()

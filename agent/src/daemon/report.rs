@@ -10,7 +10,7 @@ use crate::clock::local_time;
 use crate::config::kubeconfig::{Access, Login};
 use crate::document::Node;
 use crate::identity::Keeper;
-use crate::pki::CaPin;
+use crate::pki::{CaPin, Certificate};
 use crate::problem::{Problem, Reason};
 use crate::store::{Generation, Recovery, Registration};
 use crate::transport::Endpoint;
@@ -103,6 +103,20 @@ impl Report {
         Some(Access { endpoint: self.home.clone()?, login })
     }
 
+    /// Which of the home's CAs issued the certificate. This takes a signature check.
+    pub fn issuer(&self) -> Option<CaPin> {
+        let cas = self.home.as_ref()?.trust.roots()?;
+        let chain = Certificate::chain_from_pem(self.current.as_ref()?.pair.chain_pem().as_bytes()).ok()?;
+        chain.iter().find_map(|link| cas.issuer_of(link)).map(|ca| ca.pin)
+    }
+
+    /// For an entry of `certificates`: its CA, if the box's `own` certificate has since come from another.
+    pub fn outdated_issuer(&self, own: &Self) -> Option<CaPin> {
+        let is_older = self.current.as_ref()?.term.issued_at < own.current.as_ref()?.term.issued_at;
+        let issuer = Self { home: own.home.clone().filter(|_| is_older), ..self.clone() }.issuer()?;
+        (issuer != own.issuer()?).then_some(issuer)
+    }
+
     /// What the box would recover with.
     pub fn registration(&self) -> Option<&Registration> {
         let subject = &self.current.as_ref()?.pair.leaf().subject;
@@ -120,7 +134,7 @@ impl Report {
         ])
     }
 
-    fn identity_node(&self) -> Node {
+    pub fn identity_node(&self) -> Node {
         let identity = self.current.as_ref().map(|current| {
             let leaf = current.pair.leaf();
             Node::map([

@@ -42,6 +42,10 @@ impl Complaints {
 }
 
 impl Complaint {
+    pub fn is_set(&self) -> bool {
+        self.problem.borrow().is_some()
+    }
+
     /// A problem is logged once, however often it recurs.
     pub fn set(&self, problem: Option<Problem>) {
         if self.problem.replace(problem.clone()) != problem {

@@ -6,6 +6,8 @@ mod output_dir;
 pub mod outputs;
 pub mod proxy;
 mod supply;
+pub mod tokens;
+pub mod webhooks;
 
 use std::convert::Infallible;
 use std::io;

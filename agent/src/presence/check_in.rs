@@ -14,14 +14,13 @@ use crate::config::Identity;
 use crate::daemon::Handle;
 use crate::daemon::report::Report;
 use crate::handoff::Complaint;
-use crate::pki::{CaBundle, Certificate};
 use crate::problem::Reason;
 use crate::store::Generation;
 
 pub struct Reporter<'a> {
     handle: &'a Handle,
     pace: Pace,
-    /// What was last said or tried, without its time, and of which certificate.
+    /// What was last said or tried, without its time, and of which certificates.
     last: Option<(CheckIn, String)>,
     is_failing: bool,
     was_cut_off: bool,
@@ -79,7 +78,9 @@ impl<'a> Reporter<'a> {
             self.complaint.set(None);
             return None;
         };
-        let news = Some((self.news(report, current, every), current.pair.leaf().serial.clone()));
+        let extras = self.handle.board.extras.get().into_iter().filter_map(|(_, extra)| extra.current);
+        let serials = extras.chain([current.clone()]).map(|held| held.pair.leaf().serial.clone()).collect();
+        let news = Some((self.news(report, current, every), serials));
         // Until the agent has been answered, the time is a guess; and while it is not, it tries for both.
         let is_cut_off = report.last_contact.is_none()
             || report
@@ -95,7 +96,7 @@ impl<'a> Reporter<'a> {
             return None;
         }
         if self.pace.due() <= clock.now().boot {
-            let result = self.send(client, identity, current).await;
+            let result = self.send(client, identity, report, current).await;
             self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
             self.was_answered = !self.is_failing;
             match &result {
@@ -139,13 +140,15 @@ impl<'a> Reporter<'a> {
         &mut self,
         client: &mut Client,
         identity: &Identity,
+        report: &Report,
         current: &Generation,
     ) -> Result<(), ApiError> {
         let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
         // Not part of the news, which is worked out at every heartbeat: this takes a signature check.
-        let chain = Certificate::chain_from_pem(current.pair.chain_pem().as_bytes()).unwrap_or_default();
-        let issuer_in = |cas: &CaBundle| Some(chain.iter().find_map(|link| cas.issuer_of(link))?.pin.short());
-        let issuer = client.endpoint.trust.roots().and_then(issuer_in);
+        let extras = self.handle.board.extras.get();
+        let issuer =
+            extras.iter().find_map(|(_, extra)| extra.outdated_issuer(report)).or_else(|| report.issuer());
+        let issuer = issuer.map(|pin| pin.short());
         let news = CheckIn { at: clock.now().cluster.seconds(), issuer, ..news };
         let name = &identity.name;
         let lease = lease::check_in(client, lease::Namespace::of(&identity.kind), name, &news).await?;

@@ -13,7 +13,6 @@ use std::net::IpAddr;
 
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
-use keylet_platform::clock::Alarm;
 use smol::future::FutureExt;
 
 use self::check_in::Reporter;
@@ -28,13 +27,6 @@ use crate::transport::Dialer;
 
 pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
     let board = &*handle.board;
-    let alarm = loop {
-        match Alarm::new() {
-            Ok(alarm) => break alarm,
-            Err(error) => log::error!("cannot make a timer for check-ins: {error}"),
-        }
-        smol::Timer::after(limits::RETRY_MAX).await;
-    };
     let (mut reporter, mut registrar) = (Reporter::new(handle), Registrar::new(handle));
     let (mut errands, misfit) = (Errands::new(handle, &dialer), board.complaints.register());
     let (mut client, mut seen, mut seen_network): (Option<Client>, _, _) = (None, [None; 4], None);
@@ -71,17 +63,12 @@ pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
         }
         // Between check-ins the box is silent; between heartbeats the connection is worth keeping.
         client.take_if(|_| !settings.node.register);
-        let rung = async {
-            if alarm.until(due.map(|time| time.0)).await.is_err() {
-                smol::Timer::after(limits::RETRY_FIRST).await;
-            }
-        };
         let network = async {
             board.network.changed(&mut seen_network).await;
             reporter.network_changed();
             registrar.network_changed();
         };
-        board.any_change(&mut seen).or(network).or(rung).await;
+        board.any_change(&mut seen).or(network).or(crate::clock::sleep_until(due)).await;
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
 use async_io::{Async, Timer};
 use keylet_core::limits;
-use keylet_core::route::{self, Proxies, Route};
+use keylet_core::route::{self, Destination, Proxies, Route};
 use keylet_core::time::{BootTime, ClusterTime};
 use smol::future::{self, FutureExt};
 
@@ -67,13 +67,65 @@ pub enum Stage {
     Tls,
 }
 
+/// The route that [`route::choose`] gives.
+pub enum Way {
+    Direct,
+    Through(ProxyUrl),
+    AsApiServer,
+}
+
+/// A proxy, and what vouches for it if it speaks TLS.
+type Hop<'a> = Option<(&'a ProxyUrl, &'a Trust)>;
+
 impl Dialer {
-    /// Connects to `endpoint`, presenting `pair` if the server asks for a certificate.
+    /// Connects to an API server, presenting `pair` if it asks for a certificate.
     pub async fn dial(&self, endpoint: &Endpoint, pair: Option<&Pair>) -> Result<Connection, DialError> {
-        let proxy = proxy_for(endpoint)?;
-        let first_hop = proxy.as_ref().map_or(&endpoint.server.address, |proxy| &proxy.address);
-        let blame = |cause| blame_proxy(endpoint, proxy.as_ref(), cause);
-        let mut addresses = resolve(first_hop).await.map_err(blame)?;
+        // kubectl verifies a proxy with the cluster's CAs. Discovery verifies nothing, but has a password to protect.
+        let trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
+        self.dial_by(proxy_for(endpoint)?.as_ref().map(|proxy| (proxy, trust)), endpoint, pair).await
+    }
+
+    /// Connects to a server that has no say in the cluster's time. The endpoint's proxy is the Service tunnel.
+    pub async fn dial_other(
+        &self,
+        destination: Destination,
+        endpoint: &Endpoint,
+        pair: Option<&Pair>,
+    ) -> Result<Reader<Stream>, DialError> {
+        let proxy = way_to(destination, endpoint)?.into_proxy();
+        let mut trust = &endpoint.trust;
+        loop {
+            match Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await {
+                // The receiver's CA need not be its proxy's.
+                Err(DialError::Proxy { cause, .. }) if cause.is_distrust() && *trust != Trust::System => {
+                    trust = &Trust::System;
+                }
+                result => return result.map(|connection| connection.reader),
+            }
+        }
+    }
+
+    /// Connects without TLS, and so to nothing but this box.
+    pub async fn dial_loopback(address: &Address) -> Result<Reader<Stream>, DialError> {
+        let mut first = None;
+        for own in resolve(address).await?.into_iter().filter(|own| own.ip().to_canonical().is_loopback()) {
+            match connect(own).await {
+                Ok(stream) => return Ok(Reader::new(stream)),
+                Err(error) => first = first.or(Some(error)),
+            }
+        }
+        let cause = first.unwrap_or_else(|| io::Error::other("it is not on loopback"));
+        Err(DialError::Connect { address: address.clone(), cause })
+    }
+
+    async fn dial_by(
+        &self,
+        hop: Hop<'_>,
+        endpoint: &Endpoint,
+        pair: Option<&Pair>,
+    ) -> Result<Connection, DialError> {
+        let first_hop = hop.map_or(&endpoint.server.address, |(proxy, _)| &proxy.address);
+        let mut addresses = resolve(first_hop).await.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
         let turn = self.turn.get() % addresses.len();
         addresses.rotate_left(turn);
         let attempt = |address| {
@@ -81,7 +133,7 @@ impl Dialer {
                 let stream = connect(address)
                     .await
                     .map_err(|cause| DialError::Connect { address: first_hop.clone(), cause });
-                self.establish(stream, endpoint, pair).await
+                self.establish(stream, hop, endpoint, pair).await
             };
             attempt.boxed_local()
         };
@@ -96,15 +148,16 @@ impl Dialer {
     async fn establish(
         &self,
         stream: Result<Stream, DialError>,
+        hop: Hop<'_>,
         endpoint: &Endpoint,
         pair: Option<&Pair>,
     ) -> Result<Connection, DialError> {
-        let (proxy, address) = (proxy_for(endpoint)?, &endpoint.server.address);
-        let stream = match (stream, &proxy) {
-            (Ok(stream), Some(proxy)) => self.tunnel(stream, proxy, endpoint).await,
+        let address = &endpoint.server.address;
+        let stream = match (stream, hop) {
+            (Ok(stream), Some((proxy, trust))) => self.tunnel(stream, proxy, trust, address).await,
             (stream, _) => stream,
         };
-        let stream = stream.map_err(|cause| blame_proxy(endpoint, proxy.as_ref(), cause))?;
+        let stream = stream.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
         let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
         let (stream, verified_until) = self.secure(stream, address, name, &endpoint.trust, pair).await?;
         Ok(Connection {
@@ -119,15 +172,13 @@ impl Dialer {
         &self,
         mut stream: Stream,
         proxy: &ProxyUrl,
-        endpoint: &Endpoint,
+        trust: &Trust,
+        target: &Address,
     ) -> Result<Stream, DialError> {
         if proxy.kind == ProxyKind::Https {
-            // kubectl verifies a proxy with the cluster's CAs. Discovery verifies nothing, but has a password to protect.
-            let trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
             stream = self.secure(stream, &proxy.address, &proxy.address.host, trust, None).await?.0;
         }
-        let opened =
-            within(limits::HANDSHAKE_TIMEOUT, tunnel::open(stream, proxy, &endpoint.server.address)).await;
+        let opened = within(limits::HANDSHAKE_TIMEOUT, tunnel::open(stream, proxy, target)).await;
         opened.unwrap_or_else(|| Err(silence(limits::HANDSHAKE_TIMEOUT).into())).map_err(DialError::Tunnel)
     }
 
@@ -226,8 +277,18 @@ impl DialError {
     }
 }
 
-/// The proxy that `endpoint` is reached through, if any.
+impl Way {
+    fn into_proxy(self) -> Option<ProxyUrl> {
+        if let Self::Through(proxy) = self { Some(proxy) } else { None }
+    }
+}
+
+/// The proxy that an API server is reached through, if any.
 pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
+    way_to(Destination::ApiServer, endpoint).map(Way::into_proxy)
+}
+
+pub fn way_to(destination: Destination, endpoint: &Endpoint) -> Result<Way, DialError> {
     let variable = |names: [&str; 2]| {
         names.into_iter().find_map(|name| std::env::var(name).ok().filter(|text| !text.is_empty()))
     };
@@ -240,14 +301,15 @@ pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
         no_proxy: no_proxy.as_deref().unwrap_or_default(),
     };
     let Address { host, port } = &endpoint.server.address;
-    match route::choose(&host.to_string(), *port, proxies) {
-        Route::Direct => Ok(None),
-        Route::Proxy(url) => url.parse().map(Some).map_err(DialError::ProxyVariable),
+    match route::choose(destination, &host.to_string(), *port, proxies) {
+        Route::Direct => Ok(Way::Direct),
+        Route::AsApiServer => Ok(Way::AsApiServer),
+        Route::Proxy(url) => url.parse().map(Way::Through).map_err(DialError::ProxyVariable),
     }
 }
 
-fn blame_proxy(endpoint: &Endpoint, proxy: Option<&ProxyUrl>, cause: DialError) -> DialError {
-    let Some(proxy) = proxy else { return cause };
+fn blame_proxy(endpoint: &Endpoint, hop: Hop, cause: DialError) -> DialError {
+    let Some((proxy, _)) = hop else { return cause };
     DialError::Proxy {
         target: endpoint.server.address.clone(),
         proxy: Box::new(proxy.clone()),
@@ -261,6 +323,11 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
         return Ok(vec![SocketAddr::new(ip, address.port)]);
     }
     let name = (address.host.to_string(), address.port);
+    // Where /etc/hosts lacks it, a resolver could send `localhost` anywhere.
+    if route::is_loopback(&name.0) {
+        let own = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        return Ok(own.map(|ip| SocketAddr::new(ip, address.port)).into());
+    }
     let lookup =
         smol::unblock(move || Ok(name.to_socket_addrs()?.take(limits::ADDRESSES).collect::<Vec<_>>()));
     let found =

@@ -10,6 +10,6 @@ mod tls;
 mod tunnel;
 pub mod url;
 
-pub use dial::{Connection, DialError, Dialer, Stage, proxy_for};
+pub use dial::{Connection, DialError, Dialer, Stage, Way, proxy_for, way_to};
 pub use endpoint::{Endpoint, Trust};
 pub use stream::Stream;

@@ -121,10 +121,14 @@ impl ServerUrl {
 
     /// The server alone, and the whole path and query, of a URL that names one file.
     pub fn parse_file(text: &str) -> Result<(Self, String), UrlError> {
-        let (_, _, path) = split(text);
+        Self::parse_file_at(text, 443)
+    }
+
+    pub fn parse_file_at(text: &str, default_port: u16) -> Result<(Self, String), UrlError> {
+        let (_, authority, path) = split(text);
         let path = path.split('#').next().filter(|path| is_plain(path)).ok_or(UrlError::Path)?;
-        let server = Self { prefix: String::new(), ..text.parse()? };
-        Ok((server, format!("/{}", path.strip_prefix('/').unwrap_or(path))))
+        let address = text.parse::<Self>().and_then(|_| Address::parse(authority, default_port))?;
+        Ok((Self { address, prefix: String::new() }, format!("/{}", path.strip_prefix('/').unwrap_or(path))))
     }
 }
 
@@ -205,7 +209,9 @@ impl Display for ProxyUrl {
 /// The scheme, the authority, and all that follows.
 fn split(text: &str) -> (Option<String>, &str, &str) {
     let text = text.trim();
-    let (scheme, rest) = text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
+    // A query may hold another URL.
+    let parts = text.split_once("://").filter(|(scheme, _)| !scheme.contains(['/', '?', '#']));
+    let (scheme, rest) = parts.map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     (scheme.map(str::to_ascii_lowercase), authority, path)
 }

@@ -144,6 +144,14 @@ pub const WRITE_SETTLE: Duration = seconds(1);
 
 // Other programs.
 
+/// Entries of `tokens`.
+pub const TOKEN_FILES: usize = 32;
+/// A token of ten minutes has two left when it is due, and should see several tries in them.
+pub const TOKEN_RETRY_MAX: Duration = seconds(30);
+/// Each has a queue, and a connection while it is being told.
+pub const WEBHOOKS: usize = 16;
+/// Events that wait for one receiver, under 2 KB each. Then the oldest gives way.
+pub const WEBHOOK_QUEUE: usize = 32;
 /// For an exec plugin or a hook.
 pub const PROGRAM_TIMEOUT: Duration = seconds(30);
 /// What an exec plugin may print.

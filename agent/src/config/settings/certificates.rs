@@ -53,10 +53,7 @@ impl ExtraCertificate {
 
 impl Reader<'_> {
     pub fn certificates(&mut self, list: Field) -> Result<Vec<ExtraCertificate>, Fault> {
-        if list.items().count() > limits::EXTRA_CERTIFICATES {
-            return Err(list.fault(format_args!("the limit is {} entries", limits::EXTRA_CERTIFICATES)));
-        }
-        list.items().map(|item| self.certificate(item)).collect()
+        list.limited(limits::EXTRA_CERTIFICATES)?.map(|item| self.certificate(item)).collect()
     }
 
     fn certificate(&mut self, item: Field) -> Result<ExtraCertificate, Fault> {

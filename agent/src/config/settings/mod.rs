@@ -4,6 +4,8 @@ mod certificates;
 mod handoff;
 mod node;
 mod reader;
+mod tokens;
+mod webhooks;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -18,11 +20,13 @@ pub use self::certificates::ExtraCertificate;
 pub use self::handoff::{Listen, LocalProxy, Output};
 pub use self::node::{Label, NodeSettings, Taint};
 use self::reader::{Fault, Field, Reader};
+pub use self::tokens::TokenFile;
+pub use self::webhooks::Webhook;
 use super::NameTemplate;
 use crate::calendar::parse_duration;
 use crate::document;
 use crate::problem::{Problem, Reason};
-use crate::transport::url::ServerUrl;
+use crate::transport::url::{ProxyUrl, ServerUrl};
 
 pub const DEFAULT_CONFIG: &str = "/etc/keylet/config.yaml";
 pub const DEFAULT_BOOTSTRAP: &str = "/etc/keylet/bootstrap.kubeconfig";
@@ -40,7 +44,10 @@ pub struct Settings {
     pub node: NodeSettings,
     pub outputs: Vec<Output>,
     pub certificates: Vec<ExtraCertificate>,
+    pub tokens: Vec<TokenFile>,
     pub local_proxy: Option<LocalProxy>,
+    pub service_tunnel: Option<ProxyUrl>,
+    pub webhooks: Vec<Webhook>,
     /// Keys that this version does not know. The box may have been rolled back.
     pub unknown_keys: Vec<Problem>,
 }
@@ -66,7 +73,10 @@ impl Default for Settings {
             node: NodeSettings::default(),
             outputs: Vec::new(),
             certificates: Vec::new(),
+            tokens: Vec::new(),
             local_proxy: None,
+            service_tunnel: None,
+            webhooks: Vec::new(),
             unknown_keys: Vec::new(),
         }
     }
@@ -111,7 +121,10 @@ impl Reader<'_> {
             node,
             outputs,
             certificates,
+            tokens,
             proxy,
+            tunnel,
+            webhooks,
         ] = self.fields(
             root,
             [
@@ -126,10 +139,14 @@ impl Reader<'_> {
                 "node",
                 "outputs",
                 "certificates",
+                "tokens",
                 "localProxy",
+                "serviceTunnel",
+                "webhooks",
             ],
         )?;
         let default = Settings::default();
+        let (outputs, certificates) = (self.outputs(outputs)?, self.certificates(certificates)?);
         Ok(Settings {
             node_name: name.read(str::parse)?.unwrap_or_default(),
             bootstrap_kubeconfig: self.path(bootstrap)?.unwrap_or(default.bootstrap_kubeconfig),
@@ -143,8 +160,15 @@ impl Reader<'_> {
             on_hardware_change: hardware.read(str::parse)?.unwrap_or(default.on_hardware_change),
             metrics_file: self.path(metrics)?,
             node: self.node(node)?,
-            outputs: self.outputs(outputs)?,
-            certificates: self.certificates(certificates)?,
+            tokens: self.tokens(tokens, &certificates)?,
+            service_tunnel: if tunnel.node.boolean() == Some(false) {
+                None
+            } else {
+                tunnel.read(str::parse)?
+            },
+            webhooks: self.webhooks(webhooks)?,
+            outputs,
+            certificates,
             local_proxy: self.local_proxy(proxy)?,
             unknown_keys: Vec::new(),
         })
@@ -232,11 +256,34 @@ mod tests {
             "certificates: [{dir: a, app: b, commonName: c}]",
             "certificates: [{dir: a, signerName: example.com/b}]",
             "certificates: [{dir: a, app: b, usages: [client-auth]}]",
+            "tokens: [{serviceAccount: a/b, file: f}]",
+            "tokens: [{serviceAccount: a, audience: c, file: f}]",
+            "tokens: [{serviceAccount: a/b, audience: c, file: f, app: absent}]",
+            "serviceTunnel: ftp://a",
+            "webhooks: [{url: 'http://example.com/'}]",
+            "webhooks: [{url: 'http://localhost.example.com/'}]",
+            "webhooks: [{url: 'http://localhost@example.com/'}]",
+            "webhooks: [{url: localhost}]",
+            "webhooks: [{url: 'https://a', service: {namespace: a, name: b}}]",
+            "webhooks: [{url: 'https://a', caBundle: AAAA}]",
+            "webhooks: [{service: {name: b}}]",
+            "webhooks: [{service: {namespace: a, name: b, port: 0}}]",
+            "webhooks: [{service: {namespace: a, name: b, path: \"/c\\r\\nX: y\"}}]",
             "outputs: [{dir: a, onChange: systemctl reload x}]",
         ] {
             let problem = parse(&format!("checkIn: 1h\n{bad}\n")).unwrap_err();
             assert!(problem.message.contains("line 2: "), "{bad}: {problem}");
         }
+    }
+
+    #[test]
+    fn a_webhook_is_read_to_its_address_and_path_and_lists_have_their_limits() {
+        let text = "webhooks:\n- url: HTTP://LocalHost/a?to=https://b\n- service: {namespace: Ops, name: b, path: c}";
+        let read = |webhook: &Webhook| format!("{webhook} {}", webhook.path);
+        let found: Vec<_> = parse(text).unwrap().webhooks.iter().map(read).collect();
+        assert_eq!(found, ["http://localhost:80 /a?to=https://b", "https://b.ops.svc:443 /c"]);
+        let many = |count| parse(&format!("webhooks:\n{}", "- url: https://a\n".repeat(count)));
+        assert!(many(limits::WEBHOOKS).is_ok() && many(limits::WEBHOOKS + 1).is_err());
     }
 
     #[test]

@@ -124,6 +124,13 @@ impl Field<'_> {
         self.node.items().iter().chain(single).map(move |node| Self { node, ..self })
     }
 
+    pub fn limited(self, most: usize) -> Result<impl Iterator<Item = Self>, Fault> {
+        if self.items().count() > most {
+            return Err(self.fault(format_args!("the limit is {most} entries")));
+        }
+        Ok(self.items())
+    }
+
     pub fn fault(self, cause: impl Display) -> Fault {
         Fault { line: self.node.line, key: self.key.to_owned(), cause: cause.to_string() }
     }

@@ -1,0 +1,125 @@
+//! Keeping one service-account token fresh in its file. While that fails, the file stays as it is.
+
+use std::convert::Infallible;
+use std::io;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use keylet_core::backoff::Backoff;
+use keylet_core::limits;
+use keylet_core::schedule::token_renewal;
+use keylet_core::time::ClusterTime;
+use keylet_platform::account;
+use keylet_platform::disk::{self, Disk, RealDisk};
+use smol::future::FutureExt;
+
+use crate::api::{Client, token_request};
+use crate::clock::{seed, sleep_until};
+use crate::config::kubeconfig::Access;
+use crate::config::{Identity, Kind, TokenFile};
+use crate::daemon::board::Board;
+use crate::document;
+use crate::problem::{Problem, Reason};
+use crate::secret::Secret;
+use crate::transport::Dialer;
+
+pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallible {
+    let (complaint, clock) = (board.complaints.register(), &board.clock);
+    let file = wanted.file.clone();
+    let stored =
+        smol::unblock(move || RealDisk.read(&file, limits::TOKEN_BYTES).map(zeroize::Zeroizing::new)).await;
+    // A restart asks for nothing while the token in the file is the right one.
+    let mut renew_at = stored.ok().and_then(|bytes| renewal_of(&bytes, &wanted));
+    let (mut backoff, mut ready_at) = (Backoff::new(limits::RETRY_FIRST, seed()), clock.now().boot);
+    let (mut seen, mut seen_network, mut last) = ([None; 4], None, None);
+    loop {
+        let access = asker(&wanted, board);
+        if std::mem::replace(&mut last, access.clone()) != access && complaint.is_set() {
+            ready_at = clock.now().boot;
+        }
+        let due = access.as_ref().map(|_| renew_at.map_or(ready_at, |at| clock.now().when(at).max(ready_at)));
+        if let Some(access) = access.filter(|_| due <= Some(clock.now().boot)) {
+            let renewed = Box::pin(renew(&wanted, access, &dialer)).await;
+            if let Ok(at) = renewed {
+                renew_at = Some(at);
+                backoff.reset();
+            }
+            let pause = if renewed.is_ok() {
+                limits::RENEWAL_GAP
+            } else {
+                backoff.next_delay(limits::TOKEN_RETRY_MAX)
+            };
+            ready_at = clock.now().boot + pause;
+            complaint.set(renewed.err());
+            continue;
+        }
+        let network = async {
+            board.network.changed(&mut seen_network).await;
+            ready_at = ready_at.min(clock.now().boot + limits::RETRY_GAP);
+        };
+        board.any_change(&mut seen).or(network).or(sleep_until(due)).await;
+    }
+}
+
+/// `None` while that identity is not to be had, which its own report explains.
+fn asker(wanted: &TokenFile, board: &Board) -> Option<Access> {
+    let own = board.report.get()?;
+    let report = match &wanted.asker {
+        Some(asker) => board.extras.get().into_iter().find(|(dir, _)| dir == asker)?.1,
+        None => own.clone(),
+    };
+    let login = report.access(board.clock.now()).filter(|_| report.state.is_usable())?.login;
+    Some(Access { endpoint: own.home?, login })
+}
+
+async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<ClusterTime, Problem> {
+    let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
+        let message = format_args!("cannot renew the token in {}: {cause}", wanted.file.display());
+        Problem::new(Reason::TokenRequestFailed, message, remedy)
+    };
+    let asker =
+        access.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
+    if asker.is_some_and(|asker| asker.kind == Kind::Node) {
+        return Err(failed(
+            &"Kubernetes gives a node tokens only for its pods, whatever RBAC says",
+            "name an app identity with `app`, or join this box as a device",
+        ));
+    }
+    let mut client = Client::new(dialer, access.endpoint, access.login.credential);
+    let token = token_request::create(&mut client, wanted).await.map_err(|error| {
+        let problem = error.to_problem(&client.endpoint.server);
+        let remedy = "check that the service account exists, that the asking identity may create \
+                      serviceaccounts/token for it, and any admission policy";
+        let is_refusal = [403, 404, 422].into_iter().any(|code| error.is_status(code));
+        failed(&problem.message, if is_refusal { remedy } else { &problem.remedy })
+    })?;
+    let renew_at = renewal_of(token.expose().as_bytes(), wanted).ok_or_else(|| {
+        failed(&"the reply is not the token that was asked for", "see the API server's logs")
+    })?;
+    let target = wanted.clone();
+    smol::unblock(move || write(&target, &token)).await.map_err(|error| {
+        failed(&error, "keylet's user must be able to write there, and be in the entry's group")
+    })?;
+    Ok(renew_at)
+}
+
+fn write(wanted: &TokenFile, token: &Secret) -> io::Result<()> {
+    let group = wanted.group.as_ref().map(|name| {
+        account::group_id(name).ok_or_else(|| io::Error::other(format!("there is no group `{name}`")))
+    });
+    let (group, dir) = (group.transpose()?, disk::parent(&wanted.file));
+    disk::ensure_dir(&RealDisk, dir, 0o755)?;
+    disk::check_writable(dir)?;
+    disk::replace_private_file(&wanted.file, token.expose().as_bytes(), group)
+}
+
+/// When to renew `token`, if it is for the account and audiences that are wanted. Its signature is not our business.
+fn renewal_of(token: &[u8], wanted: &TokenFile) -> Option<ClusterTime> {
+    let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').nth(1)?).ok()?;
+    let claims = document::parse(&payload).ok()?;
+    let time = |claim| Some(ClusterTime::from_seconds(claims.get(claim).integer()?.clamp(0, 1 << 40)));
+    let audiences = claims.get("aud").items().iter().map(|audience| audience.text());
+    let is_wanted = audiences.eq(wanted.audiences.iter().map(|audience| Some(audience.as_str())))
+        && claims.text_at("sub")? == format!("system:serviceaccount:{}:{}", wanted.namespace, wanted.account);
+    is_wanted.then_some(token_renewal(time("iat")?, time("exp")?))
+}

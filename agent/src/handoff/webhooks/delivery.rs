@@ -1,0 +1,97 @@
+//! One attempt to hand one event to one receiver.
+
+use keylet_core::limits;
+use keylet_core::route::Destination;
+
+use crate::clock::within;
+use crate::config::Webhook;
+use crate::daemon::report::Report;
+use crate::problem::{Problem, Reason};
+use crate::transport::http::HttpError;
+use crate::transport::url::ProxyUrl;
+use crate::transport::{DialError, Dialer, Endpoint, Way, way_to};
+
+pub struct Undelivered {
+    pub problem: Problem,
+    /// The receiver has judged the event itself, so sending it again would only hold the next ones up.
+    pub is_final: bool,
+}
+
+/// Where `webhook` is dialled, and as what. The API server's own Service stands for `home`.
+pub fn target(
+    webhook: &Webhook,
+    tunnel: Option<&ProxyUrl>,
+    home: Option<&Endpoint>,
+) -> (Destination, Endpoint) {
+    let endpoint = Endpoint { proxy: tunnel.cloned(), ..webhook.endpoint.clone() };
+    match (way_to(webhook.destination, &endpoint), home) {
+        (Ok(Way::AsApiServer), Some(home)) => (Destination::ApiServer, home.clone()),
+        _ => (webhook.destination, endpoint),
+    }
+}
+
+pub async fn deliver(
+    webhook: &Webhook,
+    body: &str,
+    report: &Report,
+    tunnel: Option<&ProxyUrl>,
+    dialer: &Dialer,
+) -> Result<(), Undelivered> {
+    let failed = |cause: &dyn std::fmt::Display, remedy: &str| Undelivered {
+        problem: Problem::new(
+            Reason::WebhookFailed,
+            format_args!("cannot deliver events to {webhook}: {cause}"),
+            remedy,
+        ),
+        is_final: false,
+    };
+    let (destination, endpoint) = target(webhook, tunnel, report.home.as_ref());
+    // One that has ended would fail the handshake even with a receiver that does not insist on it.
+    let pair = report.access(dialer.clock.now()).and_then(|access| access.login.credential.pair);
+    let dialled = match webhook.is_plain {
+        true => Box::pin(Dialer::dial_loopback(&endpoint.server.address)).await,
+        false => Box::pin(dialer.dial_other(destination, &endpoint, pair.as_ref())).await,
+    };
+    let mut reader = dialled.map_err(|error| failed(&error, remedy(&error)))?;
+    let server = &endpoint.server;
+    let request = format!(
+        "POST {}{} HTTP/1.1\r\nHost: {}\r\nUser-Agent: keylet/{}\r\nConnection: close\r\n\
+         Content-Type: application/cloudevents+json; charset=utf-8\r\nContent-Length: {}\r\n\r\n{body}",
+        server.prefix(),
+        webhook.path,
+        server.address,
+        env!("CARGO_PKG_VERSION"),
+        body.len()
+    );
+    let exchange = async {
+        reader.stream.send(request.as_bytes()).await.map_err(HttpError::Io)?;
+        reader.response().await
+    };
+    let see_logs = "see the receiver's logs";
+    let reply = within(limits::REQUEST_TIMEOUT, exchange)
+        .await
+        .ok_or_else(|| failed(&"it did not answer", see_logs))?;
+    match reply.map_err(|error| failed(&error, see_logs))?.start.code {
+        200..300 => Ok(()),
+        code @ 300..400 => Err(failed(
+            &format_args!("it answered {code}, and redirects are not followed"),
+            "give the final URL",
+        )),
+        code => Err(Undelivered {
+            is_final: matches!(code, 400 | 413 | 415 | 422),
+            ..failed(&format_args!("it answered {code}"), see_logs)
+        }),
+    }
+}
+
+fn remedy(error: &DialError) -> &'static str {
+    match error {
+        DialError::Distrust { .. } => {
+            "give the receiver's CA as `caBundle`, and check its certificate's name"
+        }
+        DialError::Proxy { .. } | DialError::ProxyVariable(_) => {
+            "check the hop that is named, and its URL in `serviceTunnel` or HTTPS_PROXY"
+        }
+        _ => "check that the receiver is up; `keylet doctor` shows the route to it",
+    }
+}

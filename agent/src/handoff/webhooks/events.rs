@@ -1,0 +1,153 @@
+//! The events of the box's identity, as CloudEvents.
+
+use keylet_core::protocol::State;
+use keylet_core::schedule::expiry_warning;
+use keylet_core::time::ClusterTime;
+
+use crate::calendar::timestamp;
+use crate::daemon::report::Report;
+use crate::document::Node;
+use crate::pki::sha256;
+use crate::problem::Problem;
+use crate::text::hex;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Enrolled,
+    Rotated,
+    RenewalFailing,
+    ExpiringSoon,
+    Expired,
+    TrustChanged,
+}
+
+pub struct Event {
+    pub body: String,
+    /// What a receiver has heard, once it has had this one.
+    pub heard: Heard,
+}
+
+/// What a receiver has been told. It is stored, so that a restart neither repeats nor loses an event.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Heard {
+    serial: String,
+    /// The events of trouble that this certificate has had, each only once.
+    alarms: Vec<String>,
+    /// The pins of the CAs.
+    cas: String,
+    /// How often the CAs have changed, so that going back to earlier ones is an event of its own.
+    trust_changes: i64,
+}
+
+impl Heard {
+    /// The next event that `report` holds for this receiver, if there is one.
+    pub fn next(&mut self, report: &Report, now: ClusterTime) -> Option<Event> {
+        let serial = &report.current.as_ref()?.pair.leaf().serial;
+        let cas = report.home.iter().filter_map(|home| home.trust.roots()).flat_map(|cas| cas.certificates());
+        let pins: Vec<String> = cas.map(|ca| ca.pin.to_string()).collect();
+        let kind = if self.serial != *serial {
+            let is_fresh_start = self.serial.is_empty() || self.has_had(Kind::Expired);
+            if self.serial.is_empty() {
+                self.cas = pins.join(",");
+            }
+            (self.serial, self.alarms) = (serial.clone(), Vec::new());
+            if is_fresh_start { Kind::Enrolled } else { Kind::Rotated }
+        } else if self.cas != pins.join(",") {
+            (self.cas, self.trust_changes) = (pins.join(","), self.trust_changes.wrapping_add(1));
+            Kind::TrustChanged
+        } else {
+            let is_due = matches!(report.state, State::Renewing | State::Rejected);
+            let is_expired = report.state == State::Expired;
+            let alarms = [
+                (Kind::RenewalFailing, is_due && report.problem.is_some()),
+                (Kind::ExpiringSoon, !is_expired && warning_time(report).is_some_and(|at| at <= now)),
+                (Kind::Expired, is_expired),
+            ];
+            let (kind, _) = alarms.into_iter().find(|(kind, applies)| *applies && !self.has_had(*kind))?;
+            self.alarms.push(kind.name().to_owned());
+            kind
+        };
+        Some(Event { body: self.describe(kind, report, pins, now).to_line(), heard: self.clone() })
+    }
+
+    fn has_had(&self, kind: Kind) -> bool {
+        self.alarms.iter().any(|name| name == kind.name())
+    }
+
+    fn describe(&self, kind: Kind, report: &Report, pins: Vec<String>, now: ClusterTime) -> Node {
+        let identity = report.identity_node();
+        let name =
+            report.current.as_ref().and_then(|own| crate::config::NodeName::of(&own.pair.leaf().subject));
+        let count = if kind == Kind::TrustChanged { self.trust_changes } else { 0 };
+        let id = sha256(format!("{} {} {count}", kind.name(), self.serial).as_bytes());
+        let data = Node::map([
+            ("state", report.state_name().into()),
+            ("identity", identity.clone()),
+            ("problem", report.problem.as_ref().map(Problem::to_node).into()),
+            ("cas", pins.into_iter().map(Node::from).collect()),
+        ]);
+        Node::map([
+            ("specversion", "1.0".into()),
+            ("id", hex(&id[..16]).into()),
+            ("source", format!("/keylet/{}", name.map(|name| name.to_string()).unwrap_or_default()).into()),
+            ("type", format!("keylet.{}", kind.name()).into()),
+            ("subject", identity.get("commonName").clone()),
+            ("time", timestamp(now.seconds()).into()),
+            ("datacontenttype", "application/json".into()),
+            ("data", data),
+        ])
+    }
+
+    pub fn from_node(node: &Node) -> Self {
+        let text = |member| node.text_at(member).unwrap_or_default().to_owned();
+        Self {
+            serial: text("serial"),
+            alarms: text("alarms").split_terminator(',').map(str::to_owned).collect(),
+            cas: text("cas"),
+            trust_changes: node.get("trustChanges").integer().unwrap_or(0),
+        }
+    }
+
+    /// Members of `node` that this version does not know stay.
+    pub fn write_to(&self, node: &mut Node) {
+        node.set("version", node.get("version").integer().unwrap_or(1).into());
+        node.set("serial", self.serial.as_str().into());
+        node.set("alarms", self.alarms.join(",").into());
+        node.set("cas", self.cas.as_str().into());
+        node.set("trustChanges", self.trust_changes.into());
+    }
+}
+
+/// When the certificate is expiring soon, which no change of the report would tell.
+pub fn warning_time(report: &Report) -> Option<ClusterTime> {
+    Some(expiry_warning(report.renew_at?, report.current.as_ref()?.term.not_after))
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Enrolled => "enrolled",
+            Self::Rotated => "rotated",
+            Self::RenewalFailing => "renewal-failing",
+            Self::ExpiringSoon => "expiring-soon",
+            Self::Expired => "expired",
+            Self::TrustChanged => "trust-changed",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_file_opens_whole() {
+        let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","trustChanges":2,"later":[1]}"#;
+        let mut node = crate::document::parse(sample.as_bytes()).unwrap();
+        let (before, heard) = (node.to_line(), Heard::from_node(&node));
+        assert!(heard.has_had(Kind::Expired) && !heard.has_had(Kind::ExpiringSoon));
+        assert_eq!((&*heard.serial, &*heard.cas, heard.trust_changes), ("5f3a", "sha256:ab", 2));
+        heard.write_to(&mut node);
+        assert_eq!(node.to_line(), before);
+    }
+}
