@@ -14,6 +14,7 @@ pub mod kubeconfig;
 pub mod listener;
 pub mod pki;
 pub mod process;
+pub mod receiver;
 pub mod relay;
 pub mod sandbox;
 pub mod scratch;

@@ -42,7 +42,8 @@ pub async fn open(mut stream: Stream, proxy: &ProxyUrl, target: &Address) -> Res
         // In TLS the client speaks first, so nothing can have come after the head.
         200..300 if reader.is_idle() => Ok(reader.stream),
         200..300 => Err(HttpError::Malformed("it sent data of its own into the tunnel").into()),
-        407 => Err(TunnelError::Login),
+        // tinyproxy answers a wrong password with 401.
+        401 | 407 => Err(TunnelError::Login),
         code => Err(TunnelError::Status(code)),
     }
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod conda;
+mod debian;
 mod keylet;
 mod release;
 
@@ -14,6 +15,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 pub use cache::{cache_dir, cached};
 pub use conda::conda_environment;
+pub use debian::{promtool, tinyproxy};
 pub use keylet::{build_keylet, cargo, keylet, workspace};
 
 /// A Kubernetes release.
@@ -94,22 +96,9 @@ impl Kubernetes {
     }
 }
 
-/// From the system, else out of Debian's package, which is unpacked and not installed. conda-forge has none.
-pub fn promtool() -> Result<PathBuf> {
-    const UNPACK: &str = r#"cd "$1"; mkdir -p lists/partial cache
-        apt="apt-get -q -o Dir::State::Lists=$PWD/lists -o Dir::Cache=$PWD/cache -o APT::Sandbox::User=$(id -un)"
-        $apt update; $apt download promtool 2>/dev/null || $apt download prometheus
-        dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool; rm -r lists cache ./*.deb"#;
-    if let Some(path) = installed("promtool") {
-        return Ok(path);
-    }
-    let directory = cached("promtool", |directory| {
-        std::fs::create_dir_all(directory)?;
-        run(Command::new("sh").args(["-euc", UNPACK, "sh"]).arg(directory))
-    });
-    Ok(directory
-        .context("cannot get promtool with apt: put Prometheus' promtool on PATH")?
-        .join("usr/bin/promtool"))
+/// `ssh`, `sshd` or `ssh-keygen`.
+pub fn openssh(name: &str) -> Result<PathBuf> {
+    program(name, "openssh")
 }
 
 pub fn openssl() -> Result<PathBuf> {

@@ -10,6 +10,8 @@ use keylet_tests::{Device, Fault, Front, Options, Part, Process, Relay, Sandbox,
 use crate::planes::{self, SERVER_NAME};
 use crate::support::*;
 
+const BRIDGE: &str = env!("CARGO_BIN_EXE_bridge");
+
 /// A network namespace in which only what a test has bridged in exists, and names come from a hosts file.
 pub struct Island {
     pub sandbox: Sandbox,
@@ -35,12 +37,27 @@ impl Island {
         std::fs::write(self.files.join("hosts"), lines).unwrap();
     }
 
+    pub fn name_host(&self, name: &str, address: &str) {
+        let file = self.files.join("hosts");
+        let lines = std::fs::read_to_string(&file).unwrap();
+        std::fs::write(file, format!("{lines}{address} {name}\n")).unwrap();
+    }
+
     /// Serves `outside` at the address `inside`, until the result is dropped.
     pub fn bridge(&self, inside: &str, outside: SocketAddr) -> [Process; 2] {
-        let (program, socket) = (env!("CARGO_BIN_EXE_bridge"), self.files.join(pki::random_hex(8)));
+        self.carry(inside, Command::new(BRIDGE), &outside.to_string())
+    }
+
+    /// The same for an address on another island.
+    pub fn link(&self, inside: &str, other: &Island, outside: &str) -> [Process; 2] {
+        self.carry(inside, other.sandbox.command(BRIDGE), outside)
+    }
+
+    fn carry(&self, inside: &str, mut far_half: Command, outside: &str) -> [Process; 2] {
+        let socket = self.files.join(pki::random_hex(8));
         let halves = [
-            Process::start(Command::new(program).args(["outside", &outside.to_string()]).arg(&socket)),
-            Process::start(self.sandbox.command(program).args(["inside", inside]).arg(&socket)),
+            Process::start(far_half.args(["outside", outside]).arg(&socket)),
+            Process::start(self.sandbox.command(BRIDGE).args(["inside", inside]).arg(&socket)),
         ];
         halves.iter().for_each(|half| half.wait_for_log("listening"));
         halves

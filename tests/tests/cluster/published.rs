@@ -1,0 +1,176 @@
+//! How a box follows the CAs that its cluster publishes. A front gives each test its own.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use keylet_tests::http::Message;
+use keylet_tests::kubeconfig::Kubeconfig;
+use keylet_tests::pki::{Authority, Template};
+use keylet_tests::receiver::Receiver;
+use keylet_tests::{Action, ControlPlane, Device, Front, Process, device, wait};
+use serde_json::{Value, json};
+
+use crate::fleet::LEASES;
+use crate::planes;
+use crate::support::*;
+use crate::webhooks::plain;
+
+const OFTEN: &str = "checkIn: 1s";
+
+struct Scene {
+    plane: &'static ControlPlane,
+    front: Front,
+    device: Device,
+    published: Arc<Mutex<String>>,
+    /// The cluster's CA.
+    old: String,
+}
+
+impl Scene {
+    /// The CAs are in the ConfigMap `name`.
+    fn with(name: &'static str) -> Scene {
+        let plane = planes::kubeadm();
+        let (front, old) = (Front::start(plane), std::fs::read_to_string(plane.ca_file()).unwrap());
+        let published = Arc::new(Mutex::new(old.clone()));
+        let pem = published.clone();
+        front.set_rule(move |seen| {
+            let pem = pem.lock().unwrap().clone();
+            let data = json!({"ca.crt": pem, "kubeconfig": Kubeconfig::new("https://elsewhere", &pem).cluster_info()});
+            match seen.request.path.ends_with(name) {
+                true => Action::Reply(Message::response(200, "").with_json(&json!({"data": data}))),
+                false => Action::Forward,
+            }
+        });
+        let device = bootstrapped(plane, &front.url());
+        device.configure(OFTEN);
+        Scene { plane, front, device, published, old }
+    }
+
+    fn start(&self) -> Process {
+        let daemon = self.device.daemon();
+        self.device.wait_for_state("valid");
+        daemon
+    }
+
+    fn publish(&self, pem: &str) {
+        *self.published.lock().unwrap() = pem.into();
+    }
+
+    fn held(&self) -> String {
+        std::fs::read_to_string(self.device.path("state/ca.crt")).unwrap_or_default()
+    }
+
+    fn wait_until_held(&self, pem: &str) {
+        wait::until("the CAs in ca.crt", || self.held() == pem);
+    }
+
+    fn wait_for_two_more_reads(&self) {
+        let is_read = |seen: &keylet_tests::front::Seen| seen.request.path.ends_with("keylet-trust");
+        self.front.wait_for(self.front.matching(is_read).len() + 2, is_read);
+    }
+
+    fn check_in(&self) -> Value {
+        let lease =
+            self.plane.try_admin(Message::get(&format!("{LEASES}/{}", self.device.name))).unwrap().json();
+        serde_json::from_str(lease["metadata"]["annotations"]["keylet/check-in"].as_str().unwrap_or("null"))
+            .unwrap()
+    }
+}
+
+fn short(pin: &str) -> &str {
+    &pin[7..19]
+}
+
+fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
+    let (scene, new, receiver) = (Scene::with(name), Authority::new("kubernetes"), Receiver::start(None));
+    let Scene { device, front, old, plane, .. } = &scene;
+    let (baked, old_pin) = (device.write("baked.crt", old), plane.pin());
+    device.write_bootstrap(&plane.kubeconfig().server(&front.url()).ca_file(&baked).token(&plane.token()));
+    device.configure(&format!("{OFTEN}\noutputs: [{{dir: out}}]\nwebhooks: [{}]", plain(&receiver)));
+    let daemon = scene.start();
+    receiver.wait_for(1, "enrolled");
+
+    scene.publish(&(old.clone() + &new.pem()));
+    let both = format!("{},{}", short(&old_pin), short(&new.certificate.pin()));
+    wait::until("the report", || scene.check_in()["ca"] == *both);
+    assert_eq!((scene.held(), &scene.check_in()["by"]), (old.clone() + &new.pem(), &json!(short(&old_pin))));
+
+    front.set_certificate(&new.issue(&Template::server(&["127.0.0.1"])));
+    scene.publish(&new.pem());
+    scene.wait_until_held(&new.pem());
+    wait::until("the output", || std::fs::read_to_string(device.path("out/ca.crt")).unwrap() == new.pem());
+    assert_eq!(receiver.wait_for(2, "trust-changed")["data"]["cas"], json!([new.certificate.pin()]));
+
+    drop(daemon);
+    let _daemon = scene.start();
+    device.run(&["rotate"]).success();
+    assert_kubectl_works(plane, device);
+    assert_eq!((scene.held(), &std::fs::read_to_string(baked).unwrap()), (new.pem(), old));
+}
+
+#[test]
+fn a_box_follows_the_small_config_map() {
+    a_box_follows_from_one_ca_to_the_next("keylet-trust");
+}
+
+#[test]
+fn without_that_it_follows_cluster_info() {
+    a_box_follows_from_one_ca_to_the_next("cluster-info");
+}
+
+#[test]
+fn cluster_info_is_read_once_in_an_interval_however_much_there_is_to_report() {
+    let scene = Scene::with("no such name");
+    scene.device.configure("");
+    let _daemon = scene.start();
+    for round in 1..=3 {
+        scene.front.wait_for(round, |seen| seen.request.path.ends_with("keylet-trust"));
+        scene.device.run(&["rotate"]).success();
+    }
+    assert_eq!(scene.front.matching(|seen| seen.request.path.ends_with("cluster-info")).len(), 1);
+    assert_eq!(scene.device.status()["warnings"], json!([]));
+}
+
+#[test]
+fn a_bundle_that_is_damaged_or_does_not_verify_the_server_is_never_adopted() {
+    let scene = Scene::with("keylet-trust");
+    let _daemon = scene.start();
+    for (bundle, words) in [
+        (Authority::new("kubernetes").pem(), "do not verify"),
+        (String::new(), "no PEM certificate"),
+        (scene.old[..scene.old.len() / 2].to_owned(), "cut short"),
+    ] {
+        scene.publish(&bundle);
+        scene.device.wait_for_status(words, |status| {
+            device::reported(status, "TrustNotAdopted").is_some_and(|entry| entry.to_string().contains(words))
+        });
+        assert_eq!(scene.held(), scene.old);
+    }
+    scene.publish(&scene.old.replace('\n', "\r\n"));
+    scene.device.wait_for_status("no warning", |status| status["warnings"] == json!([]));
+}
+
+#[test]
+fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdrawn_it() {
+    let (scene, staged, other) =
+        (Scene::with("keylet-trust"), Authority::new("next"), Authority::new("other"));
+    let _daemon = scene.start();
+    let edited = scene.old.clone() + &staged.pem();
+    scene.device.write("state/ca.crt", &edited);
+    wait::until("the report", || {
+        scene.check_in()["ca"].to_string().contains(short(&staged.certificate.pin()))
+    });
+    scene.wait_for_two_more_reads();
+    assert_eq!(scene.held(), edited);
+
+    scene.publish(&(scene.old.clone() + &other.pem()));
+    scene.wait_until_held(&[scene.old.clone(), other.pem(), staged.pem()].concat());
+    scene.publish(&edited);
+    scene.wait_until_held(&edited);
+    scene.publish(&scene.old);
+    scene.wait_until_held(&scene.old);
+
+    scene.wait_for_two_more_reads();
+    let files = snapshot(&scene.device.state_dir());
+    wait::holds("an untouched disk", Duration::from_secs(3), || snapshot(&scene.device.state_dir()) == files);
+}
