@@ -158,7 +158,7 @@ impl CaBundle {
         to_pem(&self.0)
     }
 
-    fn new(certificates: Vec<Certificate>) -> Option<Self> {
+    pub fn new(certificates: Vec<Certificate>) -> Option<Self> {
         (!certificates.is_empty()).then(|| Self(certificates.into()))
     }
 }

@@ -13,3 +13,4 @@ pub mod url;
 pub use dial::{Connection, DialError, Dialer, Stage, Way, proxy_for, way_to};
 pub use endpoint::{Endpoint, Trust};
 pub use stream::Stream;
+pub use tls::Distrust;

@@ -13,7 +13,7 @@ use crate::planes;
 use crate::support::*;
 
 /// The CSR that the entry in `dir` is waiting on.
-fn pending(plane: &ControlPlane, device: &Device, dir: &str) -> Csr {
+pub fn pending(plane: &ControlPlane, device: &Device, dir: &str) -> Csr {
     wait::some("the entry's request", || {
         let status = device.status();
         let entry =

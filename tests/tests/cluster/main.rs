@@ -38,5 +38,6 @@ mod rollout;
 mod rotation;
 mod routes;
 mod secrets;
+mod tokens;
 mod watching;
 mod webhooks;

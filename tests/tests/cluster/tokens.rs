@@ -1,0 +1,94 @@
+//! The entries of `tokens`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use keylet_tests::front::Seen;
+use keylet_tests::{Action, ControlPlane, Device, device, process, tools, wait};
+use serde_json::{Value, json};
+
+use crate::certificates::pending;
+use crate::planes;
+use crate::support::*;
+
+/// The last example of the manual's page: the RBAC and the admission policy.
+fn apply_the_manual(plane: &ControlPlane, device: &Device) {
+    let page = std::fs::read_to_string(tools::workspace().join("docs/hand-off.md")).unwrap();
+    let manifests = page.rsplit("```yaml\n").next().unwrap().split("```").next().unwrap();
+    plane.create("/api/v1/namespaces", &json!({"metadata": {"name": "edge"}}));
+    plane.create("/api/v1/namespaces/edge/serviceaccounts", &json!({"metadata": {"name": "telemetry"}}));
+    let file = device.write("manifests.yaml", manifests);
+    process::run(plane.kubectl(plane.admin_kubeconfig()).args(["apply", "--validate=false", "-f", &file]))
+        .success();
+}
+
+fn review(plane: &ControlPlane, token: &str, audience: &str) -> Value {
+    let review = json!({"spec": {"token": token, "audiences": [audience]}});
+    plane.create("/apis/authentication.k8s.io/v1/tokenreviews", &review)["status"].clone()
+}
+
+fn is_request(seen: &Seen) -> bool {
+    seen.request.path.ends_with("/token")
+}
+
+#[test]
+fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
+    let plane = planes::kubeadm();
+    let (front, device, daemon) = enrolled_behind_front(plane);
+    apply_the_manual(plane, &device);
+    let configure = |audience: &str| {
+        device.configure(&format!(
+            "checkIn: 1s\ncertificates: [{{app: telemetry, dir: app}}]\n\
+             tokens: [{{serviceAccount: edge/telemetry, app: telemetry, audience: {audience}, file: run/token}}]"
+        ));
+    };
+    let read = || std::fs::read_to_string(device.path("run/token")).ok();
+    configure("broker");
+    plane.approve(&pending(plane, &device, "app"));
+
+    let first = wait::some("the token", read);
+    assert_eq!(review(plane, &first, "broker")["user"]["username"], "system:serviceaccount:edge:telemetry");
+    assert!(review(plane, &first, "other")["authenticated"].is_null() && !plane.accepts(&first));
+    assert_eq!(mode(device.path("run/token")), 0o600);
+    let asker = front.matching(is_request).pop().unwrap().certificate.unwrap();
+    assert_eq!(asker.attribute("CN").unwrap(), format!("keylet:app:telemetry:{}", device.name));
+
+    // Neither a restart nor most of its life brings a request.
+    assert!(!daemon.terminate().stderr.contains(&first));
+    let requests = front.matching(is_request).len();
+    front.set_skew(2400);
+    let _daemon = device.daemon();
+    device.wait_for_status("the later time", |status| {
+        status["clockOffsetSeconds"].as_i64() < Some(-2000) && status["clockOffsetSeconds"].is_i64()
+    });
+    wait::holds("no request", Duration::from_secs(2), || front.matching(is_request).len() == requests);
+
+    front.set_rule(
+        |seen| if is_request(seen) { Action::Reply(status_reply(500, "down")) } else { Action::Forward },
+    );
+    front.set_skew(2900);
+    device.wait_for_reason("TokenRequestFailed");
+    assert_eq!(read().unwrap(), first);
+    front.forward_all();
+    let second = wait::some("the next token", || read().filter(|token| *token != first));
+    assert_eq!(review(plane, &second, "broker")["authenticated"], true);
+
+    configure("another");
+    device.wait_for_status("the policy's refusal", |status| {
+        device::reported(status, "TokenRequestFailed")
+            .is_some_and(|entry| entry.to_string().contains("an hour at most"))
+    });
+    assert_eq!(review(plane, &read().unwrap(), "broker")["authenticated"], true);
+}
+
+#[test]
+fn a_node_is_told_that_it_cannot_ask() {
+    let device = Device::joined(planes::kubeadm());
+    device.configure("tokens: [{serviceAccount: default/default, audience: a, file: token}]");
+    let _daemon = device.daemon();
+
+    let warning = device.wait_for_reason("TokenRequestFailed").to_string();
+
+    assert!(warning.contains("only for its pods") && warning.contains("`app`"), "{warning}");
+    assert!(!Path::new(&device.path("token")).exists());
+}
