@@ -1,12 +1,11 @@
-//! Events about the box's Node. A node may write them only through the core API.
+//! Events about a box's Node or its record. A node may write them only through the core API.
 
 use keylet_core::time::ClusterTime;
 
-use super::{ApiError, Client, Verb};
+use super::{ApiError, Client, object, registry};
 use crate::calendar::timestamp;
 use crate::config::NodeName;
 use crate::document::Node;
-use crate::transport::json::Shape;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -19,30 +18,31 @@ pub struct Event {
 }
 
 pub async fn create(client: &mut Client, node: &NodeName, event: &Event) -> Result<(), ApiError> {
-    let (node, time) = (node.to_string(), Node::from(timestamp(event.at.seconds())));
-    let short = node.get(..200).unwrap_or(&node).trim_end_matches(['.', '-']);
-    let body = Node::map([
+    // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
+    let about = Node::map([("kind", "Node".into()), ("uid", node.to_string().into())]);
+    object::create(client, "/api/v1/namespaces/default/events", &body(about, node, event)).await.map(drop)
+}
+
+pub async fn create_for_record(client: &mut Client, name: &NodeName, event: &Event) -> Result<(), ApiError> {
+    let about = Node::map([("kind", "ConfigMap".into()), ("namespace", registry::NAMESPACE.into())]);
+    object::create(client, "/api/v1/namespaces/keylet-fleet/events", &body(about, name, event))
+        .await
+        .map(drop)
+}
+
+fn body(mut about: Node, name: &NodeName, event: &Event) -> Node {
+    let (name, time) = (name.to_string(), Node::from(timestamp(event.at.seconds())));
+    let short = name.get(..200).unwrap_or(&name).trim_end_matches(['.', '-']);
+    about.set("name", name.as_str().into());
+    Node::map([
         ("metadata", Node::map([("name", format!("{short}.{:016x}", event.id).into())])),
-        // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
-        (
-            "involvedObject",
-            Node::map([
-                ("kind", "Node".into()),
-                ("name", node.as_str().into()),
-                ("uid", node.as_str().into()),
-            ]),
-        ),
+        ("involvedObject", about),
         ("type", if event.is_warning { "Warning" } else { "Normal" }.into()),
         ("reason", event.reason.into()),
         ("message", event.message.as_str().into()),
-        ("source", Node::map([("component", "keylet".into()), ("host", node.into())])),
+        ("source", Node::map([("component", "keylet".into()), ("host", name.into())])),
         ("firstTimestamp", time.clone()),
         ("lastTimestamp", time),
         ("count", 1.into()),
-    ]);
-    match client.pick((Verb::Post, "/api/v1/namespaces/default/events", &body), Shape::Members(&[]), 2).await
-    {
-        Err(error) if error.is_status(409) => Ok(()),
-        result => result.map(drop),
-    }
+    ])
 }

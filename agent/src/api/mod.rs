@@ -1,6 +1,8 @@
 //! The Kubernetes API: a client, and one file for each resource.
 
 pub mod access_review;
+pub mod approval;
+pub mod bootstrap_token;
 mod client;
 pub mod cluster_info;
 pub mod csr;
@@ -9,6 +11,7 @@ pub mod event;
 pub mod lease;
 pub mod node;
 pub mod object;
+pub mod rbac;
 pub mod registry;
 pub mod token_request;
 

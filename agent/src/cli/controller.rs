@@ -2,11 +2,39 @@
 
 use std::process::ExitCode;
 
+use super::admin::AdminArgs;
+use crate::cluster::controller::{Policy, Session, Step, Task, both};
+use crate::daemon;
+use crate::handoff::follow::Follower;
 use crate::problem::Problem;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    admin: AdminArgs,
+    /// Which to run
+    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "bootstrapsigner,tokencleaner,approver")]
+    controllers: Vec<Step>,
+    #[command(flatten)]
+    policy: Policy,
+}
 
-pub fn run(_: Args) -> Result<ExitCode, Problem> {
-    Err(super::usage("this command is not built yet", "use a later keylet"))
+pub fn run(args: Args) -> Result<ExitCode, Problem> {
+    let (reload, reloads) = smol::channel::bounded(1);
+    let session = Session { supply: Default::default(), dialer: Default::default() };
+    let work = async {
+        let follower = Follower::start(args.admin.source(), &session.supply).await?;
+        let mut all: Task = Box::pin(follower.run(&session.supply, reloads));
+        for (at, step) in args.controllers.iter().enumerate() {
+            if !args.controllers[..at].contains(step) {
+                all = both(all, step.start(&session, &args.policy));
+            }
+        }
+        keylet_platform::systemd::ready();
+        match all.await {}
+    };
+    // If the queue is full, a reload is coming anyway.
+    smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))?;
+    Ok(ExitCode::SUCCESS)
 }

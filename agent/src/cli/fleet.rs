@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use super::admin::{self, AdminArgs, Format, OutputArgs};
 use super::{print, print_line};
+use crate::api::Client;
 use crate::calendar::{parse_duration, span, timestamp};
-use crate::cluster::fleet::{self, Member};
-use crate::config::NodeName;
+use crate::clock::Clock;
+use crate::cluster::fleet::{self, Member, Outcome, Traces};
+use crate::cluster::{self, Fault};
+use crate::config::{Kind, NodeName};
 use crate::document::Node;
 use crate::problem::Problem;
-use crate::transport::Dialer;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,30 +36,77 @@ enum Command {
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         spread: Option<Duration>,
     },
+    /// End a box's renewal, recovery and writes
+    Retire {
+        name: NodeName,
+        /// Even if the cluster has never heard of it
+        #[arg(long)]
+        force: bool,
+    },
+    /// Free a name, so that it can be enrolled again
+    Forget { name: NodeName },
 }
 
 pub fn run(args: Args) -> Result<(), Problem> {
     let source = args.admin.source();
-    let dialer = Dialer::default();
-    smol::block_on(Box::pin(async {
-        let mut client = crate::cluster::connect(&source, &dialer).await?;
-        match args.command {
-            Command::List(OutputArgs { output }) => {
-                let members = fleet::list(&mut client, &dialer.clock).await?;
-                match output {
-                    Format::Json => print(
-                        &Node::map([("items", members.iter().map(Member::to_node).collect())]).to_indented(),
-                    ),
-                    Format::Text if members.is_empty() => print_line("no box has checked in"),
-                    Format::Text => print(&table(&members, dialer.clock.now().cluster.seconds())),
+    cluster::administer(
+        &source,
+        Box::new(|client, dialer| Box::pin(perform(client, &dialer.clock, args.command))),
+    )
+}
+
+async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result<(), Fault> {
+    let text = match command {
+        Command::List(OutputArgs { output }) => {
+            let members = fleet::list(client, clock).await?;
+            match output {
+                Format::Json => {
+                    Node::map([("items", members.iter().map(Member::to_node).collect())]).to_indented()
                 }
-            }
-            Command::Rotate { names, spread, .. } => {
-                let mut asked = |name: &NodeName| print_line(&format!("{name} renews at its next contact"));
-                fleet::rotate(&mut client, &dialer.clock, &names, spread, &mut asked).await
+                Format::Text if members.is_empty() => "no box has checked in\n".to_owned(),
+                Format::Text => table(&members, clock.now().cluster.seconds()),
             }
         }
-    }))
+        Command::Rotate { names, spread, .. } => {
+            let mut asked = |name: &NodeName| print_line(&format!("{name} renews at its next contact"));
+            return Ok(fleet::rotate(client, clock, &names, spread, &mut asked).await?);
+        }
+        Command::Retire { name, force } => retired(&name, &fleet::retire(client, &name, force, clock).await?),
+        Command::Forget { name } => format!(
+            "{name} is forgotten, and can be enrolled again.\nThis undoes any retirement: until it expires ({}), \
+             the old certificate can write, and can renew itself.\nIf the box may be in other hands, retire it \
+             and give the new one another name.\n",
+            last_reported(&fleet::forget(client, &name).await?)
+        ),
+    };
+    Ok(print(&text)?)
+}
+
+fn retired(name: &NodeName, outcome: &Outcome) -> String {
+    let (ended, remains) = match (outcome.is_enforced, &outcome.kind) {
+        (true, _) => ("renew, recover or write", "read"),
+        (false, Kind::Node) => ("recover", "read and write"),
+        (false, _) => ("renew, recover or check in", "read and write"),
+    };
+    let mut text = format!(
+        "{name} is retired: it can no longer {ended}.\nKubernetes cannot revoke a certificate. Until they expire \
+         ({}), this box and its apps can still {remains} what RBAC allows them, and be accepted outside the API \
+         server.\n",
+        last_reported(&outcome.traces)
+    );
+    if !outcome.is_enforced {
+        text += "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
+        if outcome.kind == Kind::Node {
+            text += "A node can therefore STILL RENEW, for as long as the cluster approves nodes' renewals by itself.\n";
+        }
+    }
+    text
+}
+
+fn last_reported(traces: &Traces) -> String {
+    traces
+        .not_after
+        .map_or("it has reported no date".to_owned(), |end| format!("it last reported {}", timestamp(end)))
 }
 
 fn table(members: &[Member], now: i64) -> String {
@@ -65,9 +114,10 @@ fn table(members: &[Member], now: i64) -> String {
         let asked = if member.is_asked_to_rotate { "(asked to renew)" } else { "" };
         vec![
             member.name.clone(),
+            member.identity().unwrap_or("unknown".to_owned()),
             timestamp(member.check_in.not_after),
             format!("{} ago", span((now - member.last_contact).max(0).unsigned_abs())),
-            if member.check_in.way_back { "token" } else { "none" }.to_owned(),
+            member.way_back().unwrap_or("none").to_owned(),
             member.check_in.version.chars().take(20).collect(),
             member
                 .problem
@@ -75,6 +125,6 @@ fn table(members: &[Member], now: i64) -> String {
                 .map_or(asked.to_owned(), |(reason, message)| format!("{reason}: {message}")),
         ]
     };
-    let header = ["NAME", "EXPIRES", "LAST CONTACT", "WAY BACK", "VERSION", "PROBLEM"];
+    let header = ["NAME", "IDENTITY", "EXPIRES", "LAST CONTACT", "WAY BACK", "VERSION", "PROBLEM"];
     admin::table(&header, members.iter().map(row).collect())
 }

@@ -7,12 +7,41 @@ pub mod signing_key;
 pub mod tokens;
 pub mod trust;
 
+use std::pin::Pin;
+
 use keylet_platform::disk::RealDisk;
 
 use crate::api::{ApiError, Client};
 use crate::config::kubeconfig::Source;
 use crate::problem::{Problem, Reason};
 use crate::transport::{Dialer, Trust};
+
+/// A failed request, which only its client can explain, or any other problem.
+pub enum Fault {
+    Api(ApiError),
+    Other(Problem),
+}
+
+/// One command's dealings with the cluster.
+pub type Work = Box<
+    dyn for<'a> FnOnce(&'a mut Client, &'a Dialer) -> Pin<Box<dyn Future<Output = Result<(), Fault>> + 'a>>,
+>;
+
+pub fn administer(source: &Source, work: Work) -> Result<(), Problem> {
+    smol::block_on(Box::pin(async {
+        let dialer = Dialer::default();
+        let mut client = connect(source, &dialer).await?;
+        work(&mut client, &dialer).await.map_err(|fault| match fault {
+            Fault::Api(error) if error.is_status(409) => Problem::new(
+                Reason::Conflict,
+                error,
+                "something else wrote at the same moment: run this again",
+            ),
+            Fault::Api(error) => explain(&error, &client),
+            Fault::Other(problem) => problem,
+        })
+    }))
+}
 
 pub async fn connect(source: &Source, dialer: &Dialer) -> Result<Client, Problem> {
     let access = source.load(&RealDisk, &mut Vec::new())?;
@@ -35,4 +64,16 @@ pub fn explain(error: &ApiError, client: &Client) -> Problem {
         );
     }
     problem
+}
+
+impl From<ApiError> for Fault {
+    fn from(error: ApiError) -> Self {
+        Self::Api(error)
+    }
+}
+
+impl From<Problem> for Fault {
+    fn from(problem: Problem) -> Self {
+        Self::Other(problem)
+    }
 }

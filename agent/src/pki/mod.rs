@@ -8,6 +8,7 @@ mod purpose;
 mod recovery;
 mod request;
 mod sec1;
+mod submitted;
 mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};
@@ -16,6 +17,7 @@ pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{Claim, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, Mismatch};
+pub use submitted::{Submitted, SubmittedError};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

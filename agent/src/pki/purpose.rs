@@ -9,7 +9,7 @@ use x509_cert::ext::Extension;
 
 /// The DER of each OID, without its tag and length.
 const KEY_USAGE: [u8; 3] = [0x55, 0x1d, 15];
-const ALT_NAMES: [u8; 3] = [0x55, 0x1d, 17];
+pub(super) const ALT_NAMES: [u8; 3] = [0x55, 0x1d, 17];
 const EXTENDED_USAGE: [u8; 3] = [0x55, 0x1d, 37];
 const KEY_PURPOSE_PREFIX: [u8; 7] = [0x2b, 6, 1, 5, 5, 7, 3];
 

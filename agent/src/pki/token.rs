@@ -5,7 +5,9 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
 use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
 
+use super::PkiError;
 use crate::secret::Secret;
 
 const ID_LENGTH: usize = 6;
@@ -34,6 +36,30 @@ pub enum TokenError {
 }
 
 impl BootstrapToken {
+    pub fn generate() -> Result<Self, PkiError> {
+        const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
+        let (random, mut text) = (SystemRandom::new(), String::with_capacity(ID_LENGTH + 1 + SECRET_LENGTH));
+        while text.len() <= ID_LENGTH + SECRET_LENGTH {
+            let mut byte = [0];
+            random.fill(&mut byte).map_err(|_| PkiError::Generation)?;
+            // Drawing again past the alphabet's end keeps every character equally likely.
+            let drawn = ALPHABET.get(usize::from(byte[0] & 63)).map(|byte| char::from(*byte));
+            text.extend(if text.len() == ID_LENGTH { Some('.') } else { drawn });
+        }
+        Ok(Self(Secret::new(text)))
+    }
+
+    pub fn is_id(text: &str) -> bool {
+        text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    }
+
+    /// The detached JWS of `content`, byte for byte as Kubernetes makes it, which takes any secret.
+    pub fn signature(id: &str, secret: &[u8], content: &str) -> String {
+        let (header, key) = (header(id), hmac::Key::new(hmac::HMAC_SHA256, secret));
+        let mac = hmac::sign(&key, format!("{header}.{}", BASE64_URL.encode(content)).as_bytes());
+        format!("{header}..{}", BASE64_URL.encode(mac))
+    }
+
     pub fn id(&self) -> &str {
         &self.0.expose()[..ID_LENGTH]
     }
@@ -46,12 +72,16 @@ impl BootstrapToken {
     ///
     /// The header is fixed and compared, never parsed, so a server cannot choose the algorithm.
     pub fn has_signed(&self, content: &str, jws: &str) -> bool {
-        let header = BASE64_URL.encode(format!(r#"{{"alg":"HS256","kid":"{}"}}"#, self.id()));
+        let header = header(self.id());
         let mac = jws.strip_prefix(&header).and_then(|rest| BASE64_URL.decode(rest.strip_prefix("..")?).ok());
         let key = hmac::Key::new(hmac::HMAC_SHA256, &self.0.expose().as_bytes()[ID_LENGTH + 1..]);
         let signed = format!("{header}.{}", BASE64_URL.encode(content));
         mac.is_some_and(|mac| hmac::verify(&key, signed.as_bytes(), &mac).is_ok())
     }
+}
+
+fn header(id: &str) -> String {
+    BASE64_URL.encode(format!(r#"{{"alg":"HS256","kid":"{id}"}}"#))
 }
 
 impl FromStr for BootstrapToken {
@@ -104,6 +134,17 @@ mod tests {
     }
 
     #[test]
+    fn generated_tokens_are_well_formed_and_use_the_whole_alphabet() {
+        let mut seen = std::collections::HashSet::new();
+        for _ in 0..200 {
+            let token = BootstrapToken::generate().unwrap();
+            assert_eq!(token.as_secret().expose().parse(), Ok(token.clone()));
+            seen.extend(token.as_secret().expose().chars());
+        }
+        assert_eq!(seen.len(), 37);
+    }
+
+    #[test]
     fn other_shapes_are_refused() {
         for text in
             ["", "abcdef", "abcde.0123456789abcdef", "abcdef.0123456789abcdef0", "abcdé.0123456789abcdef"]
@@ -120,6 +161,7 @@ mod tests {
         let jws = "eyJhbGciOiJIUzI1NiIsImtpZCI6ImFiY2RlZiJ9..MxsnbCjBaYzcbNIFa06F-wuF9LX26rhMlrL4zA1511s";
         let token: BootstrapToken = "abcdef.0123456789abcdef".parse().unwrap();
         assert!(token.has_signed("hello", jws));
+        assert_eq!(BootstrapToken::signature("abcdef", b"0123456789abcdef", "hello"), jws);
         assert!(!token.has_signed("hello\n", jws));
         assert!(!"abcdef.0123456789abcdee".parse::<BootstrapToken>().unwrap().has_signed("hello", jws));
     }

@@ -44,6 +44,8 @@ pub(super) struct Follow<'a> {
     pub news: &'a Latest<()>,
     /// Where the next watch starts. After any failure there is none: the store may have been restored.
     pub version: Option<String>,
+    /// Objects were left out for want of room, so it takes a new list to find them.
+    pub has_overflowed: Cell<bool>,
 }
 
 impl Mirror {
@@ -104,6 +106,7 @@ impl Follow<'_> {
             Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
         let members = [("metadata", METADATA), ("items", self.feed.shape)];
         let (mut entries, mut next, mut size) = (Vec::new(), String::new(), limits::LIST_PAGE);
+        self.has_overflowed.set(false);
         loop {
             let path = self.path(format_args!("limit={}&continue={}", size.max(1), percent_encode(&next)));
             let shape = Shape::Members(if size == 0 { &members[..1] } else { &members });
@@ -167,6 +170,11 @@ impl Follow<'_> {
                 // An ERROR, which is nearly always 410: the version is too old.
                 _ => return Ok(None),
             }
+            if self.has_overflowed.get()
+                && self.mirror.entries.borrow().len() < controller::MIRROR_ENTRIES / 2
+            {
+                return Ok(None);
+            }
             let Some(reached) = object.get("metadata").text_at("resourceVersion") else { return Ok(None) };
             (version, has_moved) = (reached.to_owned(), true);
         }
@@ -179,6 +187,12 @@ impl Follow<'_> {
         match (find(entries, name), (self.feed.digest)(object.clone()).filter(|_| !is_deleted)) {
             (Ok(at), Some(digest)) if entries[at].digest != digest => entries[at] = entry(digest),
             (Ok(at), None) => drop(entries.remove(at)),
+            (Err(_), Some(_)) if entries.len() >= controller::MIRROR_ENTRIES => {
+                if !self.has_overflowed.replace(true) {
+                    log::warn!("{} has more objects than keylet keeps; the rest must wait", self.feed.path);
+                }
+                return false;
+            }
             (Err(at), Some(digest)) => entries.insert(at, entry(digest)),
             _ => return false,
         }

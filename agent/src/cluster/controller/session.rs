@@ -10,11 +10,11 @@ use smol::Timer;
 use smol::future::FutureExt;
 
 use super::mirror::{Feed, Follow, Mirror};
-use crate::api::{ApiError, Client};
+use crate::api::Client;
 use crate::clock::{Clock, seed};
+use crate::cluster::Fault;
 use crate::handoff::Supply;
 use crate::latest::Latest;
-use crate::problem::Problem;
 use crate::transport::Dialer;
 
 pub struct Session {
@@ -22,16 +22,11 @@ pub struct Session {
     pub dialer: Dialer,
 }
 
-/// On success, how soon another pass is due even if nothing changes.
+/// On success, how soon another pass is due even if nothing changes. A fault is logged once and retried
+/// with back-off; a 409 is retried in silence, since somebody else was first.
 pub type Pass<'a> = Pin<Box<dyn Future<Output = Result<Option<Duration>, Fault>> + 'a>>;
 /// A controller at work.
 pub type Task<'a> = Pin<Box<dyn Future<Output = Infallible> + 'a>>;
-
-/// Logged once and retried with back-off. A 409 is retried in silence: somebody else was first.
-pub enum Fault {
-    Api(ApiError),
-    Other(Problem),
-}
 
 pub trait Reconciler {
     /// Brings the cluster in line with `seen`, one mirror for each feed. They may change at any `await`.
@@ -57,7 +52,8 @@ impl Session {
             let reconcile = Reconcile { reconciler, mirrors: &mirrors, clock: &self.dialer.clock };
             let mut all = self.persist(name, Box::new(reconcile), &news);
             for (feed, mirror) in feeds.iter().zip(&mirrors) {
-                let follow = Follow { feed, mirror, news: &news, version: None };
+                let follow =
+                    Follow { feed, mirror, news: &news, version: None, has_overflowed: false.into() };
                 all = both(all, self.persist(name, Box::new(follow), &silence));
             }
             all.await
@@ -127,17 +123,5 @@ impl Job for Reconcile<'_> {
         } else {
             Box::pin(std::future::ready(Ok(None)))
         }
-    }
-}
-
-impl From<ApiError> for Fault {
-    fn from(error: ApiError) -> Self {
-        Self::Api(error)
-    }
-}
-
-impl From<Problem> for Fault {
-    fn from(problem: Problem) -> Self {
-        Self::Other(problem)
     }
 }

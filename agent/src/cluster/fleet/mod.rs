@@ -1,13 +1,20 @@
 //! Every box of a cluster, as its check-in shows it.
 
+mod names;
+mod retire;
+
 use std::time::Duration;
+
+pub use names::{Records, Traces, ensure_prepared, traces};
+pub use retire::{Outcome, forget, retire};
 
 use super::explain;
 use crate::api::Client;
 use crate::api::lease::{self, CheckIn, Lease, Namespace, Rotation};
+use crate::api::registry::Record;
 use crate::calendar::{span, timestamp};
 use crate::clock::Clock;
-use crate::config::NodeName;
+use crate::config::{Kind, NodeName};
 use crate::document::Node;
 use crate::problem::{Problem, Reason};
 
@@ -23,6 +30,8 @@ pub struct Member {
     /// Its reason and its message.
     pub problem: Option<(String, String)>,
     pub is_asked_to_rotate: bool,
+    /// A node that joined with an ordinary token need have none.
+    pub record: Option<Record>,
 }
 
 /// The most urgent first.
@@ -33,13 +42,17 @@ pub enum Urgency {
     Troubled,
     Silent,
     Well,
+    Retired,
 }
 
 /// The most urgent first, and among equals the one that expires soonest.
 pub async fn list(client: &mut Client, clock: &Clock) -> Result<Vec<Member>, Problem> {
     let leases = lease::list(client).await.map_err(|error| explain(&error, client))?;
+    let records = Records::list(client).await.map_err(|error| explain(&error, client))?;
     let now = clock.now().cluster.seconds();
-    let mut members: Vec<_> = leases.into_iter().filter_map(|lease| Member::of(lease, now)).collect();
+    let member =
+        |lease: Lease| Member::of(records.place_of(&lease).map(|at| records.all[at].clone()), lease, now);
+    let mut members: Vec<_> = leases.into_iter().filter_map(member).collect();
     members.sort_unstable_by(|a, b| {
         (a.urgency, a.check_in.not_after, &a.name).cmp(&(b.urgency, b.check_in.not_after, &b.name))
     });
@@ -54,14 +67,15 @@ pub async fn rotate(
     spread: Option<Duration>,
     asked: &mut dyn FnMut(&NodeName) -> Result<(), Problem>,
 ) -> Result<(), Problem> {
-    let members = list(client, clock).await?;
+    let mut members = list(client, clock).await?;
+    members.retain(|member| member.urgency != Urgency::Retired);
     let mut known: Vec<(Namespace, NodeName)> =
         members.iter().filter_map(|member| Some((member.namespace, member.name.parse().ok()?))).collect();
     // Before any is asked, so that a typing error leaves nothing half done.
     if let Some(unknown) = names.iter().find(|name| !known.iter().any(|(_, known)| known == *name)) {
         return Err(Problem::new(
             Reason::UnknownBox,
-            format_args!("no box named {unknown} has checked in"),
+            format_args!("no box named {unknown} has checked in and is still in service"),
             "see `keylet fleet list`",
         ));
     }
@@ -79,7 +93,7 @@ pub async fn rotate(
 }
 
 impl Member {
-    fn of(lease: Lease, now: i64) -> Option<Self> {
+    fn of(record: Option<Record>, lease: Lease, now: i64) -> Option<Self> {
         let check_in = lease.check_in?;
         // A real kubelet's heartbeat says nothing of the keylet beside it.
         let beat = lease.renewed.filter(|_| lease.holder.is_some_and(|holder| holder.starts_with("keylet-")));
@@ -90,7 +104,9 @@ impl Member {
         });
         let ago = |time: i64| span((now - time).unsigned_abs());
         let found = |reason: &str, message: String| Some((reason.to_owned(), message));
-        let (urgency, problem) = if check_in.not_after <= now {
+        let (urgency, problem) = if record.as_ref().is_some_and(|record| record.is_retired) {
+            (Urgency::Retired, found("Retired", "it has been retired".to_owned()))
+        } else if check_in.not_after <= now {
             (
                 Urgency::Expired,
                 found(
@@ -120,7 +136,24 @@ impl Member {
             last_contact,
             urgency,
             problem,
+            record,
         })
+    }
+
+    /// As `--identity` takes it; `None` if its record is missing or damaged.
+    pub fn identity(&self) -> Option<String> {
+        let plain = (self.namespace == Namespace::Nodes).then_some(&Kind::Node);
+        self.record.as_ref().map_or(plain, |record| record.kind.as_ref()).map(Kind::to_string)
+    }
+
+    /// How it would get a certificate if its own ended.
+    pub fn way_back(&self) -> Option<&'static str> {
+        let has_key = self.record.as_ref().is_some_and(|record| record.recovery_key.is_some());
+        match self.urgency {
+            Urgency::Retired => None,
+            _ if has_key && self.check_in.recovery_token.is_some() => Some("recovery"),
+            _ => self.check_in.way_back.then_some("token"),
+        }
     }
 
     pub fn to_node(&self) -> Node {
@@ -132,7 +165,12 @@ impl Member {
             ("notAfter", timestamp(self.check_in.not_after).into()),
             ("renewAt", timestamp(self.check_in.renew_at).into()),
             ("lastContact", timestamp(self.last_contact).into()),
-            ("wayBack", self.check_in.way_back.into()),
+            ("wayBack", self.way_back().is_some().into()),
+            ("identity", self.identity().into()),
+            ("retired", (self.urgency == Urgency::Retired).into()),
+            ("recovery", (self.way_back() == Some("recovery")).into()),
+            ("recoveries", self.record.as_ref().map_or(0, |record| record.recoveries).into()),
+            ("lastRecovery", self.record.as_ref().and_then(|record| record.recovered).map(timestamp).into()),
             ("version", self.check_in.version.as_str().into()),
             ("rotationRequested", self.is_asked_to_rotate.into()),
             ("problem", self.problem.clone().map(problem).into()),

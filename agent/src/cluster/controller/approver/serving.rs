@@ -1,0 +1,155 @@
+//! Keeping a serving certificate to names and addresses that are nobody else's.
+//!
+//! Each one that is approved is claimed with a ConfigMap, whose creation only one box can win. The box's
+//! record lists its claims, and it gives one up by asking for a certificate without it.
+
+use keylet_core::limits;
+
+use super::ask::{Ask, Denial};
+use crate::api::rbac::Manifest;
+use crate::api::registry::{self, Record};
+use crate::api::{ApiError, Client, object};
+use crate::cluster::controller::{Feed, Mirror};
+use crate::config::NodeName;
+use crate::document::Node;
+use crate::pki::sha256;
+use crate::text::hex;
+use crate::transport::json::Shape;
+use crate::transport::{DialError, Dialer, Endpoint};
+
+const CLAIM: Shape = Shape::Members(&[
+    ("metadata", object::IDENTIFIERS),
+    ("data", Shape::Members(&[("holder", Shape::Message)])),
+]);
+
+/// The addresses that Nodes report, each between commas.
+pub fn node_feed() -> Feed {
+    const ADDRESSES: Shape = Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::Message)]))]);
+    let digest = |node: Node| {
+        let mut all = String::from(",");
+        for address in node.get("status").get("addresses").items() {
+            all += &canonical(address.text_at("address").unwrap_or_default());
+            all.push(',');
+        }
+        Some(all.into())
+    };
+    let shape = Shape::Members(&[("metadata", object::IDENTIFIERS), ("status", ADDRESSES)]);
+    Feed { path: "/api/v1/nodes".to_owned(), shape, capacity: limits::OBJECT_BYTES, digest }
+}
+
+/// Returns why not, if one of them is another's.
+pub async fn claim(
+    (client, dialer): (&mut Client, &Dialer),
+    ask: &Ask,
+    record: Option<&Record>,
+    nodes: &Mirror,
+) -> Result<Option<Denial>, ApiError> {
+    let (owner, names) = (&ask.identity.name, &ask.request.alt_names);
+    let mut wanted = names.dns.clone();
+    wanted.extend(names.addresses.iter().map(ToString::to_string));
+    let api_servers = api_server_addresses(client).await?;
+    for name in &wanted {
+        if api_servers.contains(name) || is_served_as(dialer, &client.endpoint, name).await? {
+            return Ok(Some(format!("{name} is the API server's")));
+        }
+        if let Some(other) = other_node_with(nodes, &owner.to_string(), name) {
+            return Ok(Some(format!("{name} is the Node {other}'s")));
+        }
+    }
+    let held = record.map_or(&[][..], |record| &record.serving);
+    if held != wanted {
+        for name in held.iter().filter(|name| !wanted.contains(name)) {
+            release(client, owner, name).await?;
+        }
+        let data = Node::map([("serving", wanted.join(",").into())]);
+        registry::write(client, owner, &ask.identity.kind, record, data).await?;
+    }
+    for name in &wanted {
+        let data =
+            [("format", "1".into()), ("holder", owner.to_string().into()), ("name", name.as_str().into())];
+        let claim = manifest(name).with("data", Node::map(data));
+        match object::get(client, &claim.path(), CLAIM, limits::OBJECT_BYTES).await? {
+            None => object::write(client, crate::api::Verb::Post, &claim.collection, &claim.body).await?,
+            Some(found) if holder(&found) == owner.to_string() => {}
+            Some(found) => {
+                let (holder, claim) = (holder(&found), object::metadata(&found, "name"));
+                return Ok(Some(format!(
+                    "{name} is held by {holder}, in the ConfigMap keylet-system/{claim}"
+                )));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Gives up the claim to `name`, if it is `owner`'s.
+pub async fn release(client: &mut Client, owner: &NodeName, name: &str) -> Result<(), ApiError> {
+    let path = manifest(name).path();
+    let found = object::get(client, &path, CLAIM, limits::OBJECT_BYTES).await?;
+    if let Some(claim) = found.filter(|claim| holder(claim) == owner.to_string()) {
+        object::delete(client, &path, Some(object::metadata(&claim, "resourceVersion"))).await?;
+    }
+    Ok(())
+}
+
+fn manifest(name: &str) -> Manifest {
+    Manifest::new(
+        "v1",
+        "ConfigMap",
+        "keylet-system",
+        &format!("serving-{}", hex(&sha256(name.as_bytes())[..16])),
+    )
+}
+
+fn holder(claim: &Node) -> &str {
+    claim.get("data").text_at("holder").unwrap_or_default()
+}
+
+fn other_node_with(nodes: &Mirror, owner: &str, name: &str) -> Option<String> {
+    let (listed, mut found) = (format!(",{name},"), None);
+    nodes.each(&mut |node, addresses| {
+        if node != owner && (node == name || addresses.text().is_some_and(|all| all.contains(&listed))) {
+            found = Some(node.to_owned());
+        }
+    });
+    found
+}
+
+/// Those of the Service `kubernetes` and of every server behind it.
+async fn api_server_addresses(client: &mut Client) -> Result<Vec<String>, ApiError> {
+    const SHAPE: Shape = Shape::Members(&[
+        ("spec", Shape::Members(&[("clusterIPs", Shape::All)])),
+        ("endpoints", Shape::Members(&[("addresses", Shape::All)])),
+    ]);
+    let mut found = Vec::new();
+    for path in [
+        "/api/v1/namespaces/default/services/kubernetes",
+        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes",
+    ] {
+        let object = object::get(client, path, SHAPE, limits::OBJECT_BYTES).await?.unwrap_or_default();
+        let mut add = |list: &Node| found.extend(list.items().iter().filter_map(Node::text).map(canonical));
+        add(object.get("spec").get("clusterIPs"));
+        object.get("endpoints").items().iter().for_each(|endpoint| add(endpoint.get("addresses")));
+    }
+    Ok(found)
+}
+
+/// Whether the API server's certificate is valid for `name`. Only the API server is dialled.
+async fn is_served_as(dialer: &Dialer, endpoint: &Endpoint, name: &str) -> Result<bool, ApiError> {
+    let Ok(host) = name.parse() else { return Ok(false) };
+    if host == endpoint.server.address.host {
+        return Ok(true);
+    }
+    match Box::pin(dialer.dial(&Endpoint { tls_name: Some(host), ..endpoint.clone() }, None)).await {
+        Ok(_) => Ok(true),
+        Err(DialError::Distrust { cause, .. }) if cause.to_string().contains("not valid for name") => {
+            Ok(false)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn canonical(text: &str) -> String {
+    text.parse::<std::net::IpAddr>()
+        .map_or_else(|_| text.to_ascii_lowercase(), |address| address.to_canonical().to_string())
+}
