@@ -2,7 +2,7 @@
 
 mod certificate;
 mod key;
-mod pem;
+pub mod pem;
 mod pin;
 mod purpose;
 mod recovery;

@@ -14,7 +14,7 @@ use keylet_core::time::{BootTime, ClusterTime};
 use smol::future::{self, FutureExt};
 
 use super::http::{Head, Reader, StatusLine};
-use super::tls::{self, Distrust, HandshakeError};
+use super::tls::{self, Distrust, HandshakeError, Peer};
 use super::tunnel::{self, TunnelError};
 use super::url::{Address, Host, ProxyKind, ProxyUrl, UrlError};
 use super::{Endpoint, Stream, Trust};
@@ -34,6 +34,8 @@ pub struct Dialer {
 
 pub struct Connection {
     pub reader: Reader<Stream>,
+    /// As in [`Peer`].
+    pub client_ca_names: Vec<Vec<u8>>,
     clock: Clock,
     /// The end of the server's certificate; `None` if the server is not verified.
     verified_until: Option<ClusterTime>,
@@ -159,11 +161,13 @@ impl Dialer {
         };
         let stream = stream.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
         let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
-        let (stream, verified_until) = self.secure(stream, address, name, &endpoint.trust, pair).await?;
+        let (stream, Peer { verified_until, client_ca_names }) =
+            self.secure(stream, address, name, &endpoint.trust, pair).await?;
         Ok(Connection {
             reader: Reader::new(stream),
             clock: self.clock.clone(),
             verified_until,
+            client_ca_names,
             last_used: local_time().boot,
         })
     }
@@ -189,7 +193,7 @@ impl Dialer {
         name: &Host,
         trust: &Trust,
         pair: Option<&Pair>,
-    ) -> Result<(Stream, Option<ClusterTime>), DialError> {
+    ) -> Result<(Stream, Peer), DialError> {
         let handshake =
             within(limits::HANDSHAKE_TIMEOUT, tls::handshake(stream, name, trust, pair, &self.clock)).await;
         handshake.unwrap_or_else(|| Err(HandshakeError::Io(silence(limits::HANDSHAKE_TIMEOUT)))).map_err(

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use keylet_core::time::ClusterTime;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::{
+    ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::sign::SingleCertAndKey;
+use rustls::sign::CertifiedKey;
 use rustls::time_provider::TimeProvider;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
@@ -41,16 +43,22 @@ pub enum HandshakeError {
     Io(std::io::Error),
 }
 
+/// What a handshake showed of the server.
+pub struct Peer {
+    /// The end of its certificate, if that was verified.
+    pub verified_until: Option<ClusterTime>,
+    /// The subject of each CA whose clients it asked for, in DER. Kept only where there was no certificate to send.
+    pub client_ca_names: Vec<Vec<u8>>,
+}
+
 /// Makes a full handshake: sessions are never resumed, so the server sees `pair` every time.
-///
-/// Also returns the end of the server's certificate, if that was verified.
 pub async fn handshake(
     stream: Stream,
     name: &Host,
     trust: &Trust,
     pair: Option<&Pair>,
     clock: &Clock,
-) -> Result<(Stream, Option<ClusterTime>), HandshakeError> {
+) -> Result<(Stream, Peer), HandshakeError> {
     let provider = provider();
     let (roots, bundle) = match trust {
         Trust::Roots(bundle) => {
@@ -69,17 +77,19 @@ pub async fn handshake(
         .map_err(|error| HandshakeError::Io(std::io::Error::other(error)))?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone());
-    let mut config = match pair {
-        Some(pair) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair.for_tls()))),
-        None => builder.with_no_client_auth(),
-    };
+    let presenter =
+        Arc::new(Presenter { own: pair.map(|pair| pair.for_tls().into()), asked: OnceLock::new() });
+    let mut config = builder.with_client_cert_resolver(presenter.clone());
     config.resumption = Resumption::disabled();
     let connected =
         futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.0).await;
     match (connected, verifier.verdict.get().cloned().transpose()) {
         (_, Err(distrust)) => Err(HandshakeError::Distrust(distrust)),
         (Err(error), _) => Err(HandshakeError::Io(error)),
-        (Ok(tls), Ok(verified_until)) => Ok((Stream::new(tls), verified_until)),
+        (Ok(tls), Ok(verified_until)) => {
+            let client_ca_names = presenter.asked.get().cloned().unwrap_or_default();
+            Ok((Stream::new(tls), Peer { verified_until, client_ca_names }))
+        }
     }
 }
 
@@ -94,6 +104,26 @@ fn provider() -> CryptoProvider {
         .cipher_suites
         .sort_by_key(|suite| *suite != crypto::ring::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256);
     provider
+}
+
+/// Presents the one certificate, whichever CAs the server names.
+#[derive(Debug)]
+struct Presenter {
+    own: Option<Arc<CertifiedKey>>,
+    asked: OnceLock<Vec<Vec<u8>>>,
+}
+
+impl ResolvesClientCert for Presenter {
+    fn resolve(&self, ca_names: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        if self.own.is_none() {
+            let _ = self.asked.set(ca_names.iter().map(|name| name.to_vec()).collect());
+        }
+        self.own.clone()
+    }
+
+    fn has_certs(&self) -> bool {
+        self.own.is_some()
+    }
 }
 
 #[derive(Debug)]

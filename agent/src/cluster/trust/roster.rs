@@ -1,0 +1,115 @@
+//! Every API server by an address of its own. Kubernetes has no such list, so the operator gives it, and the
+//! servers' identity Leases show whether it is too short.
+
+use keylet_core::limits::rollout::API_SERVERS;
+
+use super::gate::{Gate, some_of};
+use super::stored::{self, FORMAT, NAMESPACE};
+use crate::api::{Client, Verb, object};
+use crate::cluster::controller::Fault;
+use crate::document::Node;
+use crate::problem::{Problem, Reason};
+use crate::transport::json::Shape;
+use crate::transport::url::ServerUrl;
+
+const NAME: &str = "api-servers";
+const OBJECT: &str = "ConfigMap keylet-system/api-servers";
+
+pub struct Roster {
+    /// Never empty: where none is stored, the kubeconfig's server.
+    pub servers: Vec<ServerUrl>,
+    pub is_stored: bool,
+    /// The host of each identity Lease.
+    pub hosts: Vec<String>,
+}
+
+impl Roster {
+    pub async fn load(client: &mut Client) -> Result<Self, Fault> {
+        const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases\
+            ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
+        const HOST: &str = "kubernetes.io/hostname";
+        const LABELS: Shape = Shape::Members(&[("labels", Shape::Members(&[(HOST, Shape::Message)]))]);
+        let found = stored::get(client, &format!("{NAMESPACE}/configmaps/{NAME}")).await?;
+        let mut servers = parse(found.unwrap_or_default().get("data"))?;
+        let (is_stored, mut hosts) = (!servers.is_empty(), Vec::new());
+        if !is_stored {
+            servers.push(client.endpoint.server.clone());
+        }
+        let mut keep = |lease: &Node| {
+            hosts.push(lease.get("metadata").get("labels").text_at(HOST).unwrap_or("?").to_owned());
+        };
+        object::list(client, LEASES, Shape::Members(&[("metadata", LABELS)]), &mut keep).await?;
+        Ok(Self { servers, is_stored, hosts })
+    }
+
+    /// Replaces the stored roster.
+    pub async fn store(client: &mut Client, servers: &[ServerUrl]) -> Result<(), Fault> {
+        if servers.len() > API_SERVERS {
+            let message = format_args!("the limit is {API_SERVERS} API servers");
+            return Err(Problem::new(Reason::BadConfiguration, message, "name each server once").into());
+        }
+        let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
+        let body = Node::map([("data", Node::map([("v", FORMAT.into()), ("servers", lines.into())]))]);
+        let collection = format!("{NAMESPACE}/configmaps");
+        stored::create_namespace(client).await?;
+        if !stored::create(client, &collection, NAME, body.clone()).await? {
+            object::write(client, Verb::Merge, &format!("{collection}/{NAME}"), &body).await?;
+        }
+        Ok(())
+    }
+
+    /// A gate that stays shut unless it sees as many servers as there are.
+    pub fn gate(&self) -> Gate {
+        let (named, leases) = (self.servers.len(), self.hosts.len());
+        let is_counted = self.is_stored || leases > 0;
+        let mut gate = Gate::new(is_counted.then_some(leases.max(1)));
+        let remedy = "name every API server with --api-server URL";
+        if !is_counted {
+            gate.note(
+                "roster",
+                &NAME,
+                &format!("no identity Lease tells how many servers there are: {remedy}"),
+            );
+        } else if leases > named {
+            let reason = format!(
+                "it has {named}, but {leases} servers have identity Leases, on {}: {remedy}, or delete from \
+                 kube-system the Lease of one that is gone for good",
+                some_of(&self.hosts)
+            );
+            gate.note("roster", &NAME, &reason);
+        }
+        gate
+    }
+}
+
+/// A server that is named twice counts once.
+fn parse(data: &Node) -> Result<Vec<ServerUrl>, Fault> {
+    stored::check_format(OBJECT, data.text_at("v"))?;
+    let mut servers = Vec::new();
+    for word in data.text_at("servers").unwrap_or_default().split_whitespace() {
+        let server =
+            word.parse().map_err(|error| stored::damaged(OBJECT, &format_args!("{word}: {error}")))?;
+        if servers.len() == API_SERVERS {
+            return Err(stored::damaged(OBJECT, &format_args!("it has over {API_SERVERS} servers")));
+        } else if !servers.contains(&server) {
+            servers.push(server);
+        }
+    }
+    Ok(servers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_is_read_and_a_server_counts_once() {
+        let read =
+            |text: &str| parse(&crate::document::parse(text.as_bytes()).unwrap()).ok().map(|all| all.len());
+        assert_eq!(
+            read(r#"{"v": "1", "servers": "https://a:6443\nhttps://b:6443\r\nhttps://A:6443/\n"}"#),
+            Some(2)
+        );
+        assert_eq!(read(r#"{"v": "2", "servers": "https://a:6443\n"}"#), None);
+    }
+}

@@ -1,0 +1,84 @@
+//! ConfigMaps and Secrets that hold the state of a rollout, and change only by compare-and-swap.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use keylet_core::limits::rollout::BUNDLE_BYTES;
+use zeroize::Zeroizing;
+
+use crate::api::{ApiError, Client, Verb, object};
+use crate::cluster::controller::Fault;
+use crate::document::Node;
+use crate::problem::{Problem, Reason};
+use crate::transport::json::Shape;
+
+pub const NAMESPACE: &str = "/api/v1/namespaces/keylet-system";
+/// The value of `v` in what this version writes.
+pub const FORMAT: &str = "1";
+
+pub async fn get(client: &mut Client, path: &str) -> Result<Option<Node>, ApiError> {
+    const WHOLE: Shape = Shape::Members(&[
+        ("metadata", Shape::Members(&[("resourceVersion", Shape::Message)])),
+        ("data", Shape::All),
+    ]);
+    object::get(client, path, WHOLE, BUNDLE_BYTES).await
+}
+
+/// Merges `patch` into the object, provided that it is still as `seen`. Otherwise the error is a 409.
+pub async fn swap(client: &mut Client, path: &str, seen: &Node, mut patch: Node) -> Result<(), ApiError> {
+    let mut metadata = patch.get("metadata").clone();
+    metadata.set("resourceVersion", seen.get("metadata").get("resourceVersion").clone());
+    patch.set("metadata", metadata);
+    object::write(client, Verb::Merge, path, &patch).await
+}
+
+/// Makes `body` under `name`, and says whether it was missing. One that exists stays as it is.
+pub async fn create(
+    client: &mut Client,
+    collection: &str,
+    name: &str,
+    mut body: Node,
+) -> Result<bool, ApiError> {
+    body.set("metadata", Node::map([("name", name.into())]));
+    match object::write(client, Verb::Post, collection, &body).await {
+        Err(error) if error.is_status(409) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+pub async fn create_namespace(client: &mut Client) -> Result<(), ApiError> {
+    create(client, "/api/v1/namespaces", "keylet-system", Node::default()).await.map(drop)
+}
+
+/// A value of a Secret.
+pub fn secret_text(secret: &Node, key: &str) -> Option<Zeroizing<String>> {
+    let bytes = Zeroizing::new(BASE64_STANDARD.decode(secret.get("data").text_at(key)?).ok()?);
+    Some(String::from_utf8_lossy(&bytes).into_owned().into())
+}
+
+/// A format that is raised cannot be rewritten safely by this version.
+pub fn check_format(object: &str, version: Option<&str>) -> Result<(), Fault> {
+    match version {
+        None | Some(FORMAT) => Ok(()),
+        Some(other) => Err(Problem::new(
+            Reason::Conflict,
+            format_args!("{object} is in format {other}, and this keylet knows {FORMAT}"),
+            "use the newer keylet that wrote it",
+        )
+        .into()),
+    }
+}
+
+pub fn damaged(object: &str, cause: &dyn std::fmt::Display) -> Fault {
+    let message = format_args!("{object} cannot be used: {cause}");
+    Problem::new(Reason::StateDamaged, message, "correct it with `kubectl edit`, or restore it").into()
+}
+
+pub fn to_problem(fault: Fault, client: &Client) -> Problem {
+    match fault {
+        Fault::Api(error) if error.is_status(409) => {
+            Problem::new(Reason::Conflict, format_args!("others keep changing it: {error}"), "try again")
+        }
+        Fault::Api(error) => crate::cluster::explain(&error, client),
+        Fault::Other(problem) => problem,
+    }
+}
