@@ -1,8 +1,10 @@
 //! A real etcd, kube-apiserver and kube-controller-manager on 127.0.0.1, set up as kubeadm would.
 
 mod admin;
+mod authorities;
 mod commands;
 mod objects;
+mod replica;
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -13,12 +15,13 @@ use std::sync::{Arc, Mutex};
 pub use admin::{CLUSTER_INFO, CSRS, Csr};
 use anyhow::{Result, bail};
 pub use objects::{MANUAL_GROUP, TOKEN_GROUP};
+pub use replica::Replica;
 
 use crate::clock::{self, YEAR};
 use crate::http::Message;
 use crate::kubeconfig::Kubeconfig;
 use crate::listener::Port;
-use crate::pki::{self, Authority, Key, KeyType, Pair, Template};
+use crate::pki::{self, Authority, Key, KeyType, Pair};
 use crate::{Kubernetes, Process, Scratch, Version, scratch, wait};
 
 #[derive(Clone)]
@@ -26,7 +29,7 @@ pub struct Options {
     pub version: Version,
     /// The lifetime of issued certificates, as Go writes it. `20s` works.
     pub signing_duration: String,
-    /// Of the CAs and the serving certificate.
+    /// Of the CAs, the serving certificate and the service accounts' key.
     pub key_type: KeyType,
     /// kubeadm's bindings that let a token make requests and anyone read `cluster-info`.
     pub rbac: bool,
@@ -102,12 +105,9 @@ impl ControlPlane {
         let binaries = Kubernetes::get(options.version)?;
         let authority = |name| Arc::new(Authority::with(name, options.key_type, options.ca_validity.clone()));
         let ca = authority("kubernetes");
-        let mut template = Template::server(&["localhost", "127.0.0.1", "::1", "kubernetes.default.svc"]);
-        template.names.extend(options.serving_names.iter().cloned());
-        template.validity = options.serving_validity.clone();
         let plane = ControlPlane {
             binaries,
-            serving: ca.issue_for(&template, Key::generate(options.key_type)),
+            serving: authorities::serving_pair(&ca, &options),
             ca,
             separate_client_ca: options.separate_client_ca.then(|| authority("kubernetes-clients")),
             admin_token: pki::random_hex(32),
@@ -200,7 +200,7 @@ impl ControlPlane {
 
     fn write_files(&self) {
         let write = |name: &str, contents: String| drop(self.directory.write(name, contents));
-        let service_account_key = Key::generate(KeyType::Ec);
+        let service_account_key = Key::generate(self.options.key_type);
         let manager_token = pki::random_hex(32);
         write("ca.crt", self.ca.pem());
         write("client-ca.crt", self.client_ca().pem());
