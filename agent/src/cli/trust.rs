@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 use super::admin::{self, AdminArgs, Format, OutputArgs};
 use super::{print, print_line};
 use crate::api::Client;
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::cluster::trust::roster::Roster;
 use crate::cluster::trust::stored::to_problem;
 use crate::cluster::trust::{self, Given, gate};

@@ -23,6 +23,7 @@ pub enum Step {
     BootstrapSigner,
     TokenCleaner,
     Approver,
+    SigningKey,
 }
 
 impl Step {
@@ -31,6 +32,7 @@ impl Step {
             Self::BootstrapSigner => signer::start(session),
             Self::TokenCleaner => cleaner::start(session),
             Self::Approver => approver::start(session, policy.clone()),
+            Self::SigningKey => super::signing_key::start(session),
         }
     }
 }

@@ -16,7 +16,7 @@ use state::State;
 pub use status::status;
 pub use sync::{Host, sync};
 
-use super::controller::Fault;
+use super::Fault;
 use super::trust::gate::summary;
 use super::trust::roster::Roster;
 use super::trust::stored::{self, FORMAT, NAMESPACE};

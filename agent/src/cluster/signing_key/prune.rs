@@ -4,7 +4,7 @@ use super::public;
 use super::server::{self, View};
 use super::state::State;
 use crate::api::{Client, object};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::cluster::trust::roster::Roster;
 use crate::cluster::trust::stored::secret_text;
 use crate::document::Node;

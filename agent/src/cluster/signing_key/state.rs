@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::public::{self, PublicKey};
 use crate::api::{ApiError, Client};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::cluster::trust::stored::{self, damaged, secret_text};
 use crate::document::Node;
 use crate::pki::PrivateKey;

@@ -6,7 +6,7 @@ use super::public::PublicKey;
 use super::server::{self, View, Views};
 use super::state::State;
 use crate::api::Client;
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::cluster::trust::roster::Roster;
 use crate::document::Node;
 use crate::transport::Dialer;

@@ -16,7 +16,7 @@ use super::server::{self, View};
 use super::state::State;
 use crate::api::Client;
 use crate::clock::{local_time, within};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::cluster::explain;
 use crate::cluster::trust::gate::ready_if;
 use crate::cluster::trust::roster::Roster;

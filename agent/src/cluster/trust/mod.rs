@@ -15,7 +15,7 @@ use published::Published;
 pub use survey::Given;
 use survey::Survey;
 
-use super::controller::Fault;
+use super::Fault;
 use crate::api::Client;
 use crate::calendar::timestamp;
 use crate::document::Node;

@@ -6,7 +6,7 @@ use keylet_core::limits::rollout::{BUNDLE_BYTES, CAS};
 
 use super::stored::{self, damaged};
 use crate::api::{Client, object};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::document::{self, Node};
 use crate::pki::{CaBundle, Certificate};
 use crate::problem::{Problem, Reason};

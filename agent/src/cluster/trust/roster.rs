@@ -6,7 +6,7 @@ use keylet_core::limits::rollout::API_SERVERS;
 use super::gate::{Gate, some_of};
 use super::stored::{self, FORMAT, NAMESPACE};
 use crate::api::{Client, Verb, object};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::document::Node;
 use crate::problem::{Problem, Reason};
 use crate::transport::json::Shape;

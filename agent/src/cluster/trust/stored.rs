@@ -6,7 +6,7 @@ use keylet_core::limits::rollout::BUNDLE_BYTES;
 use zeroize::Zeroizing;
 
 use crate::api::{ApiError, Client, Verb, object};
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::document::Node;
 use crate::problem::{Problem, Reason};
 use crate::transport::json::Shape;

@@ -10,7 +10,7 @@ use super::stored;
 use crate::api::lease::{self, CheckIn};
 use crate::api::{ApiError, Client, object, registry};
 use crate::calendar::parse_timestamp;
-use crate::cluster::controller::Fault;
+use crate::cluster::Fault;
 use crate::config::NodeName;
 use crate::document::Node;
 use crate::pki::{CaBundle, Pair, Usage};
