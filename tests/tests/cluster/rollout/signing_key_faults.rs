@@ -1,0 +1,83 @@
+//! `signing-key sync` when the restart fails, does nothing, or is cut short.
+
+use std::fs;
+
+use keylet_tests::pki::{self, Key, KeyType};
+use keylet_tests::{Options, scratch, wait};
+use serde_json::json;
+
+use super::Admin;
+use super::hosts::*;
+use crate::planes;
+use crate::support::*;
+
+#[test]
+fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished() {
+    let plane = planes::private(Options::default());
+    let (admin, host) = (Admin::of(&plane), Host { plane: &plane, replica: None });
+    let sync_with = |flags, restart: &[&str]| host.start_sync(&admin, flags, restart).finish();
+    let has = |key: &str| plane.get(SECRET)["data"][key].is_string();
+    let (public, private) = (host.path("service-account.pub"), host.path("service-account.key"));
+    scratch::set_mode(&private, 0o640);
+    let original = host.files();
+    assert_refused(&sync_with("", &["true"]), &["signing-key rotate"]);
+    admin.run("signing-key rotate").success();
+    create_controller_account(&plane);
+    let controller = start_controller(&admin, host, &plane.url());
+    admin.wait_for(STATUS, "distribute", &[&plane.url()]);
+
+    let stranger = Key::generate(KeyType::Ec);
+    for (path, contents, cause) in [
+        (&private, stranger.pem(), "not the key that the server signs with"),
+        (&public, stranger.public_pem(), "no PUBLIC KEY that the server accepts"),
+        (&public, original.concat(), "private key"),
+    ] {
+        let before = fs::read(path).unwrap();
+        fs::write(path, &contents).unwrap();
+        assert_refused(&sync_with("", &["true"]), &[cause]);
+        assert_eq!(fs::read_to_string(path).unwrap(), contents);
+        fs::write(path, before).unwrap();
+    }
+    assert_eq!(admin.report(STATUS)["keys"].as_array().unwrap().len(), 2);
+
+    for (flags, restart, cause) in [("", "false", "ended with"), ("--timeout 8s", "true", "lacks a key")] {
+        assert_refused(&sync_with(flags, &[restart]), &[cause, "is back"]);
+        assert_eq!((host.files(), has("turn")), (original.clone(), false));
+    }
+
+    plane.patch(SECRET, &json!({"data": {"turn": pki::base64("elsewhere")}}));
+    assert_refused(&sync_with("--timeout 1s", &["true"]), &["turn of elsewhere"]);
+    assert_eq!(host.files(), original);
+    plane.patch(SECRET, &json!({"data": {"turn": null}}));
+
+    // It dies in its turn. The server gets the key, but nothing is promoted while the host might yet undo that.
+    assert_eq!(sync_with("", &["sh", "-c", "kill -9 $PPID"]).code, None);
+    host.restart();
+    wait::until("the turn alone to hold it up", || controller.log().contains("waiting for host"));
+    assert!(has("turn") && !has("current.key"));
+    let resumed = host.start_sync(&admin, "--wait", &["sh", "-c", "[ ! -e once ] && touch once"]).finish();
+
+    // The second restart, which was for the signing key, has failed.
+    assert_refused(&resumed, &["service-account.key is back"]);
+    let with_both = host.files();
+    assert!(has("current.key") && !has("turn") && with_both[1] == original[1]);
+
+    // A host that comes back from a backup gains the promoted key, even when its change is undone.
+    fs::write(&public, &original[0]).unwrap();
+    assert_refused(&sync_with("", &["false"]), &["is back"]);
+    assert_eq!(host.files()[0].replace("\n\n", "\n"), with_both[0]);
+
+    assert_eq!(sync(&admin, &[host], "--wait").1, 1);
+    admin.wait_for(STATUS, "done", &[]);
+    assert_eq!(mode(&private), 0o640);
+    let names = fs::read_dir(plane.directory.path()).unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_string_lossy().contains("service-account")).count(), 2);
+    let secret = host.files()[1].lines().nth(1).unwrap().to_owned();
+    assert!(![controller.log(), resumed.to_string()].concat().contains(&secret));
+}
+
+#[test]
+fn a_release_without_identity_leases_needs_a_roster() {
+    let report = Admin::of(planes::oldest()).report(STATUS);
+    assert!(report["waitingFor"][0]["reason"].as_str().unwrap().contains("--api-server"), "{report:#}");
+}
