@@ -29,12 +29,12 @@ pub fn store(disk: &Arc<ModelDisk>) -> Store {
     Store::new(disk.clone(), layout())
 }
 
-pub fn identity() -> Identity {
+pub fn gw_1() -> Identity {
     Identity::node("gw-1".parse().unwrap())
 }
 
 pub fn spec() -> CertificateSpec {
-    CertificateSpec::of(&identity(), None)
+    CertificateSpec::of(&gw_1(), None)
 }
 
 pub fn token() -> BootstrapToken {

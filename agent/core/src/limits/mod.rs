@@ -61,6 +61,8 @@ pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 
 /// However fast things change, the cluster is not told more often than this.
 pub const REPORT_GAP: Duration = seconds(2);
+/// A reply that moves the cluster's time by more than this has shown a step or a drift, and not a slow link.
+pub const CLOCK_JUMP: Duration = seconds(60);
 /// A Node is to be Ready within 15 s of the server's return.
 pub const HEARTBEAT_RETRY_MAX: Duration = seconds(6);
 /// A heartbeat that takes longer is tried again on a new connection.

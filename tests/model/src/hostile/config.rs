@@ -31,6 +31,9 @@ fn samples() -> Vec<Vec<u8>> {
         "nodeName: gw-{serial}\nservers: [a:1, 'https://b']\nrenewAfter: 50%\nexpirationSeconds: 600\n\
          checkIn: 1h30m\nonHardwareChange: warn\noutputs:\n- dir: out\n  group: g\n  onChange: [./x, y]\n\
          localProxy:\n  listen: unix:/run/a.sock\nother: |\n  text\n",
+        "certificates: [{app: a, dir: d}]\ntokens:\n- {serviceAccount: a/b, app: a, audience: [c], file: f}\n\
+         serviceTunnel: socks5://[::1]\nwebhooks:\n- url: http://localhost:1/a?b\n\
+         - service: {namespace: a, name: b, port: 1, path: /c}\n",
     ])
 }
 

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use keylet::store::{Generation, Pending};
+use keylet::store::{Generation, Pending, Recovery, Registration};
 use keylet::transport::Endpoint;
 use keylet_core::schedule::RenewAfter;
 
@@ -31,6 +31,9 @@ static SOUND: LazyLock<Sound> = LazyLock::new(|| {
         store.repair().unwrap();
     }
     store.save_pending(&staged(&next)).unwrap();
+    let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
+    let key = authority.generation(4).pair.key().clone();
+    store.save_recovery(&Recovery { key, next_key: None, hardware: None, registration }).unwrap();
     Sound { files: disk.files().into_keys().collect(), disk, home: authority.endpoint, next }
 });
 

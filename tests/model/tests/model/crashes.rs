@@ -6,10 +6,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use keylet::config::kubeconfig::Source;
-use keylet::store::{Generation, Store, StoreError};
+use keylet::transport::Trust;
+use keylet::store::{Recovery, Registration, Generation, Store, StoreError};
 use keylet::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
-use keylet_model::fixtures::{identity, layout, store, token};
+use keylet_model::fixtures::{gw_1, layout, store, token};
 use keylet_platform::disk::Disk;
 use keylet_platform::machine::Serial;
 
@@ -182,18 +183,43 @@ fn keeping_a_token() {
         let before = identity_in(&load(&disk));
         at_every_fault(
             &disk,
-            &|store| store.keep_token(&token(), &home(1), &identity()),
+            &|store| store.keep_token(&token(), &home(1), &gw_1()),
             &|disk, succeeded| {
                 let found = load(disk);
                 assert!(identity_in(&found) == before);
                 if succeeded || disk.text(&layout().kept_token()).is_some() {
                     let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
                     assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
-                    assert_eq!(found.identity, Some(identity()), "the token would enrol another name");
+                    assert_eq!(found.identity, Some(gw_1()), "the token would enrol another name");
                 }
             },
         );
     }
+}
+
+fn recovery() -> Recovery {
+    Recovery { key: generation(1, 8).pair.key().clone(), next_key: None, hardware: None, registration: None }
+}
+
+#[test]
+fn changing_the_recovery_file_never_loses_its_key() {
+    let (disk, old) = (enrolled(1), recovery());
+    store(&disk).save_recovery(&old).unwrap();
+    let registration = Some(Registration { identity: gw_1(), token: token() });
+    let new = Recovery { next_key: Some(generation(1, 9).pair.key().clone()), registration, ..old.clone() };
+    at_every_fault(&disk, &|store| store.save_recovery(&new), &|disk, succeeded| {
+        let found = load(disk).recovery.unwrap();
+        assert!(found == new || (found == old && !succeeded));
+    });
+}
+
+#[test]
+fn adopting_published_cas() {
+    let (pair, next) = (generation(1, 2).pair, home(2));
+    let published = next.trust.roots().unwrap().with(home(1).trust.roots());
+    let both = home(1).trusting(Trust::Roots(published.clone()));
+    let adopt = |store: &Store| store.adopt_cas(&pair, &both, &published);
+    goes_over(&enrolled(2), &adopt, &Some((pair.clone(), both.clone())));
 }
 
 #[test]
@@ -210,7 +236,8 @@ fn accepting_other_hardware() {
 #[test]
 fn a_reset_never_brings_an_older_key_back() {
     let (disk, notes) = (enrolled(2), layout().cert_dir.join("notes.txt"));
-    store(&disk).keep_token(&token(), &home(1), &identity()).unwrap();
+    store(&disk).keep_token(&token(), &home(1), &gw_1()).unwrap();
+    store(&disk).save_recovery(&recovery()).unwrap();
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
     disk.put(&layout().cert_dir.join(".kubelet-client-2031-01-01-00-00-00.pem.new"), "half a key");
     disk.put(&layout().cert_dir.join("kubelet-client-next.v2.json"), "a newer keylet's key");

@@ -8,7 +8,7 @@ use keylet::pki::Pair;
 use keylet::store::{Generation, Layout, Store};
 use keylet::transport::Trust;
 use keylet_model::disk::{Damage, Entry, ModelDisk};
-use keylet_model::fixtures::{STATE_DIR, identity, layout, store, token};
+use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
 
 use crate::boxes::*;
@@ -31,7 +31,7 @@ fn damaged(disk: &ModelDisk, files: &[&Path]) -> Vec<Arc<ModelDisk>> {
 #[test]
 fn each_file_in_turn_costs_one_generation_at_most() {
     let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &home(1), &identity()).unwrap();
+    store(&sound).keep_token(&token(), &home(1), &gw_1()).unwrap();
     store(&sound).save_pending(&staged(&generation(1, 3))).unwrap();
     assert_eq!(sound.files().len(), 8);
     for file in sound.files().keys() {
@@ -39,7 +39,7 @@ fn each_file_in_turn_costs_one_generation_at_most() {
         for disk in damaged(&sound, &[file]) {
             let found = load(&disk);
             assert!(identity_in(&found) == expected, "{file:?}");
-            assert_eq!(found.identity, Some(identity()));
+            assert_eq!(found.identity, Some(gw_1()));
             assert!(expected == identity(1, 2) || !found.damage.is_empty(), "the fall-back is not reported");
             assert_repairs(&disk);
             renew(&store(&disk), &generation(1, 4), &home(1)).unwrap();
@@ -85,12 +85,12 @@ fn a_file_cut_at_any_length_is_whole_or_read_around() {
 #[test]
 fn with_both_generations_lost_the_token_and_the_name_remain() {
     let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &home(1), &identity()).unwrap();
+    store(&sound).keep_token(&token(), &home(1), &gw_1()).unwrap();
     let files = dated_files(&sound);
     for disk in damaged(&sound, &[&files[0], &files[1]]) {
         let found = load(&disk);
         assert!(found.current.is_none() && !found.damage.is_empty());
-        assert_eq!((found.home, found.identity), (Some(home(1)), Some(identity())));
+        assert_eq!((found.home, found.identity), (Some(home(1)), Some(gw_1())));
         assert_repairs(&disk);
         let access = Source::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
         assert_eq!(access.login.credential, (&token()).into());
@@ -191,7 +191,7 @@ fn the_cas_that_a_home_has_left_are_remembered_until_they_return() {
 #[test]
 fn only_the_ca_is_readable_by_others() {
     let disk = enrolled(2);
-    store(&disk).keep_token(&token(), &home(1), &identity()).unwrap();
+    store(&disk).keep_token(&token(), &home(1), &gw_1()).unwrap();
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
     let is_open = |entry: &Entry| matches!(entry, Entry::File { mode, .. } if *mode != 0o600);
     assert!(

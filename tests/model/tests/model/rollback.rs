@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use keylet::config::Settings;
 use keylet::config::kubeconfig::Source;
-use keylet::store::Generation;
+use keylet::store::{Generation, Recovery};
 use keylet_core::time::ClusterTime;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
-use keylet_model::fixtures::{STATE_DIR, identity, layout, store, token};
+use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
 use serde_json::{Value, json};
 
@@ -64,7 +64,7 @@ fn format_1_loads_as_it_is() {
     let disk = format_1();
     let found = load(&disk);
     assert!(found.damage.is_empty() && found.offered.is_empty() && !found.needs_repair);
-    assert_eq!(found.identity, Some(identity()));
+    assert_eq!(found.identity, Some(gw_1()));
     assert_eq!(found.time_floor, Some(ClusterTime::from_seconds(1_924_992_000)));
 
     let (home, current, pending) = (found.home.unwrap(), found.current.unwrap(), found.pending.unwrap());
@@ -93,7 +93,7 @@ fn unknown_members_of_the_record_load_and_survive_every_write() {
     assert_eq!(load(&disk), before);
 
     let (store, current) = (store(&disk), before.current.unwrap());
-    store.keep_token(&token(), &home(2), &identity()).unwrap();
+    store.keep_token(&token(), &home(2), &gw_1()).unwrap();
     store.set_hardware(&current).unwrap();
     store.move_home(&current.pair, &home(3)).unwrap();
     store.repair().unwrap();
@@ -151,4 +151,28 @@ fn unknown_settings_are_reported_and_the_rest_apply() {
     let settings = Settings::parse(text, Path::new("/config.yaml")).unwrap();
     assert_eq!((settings.expiration_seconds, settings.outputs.len()), (Some(600), 1));
     assert_eq!(settings.unknown_keys.len(), 2);
+}
+
+#[test]
+fn version_1_of_the_recovery_file_opens_whole_and_a_newer_one_is_not_harmed() {
+    let (disk, file) = (format_1(), layout().recovery());
+    disk.put(&file, include_str!("../../samples/recovery-v1.json"));
+    let sample = json_in(&disk, &file);
+
+    let found = load(&disk).recovery.unwrap();
+
+    let registration = found.registration.clone().unwrap();
+    assert_eq!(registration.identity.subject().common_name, "keylet:device:gw-1");
+    assert_eq!((registration.token.id(), &found.hardware), ("abcdef", &serial()));
+    assert_eq!(found.key.to_pem().expose(), sample["key"]);
+    assert_eq!(found.next_key.as_ref().unwrap().to_pem().expose(), sample["nextKey"]);
+
+    make_newer(&disk, &file, &["", "/hardware"]);
+    store(&disk).save_recovery(&Recovery { next_key: None, ..found.clone() }).unwrap();
+    assert_still_newer(&disk, &file, &["", "/hardware"]);
+
+    let unreadable = r#"{"version": 2, "key": {"sealed": "by a TPM"}}"#;
+    disk.put(&file, unreadable);
+    assert!(load(&disk).damage.is_empty() && store(&disk).save_recovery(&found).is_err());
+    assert_eq!(disk.text(&file).unwrap(), unreadable);
 }
