@@ -32,6 +32,7 @@ mod plugins;
 mod proxy;
 mod proxy_rules;
 mod published;
+mod recovery;
 mod reload;
 mod requests;
 mod rollout;

@@ -6,8 +6,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use keylet::config::kubeconfig::Source;
+use keylet::store::{Generation, Recovery, Registration, Store, StoreError};
 use keylet::transport::Trust;
-use keylet::store::{Recovery, Registration, Generation, Store, StoreError};
 use keylet::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
 use keylet_model::fixtures::{gw_1, layout, store, token};
@@ -181,19 +181,15 @@ fn a_candidate_stays_until_it_is_current() {
 fn keeping_a_token() {
     for disk in [ModelDisk::new(), enrolled(1)] {
         let before = identity_in(&load(&disk));
-        at_every_fault(
-            &disk,
-            &|store| store.keep_token(&token(), &home(1), &gw_1()),
-            &|disk, succeeded| {
-                let found = load(disk);
-                assert!(identity_in(&found) == before);
-                if succeeded || disk.text(&layout().kept_token()).is_some() {
-                    let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
-                    assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
-                    assert_eq!(found.identity, Some(gw_1()), "the token would enrol another name");
-                }
-            },
-        );
+        at_every_fault(&disk, &|store| store.keep_token(&token(), &home(1), &gw_1()), &|disk, succeeded| {
+            let found = load(disk);
+            assert!(identity_in(&found) == before);
+            if succeeded || disk.text(&layout().kept_token()).is_some() {
+                let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
+                assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
+                assert_eq!(found.identity, Some(gw_1()), "the token would enrol another name");
+            }
+        });
     }
 }
 

@@ -1,0 +1,105 @@
+//! A box that comes back after its certificate and its token have ended.
+
+use keylet_tests::{ControlPlane, Device, Process, clock, device, wait};
+use serde_json::{Value, json};
+
+use crate::controller::{admin, fleet_token, join, managed, record};
+use crate::support::*;
+
+/// Starts the daemon, and waits until the box could recover.
+fn provided(device: &Device) -> Process {
+    let daemon = device.daemon();
+    device.wait_for_status("the means to recover", |status| status["recovery"] == true);
+    daemon
+}
+
+fn joined(plane: &ControlPlane, flags: &[&str]) -> Device {
+    let device = Device::default();
+    join(plane, &device, &[&["--for", &device.name], flags].concat()).success();
+    device
+}
+
+fn wait_for_expiry(device: &Device) {
+    let end = device.wait_for_certificate().validity.end;
+    wait::until("the certificate's end", || clock::now() > end);
+}
+
+fn stored(device: &Device) -> Value {
+    serde_json::from_slice(&std::fs::read(device.path("state/recovery.json")).unwrap()).unwrap()
+}
+
+fn recoveries(plane: &ControlPlane, device: &Device) -> usize {
+    let events = plane.get("/api/v1/namespaces/keylet-fleet/events?fieldSelector=reason%3DRecovered");
+    events["items"].as_array().unwrap().iter().filter(|event| event.to_string().contains(&device.name)).count()
+}
+
+#[test]
+fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
+    let plane = managed();
+    let (node, sensor, retired) = (joined(plane, &[]), joined(plane, &["--identity", "device"]), joined(plane, &[]));
+    // An image keeps its token, which is still valid and is spent.
+    let imaged = Device::default();
+    let pattern = format!("{}*", imaged.name);
+    let flags = ["token", "create", "--for", &pattern, "--identity", "device", "--print-bootstrap-kubeconfig"];
+    imaged.write("bootstrap.kubeconfig", admin(plane, &flags).success().stdout);
+    let boxes = [&node, &sensor, &imaged, &retired];
+    let logs = boxes.map(provided).map(|daemon| daemon.terminate().stderr).concat();
+    assert_eq!(mode(node.path("state/recovery.json")), 0o600);
+    assert!(!logs.contains(&fleet_token(plane)[7..]));
+    admin(plane, &["fleet", "retire", &retired.name]).success();
+    boxes.into_iter().for_each(wait_for_expiry);
+    let ended = boxes.map(Device::wait_for_certificate);
+    assert_eq!((&node.status()["state"], &node.status()["wayBack"]), (&json!("expired"), &json!(true)));
+
+    let _daemons = boxes.map(Device::daemon);
+
+    for (device, ended) in boxes.into_iter().zip(&ended).take(3) {
+        assert_eq!(device.wait_for_certificate_after(ended).subject, ended.subject);
+        assert_kubectl_works(plane, device);
+        wait::until("the Event", || recoveries(plane, device) == 1);
+    }
+    assert_eq!(ended[2].attribute("CN").unwrap(), format!("keylet:device:{}", imaged.name));
+    assert!(retired.wait_for_reason("RequestDenied").to_string().contains("retired"));
+    assert_eq!((retired.certificate().as_ref(), recoveries(plane, &retired)), (Some(&ended[3]), 0));
+}
+
+#[test]
+fn a_box_replaces_its_recovery_key_and_a_power_cut_in_the_middle_loses_nothing() {
+    let plane = managed();
+    let device = joined(plane, &[]);
+    device.run(&["rotate", "--recovery-key"]).exits(1).mentions(&["start keylet"]);
+    let daemon = provided(&device);
+    let (mut before, registered) = (stored(&device), record(plane, &device.name)["recoveryKey"].clone());
+
+    device.run(&["rotate", "--recovery-key"]).success();
+
+    assert_ne!(record(plane, &device.name)["recoveryKey"], registered);
+    let new_key = stored(&device)["key"].clone();
+    // As if it had gone off before it heard that the cluster took the new key.
+    daemon.terminate();
+    before["nextKey"] = new_key.clone();
+    device.write("state/recovery.json", before.to_string());
+    wait_for_expiry(&device);
+    let _daemon = device.daemon();
+    device.wait_for_state("valid");
+    wait::until("the new key alone", || stored(&device)["key"] == new_key && stored(&device)["nextKey"].is_null());
+}
+
+#[test]
+fn a_box_that_has_lost_its_key_says_so_until_its_name_is_forgotten() {
+    let plane = managed();
+    let device = joined(plane, &[]);
+    device.configure("checkIn: 2s");
+    provided(&device).terminate();
+    let registered = record(plane, &device.name)["recoveryKey"].clone();
+    device.write("state/recovery.json", "");
+    let _daemon = device.daemon();
+
+    assert!(device.wait_for_reason("RecoveryUnavailable").to_string().contains("fleet forget"));
+    assert_eq!((&record(plane, &device.name)["recoveryKey"], &device.status()["wayBack"]), (&registered, &json!(false)));
+
+    admin(plane, &["fleet", "forget", &device.name]).success();
+    device.wait_for_status("a new registration", |status| {
+        status["recovery"] == true && device::reported(status, "RecoveryUnavailable").is_none()
+    });
+}
