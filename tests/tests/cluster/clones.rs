@@ -6,24 +6,30 @@ use keylet_tests::{Device, Front, Sandbox};
 use crate::planes;
 use crate::support::*;
 
-const DEVICE_TREE: &str = "/sys/firmware/devicetree/base/serial-number";
+pub const DEVICE_TREE: &str = "/sys/firmware/devicetree/base/serial-number";
 const SOC: &str = "/sys/devices/soc0/serial_number";
 const DMI: &str = "/sys/class/dmi/id/product_serial";
 
 /// A box whose only serial is in the file `source`.
-struct Board {
-    device: Device,
+pub struct Board {
+    pub device: Device,
     sandbox: Sandbox,
     source: &'static str,
 }
 
 impl Board {
-    /// Enrols on the hardware `aa11`, and leaves the bootstrap kubeconfig in place.
-    fn enrolled(source: &'static str, url: &str, configuration: &str) -> Board {
-        let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
+    /// The hardware `aa11`.
+    pub fn new(source: &'static str) -> Board {
+        let sandbox = Sandbox::on_this_network();
         sandbox.sh(r#"mount -t tmpfs sys /sys; mkdir -p "${1%/*}""#, &[source]);
         let board = Board { device: sandbox.device(), sandbox, source };
         board.set_serial("aa11");
+        board
+    }
+
+    /// Enrols, and leaves the bootstrap kubeconfig in place.
+    fn enrolled(source: &'static str, url: &str, configuration: &str) -> Board {
+        let (plane, board) = (planes::kubeadm(), Board::new(source));
         board.device.configure(&format!("checkIn: off\n{configuration}"));
         board.device.write_bootstrap(&plane.kubeconfig().server(url).token(&plane.token()));
         let _daemon = board.device.daemon();
@@ -31,7 +37,7 @@ impl Board {
         board
     }
 
-    fn set_serial(&self, serial: &str) {
+    pub fn set_serial(&self, serial: &str) {
         self.sandbox.sh(r#"printf '%s\0' "$1" > "$2""#, &[serial, self.source]);
     }
 }

@@ -3,6 +3,7 @@
 use keylet_tests::{ControlPlane, Device, Process, clock, device, wait};
 use serde_json::{Value, json};
 
+use crate::clones::{Board, DEVICE_TREE};
 use crate::controller::{admin, fleet_token, join, managed, record};
 use crate::support::*;
 
@@ -30,17 +31,24 @@ fn stored(device: &Device) -> Value {
 
 fn recoveries(plane: &ControlPlane, device: &Device) -> usize {
     let events = plane.get("/api/v1/namespaces/keylet-fleet/events?fieldSelector=reason%3DRecovered");
-    events["items"].as_array().unwrap().iter().filter(|event| event.to_string().contains(&device.name)).count()
+    events["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event.to_string().contains(&device.name))
+        .count()
 }
 
 #[test]
 fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
     let plane = managed();
-    let (node, sensor, retired) = (joined(plane, &[]), joined(plane, &["--identity", "device"]), joined(plane, &[]));
+    let (node, sensor, retired) =
+        (joined(plane, &[]), joined(plane, &["--identity", "device"]), joined(plane, &[]));
     // An image keeps its token, which is still valid and is spent.
     let imaged = Device::default();
     let pattern = format!("{}*", imaged.name);
-    let flags = ["token", "create", "--for", &pattern, "--identity", "device", "--print-bootstrap-kubeconfig"];
+    let flags =
+        ["token", "create", "--for", &pattern, "--identity", "device", "--print-bootstrap-kubeconfig"];
     imaged.write("bootstrap.kubeconfig", admin(plane, &flags).success().stdout);
     let boxes = [&node, &sensor, &imaged, &retired];
     let logs = boxes.map(provided).map(|daemon| daemon.terminate().stderr).concat();
@@ -82,7 +90,9 @@ fn a_box_replaces_its_recovery_key_and_a_power_cut_in_the_middle_loses_nothing()
     wait_for_expiry(&device);
     let _daemon = device.daemon();
     device.wait_for_state("valid");
-    wait::until("the new key alone", || stored(&device)["key"] == new_key && stored(&device)["nextKey"].is_null());
+    wait::until("the new key alone", || {
+        stored(&device)["key"] == new_key && stored(&device)["nextKey"].is_null()
+    });
 }
 
 #[test]
@@ -96,10 +106,33 @@ fn a_box_that_has_lost_its_key_says_so_until_its_name_is_forgotten() {
     let _daemon = device.daemon();
 
     assert!(device.wait_for_reason("RecoveryUnavailable").to_string().contains("fleet forget"));
-    assert_eq!((&record(plane, &device.name)["recoveryKey"], &device.status()["wayBack"]), (&registered, &json!(false)));
+    assert_eq!(
+        (&record(plane, &device.name)["recoveryKey"], &device.status()["wayBack"]),
+        (&registered, &json!(false))
+    );
 
     admin(plane, &["fleet", "forget", &device.name]).success();
     device.wait_for_status("a new registration", |status| {
         status["recovery"] == true && device::reported(status, "RecoveryUnavailable").is_none()
     });
+}
+
+#[test]
+fn a_copy_of_the_disk_does_not_recover_until_it_is_adopted() {
+    let (plane, board) = (managed(), Board::new(DEVICE_TREE));
+    let device = &board.device;
+    join(plane, device, &["--for", &device.name]).success();
+    provided(device).terminate();
+    wait_for_expiry(device);
+    board.set_serial("bb22");
+    for policy in ["refuse", "enroll"] {
+        device.configure(&format!("onHardwareChange: {policy}"));
+        assert_eq!(device.status()["wayBack"], false, "{policy}");
+    }
+    let _daemon = device.daemon();
+
+    device.run(&["adopt"]).success();
+
+    device.wait_for_state("valid");
+    assert_eq!(stored(device)["hardware"]["serial"], "bb22");
 }
