@@ -10,6 +10,8 @@ mod credential;
 mod doctor;
 mod fleet;
 mod join;
+#[cfg(test)]
+mod manual;
 mod proxy;
 mod reset;
 mod rotate;

@@ -285,13 +285,4 @@ mod tests {
         let many = |count| parse(&format!("webhooks:\n{}", "- url: https://a\n".repeat(count)));
         assert!(many(limits::WEBHOOKS).is_ok() && many(limits::WEBHOOKS + 1).is_err());
     }
-
-    #[test]
-    fn the_example_in_the_manual_is_valid() {
-        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md"))
-            .unwrap();
-        let example = page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-        let settings = parse(example).unwrap();
-        assert!(settings.unknown_keys.is_empty() && settings.local_proxy.is_some());
-    }
 }
