@@ -105,6 +105,7 @@ fn a_refused_report_does_not_disturb_renewal() {
         true => Action::Reply(status_reply(403, "no leases here")),
         false => Action::Forward,
     });
+    device.configure("");
     device.run(&["rotate"]).success();
 
     device.wait_for_reason("CheckInFailed");

@@ -1,6 +1,11 @@
 //! The cluster side: `cluster init`, `token`, `controller`, and `fleet retire` and `forget`.
 
+mod approver;
 mod init;
+mod recovery;
+mod requests;
+mod resilience;
+mod tokens;
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -15,7 +15,7 @@ use crate::document::Node;
 use crate::pki::sha256;
 use crate::text::hex;
 use crate::transport::json::Shape;
-use crate::transport::{DialError, Dialer, Endpoint};
+use crate::transport::{DialError, Dialer, Distrust, Endpoint};
 
 const CLAIM: Shape = Shape::Members(&[
     ("metadata", object::IDENTIFIERS),
@@ -142,9 +142,7 @@ async fn is_served_as(dialer: &Dialer, endpoint: &Endpoint, name: &str) -> Resul
     }
     match Box::pin(dialer.dial(&Endpoint { tls_name: Some(host), ..endpoint.clone() }, None)).await {
         Ok(_) => Ok(true),
-        Err(DialError::Distrust { cause, .. }) if cause.to_string().contains("not valid for name") => {
-            Ok(false)
-        }
+        Err(DialError::Distrust { cause: Distrust::WrongName(_), .. }) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }

@@ -1,0 +1,286 @@
+//! Each way of asking the approver for more than a rule gives.
+
+use std::time::Duration;
+
+use keylet_tests::control_plane::CSRS;
+use rcgen::{CustomExtension, DnType, DnValue, SanType};
+
+use super::requests::*;
+use super::*;
+
+const SCHEDULER: &str = "system:kube-scheduler";
+const FLEET_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/keylet-fleet/leases";
+
+/// Requests that differ from `proper` by one thing more, each with the reason for which it is denied.
+fn greedy_variants(proper: &Request) -> Vec<(Request, &'static str)> {
+    let with = |change: &dyn Fn(&mut Request)| proper.clone().with(change);
+    let attribute = |kind: DnType, value: DnValue| {
+        with(&|request| request.params.distinguished_name.push(kind.clone(), value.clone()))
+    };
+    let alt_name = |name: SanType| with(&|request| request.params.subject_alt_names.push(name.clone()));
+    let is_ca = CustomExtension::from_oid_content(&[2, 5, 29, 19], vec![0x30, 3, 1, 1, 0xff]);
+    let admin = Request::of(&Who::new("admin", &["kubeadm:cluster-admins"]));
+    vec![
+        (with(&|request| request.subject.groups.insert(0, "kubeadm:cluster-admins".into())), "subject"),
+        (with(&|request| request.subject.groups.push(request.subject.groups[0].clone())), "subject"),
+        (with(&|request| request.subject.groups.clear()), "subject"),
+        (attribute(DnType::OrganizationalUnitName, "x".into()), "subject"),
+        (attribute(DnType::CustomDnType(vec![2, 5, 4, 3]), "admin".into()), "subject"),
+        (
+            attribute(
+                DnType::CustomDnType(vec![2, 5, 4, 10]),
+                DnValue::BmpString("admins".try_into().unwrap()),
+            ),
+            "subject",
+        ),
+        (attribute(DnType::CustomDnType(vec![1, 3, 6, 1, 4, 1, 57683, 2]), "some-uid".into()), "subject"),
+        (
+            proper.clone().with_names(&["kubernetes.default.svc"]),
+            "kubernetes.default.svc is not|no other names",
+        ),
+        (alt_name(SanType::URI("spiffe://cluster/admin".try_into().unwrap())), "no other extension"),
+        (alt_name(SanType::Rfc822Name("admin@example.com".try_into().unwrap())), "no other extension"),
+        (with(&|request| request.params.custom_extensions.push(is_ca.clone())), "no other extension"),
+        (with(&|request| request.usages.push("cert sign")), "usages"),
+        (with(&|request| request.usages = vec!["digital signature", "client auth", "server auth"]), "usages"),
+        (with(&|request| request.usages.retain(|usage| !usage.ends_with("auth"))), "usages"),
+        (with(&|request| request.trailer = admin.pem()), "one plain PEM block"),
+    ]
+}
+
+#[track_caller]
+pub fn assert_no_variant_passes(plane: &ControlPlane, proper: &Request, by: By) {
+    for (request, reasons) in greedy_variants(proper) {
+        let (serving, client) = reasons.split_once('|').unwrap_or((reasons, reasons));
+        request.is_denied(plane, by, if proper.signer == SERVING_SIGNER { serving } else { client });
+    }
+}
+
+#[test]
+fn a_token_enrols_its_name_and_kind_once_and_nothing_else() {
+    let (plane, name) = (managed(), fresh_name());
+    let token = token(plane, &["--for", &name, "--identity", "device"]);
+    let (by, proper) = (By::Token(&token), Request::of(&Who::device(&name)));
+
+    assert_no_variant_passes(plane, &proper, by);
+    Request::of(&Who::device(&format!("{name}-2"))).is_denied(plane, by, "not for this name");
+    Request::of(&Who::device(&name.to_uppercase())).is_denied(plane, by, "subject");
+    Request::of(&Who::node(&name)).is_denied(plane, by, "--identity device");
+    Request::of(&Who::component(SCHEDULER, &name)).is_denied(plane, by, "--identity device");
+    Request::of(&Who::app("telemetry", &name)).is_denied(plane, by, "subject");
+    for signer in [NODE_SIGNER, SERVING_SIGNER, KEY_SIGNER] {
+        Request { signer, ..proper.clone() }.is_denied(plane, by, "wrong signer");
+    }
+    Request { trailer: " ".repeat(100_000), ..proper.clone() }.is_denied(plane, by, "at most");
+    assert_eq!(record(plane, &name), Value::Null);
+
+    proper.is_approved(plane, by);
+    Request::of(&Who::device(&name)).is_denied(plane, by, "in use");
+    // A box whose CSR was lost asks again with the same key, which holds until it has been heard.
+    proper.is_approved(plane, by);
+    let check_in = json!({"metadata": {"annotations": {"keylet/check-in": "{}"}}});
+    plane.patch(&format!("{FLEET_LEASES}/{name}"), &check_in);
+    proper.is_denied(plane, by, "in use");
+}
+
+#[test]
+fn a_pattern_enrols_each_unused_name_once() {
+    let (plane, stem) = (managed(), fresh_name());
+    let token = token(plane, &["--for", &format!("{stem}-*")]);
+    let (by, named) = (By::Token(&token), |end: &str| format!("{stem}-{end}"));
+    plane.create("/api/v1/nodes", &json!({"metadata": {"name": named("node")}}));
+    plane.create(crate::fleet::LEASES, &json!({"metadata": {"name": named("lease")}}));
+    plane.create(RECORDS, &json!({"metadata": {"name": named("other")}}));
+
+    for end in ["1", "2"] {
+        Request::of(&Who::node(&named(end))).is_approved(plane, by);
+    }
+
+    for end in ["1", "node", "lease", "other"] {
+        Request::of(&Who::node(&named(end))).is_denied(plane, by, "in use");
+    }
+    Request::of(&Who::node(&format!("x{stem}-1"))).is_denied(plane, by, "not for this name");
+    admin(plane, &["token", "create", "--for", &named("1")]).success().mentions(&["in use", "fleet forget"]);
+    let any = super::token(plane, &["--for", "*"]);
+    Request::of(&Who::node("kube-root-ca.crt")).is_denied(plane, By::Token(&any), "not for this name");
+}
+
+#[test]
+fn a_token_that_has_ended_or_says_nothing_enrols_nobody() {
+    let (plane, name) = (managed(), fresh_name());
+    let (gone, request) = (token(plane, &["--for", &name]), Request::of(&Who::node(&name)));
+    let group = "system:bootstrappers:keylet:named";
+    admin(plane, &["token", "delete", &gone]).success();
+
+    request.is_denied(
+        plane,
+        By::User(&Who::new(&format!("system:bootstrap:{}", &gone[..6]), &[group])),
+        "deleted",
+    );
+    request.is_denied(plane, By::Token(&plane.token_in(group)), "does not say whom");
+    request.is_denied(plane, By::User(&Who::new("somebody", &[group])), "only a box");
+    Request::of(&Who::device(&name)).is_denied(plane, By::Token(&token(plane, &[])), "--for");
+}
+
+#[test]
+fn a_device_renews_itself_and_gets_nothing_else() {
+    let (plane, name, other) = (managed(), fresh_name(), fresh_name());
+    let device = Who::device(&name);
+    let by = By::User(&device);
+    Request::of(&device).is_denied(plane, by, "no record");
+    enrol(plane, &device, &name, "device");
+    enrol(plane, &Who::device(&other), &other, "device");
+
+    Request::of(&device).is_approved(plane, by);
+
+    assert_no_variant_passes(plane, &Request::of(&device), by);
+    for wrong in
+        [Who::device(&other), Who::node(&name), Who::component(SCHEDULER, &name), Who::new("admin", &[])]
+    {
+        Request::of(&wrong).is_denied(plane, by, "subject");
+    }
+    Request::serving(&device, &["10.8.1.1"]).is_denied(plane, by, "wrong signer");
+    let patch = |name: &str| {
+        let request = Message::request("PATCH", &format!("{FLEET_LEASES}/{name}")).with_json(&json!({}));
+        by.send(plane, request.with("Content-Type", "application/merge-patch+json")).status
+    };
+    wait::until("its right to check in", || patch(&name) == 200);
+    assert_eq!(patch(&other), 403);
+    for path in ["/api/v1/nodes", SECRETS, RECORDS, CSRS] {
+        assert_eq!(by.send(plane, Message::get(path)).status, 403, "{path}");
+    }
+    assert_eq!(by.send(plane, Message::request("DELETE", &format!("{RECORDS}/{name}"))).status, 403);
+}
+
+#[test]
+fn a_component_keeps_its_user_and_its_host() {
+    let (plane, name, other) = (managed(), fresh_name(), fresh_name());
+    let (own, peer) = (Who::component(SCHEDULER, &name), Who::component(SCHEDULER, &other));
+    let token = token(plane, &["--for", &name, "--identity", SCHEDULER]);
+    let manager = Who::component("system:kube-controller-manager", &name);
+    Request::of(&manager).is_denied(plane, By::Token(&token), "--identity");
+    Request::of(&own).is_approved(plane, By::Token(&token));
+    enrol(plane, &peer, &other, SCHEDULER);
+
+    Request::of(&own).is_approved(plane, By::User(&own));
+
+    Request::of(&peer).is_denied(plane, By::User(&own), "subject");
+    Request::of(&manager).is_denied(plane, By::User(&own), "subject");
+    Request::of(&manager).is_denied(plane, By::User(&manager), "another kind");
+    let on_two_hosts = own.clone().and(&format!("keylet:component:{other}"));
+    Request::of(&own).is_denied(plane, By::User(&on_two_hosts), "only a box");
+}
+
+#[test]
+fn a_box_gets_allowed_apps_under_its_own_name() {
+    let (plane, name, device) = (managed(), fresh_name(), fresh_name());
+    let (node, app) = (Who::node(&name), Who::app("telemetry", &name));
+    let by = By::User(&node);
+    enrol(plane, &Who::device(&device), &device, "device");
+
+    Request::of(&app).is_approved(plane, by);
+    Request::of(&Who::app("camera", &device)).is_approved(plane, By::User(&Who::device(&device)));
+
+    assert_no_variant_passes(plane, &Request::of(&app), by);
+    Request::of(&Who::app("backup", &name)).is_denied(plane, by, "--allowed-apps");
+    Request::of(&Who::app("telemetry", &device)).is_denied(plane, by, "its own name");
+    Request::of(&Who::new(&app.user, &["keylet:apps:camera"])).is_denied(plane, by, "subject");
+    Request::of(&Who::new("x", &["keylet:controllers"])).is_denied(plane, by, "subject");
+    // An ordinary token can make a node of a device's name.
+    Request::of(&Who::app("camera", &device)).is_denied(plane, By::User(&Who::node(&device)), "another kind");
+    plane.bind("system:node-bootstrapper", &format!("may-ask-{name}"));
+    Request::of(&app).is_denied(plane, By::User(&app.clone().and(&format!("may-ask-{name}"))), "only a box");
+}
+
+#[test]
+fn a_damaged_record_allows_nothing() {
+    let (plane, name) = (managed(), fresh_name());
+    let device = Who::device(&name);
+    enrol(plane, &device, &name, "device");
+
+    plane.patch(&format!("{RECORDS}/{name}"), &json!({"data": {"recoveryKey": "damaged"}}));
+
+    for request in [Request::of(&device), Request::registering(&device, &Key::generate())] {
+        request.is_denied(plane, By::User(&device), "not a record");
+    }
+}
+
+#[test]
+fn what_is_not_addressed_to_keylet_is_left_alone() {
+    let (plane, name) = (managed(), fresh_name());
+    let (node, root) = (Who::node(&name), Who::new("root", &["system:masters"]));
+    let left = [
+        Request::of(&Who::new("alice", &["developers"])).submit(plane, By::User(&node)),
+        Request::of(&Who::device(&name)).submit(plane, By::User(&root)),
+        Request::serving(&node, &["10.8.2.2"]).submit(plane, By::User(&root)),
+        Request { signer: "example.com/other", ..Request::of(&Who::app("camera", &name)) }
+            .submit(plane, By::User(&node)),
+    ];
+
+    assert_eq!(ruling(plane, &Request::of(&node).submit(plane, By::User(&node)))["reason"], "AutoApproved");
+    Request::of(&Who::app("camera", &name)).is_approved(plane, By::User(&node));
+
+    wait::holds("no ruling", Duration::from_secs(1), || {
+        left.iter().all(|name| conditions(plane, name).is_none())
+    });
+}
+
+#[test]
+fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
+    let (plane, name) = (managed(), fresh_name());
+    let (node, own) = (Who::node(&name), format!("{name}.edge.test"));
+    let (by, proper) = (By::User(&node), Request::serving(&node, &[&own, "10.8.3.1", "fd00::3:1"]));
+
+    let csr = proper.submit(plane, by);
+    wait::until("its certificate", || {
+        plane.get(&format!("{CSRS}/{csr}"))["status"]["certificate"].is_string()
+    });
+
+    assert_no_variant_passes(plane, &proper, by);
+    let many: Vec<_> = (1..=17).map(|host| format!("10.8.4.{host}")).collect();
+    for (names, reason) in [
+        (vec![], "1 to 16"),
+        (many.iter().map(String::as_str).collect(), "1 to 16"),
+        (vec![&own, "10.9.0.1"], "--serving-ip-ranges"),
+        (vec!["127.0.0.1"], "--serving-ip-ranges"),
+        (vec!["*.edge.test"], "--serving-dns-suffixes"),
+        (vec!["other.edge.test"], "--serving-dns-suffixes"),
+        (vec![&name], "--serving-dns-suffixes"),
+        (vec!["10.8.0.1"], "API server's"),
+        (vec!["::ffff:10.8.0.1"], "API server's"),
+        (vec!["10.96.0.1"], "API server's"),
+    ] {
+        Request::serving(&node, &names).is_denied(plane, by, reason);
+    }
+    let api = Who::node("api");
+    Request::serving(&api, &["API.edge.test"]).is_denied(plane, By::User(&api), "API server's");
+    Request::serving(&Who::node(&fresh_name()), &["10.8.3.2"]).is_denied(plane, by, "subject");
+}
+
+#[test]
+fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
+    let (plane, names) = (managed(), [(); 3].map(|()| fresh_name()));
+    let [first, second, kubelet] = names.each_ref().map(|name| Who::node(name));
+    let status = json!({"addresses": [{"type": "InternalIP", "address": "10.8.5.9"}]});
+    plane.create("/api/v1/nodes", &json!({"metadata": {"name": names[2]}, "status": status}));
+    let slice = json!({"metadata": {"name": "kubernetes"}, "addressType": "IPv4", "endpoints": [{"addresses": ["10.8.5.8"]}]});
+    plane.create("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", &slice);
+    let asks = |who: &Who, name: &str| Request::serving(who, &[name]);
+
+    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
+    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
+    asks(&second, "10.8.5.1").is_denied(plane, By::User(&second), &names[0]);
+    asks(&second, "10.8.5.8").is_denied(plane, By::User(&second), "API server's");
+    asks(&second, "10.8.5.9").is_denied(plane, By::User(&second), &names[2]);
+    asks(&kubelet, "10.8.5.9").is_approved(plane, By::User(&kubelet));
+
+    asks(&first, "10.8.5.2").is_approved(plane, By::User(&first));
+    asks(&second, "10.8.5.1").is_approved(plane, By::User(&second));
+    admin(plane, &["fleet", "forget", &names[0]]).success();
+    asks(&second, "10.8.5.2").is_approved(plane, By::User(&second));
+
+    // Two names that come to the same under the suffix.
+    let long = format!("{}.edge.test", names[1]);
+    asks(&second, &long).is_approved(plane, By::User(&second));
+    asks(&Who::node(&long), &long).is_denied(plane, By::User(&Who::node(&long)), "is held by");
+}

@@ -1,0 +1,231 @@
+//! CSRs made by hand, so that they can ask for what no keylet would.
+
+use keylet_tests::control_plane::CSRS;
+use keylet_tests::http::Message;
+use keylet_tests::{ControlPlane, clock, pki, wait};
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData, SigningKey};
+use serde_json::{Value, json};
+
+pub const NODE_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
+pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
+pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
+pub const KEY_SIGNER: &str = "keylet.internal/recovery-key";
+
+/// A user with its groups, which is also a certificate's subject.
+#[derive(Clone)]
+pub struct Who {
+    pub user: String,
+    pub groups: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub enum By<'a> {
+    Token(&'a str),
+    /// The administrator impersonates it.
+    User(&'a Who),
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub name: Option<String>,
+    pub subject: Who,
+    pub signer: &'static str,
+    pub usages: Vec<&'static str>,
+    pub key: Key,
+    pub params: CertificateParams,
+    pub proof: Option<String>,
+    /// Stands behind the request's own PEM block.
+    pub trailer: String,
+}
+
+#[derive(Clone)]
+pub struct Key(std::rc::Rc<KeyPair>);
+
+pub fn fresh_name() -> String {
+    format!("box-{}", pki::random_hex(8))
+}
+
+impl Who {
+    pub fn new(user: &str, groups: &[&str]) -> Who {
+        Who { user: user.into(), groups: groups.iter().map(|group| group.to_string()).collect() }
+    }
+
+    pub fn node(name: &str) -> Who {
+        Who::new(&format!("system:node:{name}"), &["system:nodes"])
+    }
+
+    pub fn device(name: &str) -> Who {
+        Who::new(&format!("keylet:device:{name}"), &["keylet:devices"])
+    }
+
+    pub fn component(user: &str, name: &str) -> Who {
+        Who::new(user, &[&format!("keylet:component:{name}"), "keylet:components"])
+    }
+
+    pub fn app(app: &str, name: &str) -> Who {
+        Who::new(&format!("keylet:app:{app}:{name}"), &[&format!("keylet:apps:{app}")])
+    }
+
+    pub fn and(mut self, group: &str) -> Who {
+        self.groups.push(group.into());
+        self
+    }
+}
+
+impl By<'_> {
+    pub fn send(self, plane: &ControlPlane, mut request: Message) -> Message {
+        match self {
+            By::Token(token) => plane.request_with(token, request).unwrap(),
+            By::User(who) => {
+                request
+                    .headers
+                    .extend(who.groups.iter().map(|group| ("Impersonate-Group".into(), group.clone())));
+                plane.try_admin(request.with("Impersonate-User", &who.user)).unwrap()
+            }
+        }
+    }
+}
+
+impl Key {
+    pub fn generate() -> Key {
+        Key(KeyPair::generate().unwrap().into())
+    }
+
+    /// As a record has it.
+    pub fn public(&self) -> String {
+        pki::base64(self.0.subject_public_key_info())
+    }
+
+    /// Spelled out here, so that a change of the format shows.
+    pub fn prove(&self, request: &Request, at: i64) -> String {
+        let groups: String = request.subject.groups.iter().map(|group| format!("O={group}, ")).collect();
+        let statement = format!(
+            "keylet recovery proof v1\n{}\nsha256:{}\n{at}\n{groups}CN={}",
+            request.signer,
+            pki::sha256(&request.key.0.subject_public_key_info()),
+            request.subject.user
+        );
+        format!("v1.{at}.{}", pki::base64(self.0.sign(statement.as_bytes()).unwrap()))
+    }
+}
+
+impl Request {
+    /// A proper request for a client certificate.
+    pub fn of(subject: &Who) -> Request {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        Request {
+            name: None,
+            subject: subject.clone(),
+            signer: if subject.user.starts_with("system:node:") { NODE_SIGNER } else { CLIENT_SIGNER },
+            usages: vec!["digital signature", "key encipherment", "client auth"],
+            key: Key::generate(),
+            params,
+            proof: None,
+            trailer: String::new(),
+        }
+    }
+
+    pub fn serving(subject: &Who, names: &[&str]) -> Request {
+        let usages = vec!["digital signature", "server auth"];
+        Request { signer: SERVING_SIGNER, usages, ..Request::of(subject) }.with_names(names)
+    }
+
+    pub fn registering(subject: &Who, key: &Key) -> Request {
+        Request { signer: KEY_SIGNER, key: key.clone(), ..Request::of(subject) }
+    }
+
+    pub fn with_names(self, names: &[&str]) -> Request {
+        let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
+        self.with(|request| {
+            request.params.subject_alt_names = CertificateParams::new(names).unwrap().subject_alt_names
+        })
+    }
+
+    pub fn proved_by(self, key: &Key) -> Request {
+        Request { proof: Some(key.prove(&self, clock::now())), ..self }
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Request)) -> Request {
+        change(&mut self);
+        self
+    }
+
+    pub fn pem(&self) -> String {
+        let mut params = self.params.clone();
+        // rcgen holds one value for each type; the same OID under another name makes room for a second.
+        let types = [DnType::OrganizationName, DnType::CustomDnType(vec![2, 5, 4, 10])];
+        assert!(self.subject.groups.len() <= types.len());
+        for (kind, group) in types.into_iter().zip(&self.subject.groups) {
+            params.distinguished_name.push(kind, group);
+        }
+        params.distinguished_name.push(DnType::CommonName, &self.subject.user);
+        let text = pki::base64(params.serialize_request(&*self.key.0).unwrap().der());
+        let lines: Vec<_> = text.as_bytes().chunks(64).map(|line| str::from_utf8(line).unwrap()).collect();
+        let label = "CERTIFICATE REQUEST-----";
+        format!("-----BEGIN {label}\n{}\n-----END {label}\n{}", lines.join("\n"), self.trailer)
+    }
+
+    pub fn try_submit(&self, plane: &ControlPlane, by: By) -> Message {
+        let mut metadata =
+            json!({"name": self.name.clone().unwrap_or_else(|| format!("csr-{}", pki::random_hex(12)))});
+        if let Some(proof) = &self.proof {
+            metadata["annotations"] = json!({"keylet/recovery-proof": proof});
+        }
+        let spec =
+            json!({"request": pki::base64(self.pem()), "signerName": self.signer, "usages": self.usages});
+        by.send(plane, Message::request("POST", CSRS).with_json(&json!({"metadata": metadata, "spec": spec})))
+    }
+
+    /// Returns the CSR's name. A binding that was made a moment ago may not count yet.
+    #[track_caller]
+    pub fn submit(&self, plane: &ControlPlane, by: By) -> String {
+        let mut reply = self.try_submit(plane, by);
+        wait::poll(std::time::Duration::from_secs(10), || {
+            (reply.status != 403).then_some(()).or_else(|| {
+                reply = self.try_submit(plane, by);
+                None
+            })
+        });
+        reply.success().json()["metadata"]["name"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn is_approved(&self, plane: &ControlPlane, by: By) {
+        let ruling = ruling(plane, &self.submit(plane, by));
+        assert_eq!(ruling["reason"], "KeyletApproved", "{ruling}");
+    }
+
+    #[track_caller]
+    pub fn is_denied(&self, plane: &ControlPlane, by: By, reason: &str) {
+        assert_denied(plane, &self.submit(plane, by), reason);
+    }
+}
+
+/// The CSR's condition, once it has one. It must not have a second.
+#[track_caller]
+pub fn ruling(plane: &ControlPlane, name: &str) -> Value {
+    let conditions = wait::some("a ruling", || conditions(plane, name));
+    assert_eq!(conditions.len(), 1, "{conditions:?}");
+    conditions[0].clone()
+}
+
+pub fn conditions(plane: &ControlPlane, name: &str) -> Option<Vec<Value>> {
+    let escaped: String = name.bytes().map(|byte| format!("%{byte:02X}")).collect();
+    plane.get(&format!("{CSRS}/{escaped}"))["status"]["conditions"].as_array().cloned()
+}
+
+#[track_caller]
+pub fn assert_denied(plane: &ControlPlane, name: &str, reason: &str) {
+    let ruling = ruling(plane, name);
+    let is_for_that = ruling["message"].as_str().unwrap().contains(reason);
+    assert!(ruling["type"] == "Denied" && is_for_that, "expected a denial for {reason:?}, got {ruling}");
+}
+
+/// Enrols `who` under `name` with a token of its own, and returns that token.
+#[track_caller]
+pub fn enrol(plane: &ControlPlane, who: &Who, name: &str, kind: &str) -> String {
+    let token = super::token(plane, &["--for", name, "--identity", kind]);
+    Request::of(who).is_approved(plane, By::Token(&token));
+    token
+}

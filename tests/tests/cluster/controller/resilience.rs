@@ -1,0 +1,162 @@
+//! The controller with replicas, crashes, restarts and hostile objects.
+
+use keylet_tests::control_plane::CSRS;
+use keylet_tests::{Action, Front, Part};
+
+use super::requests::*;
+use super::tokens::{plant, signature};
+use super::*;
+use crate::support::status_reply;
+
+/// One plane for all, each with controllers of its own, so they take turns.
+#[test]
+fn the_controller_outlasts_its_surroundings() {
+    let plane = &prepared(bare_options(), &["--recovery"]);
+    two_replicas_enrol_a_name_once(plane);
+    a_crash_before_the_approval_loses_nothing(plane);
+    one_step_or_request_that_fails_stops_no_other(plane);
+    a_watch_that_is_too_old_is_followed_by_a_new_list(plane);
+    no_object_is_too_large_or_too_odd_to_get_past(plane);
+    a_new_credential_and_a_restarted_server_are_taken_up(plane);
+    a_binding_that_frees_keylets_tokens_is_refused_and_reported(plane);
+}
+
+fn two_replicas_enrol_a_name_once(plane: &ControlPlane) {
+    let token = token(plane, &["--for", "twin-*", "--identity", "device"]);
+    let rivals = |number| {
+        [(); 3]
+            .map(|()| Request::of(&Who::device(&format!("twin-{number}"))).submit(plane, By::Token(&token)))
+    };
+    let mut races: Vec<_> = (0..8).map(rivals).collect();
+
+    let _replicas = [(); 2].map(|()| Controller::start(plane, &[]));
+    races.extend((8..16).map(rivals));
+
+    for race in races {
+        assert_eq!(race.iter().filter(|name| ruling(plane, name)["type"] == "Approved").count(), 1);
+    }
+}
+
+fn a_crash_before_the_approval_loses_nothing(plane: &ControlPlane) {
+    for last_words in ["/leases", "/rolebindings", "/approval"] {
+        let (front, name) = (Front::start(plane), fresh_name());
+        let is_last = move |seen: &keylet_tests::front::Seen| {
+            seen.request.method != "GET" && seen.request.path.ends_with(last_words)
+        };
+        front.set_rule(move |seen| if is_last(seen) { Action::Stall(Vec::new()) } else { Action::Forward });
+        let token = token(plane, &["--for", &name, "--identity", "device"]);
+        let csr = Request::of(&Who::device(&name)).submit(plane, By::Token(&token));
+        let doomed = Controller::behind(plane, &front.url(), &["--controllers=approver"]);
+        front.wait_for(1, is_last);
+        drop(doomed);
+
+        let _next = Controller::start(plane, &["--controllers=approver"]);
+
+        assert_eq!(ruling(plane, &csr)["type"], "Approved");
+        plane.get(&format!(
+            "/apis/rbac.authorization.k8s.io/v1/namespaces/keylet-fleet/rolebindings/keylet:box:{name}"
+        ));
+    }
+}
+
+fn one_step_or_request_that_fails_stops_no_other(plane: &ControlPlane) {
+    let front = Front::start(plane);
+    front.set_rule(|seen| {
+        match seen.request.path.contains("/kube-public/") || seen.request.path.ends_with("/configmaps/cursed")
+        {
+            true => Action::Reply(status_reply(403, "not today")),
+            false => Action::Forward,
+        }
+    });
+    let controller = Controller::behind(plane, &front.url(), &POLICY);
+    let asks = |name: &str| Request::of(&Who::app("camera", name)).submit(plane, By::User(&Who::node(name)));
+    let (cursed, other) = (asks("cursed"), asks("other"));
+    let (lasting, expired) =
+        (plant(plane, json!({})), plant(plane, json!({"expiration": "2000-01-01T00:00:00Z"})));
+
+    assert_eq!(ruling(plane, &other)["type"], "Approved");
+    wait::until("the cleaner", || find(plane, &format!("{SECRETS}/bootstrap-token-{expired}")).is_none());
+    front.wait_for(3, |seen| seen.request.path.contains("/kube-public/"));
+    assert_eq!(controller.process.log().matches("warning: bootstrapsigner").count(), 1);
+    assert_eq!(conditions(plane, &cursed), None);
+
+    front.forward_all();
+    assert_eq!(ruling(plane, &cursed)["type"], "Approved");
+    wait::some("the signer", || signature(plane, &lasting));
+}
+
+fn a_watch_that_is_too_old_is_followed_by_a_new_list(plane: &ControlPlane) {
+    let event = json!({"type": "ERROR", "object": status_reply(410, "too old resource version").json()});
+    for gone in [status_reply(410, "too old"), Message::response(200, event.to_string())] {
+        // No watch ever works, so only a list can show the token.
+        let front = Front::start(plane);
+        front.set_rule(
+            move |seen| if seen.is_watch() { Action::Reply(gone.clone()) } else { Action::Forward },
+        );
+        let controller = Controller::behind(plane, &front.url(), &["--controllers=bootstrapsigner"]);
+        front.wait_for(2, |seen| seen.is_watch());
+
+        let id = plant(plane, json!({}));
+
+        wait::some("its signature", || signature(plane, &id));
+        assert!(!controller.process.log().contains("warning"));
+    }
+}
+
+fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
+    let (token, bare) = (fleet_token(plane), Request::of(&Who::node("nobody")));
+    let named =
+        |name: &str| Request { name: Some(name.into()), ..bare.clone() }.submit(plane, By::Token(&token));
+    // Together they are over the limit of one reply, and the rest take a second page.
+    let huge = Request { trailer: " ".repeat(900_000), ..bare.clone() };
+    let mut all: Vec<_> = (0..8).map(|_| huge.submit(plane, By::Token(&token))).collect();
+    all.extend((0..210).map(|number| named(&format!("many-{number}"))));
+    all.push(named("A b?#\"\\\n\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}\x1b[2J"));
+    named(&"long".repeat(200));
+    plant(plane, json!({"token-secret": "x".repeat(500_000)}));
+    let id = plant(plane, json!({}));
+
+    let controller = Controller::start(plane, &[]);
+    all.push(named("zz-last"));
+
+    all.iter().for_each(|name| assert_eq!(ruling(plane, name)["type"], "Denied"));
+    wait::some("a signature", || signature(plane, &id));
+    assert!(!controller.process.log().contains('\x1b'));
+    plane.delete(CSRS);
+}
+
+fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {
+    let mut controller = Controller::start(plane, &[]);
+    let is_at_work = || enrol(plane, &Who::node(&fresh_name()), "*", "node");
+    is_at_work();
+
+    // A new account of the same name ends the old one's tokens.
+    plane.delete("/api/v1/namespaces/keylet-system/serviceaccounts/keylet-controller");
+    admin(plane, &["cluster", "init"]).success();
+    plane.stop_part(Part::ApiServer);
+    controller.process.wait_for_log("warning: approver");
+    plane.start_part(Part::ApiServer).unwrap();
+    controller.process.wait_for_log("401");
+    controller
+        .host
+        .write("controller.kubeconfig", plane.kubeconfig().token(&controller_token(plane)).to_string());
+
+    let token = is_at_work();
+    wait::some("a signature", || signature(plane, &token));
+    assert!(controller.process.is_running() && !controller.process.log().contains(&token[7..]));
+}
+
+fn a_binding_that_frees_keylets_tokens_is_refused_and_reported(plane: &ControlPlane) {
+    plane.bind("system:certificates.k8s.io:certificatesigningrequests:nodeclient", "system:bootstrappers");
+
+    wait::until("a refusal", || !admin(plane, &["token", "create", "--for", "a"]).succeeded());
+
+    let before = fleet_token(plane);
+    for command in
+        [&["token", "create", "--for", "a"][..], &["cluster", "init", "--recovery"], &["token", "rotate"]]
+    {
+        crate::support::assert_refused(&admin(plane, command), &["approves any node name", "nodeclient"]);
+    }
+    assert_eq!(fleet_token(plane), before);
+    Controller::start(plane, &[]).process.wait_for_log("UNSAFE");
+}
