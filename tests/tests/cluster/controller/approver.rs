@@ -254,7 +254,6 @@ fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
     }
     let api = Who::node("api");
     Request::serving(&api, &["API.edge.test"]).is_denied(plane, By::User(&api), "API server's");
-    Request::serving(&Who::node(&fresh_name()), &["10.8.3.2"]).is_denied(plane, by, "subject");
 }
 
 #[test]

@@ -168,6 +168,8 @@ fn the_oldest_release_works_and_retire_says_what_it_cannot_enforce() {
     let usages = vec!["digital signature", "key encipherment", "server auth"];
     let serving = Request { usages, ..Request::serving(&node, &["10.8.0.2"]) };
     serving.is_approved(plane, By::User(&node));
+    // Newer releases do not let a node so much as submit this.
+    Request { subject: Who::node(&name), ..serving.clone() }.is_denied(plane, By::User(&node), "subject");
     enrol(plane, &narrow, &name, "device");
     Request::registering(&narrow, &key).is_approved(plane, By::User(&narrow));
     Request::of(&narrow).proved_by(&key).is_approved(plane, By::Token(&fleet_token(plane)));

@@ -88,7 +88,7 @@ impl By<'_> {
 
 impl Key {
     pub fn generate() -> Key {
-        Key(KeyPair::generate().unwrap().into())
+        Key(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().into())
     }
 
     /// As a record has it.
