@@ -44,7 +44,8 @@ fn main() -> Result<()> {
 
 /// First all ask to enrol at once, half of them as devices. Then each has a Node, and the controller starts anew.
 fn measure(size: usize, tokens: usize) -> Result<[Usage; 2]> {
-    let plane = ControlPlane::start(Options { bootstrap_signer: false, auto_approve: false, ..Options::default() })?;
+    let plane =
+        ControlPlane::start(Options { bootstrap_signer: false, auto_approve: false, ..Options::default() })?;
     // Signing is not the controller's work.
     plane.stop_part(Part::ControllerManager);
     let host = Device::default();
@@ -60,7 +61,9 @@ fn measure(size: usize, tokens: usize) -> Result<[Usage; 2]> {
         let controller = host.spawn(&["controller", "--kubeconfig", &own, "--serving-ip-ranges=10.8.0.0/16"]);
         let is_done = || {
             controller.log().matches("approver: approved").count() == approvals
-                && plane.get(CLUSTER_INFO)["data"].as_object().is_some_and(|data| data.len() == signatures + 1)
+                && plane.get(CLUSTER_INFO)["data"]
+                    .as_object()
+                    .is_some_and(|data| data.len() == signatures + 1)
         };
         wait::poll(30 * wait::PATIENCE, || is_done().then_some(())).with_context(|| controller.log_tail())?;
         usage(&controller, started)
@@ -80,7 +83,11 @@ fn measure(size: usize, tokens: usize) -> Result<[Usage; 2]> {
 fn usage(controller: &Process, started: Instant) -> Result<Usage> {
     let schedule = std::fs::read_to_string(format!("/proc/{}/schedstat", controller.id()))?;
     let nanoseconds = schedule.split(' ').next().unwrap_or_default().parse()?;
-    Ok(Usage { wall: started.elapsed(), cpu: Duration::from_nanos(nanoseconds), peak_kib: controller.proc_status("VmHWM") })
+    Ok(Usage {
+        wall: started.elapsed(),
+        cpu: Duration::from_nanos(nanoseconds),
+        peak_kib: controller.proc_status("VmHWM"),
+    })
 }
 
 /// Over one connection, as the administrator unless a request has a credential of its own.
@@ -108,7 +115,8 @@ fn is_for_devices(token: usize) -> bool {
 }
 
 fn token(number: usize) -> Message {
-    let scope = json!({"v": 1, "for": "gw-*", "identity": if is_for_devices(number) { "device" } else { "node" }});
+    let scope =
+        json!({"v": 1, "for": "gw-*", "identity": if is_for_devices(number) { "device" } else { "node" }});
     let data = json!({
         "token-id": secret(number)[..6],
         "token-secret": secret(number)[7..],
@@ -143,6 +151,7 @@ fn request(number: usize, token: usize) -> Message {
 
 fn node(number: usize) -> Message {
     let (name, address) = (format!("gw-{number}"), format!("10.8.{}.{}", number / 250, number % 250 + 1));
-    let addresses = json!([{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": name}]);
+    let addresses =
+        json!([{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": name}]);
     creating("/api/v1/nodes", json!({"metadata": {"name": name}, "status": {"addresses": addresses}}))
 }
