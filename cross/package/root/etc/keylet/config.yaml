@@ -17,11 +17,21 @@
 # The lifetime to ask for. Without it the cluster's signer decides.
 #expirationSeconds: 2592000
 
-# How often to make sure that the cluster still accepts the identity, or off.
+# How often to report to the cluster and look for a new CA, or off.
 #checkIn: 6h
 
 # What to do when the state turns up on a board with another serial: warn, refuse or enroll.
 #onHardwareChange: warn
+
+# Where to keep metrics for node_exporter. The directory needs the drop-in that is named below.
+#metricsFile: /var/lib/prometheus/node-exporter/keylet.prom
+
+# Show the box as a Node. Each Node takes one of the cluster's pod address ranges: 256 use up a /16.
+#node:
+#  register: true
+#  heartbeat: 15s
+#  labels: {site: depot-7}
+#  taints: ["site=depot-7:NoSchedule"]
 
 # Copies of the identity for other programs, and a command to run after each change. A group, or
 # a directory outside /run/keylet and /var/lib/keylet, needs the drop-in from
@@ -31,7 +41,30 @@
 #  group: operators
 #  onChange: [/usr/local/bin/reload-tool]
 
+# Further certificates: an identity for one program alone, and one to serve TLS with. Each takes
+# group and onChange as an output does.
+#certificates:
+#- app: telemetry
+#  dir: /var/lib/keylet/telemetry
+#- signerName: kubernetes.io/kubelet-serving
+#  dir: /var/lib/keylet/serving
+
+# Service-account tokens, kept fresh in files. Without app, the box's own identity asks for them.
+#tokens:
+#- serviceAccount: edge/telemetry
+#  app: telemetry
+#  audience: broker
+#  file: /run/keylet/broker.token
+
 # A local API endpoint that always uses the current identity. Its group needs the drop-in too.
 #localProxy:
 #  listen: unix:/run/keylet/api.sock
 #  group: operators
+
+# Who is told of enrolments, rotations and problems. Each entry may have a caBundle.
+#webhooks:
+#- url: http://127.0.0.1:9000/events
+#- service: {namespace: ops, name: alerts, port: 443, path: /keylet}
+
+# The way to webhooks that are Services. Nothing else goes through it.
+#serviceTunnel: socks5://127.0.0.1:1080
