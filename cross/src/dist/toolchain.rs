@@ -2,29 +2,25 @@
 //! C compiler, linker and musl for every target.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::PermissionsExt;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
-use keylet_tests::tools;
+use keylet_tests::{pki, tools};
 use serde_json::Value;
 
 use super::Target;
+use super::tree::read;
 use crate::shell;
 
 const RUST: &str = "1.95.0";
 const ZIG: &str = "0.15.2";
 const CARGO_ZIGBUILD: &str = "0.24.1";
 
-/// For ARM, cargo-zigbuild adds a source file to any call without `-c`, even to a build script's
-/// question for the version. Zig would answer it by building a debug musl, for a minute a target.
-const ZIG_WRAPPER: &str = r#"#!/bin/sh
-zig=${0%/*}/../ziglang/zig
-case "$* " in "cc "*" --version "*) exec "$zig" cc --version ;; esac
-exec "$zig" "$@"
-"#;
+/// In the checkout, from whose top the linker runs.
+const ZIG_WRAPPER: &str = "cross/link/zig";
+const LAYOUT: &str = "cross/link/layout.ld";
 
 pub struct Toolchain {
     rust: PathBuf,
@@ -40,10 +36,7 @@ impl Toolchain {
             let mut pip = Command::new(rust.join("bin/python3"));
             pip.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore", "--only-binary=:all:"]);
             pip.args([format!("ziglang=={ZIG}"), format!("cargo-zigbuild=={CARGO_ZIGBUILD}")]);
-            shell::run(pip.arg("--target").arg(directory))?;
-            let wrapper = directory.join("bin/zig");
-            fs::write(&wrapper, ZIG_WRAPPER)?;
-            Ok(fs::set_permissions(wrapper, fs::Permissions::from_mode(0o755))?)
+            shell::run(pip.arg("--target").arg(directory))
         })
         .context("cannot get Zig with pip: check the network")?;
         Ok(Toolchain { rust, zig })
@@ -57,10 +50,14 @@ impl Toolchain {
         cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
+        // cargo knows nothing of these files. A flag that changes with them makes it build again.
+        let linking =
+            pki::sha256(&[read(&checkout.join(ZIG_WRAPPER))?, read(&checkout.join(LAYOUT))?].concat());
         for &target in targets {
+            let flags = format!("{} --cfg=linking_{}", rustflags(target), &linking[..8]);
             let variable =
                 format!("CARGO_TARGET_{}_RUSTFLAGS", target.triple().to_uppercase().replace('-', "_"));
-            cargo.arg(format!("--target={}", target.triple())).env(variable, rustflags(target));
+            cargo.arg(format!("--target={}", target.triple())).env(variable, flags);
         }
         let messages = shell::read_json(&mut cargo)?;
 
@@ -101,7 +98,8 @@ impl Toolchain {
             // Building the standard library and trimming paths are unstable, but the version is pinned.
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_PROFILE_RELEASE_TRIM_PATHS", "all")
-            .env("CARGO_ZIGBUILD_ZIG_PATH", self.zig.join("bin/zig"))
+            .env("CARGO_ZIGBUILD_ZIG_PATH", tools::workspace().join(ZIG_WRAPPER))
+            .env("REAL_ZIG", self.zig.join("ziglang/zig"))
             // Otherwise a Zig that some other Python has would win.
             .env("CARGO_ZIGBUILD_PYTHON_PATH", "false")
             .env("CARGO_ZIGBUILD_CACHE_DIR", self.zig.join("zigbuild-cache"))
@@ -111,16 +109,28 @@ impl Toolchain {
 }
 
 fn rustflags(target: Target) -> String {
-    // Zig brings musl. A panic aborts and the binary is stripped, so nothing would read unwind tables.
-    let common = "-Clink-self-contained=no -Cforce-unwind-tables=no";
-    match target {
+    let mut flags = vec![
+        // Zig brings musl, and compiles it as it is told to when it links.
+        "-Clink-self-contained=no -Clink-arg=-Os",
+        // A panic aborts and the binary is stripped, so nothing would read unwind tables.
+        "-Cforce-unwind-tables=no",
+        // Relocating the binary's tables would make 100 KiB of them private to each process.
+        "-Crelocation-model=static",
+        // The layout finds code by these names.
+        "-Csymbol-mangling-version=v0",
+        // Otherwise whatever is called once melts into its caller, whose stack frame is then that of them all.
+        "-Cllvm-args=-inline-max-stacksize=512",
+    ];
+    if target != Target::Armv6 {
+        // Runs of instructions that recur become functions.
+        flags.push("-Cllvm-args=-enable-machine-outliner=always -Cllvm-args=-machine-outliner-reruns=2");
+    }
+    if target == Target::Armv7 {
         // Every ARMv7 has Thumb-2, whose code is a quarter smaller; a Pi Zero does not. rustc warns that
         // the feature is unstable, but its Thumb target would also demand NEON, which some ARMv7 lack.
-        Target::Armv7 => format!("{common} -Ctarget-feature=+thumb-mode"),
-        // At a fixed address, as the ARM builds are: relocating its tables would make 100 KiB of them private.
-        Target::X86_64 => format!("{common} -Crelocation-model=static"),
-        _ => common.into(),
+        flags.push("-Ctarget-feature=+thumb-mode");
     }
+    format!("{} -Clink-arg=-Wl,-T,{LAYOUT}", flags.join(" "))
 }
 
 /// Variables by which a user's environment would change the bytes, or an outer cargo's would force

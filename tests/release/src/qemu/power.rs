@@ -21,6 +21,8 @@ pub fn story(guest: &mut Guest, cuts: &Cuts) {
         // A slow disk makes the writes a large share of each rotation.
         guest.hardware.slow_disk = true;
         guest.power_on();
+        // On armhf this is the ARMv7 build, which the package does not hold.
+        guest.sh("cd /packages; tar -xzf keylet.tar.gz; cp keylet-*/usr/bin/keylet /usr/bin; sync");
         guest.join("");
         let (mut rotations, mut unreported) = (0, 0);
         for cut in 0..cuts.count {
