@@ -1,136 +1,80 @@
-//! `cargo xtask bench`: how soon a changed kubeconfig is in use, and what an idle Node costs.
+//! `cargo xtask bench`: the release beside the kubelet, `kubectl proxy` and an agent on kube-rs.
 
-use std::fs;
-use std::num::NonZero;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use keylet_tests::client::{Endpoint, reviewed_user, self_review};
-use keylet_tests::pki::Template;
-use keylet_tests::{ControlPlane, Device, Options, Process, Relay, tools, wait};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use keylet_release_tests::{Bench, Peers};
+use keylet_tests::tools;
 
-const HEARTBEAT_MINUTES: u64 = 4;
-const TARGET: Duration = Duration::from_millis(10);
+use crate::dist::{Source, Target};
+use crate::{budgets, debian, qemu, shell};
+
+const FLEETS: [usize; 2] = [50, 500];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Changes to measure for each kind of credential
-    #[arg(long, default_value = "200")]
-    rounds: NonZero<usize>,
-    /// The binary to measure, instead of a release build of this checkout
-    #[arg(long)]
-    binary: Option<PathBuf>,
+    /// What to measure [default: all, which takes about 20 minutes]
+    parts: Vec<Part>,
+    #[command(flatten)]
+    source: Source,
 }
 
-/// A kubeconfig's text, and the user that the server takes its holder for.
-type Identity = (String, String);
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// From exec to a certificate
+    Enrolment,
+    /// From a file's change to its first use
+    Reload,
+    /// Requests a second through the proxy
+    Proxy,
+    /// Memory, heartbeats, the bytes of a day and of a renewal, and client-go's reload
+    Idle,
+    /// 50 and 500 agents at once
+    Fleet,
+    /// keylet controller with a large fleet
+    Controller,
+    /// Memory on arm64 and armhf, in QEMU
+    Guests,
+}
 
 pub fn run(args: Args) -> Result<()> {
-    let binary = match args.binary {
-        Some(path) => fs::canonicalize(&path).with_context(|| format!("cannot find {}", path.display()))?,
-        None => tools::build_keylet("release")?,
-    };
-    let plane = ControlPlane::start(Options::default())?;
-    let tokens = [plane.token(), plane.token()].map(|token| {
-        (plane.kubeconfig().token(&token).to_string(), format!("system:bootstrap:{}", &token[..6]))
-    });
-    let certificates = ["first", "second"].map(|name| {
-        let pair = plane.client_ca().issue(&Template::user(name));
-        (plane.kubeconfig().pair(&pair).to_string(), name.to_owned())
-    });
-
-    println!("From a completed write to the API server's first answer to the new credential, in ms.");
-    println!(
-        "That includes a new TLS handshake. {} changes each; the target is a median under {TARGET:?}.\n",
-        args.rounds
-    );
-    println!("{:<20}{:>8}{:>8}{:>8}{:>24}", "", "median", "90 %", "worst", "request with no change");
-    for (label, identities) in [("inline token", tokens), ("inline certificate", certificates)] {
-        let (changed, unchanged) = measure(&binary, &identities, args.rounds.get())?;
-        let [median, high, worst] = [50, 90, 100].map(|percent| percentile_ms(&changed, percent));
-        println!("{label:<20}{median:>8.1}{high:>8.1}{worst:>8.1}{:>24.1}", percentile_ms(&unchanged, 50));
+    ensure!(cfg!(target_arch = "x86_64"), "the benchmarks run the x86_64 release: use such a machine");
+    budgets::require()?;
+    let dist = args.source.dist()?;
+    let keylet = dist.binary(Target::X86_64);
+    let bench = Bench::new(&keylet)?;
+    println!("The kubelet does much more than keylet, and the kube-rs agent much less.");
+    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
+        match part {
+            Part::Enrolment => bench.enrolment(&peers()?),
+            Part::Reload => bench.reload(),
+            Part::Proxy => bench.proxy(),
+            Part::Idle => bench.idle(&peers()?)?,
+            Part::Fleet => FLEETS.into_iter().try_for_each(|boxes| bench.fleet(boxes))?,
+            Part::Controller => {
+                println!();
+                let example = ["run", "--quiet", "--package=keylet-tests", "--example=controller_scale"];
+                shell::run(tools::cargo().args(example).env("KEYLET_BIN", &keylet))?;
+            }
+            Part::Guests => {
+                println!();
+                qemu::require()?;
+                keylet_release_tests::guest_memory(&|architecture| qemu::image(&dist, architecture))?;
+            }
+        }
     }
-    let (bytes, switches, resident) = heartbeat(&binary, &plane)?;
-    println!(
-        "\nAn idle Node, for each of {HEARTBEAT_MINUTES} minutes; the targets are 4 KB and 100 switches."
-    );
-    println!("{bytes} bytes of TLS both ways, {switches} context switches; {resident} KiB resident");
     Ok(())
 }
 
-/// Bytes and context switches a minute, and resident memory in KiB.
-fn heartbeat(binary: &Path, plane: &ControlPlane) -> Result<(u64, u64, u64)> {
-    let (device, link) = (Device::named("edge-01"), Relay::start(plane.address()));
-    device.write_bootstrap(&plane.kubeconfig().server(&link.url()).token(&plane.token()));
-    let (state, config) = (device.path("state"), device.path("config.yaml"));
-    let daemon = Process::spawn(device.program(binary).args([
-        "run",
-        "--register-node",
-        "--state-dir",
-        &state,
-        "--config",
-        &config,
-    ]))?;
-    // Enrolment, and the second look at a new Node, are over by then.
-    std::thread::sleep(Duration::from_secs(25));
-    plane.get("/api/v1/nodes/edge-01");
-    let count = || -> Result<(u64, u64)> {
-        let mut switches = 0;
-        for thread in fs::read_dir(format!("/proc/{}/task", daemon.id()))? {
-            let status = fs::read_to_string(thread?.path().join("status"))?;
-            let counts = status
-                .lines()
-                .filter_map(|line| line.split_once("ctxt_switches:")?.1.trim().parse::<u64>().ok());
-            switches += counts.sum::<u64>();
-        }
-        Ok((link.bytes() as u64, switches))
-    };
-    let before = count()?;
-    std::thread::sleep(Duration::from_secs(60 * HEARTBEAT_MINUTES));
-    let after = count()?;
-    Ok((
-        (after.0 - before.0) / HEARTBEAT_MINUTES,
-        (after.1 - before.1) / HEARTBEAT_MINUTES,
-        daemon.proc_status("VmRSS"),
-    ))
+fn peers() -> Result<Peers> {
+    Ok(Peers { kube_rs_agent: kube_rs_agent()?, containerd: debian::containerd()? })
 }
 
-/// For each round, the time that the change took, and that of one more request afterwards.
-fn measure(
-    binary: &Path,
-    identities: &[Identity; 2],
-    rounds: usize,
-) -> Result<(Vec<Duration>, Vec<Duration>)> {
-    let device = Device::default();
-    let (source, endpoint) =
-        (device.write("source", &identities[0].0), Endpoint::Unix(device.directory.join("api.sock")));
-    let mut proxy = device.program(binary);
-    proxy.args(["proxy", "--kubeconfig", &source, "--listen", &endpoint.listen()]);
-    let _proxy = Process::spawn(proxy.args(["--config", &device.path("config.yaml")]))?;
-    let mut client = wait::some("the proxy to listen", || endpoint.connect().ok());
-    let mut user = || client.exchange(&self_review()).map(|reply| reviewed_user(&reply));
-    ensure!(user()? == identities[0].1, "the proxy does not use the first credential");
-
-    let (mut changed, mut unchanged) = (Vec::new(), Vec::new());
-    for (text, expected) in identities.iter().cycle().skip(1).take(rounds) {
-        // Changes come singly in real life.
-        std::thread::sleep(Duration::from_millis(50));
-        device.write("source", text);
-        let written = Instant::now();
-        while user()? != *expected {
-            ensure!(written.elapsed() < wait::PATIENCE, "the proxy never took the change up");
-        }
-        changed.push(written.elapsed());
-        let sent = Instant::now();
-        user()?;
-        unchanged.push(sent.elapsed());
-    }
-    Ok((changed, unchanged))
-}
-
-fn percentile_ms(times: &[Duration], percent: usize) -> f64 {
-    let mut sorted = times.to_vec();
-    sorted.sort();
-    sorted[(sorted.len() - 1) * percent / 100].as_secs_f64() * 1000.0
+fn kube_rs_agent() -> Result<PathBuf> {
+    let build_dir = tools::workspace().join("target/peers");
+    let mut cargo = tools::cargo();
+    cargo.args(["build", "--quiet", "--release", "--locked", "--manifest-path=tests/peers/Cargo.toml"]);
+    shell::run(cargo.arg("--target-dir").arg(&build_dir))?;
+    Ok(build_dir.join("release/kube-rs-agent"))
 }

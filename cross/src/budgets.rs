@@ -6,9 +6,13 @@ use keylet_release_tests::Release;
 use crate::debian;
 use crate::dist::{Source, Target};
 
+pub fn require() -> Result<()> {
+    debian::require(&[("mmdebstrap", "mmdebstrap"), ("socat", "socat"), ("ip", "iproute2")])
+}
+
 pub fn run(source: Source) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the budgets are those of x86_64: run this on such a machine");
-    debian::require(&[("mmdebstrap", "mmdebstrap"), ("socat", "socat"), ("ip", "iproute2")])?;
+    require()?;
     let dist = source.dist()?;
     keylet_release_tests::budgets(&Release {
         armv7_binary: dist.binary(Target::Armv7),

@@ -1,5 +1,6 @@
 //! `cargo xtask deny`: holds the shipped binary's dependencies against deny.toml.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -9,12 +10,13 @@ use crate::shell;
 
 const CARGO_DENY: &str = "0.19.0";
 
+pub fn fetch() -> Result<PathBuf> {
+    let (name, package) = (format!("cargo-deny-{CARGO_DENY}"), format!("cargo-deny={CARGO_DENY}"));
+    Ok(tools::conda_environment(&name, &[&package])?.join("bin/cargo-deny"))
+}
+
 pub fn run() -> Result<()> {
-    let prefix = tools::conda_environment(
-        &format!("cargo-deny-{CARGO_DENY}"),
-        &[&format!("cargo-deny={CARGO_DENY}")],
-    )?;
-    let mut deny = Command::new(prefix.join("bin/cargo-deny"));
+    let mut deny = Command::new(fetch()?);
     deny.current_dir(tools::workspace()).args(["--locked", "--manifest-path=agent/Cargo.toml"]);
     shell::run(deny.args(["check", "--config=deny.toml", "licenses", "bans", "sources"]))
 }

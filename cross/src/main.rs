@@ -6,6 +6,7 @@ mod debian;
 mod demo;
 mod deny;
 mod dist;
+mod fetch;
 mod qemu;
 mod shell;
 mod test;
@@ -22,7 +23,7 @@ enum Task {
     Demo(demo::Args),
     /// Run the tests, those against real control planes included
     Test(test::Args),
-    /// Measure how soon a changed credential is in use
+    /// Measure the release beside the kubelet, kubectl proxy and an agent on kube-rs
     Bench(bench::Args),
     /// Build static binaries, tarballs and Debian packages into target/dist
     Dist(dist::Args),
@@ -32,6 +33,8 @@ enum Task {
     Budgets(dist::Source),
     /// Check the licences of the binary's dependencies, and that none is banned
     Deny,
+    /// Download all that the tests and checks need, without running any
+    Fetch,
 }
 
 fn main() -> ExitCode {
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Task::Qemu(args) => qemu::run(args),
         Task::Budgets(source) => budgets::run(source),
         Task::Deny => deny::run(),
+        Task::Fetch => fetch::run(),
     };
     outcome.map_or_else(
         |error| {

@@ -1,10 +1,10 @@
 //! `cargo xtask qemu`: the ARM packages on Debian under emulation, against a real control plane.
 
 use anyhow::Result;
-use keylet_release_tests::{Architecture, Plan};
+use keylet_release_tests::{Architecture, Image, Plan};
 
 use crate::debian;
-use crate::dist::{Source, Target};
+use crate::dist::{Dist, Source, Target};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +22,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    require()?;
+    let dist = args.source.dist()?;
+    keylet_release_tests::qemu(&Plan {
+        image: &|architecture| image(&dist, architecture),
+        armv6_binary: dist.binary(Target::Armv6),
+        filter: args.filter,
+        power_cuts: args.power_cuts,
+        seed: args.seed,
+    })
+}
+
+pub fn require() -> Result<()> {
     debian::require(&[
         ("qemu-system-aarch64", "qemu-system-arm"),
         ("qemu-system-arm", "qemu-system-arm"),
@@ -30,23 +42,13 @@ pub fn run(args: Args) -> Result<()> {
         ("mke2fs", "e2fsprogs"),
         ("cpio", "cpio"),
         ("socat", "socat"),
-    ])?;
-    let dist = args.source.dist()?;
-    let image = |architecture: Architecture| {
-        let tarball = dist.tarball(match architecture {
-            Architecture::Arm64 => Target::Aarch64,
-            Architecture::Armhf => Target::Armv7,
-        });
-        debian::image(
-            architecture,
-            &[("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", tarball)],
-        )
-    };
-    keylet_release_tests::qemu(&Plan {
-        image: &image,
-        armv6_binary: dist.binary(Target::Armv6),
-        filter: args.filter,
-        power_cuts: args.power_cuts,
-        seed: args.seed,
-    })
+    ])
+}
+
+pub fn image(dist: &Dist, architecture: Architecture) -> Result<Image> {
+    let tarball = dist.tarball(match architecture {
+        Architecture::Arm64 => Target::Aarch64,
+        Architecture::Armhf => Target::Armv7,
+    });
+    debian::image(architecture, &[("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", tarball)])
 }

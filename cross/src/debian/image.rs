@@ -56,7 +56,7 @@ pub fn image(architecture: Architecture, packages: &[(&str, PathBuf)]) -> Result
 }
 
 /// A cached directory with `vmlinuz` and `modules/`, whose names sort in loading order.
-fn kernel(architecture: Architecture) -> Result<PathBuf> {
+pub fn kernel(architecture: Architecture) -> Result<PathBuf> {
     let flavour = match architecture {
         Architecture::Arm64 => "arm64",
         Architecture::Armhf => "armmp",

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-pub use image::image;
+pub use image::{image, kernel};
 use keylet_tests::{pki, tools};
 
 use crate::shell;
@@ -37,6 +37,11 @@ pub fn root(architecture: &str) -> Result<PathBuf> {
         }
         Ok(())
     })
+}
+
+/// Unpacked and not installed, since installing it would start a service.
+pub fn containerd() -> Result<PathBuf> {
+    Ok(unpacked("amd64", "containerd", |_| Ok(()))?.join("usr/bin/containerd"))
 }
 
 /// Makes sure of programs, each given with its Debian package. As root with apt it installs them.

@@ -17,7 +17,7 @@ pub use target::Target;
 use toolchain::Toolchain;
 use tree::{Tree, gzip, read, read_text};
 
-use crate::shell;
+use crate::{shell, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -50,6 +50,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     println!("Packages and SHA256SUMS are in {}", dist.0.display());
     if args.verify { dist.verify(targets) } else { Ok(()) }
+}
+
+pub fn fetch() -> Result<()> {
+    Toolchain::get().map(drop)
 }
 
 impl Source {
@@ -148,14 +152,7 @@ fn tarball_name(target: Target) -> String {
 /// Man pages and completions, from the command line's own definition.
 fn manual() -> Result<Tree> {
     let share = Scratch::new("manual");
-    // With the whole workspace's features, it shares its dependencies' builds with the tests.
-    let mut build = tools::cargo();
-    build.args(["build", "--workspace", "--example=manual", "--message-format=json-render-diagnostics"]);
-    let program = shell::read_json(&mut build)?
-        .into_iter()
-        .filter(|message| message["target"]["name"] == "manual")
-        .find_map(|message| Some(message["executable"].as_str()?.to_owned()));
-    shell::run(Command::new(program.context("cargo built no manual")?).arg(share.path()))?;
+    shell::run(Command::new(test::program("manual")?).arg(share.path()))?;
 
     let mut files = Tree::default();
     let pages = share.join("man");

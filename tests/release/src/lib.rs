@@ -1,17 +1,23 @@
 //! Tests of a finished release: its packages on Debian in QEMU, and what its binaries cost. They
-//! need `cargo xtask dist` first, so `cargo xtask qemu` and `cargo xtask budgets` run them, not
+//! need `cargo xtask dist` first, so `cargo xtask qemu`, `budgets` and `bench` run them, not
 //! `cargo test`. Internal: no stable API.
 
+mod bench;
 mod budgets;
+mod link;
+#[cfg(test)]
+mod promises;
 mod qemu;
 mod runner;
+mod usage;
 
 use std::path::Path;
 use std::process::Command;
 
+pub use bench::{Bench, Peers};
 pub use budgets::{Release, budgets};
-use keylet_tests::{ControlPlane, Device, Scratch, process};
-pub use qemu::{Architecture, Image, Plan, qemu};
+use keylet_tests::{ControlPlane, Device, Process, Scratch, process};
+pub use qemu::{Architecture, Image, Plan, guest_memory, qemu};
 
 /// Asserts that the cluster takes `pem`, a certificate and its key, for the node `name`. kubectl
 /// is the judge, so that keylet does not vouch for itself.
@@ -51,4 +57,19 @@ fn keylet(device: &Device, binary: &Path, arguments: &str) -> Command {
     command.args(arguments.split(' '));
     command.args(["--state-dir", &device.path("state"), "--config", &device.path("config.yaml")]);
     command
+}
+
+/// Starts the daemon and has it enrol itself, which touches more of its memory than a restart does.
+fn enrolled_daemon(device: &Device, binary: &Path, plane: &ControlPlane) -> Process {
+    device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
+    let daemon = Process::start(&mut keylet(device, binary, "run"));
+    daemon.wait_for_log("enrolled");
+    daemon
+}
+
+/// Through the daemon, if one runs.
+fn rotate(device: &Device, binary: &Path) {
+    let old = device.certificate();
+    process::run(&mut keylet(device, binary, "rotate")).success();
+    assert_ne!(device.certificate(), old);
 }

@@ -11,10 +11,13 @@ use keylet_tests::{ControlPlane, Device, Process, wait};
 use crate::runner::{note, step};
 
 /// Lets the stack and the allocator reach their working size.
-const WARM_UP: usize = 100;
+const WARM_UP: usize = 200;
 const ROUNDS: usize = 1000;
 /// The allocator gives pages back and takes them again, so one reading proves nothing.
 const SAMPLES: usize = 10;
+const ROUNDS_BETWEEN_SAMPLES: usize = 10;
+/// How far the same allocations may spread over more pages. A leak of 48 bytes a round is past it.
+const FRAGMENTATION_KIB: u64 = 32;
 
 #[derive(Clone, Copy, Debug)]
 struct Holdings {
@@ -26,10 +29,11 @@ struct Holdings {
 
 pub fn story(binary: &Path, plane: &ControlPlane) {
     let device = Device::default();
-    let mut daemon = super::enrolled_daemon(&device, binary, plane);
+    let mut daemon = crate::enrolled_daemon(&device, binary, plane);
     step("nothing_grows_over_1000_rotations_and_reloads", || {
         let mut run = |rounds: Range<usize>| {
-            let sampled = rounds.end - SAMPLES..rounds.end;
+            let sampled: Vec<_> =
+                rounds.clone().rev().step_by(ROUNDS_BETWEEN_SAMPLES).take(SAMPLES).collect();
             let sample = |round| {
                 reload_and_rotate(&device, binary, &mut daemon, round);
                 sampled.contains(&round).then(|| Holdings::at_rest(&daemon, &device))
@@ -44,19 +48,19 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
         );
 
         let mut grown = Vec::new();
-        let mut compare = |name, measure: fn(&Holdings) -> u64| {
+        let mut compare = |name, slack, measure: fn(&Holdings) -> u64| {
             let range = |samples: &[Holdings]| {
                 let values = samples.iter().map(measure);
                 values.clone().min().expect("samples")..=values.max().expect("samples")
             };
             let (before, after) = (range(&before), range(&after));
             note(&format!("{name}: {before:?} before, {after:?} after"));
-            grown.extend((after.start() > before.end()).then_some(name));
+            grown.extend((*after.start() > before.end() + slack).then_some(name));
         };
-        compare("anonymous KiB", |holdings| holdings.anonymous_kib);
-        compare("descriptors", |holdings| holdings.descriptors);
-        compare("threads", |holdings| holdings.threads);
-        compare("files", |holdings| holdings.files);
+        compare("anonymous KiB", FRAGMENTATION_KIB, |holdings| holdings.anonymous_kib);
+        compare("descriptors", 0, |holdings| holdings.descriptors);
+        compare("threads", 0, |holdings| holdings.threads);
+        compare("files", 0, |holdings| holdings.files);
         assert!(grown.is_empty(), "these grew: {grown:?}");
     });
     step("memory_stays_small", || super::assert_little_memory(&daemon, "after them all"));
@@ -67,7 +71,7 @@ fn reload_and_rotate(device: &Device, binary: &Path, daemon: &mut Process, round
     let output = device.path(["even", "odd"][round % 2]);
     device.configure(&format!("outputs: [{{dir: {output}}}]"));
     daemon.signal(Signal::HUP);
-    super::rotate(device, binary);
+    crate::rotate(device, binary);
     let current = device.certificate();
     let published = || keylet_tests::pki::Certificate::read(&Path::new(&output).join("tls.crt"));
     wait::until("the output to follow", || published() == current);
@@ -78,7 +82,7 @@ impl Holdings {
         let measure = || {
             let descriptors =
                 fs::read_dir(format!("/proc/{}/fd", daemon.id())).expect("a live daemon").count();
-            let [_, anonymous_kib] = super::memory(daemon);
+            let [_, anonymous_kib] = crate::usage::memory(daemon.id());
             [
                 anonymous_kib,
                 descriptors as u64,

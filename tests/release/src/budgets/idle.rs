@@ -1,15 +1,14 @@
 //! A daemon with nothing to do, in a network namespace where nothing else happens.
 
-use std::fs;
 use std::path::Path;
-use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use keylet_tests::{ControlPlane, Process, Sandbox};
+use keylet_tests::{ControlPlane, Process};
 
+use crate::link::Link;
 use crate::runner::{note, step};
-use crate::{field, read};
+use crate::usage;
 
 /// Longer than a request's time limit: async-io wakes once at a deadline that has been cancelled.
 const SETTLING: Duration = Duration::from_secs(35);
@@ -27,18 +26,17 @@ struct Activity {
 }
 
 pub fn story(binary: &Path, plane: &ControlPlane) {
-    let sandbox = Sandbox::offline();
-    let device = sandbox.device();
-    let _bridge = bridge(plane, &sandbox, &device.path("api.sock"));
-    let daemon = super::enrolled_daemon(&device, binary, plane);
-    super::rotate(&device, binary);
+    let link = Link::to(plane);
+    let device = link.sandbox.device();
+    let daemon = crate::enrolled_daemon(&device, binary, plane);
+    crate::rotate(&device, binary);
 
     let before = step("idle_minute_is_silent", || {
-        let before = super::settled(SETTLING, || Activity::of(&daemon));
+        let before = super::settled(SETTLING, || Activity::of(&daemon, &link));
         assert!(before.packets > 0 && before.write_calls > 0, "the counters do not count: {before:?}");
         // The settling has been watched as well, and is part of the minute.
         sleep(WATCHED - SETTLING);
-        assert_eq!(Activity::of(&daemon), before);
+        assert_eq!(Activity::of(&daemon, &link), before);
         before
     });
     note(&format!("{} threads: no wake-up, packet or write in {WATCHED:?}", before.wake_ups.len()));
@@ -53,45 +51,12 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
 }
 
 impl Activity {
-    fn of(daemon: &Process) -> Activity {
-        let process = Path::new("/proc").join(daemon.id().to_string());
-        let threads = fs::read_dir(process.join("task")).expect("a live daemon").flatten();
-        // A thread may end while it is looked at.
-        let statuses = threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
-        let switches = |status: String| {
-            field(&status, "voluntary_ctxt_switches") + field(&status, "nonvoluntary_ctxt_switches")
-        };
-        let interfaces = read(process.join("net/dev"));
-        let loopback = interfaces.lines().find_map(|line| line.trim().strip_prefix("lo:")).expect("loopback");
-        let io = read(process.join("io"));
+    fn of(daemon: &Process, link: &Link) -> Activity {
         Activity {
-            wake_ups: statuses.map(switches).collect(),
-            packets: loopback
-                .split_whitespace()
-                .nth(1)
-                .and_then(|count| count.parse().ok())
-                .expect("a count"),
-            write_calls: field(&io, "syscw"),
-            bytes_to_disk: field(&io, "write_bytes"),
+            wake_ups: usage::context_switches(daemon.id()),
+            packets: link.traffic().packets,
+            write_calls: usage::write_calls(daemon.id()),
+            bytes_to_disk: usage::bytes_to_disk(daemon.id()),
         }
     }
-}
-
-/// Gives the sandbox's loopback the API server's port, carried out through the Unix socket `socket`.
-fn bridge(plane: &ControlPlane, sandbox: &Sandbox, socket: &str) -> [Process; 2] {
-    sandbox.sh("PATH=$PATH:/usr/sbin:/sbin; ip link set lo up", &[]);
-    let socat = |mut command: Command, from: String, to: String| {
-        let socat = Process::start(command.args(["-d", "-d", &from, &to]));
-        socat.wait_for_log("listening on");
-        socat
-    };
-    let (address, port) = (plane.address(), plane.address().port());
-    [
-        socat(Command::new("socat"), format!("UNIX-LISTEN:{socket},fork"), format!("TCP:{address}")),
-        socat(
-            sandbox.command("socat"),
-            format!("TCP-LISTEN:{port},bind=127.0.0.1,fork"),
-            format!("UNIX:{socket}"),
-        ),
-    ]
 }

@@ -7,9 +7,10 @@ mod package;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use keylet_tests::{ControlPlane, Device, Options, Process, process, wait};
+use keylet_tests::{ControlPlane, Options, Process, Scratch, wait};
 
 use crate::runner::{self, Job, note, step};
+use crate::usage;
 
 const KIB: u64 = 1024;
 const ARMV7_BYTES: u64 = 1536 * KIB;
@@ -28,13 +29,15 @@ pub struct Release {
 
 pub fn budgets(release: &Release) -> Result<()> {
     let plane = &ControlPlane::start(Options::default())?;
+    let directory = Scratch::new("installed");
+    let binary = &usage::as_after_a_boot(&release.x86_64_binary, &directory);
     let jobs = vec![
         Job::new("armv7", || step("binary_is_small", || assert_small(&release.armv7_binary, ARMV7_BYTES))),
         Job::new("aarch64", || {
             step("binary_is_small", || assert_small(&release.aarch64_binary, AARCH64_BYTES))
         }),
-        Job::new("x86_64/idle", || idle::story(&release.x86_64_binary, plane)),
-        Job::new("x86_64/growth", || growth::story(&release.x86_64_binary, plane)),
+        Job::new("x86_64/idle", || idle::story(binary, plane)),
+        Job::new("x86_64/growth", || growth::story(binary, plane)),
         Job::new("x86_64/package", || {
             step("installs_and_joins", || package::installs_and_joins(release, plane))
         }),
@@ -49,29 +52,8 @@ fn assert_small(binary: &Path, budget: u64) {
     assert!(size <= budget, "{} is {} bytes over its budget", binary.display(), size - budget);
 }
 
-/// Starts the daemon and has it enrol itself, which touches more of its memory than a restart does.
-fn enrolled_daemon(device: &Device, binary: &Path, plane: &ControlPlane) -> Process {
-    device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
-    let daemon = Process::start(&mut crate::keylet(device, binary, "run"));
-    daemon.wait_for_log("enrolled");
-    daemon
-}
-
-/// Through the daemon, if one runs.
-fn rotate(device: &Device, binary: &Path) {
-    let old = device.certificate();
-    process::run(&mut crate::keylet(device, binary, "rotate")).success();
-    assert_ne!(device.certificate(), old);
-}
-
-/// Resident and anonymous memory in KiB, counted page by page.
-fn memory(daemon: &Process) -> [u64; 2] {
-    let rollup = crate::read(format!("/proc/{}/smaps_rollup", daemon.id()));
-    ["Rss", "Anonymous"].map(|name| crate::field(&rollup, name))
-}
-
 fn assert_little_memory(daemon: &Process, when: &str) {
-    let [resident, anonymous] = memory(daemon);
+    let [resident, anonymous] = usage::memory(daemon.id());
     note(&format!(
         "RSS {when}: {resident} KiB of {RESIDENT_KIB}, anonymous {anonymous} KiB of {ANONYMOUS_KIB}"
     ));

@@ -17,6 +17,12 @@ pub fn story(guest: &mut Guest) {
     step("read_only_state_still_serves", || read_only_state_still_serves(guest));
 }
 
+/// Only as much of the story as leaves a daemon that has enrolled and rotated.
+pub fn memory(guest: &mut Guest) {
+    first_boot_enrols(guest);
+    certificate_rotates(guest);
+}
+
 /// From a bootstrap kubeconfig that only root can read.
 fn first_boot_enrols(guest: &mut Guest) {
     guest.power_on();

@@ -87,6 +87,20 @@ pub fn qemu(plan: &Plan) -> Result<()> {
     runner::run(jobs, thread::available_parallelism()?.get() + 1)
 }
 
+/// Reports the service's memory in a guest of each architecture.
+pub fn guest_memory(image: &(dyn Fn(Architecture) -> Result<Image> + Sync)) -> Result<()> {
+    let plane = &ControlPlane::start(plane_options())?;
+    let mut jobs = Vec::new();
+    for architecture in Architecture::BOTH {
+        let image = image(architecture)?;
+        jobs.push(Job::new(architecture.name(), move || {
+            guest::install(&image, plane);
+            image::memory(&mut Guest::new(&image, plane, architecture.name().into()));
+        }));
+    }
+    runner::run(jobs, Architecture::BOTH.len())
+}
+
 /// Every certificate ends after 2038, which a 32-bit box must cope with from its first day.
 fn plane_options() -> Options {
     let now = clock::now();

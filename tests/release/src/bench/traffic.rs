@@ -1,0 +1,90 @@
+//! The bytes of a renewal and of a day's check-ins, on each kind of cluster.
+
+use std::path::Path;
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use anyhow::Result;
+use keylet_tests::{ControlPlane, Process, process, wait};
+
+use super::table::Table;
+use super::{Bench, administer, median, stock_plane};
+use crate::link::{Link, Traffic};
+use crate::usage;
+
+/// Longer than keylet keeps a connection, so that each exchange pays for a new one, as it does in life.
+const QUIET: Duration = Duration::from_secs(40);
+/// For what follows a renewal or a check-in.
+const AFTERMATH: Duration = Duration::from_secs(10);
+const ROUNDS: usize = 3;
+/// With the default `checkIn` of 6h.
+const CHECK_INS_A_DAY: f64 = 4.0;
+
+pub fn measure(bench: &Bench) -> Result<()> {
+    let keylet = bench.keylet.as_path();
+    let (initialised, recovering) = (stock_plane()?, stock_plane()?);
+    process::run(&mut administer(keylet, &initialised, "cluster init")).success();
+    process::run(&mut administer(keylet, &recovering, "cluster init --recovery")).success();
+    let _controller = Process::start(&mut administer(keylet, &recovering, "controller"));
+    thread::scope(|scope| {
+        for (cluster, plane) in [
+            ("as kubeadm makes it", &bench.plane),
+            ("after keylet cluster init", &initialised),
+            ("after keylet cluster init --recovery", &recovering),
+        ] {
+            scope.spawn(move || report(keylet, plane, cluster));
+        }
+    });
+    Ok(())
+}
+
+fn report(keylet: &Path, plane: &ControlPlane, cluster: &str) {
+    let (renewals, check_ins) = thread::scope(|scope| {
+        let check_ins = scope.spawn(|| check_ins(keylet, plane));
+        (renewals(keylet, plane), check_ins.join().expect("the check-ins"))
+    });
+    let mut table = Table::new(&format!("On a cluster {cluster}: median of {ROUNDS}"));
+    let mut rows = |label: &str, samples: &[Traffic], times: f64| {
+        table.row(label, times * median(samples.iter().map(|one| one.tls_bytes as f64)), "bytes of TLS");
+        table.row("", times * median(samples.iter().map(|one| one.ip_bytes as f64)), "bytes of IP");
+    };
+    let (renewals, written): (Vec<_>, Vec<_>) = renewals.into_iter().unzip();
+    rows("A day idle, which is four check-ins", &check_ins, CHECK_INS_A_DAY);
+    rows("One renewal, with the check-in that reports it", &renewals, 1.0);
+    table.row("", median(written), "bytes to disk");
+    table.print();
+}
+
+/// The traffic of each, and what it wrote to disk.
+fn renewals(keylet: &Path, plane: &ControlPlane) -> Vec<(Traffic, f64)> {
+    let link = Link::to(plane);
+    let device = link.sandbox.device();
+    let daemon = crate::enrolled_daemon(&device, keylet, plane);
+    sleep(AFTERMATH + QUIET);
+    let renew = |_| {
+        let (traffic, written) = (link.traffic(), usage::bytes_to_disk(daemon.id()));
+        crate::rotate(&device, keylet);
+        sleep(AFTERMATH + QUIET);
+        (link.traffic() - traffic, (usage::bytes_to_disk(daemon.id()) - written) as f64)
+    };
+    (0..ROUNDS).map(renew).collect()
+}
+
+/// The traffic of each whole period, with the pace quickened.
+fn check_ins(keylet: &Path, plane: &ControlPlane) -> Vec<Traffic> {
+    let link = Link::to(plane);
+    let device = link.sandbox.device();
+    device.configure(&format!("checkIn: {}s", (AFTERMATH + QUIET).as_secs()));
+    let _daemon = crate::enrolled_daemon(&device, keylet, plane);
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", device.name);
+    let version = || plane.get(&lease)["metadata"]["resourceVersion"].clone();
+    sleep(2 * AFTERMATH);
+    let after_the_next = |_| {
+        let last = version();
+        wait::until("a check-in", || version() != last);
+        sleep(AFTERMATH);
+        link.traffic()
+    };
+    let totals: Vec<_> = (0..=ROUNDS).map(after_the_next).collect();
+    totals.windows(2).map(|pair| pair[1] - pair[0]).collect()
+}
