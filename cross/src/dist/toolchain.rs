@@ -2,12 +2,12 @@
 //! C compiler, linker and musl for every target.
 
 use std::collections::BTreeSet;
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
-use keylet_tests::{pki, tools};
+use keylet_tests::tools;
 use serde_json::Value;
 
 use super::Target;
@@ -46,18 +46,15 @@ impl Toolchain {
     /// of the published crates in them. One call for all targets shares the build scripts and
     /// macros, and overlaps the links, each of which uses one core.
     pub fn build(&self, checkout: &Path, build_dir: &Path, targets: &[Target]) -> Result<BTreeSet<PathBuf>> {
+        discard_if_linked_otherwise(checkout, build_dir)?;
         let mut cargo = self.cargo()?;
         cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
-        // cargo knows nothing of these files. A flag that changes with them makes it build again.
-        let linking =
-            pki::sha256(&[read(&checkout.join(ZIG_WRAPPER))?, read(&checkout.join(LAYOUT))?].concat());
         for &target in targets {
-            let flags = format!("{} --cfg=linking_{}", rustflags(target), &linking[..8]);
             let variable =
                 format!("CARGO_TARGET_{}_RUSTFLAGS", target.triple().to_uppercase().replace('-', "_"));
-            cargo.arg(format!("--target={}", target.triple())).env(variable, flags);
+            cargo.arg(format!("--target={}", target.triple())).env(variable, rustflags(target));
         }
         let messages = shell::read_json(&mut cargo)?;
 
@@ -108,6 +105,17 @@ impl Toolchain {
     }
 }
 
+/// cargo knows nothing of the wrapper and the layout, and would keep what was built with older ones.
+fn discard_if_linked_otherwise(checkout: &Path, build_dir: &Path) -> Result<()> {
+    let present = [read(&checkout.join(ZIG_WRAPPER))?, read(&checkout.join(LAYOUT))?].concat();
+    let record = build_dir.join("linked-with");
+    if fs::read(&record).is_ok_and(|former| former != present) {
+        fs::remove_dir_all(build_dir)?;
+    }
+    fs::create_dir_all(build_dir)?;
+    Ok(fs::write(record, present)?)
+}
+
 fn rustflags(target: Target) -> String {
     let mut flags = vec![
         // Zig brings musl, and compiles it as it is told to when it links.
@@ -121,14 +129,13 @@ fn rustflags(target: Target) -> String {
         // Otherwise whatever is called once melts into its caller, whose stack frame is then that of them all.
         "-Cllvm-args=-inline-max-stacksize=512",
     ];
-    if target != Target::Armv6 {
-        // Runs of instructions that recur become functions.
-        flags.push("-Cllvm-args=-enable-machine-outliner=always -Cllvm-args=-machine-outliner-reruns=2");
-    }
     if target == Target::Armv7 {
         // Every ARMv7 has Thumb-2, whose code is a quarter smaller; a Pi Zero does not. rustc warns that
         // the feature is unstable, but its Thumb target would also demand NEON, which some ARMv7 lack.
         flags.push("-Ctarget-feature=+thumb-mode");
+        // Runs of instructions that recur become functions, as they do by default on aarch64 and
+        // Cortex-M. One round only: -machine-outliner-reruns drops register moves on Thumb-2.
+        flags.push("-Cllvm-args=-enable-machine-outliner=always");
     }
     format!("{} -Clink-arg=-Wl,-T,{LAYOUT}", flags.join(" "))
 }
