@@ -100,7 +100,12 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Record>,
 /// In the order of their names.
 pub async fn list(client: &mut Client) -> Result<Vec<Record>, ApiError> {
     let (path, mut records) = (format!("{PATH}?labelSelector={LABEL}"), Vec::new());
-    object::list(client, &path, RECORD, &mut |node| records.push(Record::from_node(node))).await?;
+    // etcd lists in that order, but not every store does.
+    let mut keep = |node: &Node| {
+        let record = Record::from_node(node);
+        records.insert(records.partition_point(|other: &Record| other.name < record.name), record);
+    };
+    object::list(client, &path, RECORD, &mut keep).await?;
     Ok(records)
 }
 

@@ -77,6 +77,9 @@ struct Create {
     /// The address to print [default: the kubeconfig's]
     #[arg(long, value_name = "HOST:PORT")]
     server: Option<ServerUrl>,
+    /// Check and print, but store nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
@@ -174,7 +177,10 @@ async fn make(
         crate::secret::Secret::new(format!("{}\n", secret.as_secret().expose()))
     };
     token.expires = (!args.ttl.is_zero()).then(|| (dialer.clock.now().cluster + args.ttl).seconds());
-    tokens::create(client, &secret, &token).await?;
+    tokens::check(client, secret.id(), &token).await?;
+    if !args.dry_run {
+        tokens::store(client, &secret, &token).await?;
+    }
     Ok(print(output.expose())?)
 }
 

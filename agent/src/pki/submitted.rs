@@ -128,10 +128,11 @@ fn read_attributes(attributes: AnyRef<'_>) -> Option<AltNames> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::{Identity, Kind};
     use crate::pki::{CertificateSpec, PrivateKey};
 
     fn sample() -> (CertificateSpec, PrivateKey, String) {
-        let mut spec = CertificateSpec::node(&"a".parse().unwrap(), None);
+        let mut spec = CertificateSpec::of(&Identity { kind: Kind::Node, name: "a".parse().unwrap() }, None);
         spec.subject.organizations.insert(0, "another".to_owned());
         spec.alt_names =
             AltNames { dns: vec!["a.example".to_owned()], addresses: vec!["::1".parse().unwrap()] };

@@ -113,7 +113,7 @@ impl Follow<'_> {
             let capacity = self.feed.capacity + controller::PAGE_BYTES;
             let page = match client.pick((Verb::Get, &path, &Node::default()), shape, capacity).await {
                 Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected)) if size > 0 => {
-                    size /= 2;
+                    size = if size > 1 { size.div_ceil(8) } else { 0 };
                     continue;
                 }
                 page => page?,

@@ -23,7 +23,7 @@ pub struct Traces {
     pub not_after: Option<i64>,
 }
 
-/// Every record, in the order of their names, as the server lists them.
+/// Every record, in the order of their names.
 pub struct Records {
     pub all: Vec<Record>,
 }

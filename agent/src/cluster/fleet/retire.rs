@@ -57,7 +57,10 @@ pub async fn retire(
     for path in &rbac::check_in_paths(name)[1..] {
         object::delete(client, path, None).await?;
     }
-    deny_pending(client, name).await?;
+    // A box must not be able to make its own retirement fail, as by a flood of huge requests.
+    if let Err(error) = deny_pending(client, name).await {
+        log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
+    }
     Ok(Outcome { kind: record.and_then(|record| record.kind).unwrap_or_default(), traces, is_enforced })
 }
 

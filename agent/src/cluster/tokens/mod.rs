@@ -13,9 +13,10 @@ pub fn generate() -> Result<BootstrapToken, Problem> {
     BootstrapToken::generate().map_err(|error| Problem::system("make a token", std::io::Error::other(error)))
 }
 
-pub async fn create(client: &mut Client, secret: &BootstrapToken, token: &Token) -> Result<(), Fault> {
+/// Whether the cluster is fit for such a token.
+pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), Fault> {
     for group in [NAMED_GROUP, RECOVERY_GROUP].into_iter().filter(|group| token.is_in(group)) {
-        ensure_confined(client, secret.id(), group).await?;
+        ensure_confined(client, id, group).await?;
     }
     if let Some(scope) = &token.scope {
         fleet::ensure_prepared(client).await?;
@@ -27,6 +28,10 @@ pub async fn create(client: &mut Client, secret: &BootstrapToken, token: &Token)
             );
         }
     }
+    Ok(())
+}
+
+pub async fn store(client: &mut Client, secret: &BootstrapToken, token: &Token) -> Result<(), Fault> {
     if bootstrap_token::create(client, secret, token).await? {
         return Ok(());
     }

@@ -42,7 +42,8 @@ pub async fn rotate(client: &mut Client) -> Result<String, Fault> {
         description: "lets keylet's boxes ask for recovery".to_owned(),
         ..Token::default()
     };
-    super::create(client, &secret, &token).await?;
+    super::check(client, secret.id(), &token).await?;
+    super::store(client, &secret, &token).await?;
     let previous =
         if before.id.is_empty() { before.previous } else { format!("{}{},", before.previous, before.id) };
     let data = encoded(&[("format", "1"), ("token", secret.as_secret().expose()), ("previous", &previous)]);

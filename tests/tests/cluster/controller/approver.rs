@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use keylet_tests::control_plane::CSRS;
+use keylet_tests::{process, tools};
 use rcgen::{CustomExtension, DnType, DnValue, SanType};
 
 use super::requests::*;
@@ -190,6 +191,44 @@ fn a_box_gets_allowed_apps_under_its_own_name() {
     Request::of(&Who::app("camera", &device)).is_denied(plane, By::User(&Who::node(&device)), "another kind");
     plane.bind("system:node-bootstrapper", &format!("may-ask-{name}"));
     Request::of(&app).is_denied(plane, By::User(&app.clone().and(&format!("may-ask-{name}"))), "only a box");
+}
+
+#[test]
+fn requests_that_go_and_openssl_make_are_understood() {
+    let (plane, host) = (managed(), Device::default());
+    let (name, node) = (&host.name, Who::node(&host.name));
+    let configuration = format!(
+        "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nkubernetesVersion: v{}\n\
+         encryptionAlgorithm: ECDSA-P256\n---\napiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\n\
+         localAPIEndpoint: {{advertiseAddress: 192.0.2.1}}\n\
+         nodeRegistration: {{name: {name}, criSocket: \"unix:///nonexistent\"}}\n",
+        plane.options.version.0
+    );
+    let mut kubeadm = plane.tool("kubeadm");
+    kubeadm.args(["certs", "generate-csr", "--config", &host.write("kubeadm.yaml", configuration)]);
+    process::run(kubeadm.args(["--cert-dir", &host.path("go"), "--kubeconfig-dir", &host.path("go")]))
+        .success();
+    let made = |file: &str| std::fs::read_to_string(host.path(file)).ok();
+    let mut openssl = std::process::Command::new(tools::openssl().unwrap());
+    openssl.args(["req", "-new", "-newkey", "rsa:2048", "-nodes", "-keyout", &host.path("key")]);
+    openssl.args([
+        "-subj",
+        &format!("/O=system:nodes/CN={}", node.user),
+        "-addext",
+        "subjectAltName=IP:10.8.6.1",
+    ]);
+    let serving = process::run(&mut openssl).success().stdout;
+    let token = token(plane, &["--for", name]);
+
+    Request { foreign: made("go/kubelet.conf.csr"), ..Request::of(&Who::node("other")) }
+        .is_approved(plane, By::Token(&token));
+    Request { foreign: Some(serving), ..Request::serving(&node, &[]) }.is_approved(plane, By::User(&node));
+    // Its names and addresses are read, and only then is it found to be nobody's.
+    Request { foreign: made("go/apiserver.csr"), ..Request::of(&node) }.is_denied(
+        plane,
+        By::Token(&token),
+        "not exactly that of a box",
+    );
 }
 
 #[test]

@@ -36,6 +36,8 @@ pub struct Request {
     pub proof: Option<String>,
     /// Stands behind the request's own PEM block.
     pub trailer: String,
+    /// What another program has made, to be sent in place of its own PEM.
+    pub foreign: Option<String>,
 }
 
 #[derive(Clone)]
@@ -123,6 +125,7 @@ impl Request {
             params,
             proof: None,
             trailer: String::new(),
+            foreign: None,
         }
     }
 
@@ -172,8 +175,7 @@ impl Request {
         if let Some(proof) = &self.proof {
             metadata["annotations"] = json!({"keylet/recovery-proof": proof});
         }
-        let spec =
-            json!({"request": pki::base64(self.pem()), "signerName": self.signer, "usages": self.usages});
+        let spec = json!({"request": pki::base64(self.foreign.clone().unwrap_or_else(|| self.pem())), "signerName": self.signer, "usages": self.usages});
         by.send(plane, Message::request("POST", CSRS).with_json(&json!({"metadata": metadata, "spec": spec})))
     }
 

@@ -1,7 +1,7 @@
 //! The controller with replicas, crashes, restarts and hostile objects.
 
 use keylet_tests::control_plane::CSRS;
-use keylet_tests::{Action, Front, Part};
+use keylet_tests::{Action, Front, Part, clock, pki};
 
 use super::requests::*;
 use super::tokens::{plant, signature};
@@ -17,6 +17,8 @@ fn the_controller_outlasts_its_surroundings() {
     one_step_or_request_that_fails_stops_no_other(plane);
     a_watch_that_is_too_old_is_followed_by_a_new_list(plane);
     no_object_is_too_large_or_too_odd_to_get_past(plane);
+    what_found_no_room_is_found_later(plane);
+    a_key_from_before_the_enrolment_is_not_registered(plane);
     a_new_credential_and_a_restarted_server_are_taken_up(plane);
     a_binding_that_frees_keylets_tokens_is_refused_and_reported(plane);
 }
@@ -123,6 +125,59 @@ fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
     wait::some("a signature", || signature(plane, &id));
     assert!(!controller.process.log().contains('\x1b'));
     plane.delete(CSRS);
+}
+
+fn what_found_no_room_is_found_later(plane: &ControlPlane) {
+    const ROOM: usize = 10_000;
+    const PAGE: usize = 1000;
+    let filler = |number: usize| {
+        let metadata = json!({"name": format!("a{number:05}"), "resourceVersion": "1"});
+        json!({"metadata": metadata, "data": {"expiration": pki::base64("2999-01-01T00:00:00Z")}})
+    };
+    let expired = plant(plane, json!({"expiration": "2000-01-01T00:00:00Z"}));
+    let (front, mut requests) = (Front::start(plane), 0..);
+    // The first list has one too many, and its watch sees them go and stays open. The rest is real.
+    front.set_rule(move |seen| match requests.next().unwrap() * PAGE {
+        first @ ..=ROOM => {
+            let next = if first < ROOM { first.to_string() } else { String::new() };
+            let items: Value =
+                (first..first + PAGE).take_while(|number| *number <= ROOM).map(filler).collect();
+            Action::Reply(
+                Message::response(200, "")
+                    .with_json(&json!({"metadata": {"continue": next}, "items": items})),
+            )
+        }
+        first if first == ROOM + PAGE && seen.is_watch() => {
+            let events =
+                (0..ROOM).map(|number| json!({"type": "DELETED", "object": filler(number)}).to_string());
+            Action::Stall(format!("HTTP/1.1 200 OK\r\n\r\n{}", events.collect::<String>()).into())
+        }
+        _ => Action::Forward,
+    });
+
+    let controller = Controller::behind(plane, &front.url(), &["--controllers=tokencleaner"]);
+
+    wait::until("the cleaner", || find(plane, &format!("{SECRETS}/bootstrap-token-{expired}")).is_none());
+    let log = controller.process.log();
+    assert!(
+        log.contains("more objects than keylet keeps") && !log.contains("warning: tokencleaner"),
+        "{log}"
+    );
+}
+
+fn a_key_from_before_the_enrolment_is_not_registered(plane: &ControlPlane) {
+    let (name, key) = (fresh_name(), Key::generate());
+    let node = Who::node(&name);
+    let stale = Request::registering(&node, &key).submit(plane, By::User(&node));
+    let then = clock::now();
+    wait::until("a later second", || clock::now() > then);
+    let metadata = json!({"name": name, "labels": {"keylet/record": "true"}});
+    plane.create(RECORDS, &json!({"metadata": metadata, "data": {"identity": "node", "token": "abcdef"}}));
+
+    let _controller = Controller::start(plane, &[]);
+
+    assert_denied(plane, &stale, "older than");
+    Request::registering(&node, &key).is_approved(plane, By::User(&node));
 }
 
 fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {

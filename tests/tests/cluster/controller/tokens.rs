@@ -76,6 +76,7 @@ fn a_token_is_made_as_asked_or_not_at_all() {
     }
     let mistyped = admin(plane, &["token", "create", &chosen[..22]]).exits(2);
     assert!(!mistyped.stderr.contains(&chosen[7..22]));
+    admin(plane, &["token", "create", &chosen, "--dry-run"]).success().mentions(&[&chosen]);
     assert_eq!(listed(plane, &chosen), None);
 
     let flags = [
