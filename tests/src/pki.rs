@@ -8,6 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose};
 use rcgen::{IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm};
+use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer};
 use x509_cert::der::{Decode, Encode};
@@ -169,6 +170,14 @@ impl Authority {
 
     pub fn key_pem(&self) -> String {
         pem("PRIVATE KEY", self.issuer.key().serialized_der())
+    }
+
+    /// By the signature, since CAs may share a name. For a P-256 CA.
+    pub fn has_issued(&self, certificate: &Certificate) -> bool {
+        let parsed = x509_cert::Certificate::from_der(&certificate.der).expect("a certificate");
+        let body = parsed.tbs_certificate().to_der().expect("encode a certificate");
+        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, self.issuer.key().public_key_raw());
+        key.verify(&body, parsed.signature().raw_bytes()).is_ok()
     }
 
     /// A certificate for a new P-256 key.

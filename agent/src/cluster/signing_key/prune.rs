@@ -3,10 +3,10 @@
 use super::public;
 use super::server::{self, View};
 use super::state::State;
+use crate::api::bootstrap_token::decoded;
 use crate::api::{Client, object};
 use crate::cluster::Fault;
 use crate::cluster::trust::roster::Roster;
-use crate::cluster::trust::stored::secret_text;
 use crate::document::Node;
 use crate::problem::{Problem, Reason};
 use crate::transport::Dialer;
@@ -78,12 +78,13 @@ async fn consequences(client: &mut Client, going: &[String]) -> Result<String, F
         going.join(" or ")
     );
     let mut name = |secret: &Node| {
-        let note = match secret_text(secret, "token").map(|token| public::signer_of(&token)) {
-            Some(Some(id)) if going.contains(&id) => "",
-            Some(None) => " (perhaps: it names no key)",
+        let token = decoded(secret, "token");
+        let note = match public::signer_of(&token) {
+            Some(id) if going.contains(&id) => "",
+            None if !token.is_empty() => " (perhaps: it names no key)",
             _ => return,
         };
-        let part = |key| secret.get("metadata").text_at(key).unwrap_or_default();
+        let part = |key| object::metadata(secret, key);
         text += &format!("  the token in Secret {}/{}{note}\n", part("namespace"), part("name"));
     };
     object::list(client, PATH, SHAPE, &mut name).await?;

@@ -7,9 +7,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::public::{self, PublicKey};
+use crate::api::bootstrap_token::decoded;
 use crate::api::{ApiError, Client};
 use crate::cluster::Fault;
-use crate::cluster::trust::stored::{self, damaged, secret_text};
+use crate::cluster::trust::stored::{self, damaged};
 use crate::document::Node;
 use crate::pki::PrivateKey;
 use crate::problem::{Problem, Reason};
@@ -46,7 +47,8 @@ impl State {
     }
 
     fn parse(secret: Node, bundle: Node) -> Result<Self, Fault> {
-        let (text, data) = (|key| secret_text(&secret, key), bundle.get("data"));
+        let (text, data) =
+            (|key| Some(decoded(&secret, key)).filter(|text| !text.is_empty()), bundle.get("data"));
         stored::check_format(SECRET, text("v").as_ref().map(|version| version.trim()))?;
         stored::check_format(BUNDLE, data.text_at("v"))?;
         let key = |name| {
@@ -60,7 +62,7 @@ impl State {
             next: key("next.key")?,
             current: key("current.key")?,
             promoted: words(&text("promoted").unwrap_or_default()),
-            turn: text("turn").map(|holder| holder.to_string()).filter(|holder| !holder.is_empty()),
+            turn: text("turn").map(|holder| holder.to_string()),
             keys: PublicKey::all_in_pem(pem.as_bytes()).map_err(|error| damaged(BUNDLE, &error))?,
             pruned: words(data.text_at("pruned").unwrap_or_default()),
             secret,

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_core::limits::rollout::{CONFLICT_ATTEMPTS, LOOK_FIRST};
-use keylet_core::promotion::{self, Step};
 use keylet_platform::disk::{self, DirLock};
 use smol::Timer;
 
+use super::change::{Change, difference, next_change, with_promoted};
 use super::files::{Bytes, Contents, Files, KeyFile};
 use super::public::{self, PublicKey};
 use super::server::{self, View};
@@ -18,7 +18,6 @@ use crate::api::Client;
 use crate::clock::{local_time, within};
 use crate::cluster::Fault;
 use crate::cluster::explain;
-use crate::cluster::trust::gate::ready_if;
 use crate::cluster::trust::roster::Roster;
 use crate::cluster::trust::stored::to_problem;
 use crate::problem::{Problem, Reason};
@@ -47,12 +46,6 @@ struct Run<'a> {
     name: String,
     /// The last change made, which must not be needed again at once.
     last: Option<Change>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Change {
-    Bundle(Vec<PublicKey>),
-    SigningKey,
 }
 
 enum Progress {
@@ -303,70 +296,5 @@ impl Run<'_> {
             return Err(self.files.public.unusable(&"it has no PUBLIC KEY that the server accepts", remedy));
         }
         Ok(())
-    }
-}
-
-/// Public halves come first and go last, each in a restart of its own.
-fn next_change(state: &State, files: &Contents, view: &View) -> Option<Change> {
-    let mut wanted = state.keys.clone();
-    let in_use = view.accepts.iter().filter(|key| key.id == view.signs_with);
-    in_use.chain([&files.signer]).for_each(|key| key.add_to(&mut wanted));
-    let has_all = |keys: &[PublicKey]| wanted.iter().all(|key| keys.contains(key));
-    let has_more = |keys: &[PublicKey]| keys.iter().any(|key| !wanted.contains(key));
-    if [&files.keys, &view.accepts].iter().any(|keys| !has_all(keys) || has_more(keys)) {
-        return Some(Change::Bundle(wanted));
-    }
-    let current = state.current_public().filter(|key| *key != files.signer || key.id != view.signs_with)?;
-    let sighting = ready_if(view.accepts.contains(&current));
-    let step = promotion::next(files.keys.contains(&current), Some(1), &[sighting]);
-    (step == Step::Promote).then_some(Change::SigningKey)
-}
-
-fn difference(
-    view: &View,
-    files: &Contents,
-    needed: &[PublicKey],
-    before: &[PublicKey],
-) -> Option<&'static str> {
-    if needed.iter().chain([&files.signer]).any(|key| !view.accepts.contains(key)) {
-        Some("its key set lacks a key of the file")
-    } else if before.iter().any(|key| view.accepts.contains(key) && !files.keys.contains(key)) {
-        Some("its key set has a key that has left the file")
-    } else {
-        (view.signs_with != files.signer.id).then_some("it signs with another key than the file's")
-    }
-}
-
-/// `former` as it is, with those of `written` that were ever promoted: other servers may have signed with them.
-fn with_promoted(mut former: Bytes, written: &[PublicKey], state: &State) -> Bytes {
-    let had = PublicKey::all_in_pem(&former).unwrap_or_default();
-    for key in written.iter().filter(|key| state.promoted.contains(&key.id) && !had.contains(key)) {
-        former.push(b'\n');
-        former.extend(public::to_pem(std::slice::from_ref(key)).bytes());
-    }
-    former
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::pki::PrivateKey;
-
-    #[test]
-    fn a_host_that_missed_a_rotation_and_a_pruning_catches_up_in_three_restarts() {
-        let [old, new] = [(); 2].map(|()| PrivateKey::generate().unwrap());
-        let (a, b) = (PublicKey::of(&old), PublicKey::of(&new));
-        let mut state = State::default();
-        (state.current, state.pruned) = (Some(new), vec![a.id.clone()]);
-        assert!(state.adopt(std::slice::from_ref(&a)));
-        let next = |keys: &[&PublicKey], signer: &PublicKey| {
-            let keys: Vec<_> = keys.iter().copied().cloned().collect();
-            let view = View { accepts: keys.clone(), signs_with: signer.id.clone() };
-            next_change(&state, &Contents { keys, signer: signer.clone() }, &view)
-        };
-        assert_eq!(next(&[&a], &a), Some(Change::Bundle(vec![b.clone(), a.clone()])));
-        assert_eq!(next(&[&a, &b], &a), Some(Change::SigningKey));
-        assert_eq!(next(&[&a, &b], &b), Some(Change::Bundle(vec![b.clone()])));
-        assert_eq!(next(&[&b], &b), None);
     }
 }

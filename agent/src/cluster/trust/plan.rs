@@ -21,7 +21,7 @@ pub struct Plan {
 impl Survey {
     pub fn plan(&self) -> Plan {
         let (new, old) = self.published.new_and_old();
-        let (mut trusted, accepted) = (self.trusted(&new), self.accepted(&new));
+        let (mut trusted, accepted) = (self.trusted(&new), self.accepted());
         let verdict = trusted.step(self.published.is_in_step);
         let may_switch_serving = verdict == Step::Promote && !old.is_empty();
         let may_switch_signer = may_switch_serving && accepted.is_open();
@@ -30,6 +30,9 @@ impl Survey {
         let has_renewed = self.check_ins().any(has_moved);
         let serves_new = |server: &Server| server.verified_by.iter().any(|pin| !old.contains(pin));
         let has_begun = has_renewed || self.servers.iter().any(serves_new);
+        // Once boxes have moved it is too late to ask whether they may, unless a server plainly refuses them.
+        let is_refused = self.servers.iter().any(|server| server.accepts_new == Sighting::Unready);
+        let is_past_asking = has_renewed && (unused.is_open() || !is_refused);
         let (step, advice, gate) = match verdict {
             Step::Publish => {
                 trusted.see(
@@ -50,8 +53,7 @@ impl Survey {
                 }
                 gate => ("forget", "wait for these boxes to drop the removed CA".into(), gate),
             },
-            // Once all boxes have moved, it is too late to ask whether they may.
-            _ if has_clients && !accepted.is_open() && !(has_renewed && unused.is_open()) => {
+            _ if has_clients && !accepted.is_open() && !is_past_asking => {
                 let advice = "every box trusts the new CA, so serving certificates may change, but not the signer: \
                     add the new CA to each API server's --client-ca-file";
                 ("accept", advice.into(), accepted)
@@ -116,15 +118,12 @@ impl Survey {
         })
     }
 
-    fn accepted(&self, new: &[String]) -> Gate {
-        // A check-in with such a certificate was accepted, and with one server it is plain by which.
-        let is_shown = self.servers.len() == 1
-            && self.check_ins().any(|check_in| check_in.issuer.as_ref().is_some_and(|pin| new.contains(pin)));
+    fn accepted(&self) -> Gate {
         self.each_server(&|server| match server.accepts_new {
             Sighting::Unseen => (
-                if is_shown { Sighting::Ready } else { Sighting::Unseen },
-                "nothing shows that it accepts clients of the new CA: if it does, prove it with --probe FILE, a \
-                 client certificate of that CA with its key",
+                Sighting::Unseen,
+                "nothing shows that it accepts clients of the new CA: add that to its --client-ca-file, or if it is \
+                 there, prove it with --probe FILE, a client certificate of that CA with its key",
             ),
             seen => (seen, "it does not accept clients of the new CA"),
         })

@@ -121,6 +121,10 @@ impl Published {
             ]);
             stored::swap(client, &format!("{COLLECTION}/{name}"), object, patch).await?;
         }
+        if !self.is_in_step {
+            let pins: Vec<_> = self.cas.iter().map(|ca| ca.pin.short()).collect();
+            log::warn!("cluster-info and keylet-trust differed; both now have {}", pins.join(", "));
+        }
         if self.copies.len() < PLACES.len() {
             log::warn!("kube-public lacks cluster-info or keylet-trust; `keylet cluster init` makes both");
         }

@@ -4,7 +4,7 @@
 use keylet_core::limits::rollout::API_SERVERS;
 
 use super::gate::{Gate, some_of};
-use super::stored::{self, FORMAT, NAMESPACE};
+use super::stored::{self, FORMAT};
 use crate::api::{Client, Verb, object};
 use crate::cluster::Fault;
 use crate::document::Node;
@@ -13,6 +13,7 @@ use crate::transport::json::Shape;
 use crate::transport::url::ServerUrl;
 
 const NAME: &str = "api-servers";
+const PATH: &str = "/api/v1/namespaces/keylet-system/configmaps/api-servers";
 const OBJECT: &str = "ConfigMap keylet-system/api-servers";
 
 pub struct Roster {
@@ -29,7 +30,7 @@ impl Roster {
             ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
         const HOST: &str = "kubernetes.io/hostname";
         const LABELS: Shape = Shape::Members(&[("labels", Shape::Members(&[(HOST, Shape::Message)]))]);
-        let found = stored::get(client, &format!("{NAMESPACE}/configmaps/{NAME}")).await?;
+        let found = stored::get(client, PATH).await?;
         let mut servers = parse(found.unwrap_or_default().get("data"))?;
         let (is_stored, mut hosts) = (!servers.is_empty(), Vec::new());
         if !is_stored {
@@ -49,13 +50,11 @@ impl Roster {
             return Err(Problem::new(Reason::BadConfiguration, message, "name each server once").into());
         }
         let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
-        let body = Node::map([("data", Node::map([("v", FORMAT.into()), ("servers", lines.into())]))]);
-        let collection = format!("{NAMESPACE}/configmaps");
-        stored::create_namespace(client).await?;
-        if !stored::create(client, &collection, NAME, body.clone()).await? {
-            object::write(client, Verb::Merge, &format!("{collection}/{NAME}"), &body).await?;
-        }
-        Ok(())
+        let data = Node::map([("v", FORMAT.into()), ("servers", lines.into())]);
+        stored::ensure(client, "ConfigMap", NAME, data.clone()).await?;
+        let seen = stored::get(client, PATH).await?.unwrap_or_default();
+        stored::check_format(OBJECT, seen.get("data").text_at("v"))?;
+        Ok(object::write(client, Verb::Merge, PATH, &Node::map([("data", data)])).await?)
     }
 
     /// A gate that stays shut unless it sees as many servers as there are.

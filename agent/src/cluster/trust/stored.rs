@@ -1,17 +1,14 @@
 //! ConfigMaps and Secrets that hold the state of a rollout, and change only by compare-and-swap.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits::rollout::BUNDLE_BYTES;
-use zeroize::Zeroizing;
 
+use crate::api::rbac::Manifest;
 use crate::api::{ApiError, Client, Verb, object};
-use crate::cluster::Fault;
+use crate::cluster::{Fault, init};
 use crate::document::Node;
 use crate::problem::{Problem, Reason};
 use crate::transport::json::Shape;
 
-pub const NAMESPACE: &str = "/api/v1/namespaces/keylet-system";
 /// The value of `v` in what this version writes.
 pub const FORMAT: &str = "1";
 
@@ -31,28 +28,14 @@ pub async fn swap(client: &mut Client, path: &str, seen: &Node, mut patch: Node)
     object::write(client, Verb::Merge, path, &patch).await
 }
 
-/// Makes `body` under `name`, and says whether it was missing. One that exists stays as it is.
-pub async fn create(
-    client: &mut Client,
-    collection: &str,
-    name: &str,
-    mut body: Node,
-) -> Result<bool, ApiError> {
-    body.set("metadata", Node::map([("name", name.into())]));
-    match object::write(client, Verb::Post, collection, &body).await {
-        Err(error) if error.is_status(409) => Ok(false),
-        result => result.map(|()| true),
+/// Makes an object of the core group in keylet's namespace, and that too. What exists stays as it is.
+pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Node) -> Result<(), ApiError> {
+    const SYSTEM: &str = "keylet-system";
+    let object = Manifest::new("v1", kind, SYSTEM, name).with("data", data);
+    for manifest in [Manifest::new("v1", "Namespace", "", SYSTEM), object] {
+        init::apply(client, &manifest).await?;
     }
-}
-
-pub async fn create_namespace(client: &mut Client) -> Result<(), ApiError> {
-    create(client, "/api/v1/namespaces", "keylet-system", Node::default()).await.map(drop)
-}
-
-/// A value of a Secret.
-pub fn secret_text(secret: &Node, key: &str) -> Option<Zeroizing<String>> {
-    let bytes = Zeroizing::new(BASE64_STANDARD.decode(secret.get("data").text_at(key)?).ok()?);
-    Some(String::from_utf8_lossy(&bytes).into_owned().into())
+    Ok(())
 }
 
 /// A format that is raised cannot be rewritten safely by this version.

@@ -7,6 +7,7 @@ use super::gate::some_of;
 use super::published::Published;
 use super::roster::Roster;
 use super::stored;
+use crate::api::bootstrap_token::{self, Token};
 use crate::api::lease::{self, CheckIn};
 use crate::api::{ApiError, Client, object, registry};
 use crate::calendar::parse_timestamp;
@@ -15,7 +16,6 @@ use crate::config::NodeName;
 use crate::document::Node;
 use crate::pki::{CaBundle, Pair, Usage};
 use crate::problem::{Problem, Reason};
-use crate::transport::json::Shape;
 use crate::transport::url::ServerUrl;
 use crate::transport::{Dialer, Endpoint, Trust};
 
@@ -93,15 +93,7 @@ impl Survey {
 
     /// Of those who depend on an old CA and cannot say so.
     pub async fn warnings(&self, client: &mut Client, now: i64) -> Vec<String> {
-        const TOKENS: &str =
-            "/api/v1/namespaces/kube-system/secrets?fieldSelector=type%3Dbootstrap.kubernetes.io/token";
-        const SHAPE: Shape = Shape::Members(&[
-            ("metadata", Shape::Members(&[("name", Shape::Message), ("creationTimestamp", Shape::Message)])),
-            (
-                "data",
-                Shape::Members(&[("expiration", Shape::Message), ("auth-extra-groups", Shape::Message)]),
-            ),
-        ]);
+        const TOKENS: &str = bootstrap_token::ALL;
         let mut kept: Vec<_> =
             self.boxes.iter().map(|member| &member.name).chain(&self.excused).cloned().collect();
         kept.sort_unstable();
@@ -116,17 +108,14 @@ impl Survey {
         ] {
             let mut names = Vec::new();
             let mut keep = |object: &Node| {
-                let name = object.get("metadata").text_at("name").unwrap_or_default().to_owned();
+                let name = object::metadata(object, "name").to_owned();
                 if path == TOKENS {
-                    let is_shelved = is_shelved(object, self.published.rollout.at, now);
-                    names.extend(
-                        name.strip_prefix("bootstrap-token-").filter(|_| is_shelved).map(str::to_owned),
-                    );
+                    names.extend(shelved_id(object, self.published.rollout.at, now));
                 } else if kept.binary_search(&name).is_err() {
                     names.push(name);
                 }
             };
-            match object::list(client, path, SHAPE, &mut keep).await {
+            match object::list(client, path, bootstrap_token::SHAPE, &mut keep).await {
                 Err(error) => warnings.push(format!("cannot look for {what}: {error}")),
                 Ok(_) if names.is_empty() => {}
                 Ok(_) => warnings.push(format!("{what}: {}; {remedy}", some_of(&names))),
@@ -137,12 +126,10 @@ impl Survey {
 }
 
 /// The fleet's recovery token is on no shelf: only boxes that check in have it.
-fn is_shelved(token: &Node, published_at: i64, now: i64) -> bool {
-    let value = |key| stored::secret_text(token, key);
-    let made = token.get("metadata").text_at("creationTimestamp").and_then(parse_timestamp);
-    made.is_none_or(|made| made <= published_at)
-        && value("expiration").is_none_or(|end| end.is_empty() || parse_timestamp(&end) > Some(now))
-        && !value("auth-extra-groups").is_some_and(|groups| groups.contains("keylet:recovery"))
+fn shelved_id(secret: &Node, published_at: i64, now: i64) -> Option<String> {
+    let token = Token::from_node(secret);
+    let is_older = parse_timestamp(object::metadata(secret, "creationTimestamp")) <= Some(published_at);
+    (is_older && token.is_valid_at(now) && !token.is_in(bootstrap_token::RECOVERY_GROUP)).then_some(token.id)
 }
 
 /// Those with a check-in or a record, less the retired and the ignored; and the names of those.

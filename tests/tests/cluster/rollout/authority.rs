@@ -64,6 +64,11 @@ fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
     drop(returned);
     plane.sign_with(&b);
     plane.serve_with(&b);
+    wait::until("the signer to follow its files", || {
+        boxes[0].0.run(&["rotate"]).success();
+        let issued = boxes[0].0.certificate().unwrap();
+        b.has_issued(&issued)
+    });
     admin.run("fleet rotate --all --spread 2s").success();
     admin.wait_for(STATUS, "migrate", &[&eleventh.name]);
     assert_refused(&admin.run(&remove_a), &[&eleventh.name]);
@@ -80,6 +85,7 @@ fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
     });
     for (device, proxy) in &boxes {
         wait_until_it_trusts_only(device, &b);
+        assert!(b.has_issued(&device.certificate().unwrap()));
         assert_eq!(proxy.user(), node_user(device));
     }
     traffic.into_iter().for_each(Traffic::assert_flawless);

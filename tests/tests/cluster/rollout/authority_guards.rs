@@ -6,13 +6,13 @@ use keylet_tests::{ControlPlane, Options, clock};
 use serde_json::json;
 
 use super::Admin;
+use crate::controller::RECORDS;
 use crate::fleet::LEASES;
 use crate::planes;
 use crate::support::*;
 
 const STATUS: &str = "trust status";
 const TRUST: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
-const RECORDS: &str = "/api/v1/namespaces/keylet-fleet/configmaps";
 
 fn short(ca: &Authority) -> String {
     ca.certificate.pin()["sha256:".len()..][..12].into()
@@ -48,7 +48,7 @@ fn nothing_is_called_safe_without_evidence_from_every_box_and_server() {
 
     plane.patch(TRUST, &json!({"data": {"ca.crt": plane.ca.pem()}}));
     admin.wait_for(STATUS, "publish", &["keylet-trust"]);
-    admin.run(&add).success();
+    admin.run(&add).success().mentions(&["differed"]);
 
     boxes_block_until_excused(&plane, &admin, &b, &add);
     each_server_must_show_it(&plane, &admin, &b);

@@ -1,6 +1,7 @@
 //! Control-plane hosts as `signing-key sync` sees them, and the tokens that their servers mint.
 
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{fs, io};
 
 use base64::Engine;
@@ -94,7 +95,8 @@ pub fn sync(admin: &Admin, hosts: &[Host], flags: &str) -> (Vec<Output>, usize) 
                 let asking = || hosts.iter().filter(|host| host.path("restart").exists()).count();
                 let before = std::mem::replace(loaded, host.files());
                 assert!((before[0] == loaded[0]) != (before[1] == loaded[1]), "one file changes at a time");
-                assert_eq!(asking(), 1, "one host restarts at a time");
+                let others_could_ask = Duration::from_secs(2 * (hosts.len() as u64 - 1));
+                wait::holds("one host restarts at a time", others_could_ask, || asking() == 1);
                 fs::remove_file(host.path("restart")).unwrap();
                 host.restart();
                 restarts += 1;
@@ -111,11 +113,6 @@ pub fn start_controller(admin: &Admin, host: Host, url: &str) -> Process {
     let kubeconfig = host.plane.kubeconfig().server(url).token(&host.mint().unwrap());
     let file = admin.device.write("controller.kubeconfig", kubeconfig.to_string());
     admin.spawn("controller --controllers signingkey --kubeconfig", &[&file])
-}
-
-pub fn create_controller_account(plane: &ControlPlane) {
-    let account = json!({"metadata": {"name": "keylet-controller"}});
-    plane.create("/api/v1/namespaces/keylet-system/serviceaccounts", &account);
 }
 
 pub fn key_id(token: &str) -> String {

@@ -55,7 +55,8 @@ fn two_servers_change_their_key_and_never_reject_each_others_tokens() {
     let hosts @ [first, second] = [None, Some(&replica)].map(|replica| Host { plane: &plane, replica });
     let urls = [first.url(), second.url()];
     admin.run("signing-key rotate").success().mentions(&["2 servers have identity Leases"]);
-    create_controller_account(&plane);
+    let account = json!({"metadata": {"name": "keylet-controller"}});
+    plane.create("/api/v1/namespaces/keylet-system/serviceaccounts", &account);
     let early = hosts.map(|host| host.mint().unwrap());
     let old = key_id(&early[0]);
 

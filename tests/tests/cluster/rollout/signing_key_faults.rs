@@ -1,15 +1,20 @@
 //! `signing-key sync` when the restart fails, does nothing, or is cut short.
 
 use std::fs;
+use std::path::Path;
+use std::time::Duration;
 
 use keylet_tests::pki::{self, Key, KeyType};
-use keylet_tests::{Options, scratch, wait};
+use keylet_tests::{ControlPlane, Options, Part, scratch, wait};
 use serde_json::json;
 
 use super::Admin;
 use super::hosts::*;
 use crate::planes;
 use crate::support::*;
+
+/// A restart command that has the test stop the server, and starts nothing.
+const STOP_ONCE: &str = "touch asked; until [ -e stopped ]; do sleep 0.1; done";
 
 #[test]
 fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished() {
@@ -21,9 +26,10 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     scratch::set_mode(&private, 0o640);
     let original = host.files();
     assert_refused(&sync_with("", &["true"]), &["signing-key rotate"]);
-    admin.run("signing-key rotate").success();
-    create_controller_account(&plane);
+    admin.run("cluster init").success();
     let controller = start_controller(&admin, host, &plane.url());
+    controller.wait_for_log("403");
+    admin.run("signing-key rotate").success();
     admin.wait_for(STATUS, "distribute", &[&plane.url()]);
 
     let stranger = Key::generate(KeyType::Ec);
@@ -50,11 +56,23 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     assert_eq!(host.files(), original);
     plane.patch(SECRET, &json!({"data": {"turn": null}}));
 
-    // It dies in its turn. The server gets the key, but nothing is promoted while the host might yet undo that.
-    assert_eq!(sync_with("", &["sh", "-c", "kill -9 $PPID"]).code, None);
+    // The server never comes back, so the host keeps its turn.
+    let stuck = host.start_sync(&admin, "--timeout 5s", &["sh", "-c", STOP_ONCE]);
+    wait::until("the restart command", || Path::new(&admin.device.path("asked")).exists());
+    plane.stop_part(Part::ApiServer);
+    admin.device.write("stopped", "");
+    assert_refused(&stuck.finish(), &["is back, but", "keeps its turn"]);
+    assert_eq!(host.files(), original);
+    // With no server to ask, a second run still restarts it. Then it dies in the middle of the change.
+    let rerun = host.start_sync(&admin, "", &["sh", "-c", "[ -e revived ] && kill -9 $PPID; touch revived"]);
+    wait::until("the restart command", || Path::new(&admin.device.path("revived")).exists());
     host.restart();
-    wait::until("the turn alone to hold it up", || controller.log().contains("waiting for host"));
-    assert!(has("turn") && !has("current.key"));
+    assert_eq!(rerun.finish().code, None);
+
+    // The server gets the key, but nothing is promoted while the host might yet undo that.
+    host.restart();
+    admin.wait_for(STATUS, "distribute", &[&turn(&plane)]);
+    wait::holds("nothing is promoted", Duration::from_secs(5), || !has("current.key"));
     let resumed = host.start_sync(&admin, "--wait", &["sh", "-c", "[ ! -e once ] && touch once"]).finish();
 
     // The second restart, which was for the signing key, has failed.
@@ -74,6 +92,10 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     assert_eq!(names.filter(|name| name.to_string_lossy().contains("service-account")).count(), 2);
     let secret = host.files()[1].lines().nth(1).unwrap().to_owned();
     assert!(![controller.log(), resumed.to_string()].concat().contains(&secret));
+}
+
+fn turn(plane: &ControlPlane) -> String {
+    String::from_utf8(pki::from_base64(plane.get(SECRET)["data"]["turn"].as_str().unwrap())).unwrap()
 }
 
 #[test]
