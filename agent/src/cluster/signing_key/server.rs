@@ -78,7 +78,8 @@ pub async fn look(client: &mut Client, mints: bool) -> Result<View, Problem> {
             }
         }
     }
-    Err(unusable("has no service account to mint a token for", "`keylet signing-key rotate` makes one"))
+    let message = "there is no service account to mint a token for";
+    Err(Problem::new(Reason::NotFound, message, "`keylet signing-key rotate` makes one"))
 }
 
 /// Open when `lack` finds nothing amiss with any server, and no host is in the middle of a change.

@@ -9,12 +9,19 @@ use crate::api::Client;
 use crate::cluster::Fault;
 use crate::cluster::trust::roster::Roster;
 use crate::document::Node;
+use crate::problem::Reason;
 use crate::transport::Dialer;
 
 /// The report that `signing-key status -o json` prints.
 pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Node, Fault> {
     let (state, roster) = (State::load(client).await?, Roster::load(client).await?);
-    let views = server::look_at_all(&roster, client, dialer, true).await;
+    let mut views = server::look_at_all(&roster, client, dialer, true).await;
+    // Before the first `rotate`, a cluster may have no account to mint for. Its key sets can still be shown.
+    let cannot_mint =
+        views.iter().any(|(_, view)| view.as_ref().is_err_and(|why| why.reason == Reason::NotFound));
+    if cannot_mint && state.require_set_up().is_err() {
+        views = server::look_at_all(&roster, client, dialer, false).await;
+    }
     let mut report = verdict(&state, &roster, &views);
     let mut keys = state.keys.clone();
     let mut servers = Vec::new();
@@ -23,7 +30,10 @@ pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Node, Fault>
         accepts.iter().for_each(|key| key.add_to(&mut keys));
         servers.push(Node::map([
             ("url", url.to_string().into()),
-            ("signsWith", view.as_ref().ok().map(|view| view.signs_with.as_str()).into()),
+            (
+                "signsWith",
+                view.as_ref().ok().map(|view| view.signs_with.as_str()).filter(|id| !id.is_empty()).into(),
+            ),
             ("accepts", accepts.iter().map(|key| key.id.as_str().into()).collect()),
             ("problem", view.as_ref().err().map(|problem| problem.to_node()).into()),
         ]));
@@ -59,7 +69,7 @@ fn verdict(state: &State, roster: &Roster, views: &Views) -> Node {
     }
     let current = state.current_public();
     let lack = |view: &View| {
-        if !view.accepts.iter().any(|key| key.id == view.signs_with) {
+        if !view.signs_with.is_empty() && !view.accepts.iter().any(|key| key.id == view.signs_with) {
             Some("it rejects its own tokens")
         } else if state.keys.iter().any(|key| !view.accepts.contains(key)) {
             Some("it lacks a published key")

@@ -25,6 +25,7 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     let (public, private) = (host.path("service-account.pub"), host.path("service-account.key"));
     scratch::set_mode(&private, 0o640);
     let original = host.files();
+    assert_eq!(admin.wait_for(STATUS, "done", &[])["keys"][0]["role"], "original");
     assert_refused(&sync_with("", &["true"]), &["signing-key rotate"]);
     admin.run("cluster init").success();
     let controller = start_controller(&admin, host, &plane.url());
