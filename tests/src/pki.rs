@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose};
 use rcgen::{IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm};
-use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
+use ring::signature::{ECDSA_P384_SHA384_ASN1, UnparsedPublicKey};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer};
 use x509_cert::der::{Decode, Encode};
@@ -18,7 +18,7 @@ use crate::{process, tools};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeyType {
-    /// P-256.
+    /// P-384.
     Ec,
     /// 2048 bits, as kubeadm makes them. Needs `openssl`.
     Rsa,
@@ -66,7 +66,9 @@ pub struct Template {
 impl Key {
     pub fn generate(key_type: KeyType) -> Key {
         match key_type {
-            KeyType::Ec => Key(KeyPair::generate().expect("generate a key")),
+            KeyType::Ec => {
+                Key(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).expect("generate a key"))
+            }
             KeyType::Rsa => {
                 let mut openssl = Command::new(tools::openssl().expect("openssl"));
                 openssl.args(["genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048"]);
@@ -172,15 +174,15 @@ impl Authority {
         pem("PRIVATE KEY", self.issuer.key().serialized_der())
     }
 
-    /// By the signature, since CAs may share a name. For a P-256 CA.
+    /// By the signature, since CAs may share a name. For a CA with an EC key.
     pub fn has_issued(&self, certificate: &Certificate) -> bool {
         let parsed = x509_cert::Certificate::from_der(&certificate.der).expect("a certificate");
         let body = parsed.tbs_certificate().to_der().expect("encode a certificate");
-        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, self.issuer.key().public_key_raw());
+        let key = UnparsedPublicKey::new(&ECDSA_P384_SHA384_ASN1, self.issuer.key().public_key_raw());
         key.verify(&body, parsed.signature().raw_bytes()).is_ok()
     }
 
-    /// A certificate for a new P-256 key.
+    /// A certificate for a new EC key.
     pub fn issue(&self, template: &Template) -> Pair {
         self.issue_for(template, Key::generate(KeyType::Ec))
     }

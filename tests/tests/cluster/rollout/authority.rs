@@ -41,6 +41,7 @@ fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
     let boxes: Vec<_> = (0..11).map(|_| member(&plane, &token)).collect();
     let mut daemons: Vec<_> = boxes.iter().map(|(device, _)| device.daemon()).collect();
     wait::until("all to check in", || admin.report(STATUS)["cas"][0]["issuerOf"] == 11);
+    assert!(a.has_issued(&boxes[0].0.certificate().unwrap()));
     let eleventh = &boxes[10].0;
     daemons.pop();
     let traffic: Vec<_> = boxes[..10].iter().map(|(_, proxy)| Traffic::start(proxy)).collect();
