@@ -201,7 +201,8 @@ async fn may_renew(client: &mut Client, is_node: bool, by_controller: bool) -> R
         if !is_allowed.map_err(|error| error.to_problem(&client.endpoint.server))? {
             let name = role.rsplit(':').next().unwrap_or_default();
             let remedy = format!(
-                "`keylet cluster init`, or `kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`"
+                "`kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`, or \
+                 `keylet cluster init`"
             );
             return Err(Problem::new(Reason::Forbidden, format_args!("this box {lack}"), remedy));
         }

@@ -60,6 +60,11 @@ pub fn token_renewal(issued: ClusterTime, ends: ClusterTime) -> ClusterTime {
     issued + (ends.since(issued) / 5 * 4).min(Duration::from_secs(24 * 3600))
 }
 
+/// From when a request that is still waiting is a failure: a tenth into the time for renewal, or ten minutes if less.
+pub fn overdue(renew_at: ClusterTime, ends: ClusterTime) -> ClusterTime {
+    renew_at + (ends.since(renew_at) / 10).min(Duration::from_secs(600))
+}
+
 /// From when a certificate is expiring soon: with a third of its time for renewal left, or two weeks if less.
 pub fn expiry_warning(renew_at: ClusterTime, ends: ClusterTime) -> ClusterTime {
     ends - (ends.since(renew_at) / 3).min(Duration::from_secs(14 * 24 * 3600))
@@ -147,6 +152,7 @@ mod tests {
         assert_eq!(token_renewal(at(100), at(700)), at(580));
         assert_eq!(token_renewal(at(0), at(30 * day)), at(day));
         assert_eq!(token_renewal(at(100), at(0)), at(100));
+        assert_eq!((overdue(at(30), at(60)), overdue(at(0), at(day))), (at(33), at(600)));
         assert_eq!(expiry_warning(at(30), at(60)), at(50));
         assert_eq!(expiry_warning(at(180 * day), at(365 * day)), at(351 * day));
     }

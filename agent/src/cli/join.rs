@@ -22,9 +22,10 @@ use crate::store;
 use crate::transport::url::{Host, ProxyUrl, ServerUrl};
 use crate::transport::{Dialer, Endpoint, Trust};
 
-const FRESH_LINE: &str = "`keylet token create --print-join-command`, like kubeadm's, prints a whole line";
+const FRESH_LINE: &str =
+    "`keylet token create` and `kubeadm token create` print a whole line with --print-join-command";
 
-/// Tokens and the proxy are taken as text, because the parser would repeat a value that it refuses.
+// Tokens and the proxy are taken as text, because the parser would repeat a value that it refuses.
 #[derive(clap::Args)]
 pub struct Args {
     /// The API server, as this box reaches it
@@ -193,9 +194,7 @@ impl<'a> Given<'a> {
             (false, _) => {
                 return Err(usage(
                     "without a pin or a CA the server cannot be verified, so the token is not sent",
-                    &format!(
-                        "add --discovery-token-ca-cert-hash sha256:HEX ({FRESH_LINE} with it), or --ca-file"
-                    ),
+                    &format!("add --discovery-token-ca-cert-hash sha256:HEX or --ca-file; {FRESH_LINE}"),
                 ));
             }
         }

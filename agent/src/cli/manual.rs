@@ -34,7 +34,10 @@ fn describe(command: &clap::Command, name: &str, page: &mut String) {
         return;
     }
     *page += &format!("\n## `{name}`\n\n{}.\n", command.get_about().unwrap());
-    let is_common = |arg: &&clap::Arg| matches!(arg.get_long(), Some("help" | "state-dir" | "config"));
+    let is_common = |arg: &&clap::Arg| {
+        matches!(arg.get_long(), Some("help" | "state-dir" | "config"))
+            || (arg.is_global_set() && matches!(arg.get_long(), Some("kubeconfig" | "context")))
+    };
     let row = |arg: &clap::Arg| {
         let mut meaning = arg.get_help().map(ToString::to_string).unwrap_or_default();
         let choices: Vec<_> =

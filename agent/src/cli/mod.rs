@@ -54,7 +54,9 @@ struct Common {
     config: Option<PathBuf>,
 }
 
+// Deferred, so that the daemon never holds the other commands' arguments in memory.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Enrol this box once, with the line that `kubeadm token create --print-join-command` prints
     Join(Box<join::Args>),
@@ -91,7 +93,7 @@ enum Command {
     SigningKey(signing_key::Args),
 }
 
-/// Whose credential `credential` and `proxy` serve.
+// Whose credential `credential` and `proxy` serve.
 #[derive(clap::Args)]
 struct SourceArgs {
     /// Serve this kubeconfig's credential instead of the box's own. Several files are joined with colons

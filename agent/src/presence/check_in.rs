@@ -28,6 +28,8 @@ pub struct Reporter<'a> {
     pub was_answered: bool,
     /// The request that has been heard, and when to act on it if that is still to come.
     rotation: Option<(Rotation, Option<BootTime>)>,
+    /// The certificate that the box had when it last acted on one.
+    renewed_from: Option<Generation>,
     complaint: Rc<Complaint>,
 }
 
@@ -42,6 +44,7 @@ impl<'a> Reporter<'a> {
             was_cut_off: false,
             was_answered: false,
             rotation: None,
+            renewed_from: None,
             complaint,
         }
     }
@@ -117,6 +120,7 @@ impl<'a> Reporter<'a> {
         }
         if self.rotation.as_mut().and_then(|(_, at)| at.take_if(|at| *at <= clock.now().boot)).is_some() {
             log::info!("renewing, as the cluster's administrator has asked");
+            self.renewed_from = Some(current.clone());
             self.handle.renew().await;
         }
         self.rotation.and_then(|(_, at)| at).into_iter().chain([self.pace.due()]).min()
@@ -159,8 +163,14 @@ impl<'a> Reporter<'a> {
         let news = CheckIn { at: clock.now().cluster.seconds(), issuer, ..news };
         let name = &identity.name;
         let lease = lease::check_in(client, lease::Namespace::of(&identity.kind), name, &news).await?;
+        // On a slow link the box's idea of the time lags, so the dates alone could call for a second renewal.
+        let has_renewed =
+            self.handle.board.report.get().is_some_and(|latest| latest.current != self.renewed_from);
         match lease.rotation {
-            Some(rotation) if rotation.asked_at <= current.term.issued_at => {
+            Some(rotation)
+                if rotation.asked_at <= current.term.issued_at
+                    || (has_renewed && self.rotation == Some((rotation, None))) =>
+            {
                 self.rotation = None;
                 lease::clear_rotation(client, name, &lease).await?;
             }

@@ -1,14 +1,14 @@
 //! The events of the box's identity, as CloudEvents.
 
 use keylet_core::protocol::State;
-use keylet_core::schedule::expiry_warning;
+use keylet_core::schedule::{expiry_warning, overdue};
 use keylet_core::time::ClusterTime;
 
 use crate::calendar::timestamp;
 use crate::daemon::report::Report;
 use crate::document::Node;
 use crate::pki::sha256;
-use crate::problem::Problem;
+use crate::problem::{Problem, Reason};
 use crate::text::hex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,9 +58,14 @@ impl Heard {
         } else {
             let is_due = matches!(report.state, State::Renewing | State::Rejected);
             let is_expired = report.state == State::Expired;
+            let [is_overdue, is_near_end] = deadlines(report)?.map(|at| at <= now);
+            // A busy signer is no failure.
+            let is_failure = |problem: &Problem| {
+                is_overdue || !matches!(problem.reason, Reason::ApprovalPending | Reason::NotSigned)
+            };
             let alarms = [
-                (Kind::RenewalFailing, is_due && report.problem.is_some()),
-                (Kind::ExpiringSoon, !is_expired && warning_time(report).is_some_and(|at| at <= now)),
+                (Kind::RenewalFailing, is_due && report.problem.as_ref().is_some_and(is_failure)),
+                (Kind::ExpiringSoon, !is_expired && is_near_end),
                 (Kind::Expired, is_expired),
             ];
             let (kind, _) = alarms.into_iter().find(|(kind, applies)| *applies && !self.has_had(*kind))?;
@@ -118,9 +123,10 @@ impl Heard {
     }
 }
 
-/// When the certificate is expiring soon, which no change of the report would tell.
-pub fn warning_time(report: &Report) -> Option<ClusterTime> {
-    Some(expiry_warning(report.renew_at?, report.current.as_ref()?.term.not_after))
+/// When the renewal is overdue, and when the certificate is expiring soon. No change of the report tells of these.
+pub fn deadlines(report: &Report) -> Option<[ClusterTime; 2]> {
+    let (renew_at, ends) = (report.renew_at?, report.current.as_ref()?.term.not_after);
+    Some([overdue(renew_at, ends), expiry_warning(renew_at, ends)])
 }
 
 impl Kind {

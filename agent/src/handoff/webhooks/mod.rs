@@ -49,7 +49,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
                 queue.push_back(Rc::new(event));
                 arrivals.touch();
             }
-            let warning = report.as_ref().and_then(events::warning_time).filter(|at| *at > now.cluster);
+            let warning = report.iter().filter_map(events::deadlines).flatten().find(|at| *at > now.cluster);
             board.report.changed(&mut seen).or(sleep_until(warning.map(|at| now.when(at)))).await;
         }
     };
