@@ -15,6 +15,7 @@ use crate::clock::{Clock, seed};
 use crate::cluster::Fault;
 use crate::handoff::Supply;
 use crate::latest::Latest;
+use crate::problem::Problem;
 use crate::transport::Dialer;
 
 pub struct Session {
@@ -62,53 +63,78 @@ impl Session {
 
     fn persist<'a>(&'a self, name: &'a str, mut job: Box<dyn Job + 'a>, news: &'a Latest<()>) -> Task<'a> {
         Box::pin(async move {
-            let mut backoff = Backoff::new(limits::RETRY_GAP, seed());
-            let (mut kept, mut instead, mut reported, mut seen) = (None::<Client>, None, None, None);
+            let (mut backoff, mut link) = (Backoff::new(limits::RETRY_GAP, seed()), None);
+            let (mut reported, mut seen) = (None, None);
             news.changed(&mut seen).await;
             loop {
-                let grant = match instead.take() {
-                    Some(grant) => Ok(grant),
-                    None => self.supply.grant().await,
-                };
-                let problem = match grant {
-                    Err(problem) => Some(problem),
-                    Ok(grant) => {
-                        let (endpoint, credential) = (&grant.access.endpoint, &grant.lease.credential);
-                        kept.take_if(|old| old.endpoint != *endpoint || old.credential != *credential);
-                        let connect = || Client::new(&self.dialer, endpoint.clone(), credential.clone());
-                        let client = kept.get_or_insert_with(connect);
-                        match job.pass(client).await {
-                            Ok(due) => {
-                                if reported.take().is_some() {
-                                    log::info!("{name}: working again");
-                                }
-                                self.supply.worked(&grant);
-                                backoff.reset();
-                                let timer = async {
-                                    due.map_or_else(Timer::never, Timer::after).await;
-                                };
-                                timer.or(news.changed(&mut seen)).await;
-                                Timer::after(controller::PASS_GAP).await;
-                                continue;
-                            }
-                            Err(Fault::Other(problem)) => Some(problem),
-                            Err(Fault::Api(error)) if error.is_status(409) => None,
-                            Err(Fault::Api(error)) => {
-                                if error.is_status(401) {
-                                    self.supply.refused(&grant);
-                                    instead = self.supply.after_failure(&grant, true).await;
-                                }
-                                Some(crate::cluster::explain(&error, client))
-                            }
-                        }
-                    }
-                };
-                if let Some(problem) = problem.filter(|problem| reported.as_ref() != Some(problem)) {
-                    log::warn!("{name}: {}", reported.insert(problem));
+                let (outcome, problem) = self.attempt(&mut *job, &mut link).await;
+                if problem.is_some() && problem != reported {
+                    reported = problem.clone().inspect(|problem| log::warn!("{name}: {problem}"));
                 }
-                Timer::after(backoff.next_delay(controller::RETRY_MAX)).await;
+                let Some(due) = outcome else {
+                    Timer::after(backoff.next_delay(controller::RETRY_MAX)).await;
+                    continue;
+                };
+                if problem.is_none() && reported.take().is_some() {
+                    log::info!("{name}: working again");
+                }
+                backoff.reset();
+                let timer = async {
+                    due.map_or_else(Timer::never, Timer::after).await;
+                };
+                timer.or(news.changed(&mut seen)).await;
+                Timer::after(controller::PASS_GAP).await;
             }
         })
+    }
+
+    /// One pass with the present credential, or if that is refused, with the last one that worked.
+    ///
+    /// Returns what the pass returned, if it succeeded, and what is wrong, which may be so either way.
+    async fn attempt(
+        &self,
+        job: &mut dyn Job,
+        link: &mut Option<Client>,
+    ) -> (Option<Option<Duration>>, Option<Problem>) {
+        let (mut grant, mut refusal) = match self.supply.grant().await {
+            Ok(grant) => (grant, None),
+            Err(problem) => return (None, Some(problem)),
+        };
+        loop {
+            let (endpoint, credential) = (&grant.access.endpoint, &grant.lease.credential);
+            let kept = link.take().filter(|old| old.endpoint == *endpoint && old.credential == *credential);
+            let is_new = kept.is_none();
+            let mut client =
+                kept.unwrap_or_else(|| Client::new(&self.dialer, endpoint.clone(), credential.clone()));
+            // A pass may make no request at all, so its success says nothing of the credential.
+            let proof = if is_new { Box::pin(client.authenticate("")).await } else { Ok(()) };
+            let outcome = match proof {
+                Ok(()) => {
+                    if is_new {
+                        self.supply.worked(&grant);
+                    }
+                    job.pass(&mut client).await
+                }
+                Err(error) => Err(error.into()),
+            };
+            let error = match outcome {
+                Ok(due) => {
+                    *link = Some(client);
+                    return (Some(due), refusal);
+                }
+                Err(Fault::Other(problem)) => return (None, Some(problem)),
+                Err(Fault::Api(error)) => error,
+            };
+            let problem = (!error.is_status(409)).then(|| crate::cluster::explain(&error, &client));
+            if !error.is_status(401) {
+                return (None, problem);
+            }
+            self.supply.refused(&grant);
+            match self.supply.after_failure(&grant, true).await.filter(|_| refusal.is_none()) {
+                Some(other) => (grant, refusal) = (other, problem),
+                None => return (None, problem),
+            }
+        }
     }
 }
 

@@ -49,7 +49,8 @@ fn one_baked_in_kubeconfig_enrols_each_box_of_an_image_once() {
         (device.daemon(), device)
     };
 
-    for (_daemon, device) in [boot(1), boot(2)] {
+    let [(daemon, first), (_daemon, second)] = [boot(1), boot(2)];
+    for device in [&first, &second] {
         let user = format!("keylet:device:{}", device.name);
         assert_eq!(device.wait_for_certificate().attribute("CN"), Some(user.as_str()));
     }
@@ -59,6 +60,14 @@ fn one_baked_in_kubeconfig_enrols_each_box_of_an_image_once() {
     assert!(
         kubectl_user(&mut plane.kubectl(twin.path("bootstrap.kubeconfig"))).starts_with("system:bootstrap:")
     );
+
+    // The token in the image still works and is of no use to a box that has expired, which recovers.
+    crate::fleet::wait_for_member(plane, &first, |member| member["recovery"] == true);
+    drop(daemon);
+    let last = first.wait_for_certificate();
+    wait::until("its expiry", || clock::now() > last.validity.end);
+    let _daemon = first.daemon();
+    first.wait_for_certificate_after(&last);
 }
 
 #[test]

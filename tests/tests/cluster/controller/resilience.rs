@@ -137,22 +137,24 @@ fn what_found_no_room_is_found_later(plane: &ControlPlane) {
     let expired = plant(plane, json!({"expiration": "2000-01-01T00:00:00Z"}));
     let (front, mut requests) = (Front::start(plane), 0..);
     // The first list has one too many, and its watch sees them go and stays open. The rest is real.
-    front.set_rule(move |seen| match requests.next().unwrap() * PAGE {
-        first @ ..=ROOM => {
-            let next = if first < ROOM { first.to_string() } else { String::new() };
-            let items: Value =
-                (first..first + PAGE).take_while(|number| *number <= ROOM).map(filler).collect();
-            Action::Reply(
-                Message::response(200, "")
-                    .with_json(&json!({"metadata": {"continue": next}, "items": items})),
-            )
+    front.set_rule(move |seen| {
+        match (seen.request.path != "/api").then(|| requests.next().unwrap() * PAGE) {
+            Some(first @ ..=ROOM) => {
+                let next = if first < ROOM { first.to_string() } else { String::new() };
+                let items: Value =
+                    (first..first + PAGE).take_while(|number| *number <= ROOM).map(filler).collect();
+                Action::Reply(
+                    Message::response(200, "")
+                        .with_json(&json!({"metadata": {"continue": next}, "items": items})),
+                )
+            }
+            Some(first) if first == ROOM + PAGE && seen.is_watch() => {
+                let events =
+                    (0..ROOM).map(|number| json!({"type": "DELETED", "object": filler(number)}).to_string());
+                Action::Stall(format!("HTTP/1.1 200 OK\r\n\r\n{}", events.collect::<String>()).into())
+            }
+            _ => Action::Forward,
         }
-        first if first == ROOM + PAGE && seen.is_watch() => {
-            let events =
-                (0..ROOM).map(|number| json!({"type": "DELETED", "object": filler(number)}).to_string());
-            Action::Stall(format!("HTTP/1.1 200 OK\r\n\r\n{}", events.collect::<String>()).into())
-        }
-        _ => Action::Forward,
     });
 
     let controller = Controller::behind(plane, &front.url(), &["--controllers=tokencleaner"]);
@@ -185,13 +187,17 @@ fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {
     let is_at_work = || enrol(plane, &Who::node(&fresh_name()), "*", "node");
     is_at_work();
 
+    // A credential that does not work displaces none that does.
+    controller.host.write("controller.kubeconfig", plane.kubeconfig().token("wrong").to_string());
+    wait::until("the file to be read", || controller.process.log().matches("using ").count() == 2);
+    is_at_work();
+
     // A new account of the same name ends the old one's tokens.
     plane.delete("/api/v1/namespaces/keylet-system/serviceaccounts/keylet-controller");
     admin(plane, &["cluster", "init"]).success();
     plane.stop_part(Part::ApiServer);
-    controller.process.wait_for_log("warning: approver");
+    controller.process.wait_for_log("cannot connect");
     plane.start_part(Part::ApiServer).unwrap();
-    controller.process.wait_for_log("401");
     controller
         .host
         .write("controller.kubeconfig", plane.kubeconfig().token(&controller_token(plane)).to_string());
