@@ -7,6 +7,7 @@ use keylet_platform::disk;
 use crate::api::{ApiError, Client, access_review};
 use crate::calendar::{span, timestamp};
 use crate::clock::local_time;
+use crate::config::kubeconfig::Login;
 use crate::config::{Credential, Identity, Kind, Settings, Webhook};
 use crate::daemon::Inputs;
 use crate::handoff::webhooks;
@@ -158,31 +159,35 @@ fn connection_steps(
     Ok(())
 }
 
-/// With the certificate, or with the first bootstrap credential where that is what would ask.
+/// With the certificate, or else with each credential that would ask at this server, until one is accepted.
 async fn authenticate(
     dialer: &Dialer,
     endpoint: &Endpoint,
     current: Option<&Generation>,
     orders: &Orders,
 ) -> Result<(Client, String), Problem> {
-    let (credential, auth, who) = match (current, orders.fallbacks.first()) {
-        (Some(current), _) if current.term.has_ended(dialer.clock.now().cluster) => {
-            return Err(identity::no_credential(Some(current.term.not_after)));
+    let mut problem = identity::no_credential(current.map(|current| current.term.not_after));
+    let own = current.filter(|current| !current.term.has_ended(dialer.clock.now().cluster));
+    let own = own.map(|own| {
+        (Auth::Own, Login { credential: own.pair.clone().into(), ..Login::default() }, "the certificate")
+    });
+    let fallbacks = orders
+        .fallbacks
+        .iter()
+        .enumerate()
+        .filter(|(_, with)| current.is_none() && with.endpoints.contains(endpoint));
+    for (auth, login, who) in own
+        .into_iter()
+        .chain(fallbacks.map(|(turn, with)| (Auth::Fallback(turn), with.login.clone(), &*with.label)))
+    {
+        let mut client =
+            Client::new(dialer, endpoint.clone(), crate::plugin::obtain(&login).await?.credential);
+        match client.authenticate("").await {
+            Ok(()) => return Ok((client, format!("the server accepts {who}"))),
+            Err(error) => problem = identity::failed_request(&error, endpoint, Some(auth), orders),
         }
-        (Some(current), _) => (current.pair.clone().into(), Auth::Own, "the certificate"),
-        (None, Some(fallback)) => (
-            crate::plugin::obtain(&fallback.login).await?.credential,
-            Auth::Fallback(0),
-            fallback.label.as_str(),
-        ),
-        (None, None) => return Err(identity::no_credential(None)),
-    };
-    let mut client = Client::new(dialer, endpoint.clone(), credential);
-    client
-        .authenticate("")
-        .await
-        .map_err(|error| identity::failed_request(&error, endpoint, Some(auth), orders))?;
-    Ok((client, format!("the server accepts {who}")))
+    }
+    Err(problem)
 }
 
 async fn may_renew(client: &mut Client, is_node: bool, by_controller: bool) -> Result<((), String), Problem> {

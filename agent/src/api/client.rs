@@ -38,7 +38,6 @@ pub struct Reply<'a> {
 pub enum Verb {
     Get,
     Post,
-    Put,
     Delete,
     /// A JSON merge patch: members that it does not name stay as they are.
     Merge,
@@ -211,7 +210,6 @@ impl Verb {
         match self {
             Self::Get => "GET",
             Self::Post => "POST",
-            Self::Put => "PUT",
             Self::Delete => "DELETE",
             Self::Merge | Self::MergeLists | Self::MergeTersely => "PATCH",
         }
@@ -220,7 +218,7 @@ impl Verb {
     fn content_type(self) -> Option<&'static str> {
         match self {
             Self::Get => None,
-            Self::Post | Self::Put | Self::Delete => Some("json"),
+            Self::Post | Self::Delete => Some("json"),
             Self::Merge | Self::MergeTersely => Some("merge-patch+json"),
             Self::MergeLists => Some("strategic-merge-patch+json"),
         }

@@ -4,7 +4,7 @@ use keylet_core::limits;
 use serde::Deserialize;
 
 use super::{ApiError, Client, Verb};
-use crate::document::Node;
+use crate::document::{self, Node};
 use crate::transport::json::{Filter, Shape};
 
 const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -34,10 +34,16 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
 }
 
-/// The CAs in PEM.
-pub async fn trust_bundle(client: &mut Client) -> Result<String, ApiError> {
+/// The CAs in PEM, and the short pins of those that `trust remove` has withdrawn, with commas between.
+pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiError> {
     const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
-    const BUNDLE: Shape = Shape::Members(&[("data", Shape::Members(&[("ca.crt", Shape::All)]))]);
+    const ROLLOUT: &str = "keylet/rollout";
+    const BUNDLE: Shape = Shape::Members(&[
+        ("metadata", Shape::Members(&[("annotations", Shape::Members(&[(ROLLOUT, Shape::All)]))])),
+        ("data", Shape::Members(&[("ca.crt", Shape::All)])),
+    ]);
     let map = client.pick((Verb::Get, PATH, &Node::default()), BUNDLE, limits::DISCOVERY_BYTES).await?;
-    Ok(map.get("data").text_at("ca.crt").unwrap_or_default().to_owned())
+    let text = |node: &Node, member| node.text_at(member).unwrap_or_default().to_owned();
+    let rollout = document::parse(text(map.get("metadata").get("annotations"), ROLLOUT).as_bytes());
+    Ok((text(map.get("data"), "ca.crt"), text(&rollout.unwrap_or_default(), "removed")))
 }

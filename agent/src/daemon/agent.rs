@@ -23,7 +23,7 @@ use crate::config::{Identity, Settings};
 use crate::identity::Keeper;
 use crate::latest::Latest;
 use crate::problem::{Problem, Reason};
-use crate::store::{Generation, Store, StoreError};
+use crate::store::{Generation, Recovery, Store, StoreError};
 use crate::transport::{Dialer, Endpoint};
 
 pub struct Agent {
@@ -230,7 +230,7 @@ impl Agent {
         self.keeper.settle().await;
         let Some(mut inputs) = self.read(depth == Depth::Insist).await else { return };
         let held = self.keeper.held().clone();
-        let (mut lost, mut needs_repair) = (None, false);
+        let (mut lost, mut lost_recovery, mut needs_repair) = (None, None, false);
         if let Ok(snapshot) = &mut inputs.snapshot {
             if !snapshot.damage.is_empty() {
                 let remedy =
@@ -249,12 +249,16 @@ impl Agent {
                 (snapshot.current, snapshot.home) = (Some(current.clone()), Some(home.clone()));
                 lost = Some((current, home));
             }
-            needs_repair = snapshot.needs_repair || lost.is_some();
+            if snapshot.recovery.is_none() {
+                lost_recovery = self.inputs.snapshot.as_ref().ok().and_then(|last| last.recovery.clone());
+                snapshot.recovery = lost_recovery.clone();
+            }
+            needs_repair = snapshot.needs_repair || lost.is_some() || lost_recovery.is_some();
             self.dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
         }
         let is_mending = needs_repair && depth != Depth::Look;
         if is_mending {
-            let mended = self.mend(lost).await;
+            let mended = self.mend(lost, lost_recovery).await;
             needs_repair = mended.is_err();
             inputs.warnings.extend(mended.err());
         }
@@ -288,9 +292,14 @@ impl Agent {
         None
     }
 
-    async fn mend(&self, lost: Option<(Generation, Endpoint)>) -> Result<(), Problem> {
+    async fn mend(
+        &self,
+        lost: Option<(Generation, Endpoint)>,
+        recovery: Option<Recovery>,
+    ) -> Result<(), Problem> {
         self.write(move |store| {
             lost.iter().try_for_each(|(current, home)| store.promote(current, home))?;
+            recovery.iter().try_for_each(|recovery| store.save_recovery(recovery))?;
             store.repair()
         })
         .await

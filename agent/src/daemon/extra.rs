@@ -89,10 +89,11 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
                 let held = fitting(stored.unwrap_or_else(|| keeper.held().clone()), &orders);
                 keeper.update(orders, held);
             }
-            // The CA that the box has left is about to be withdrawn.
+            // The CA or the cluster that the box has left is about to be of no use.
             let own = board.report.get().filter(|own| own.current != followed);
             if let Some(own) = own {
-                if report_of(&keeper).outdated_issuer(&own).is_some() {
+                let entry = report_of(&keeper);
+                if entry.outdated_issuer(&own).is_some() || entry.is_of_former_cluster(&own) {
                     keeper.tell(Lifecycle::renew_now);
                 }
                 followed = own.current;

@@ -19,11 +19,23 @@ use crate::join::{Hitch, patiently};
 use crate::pki::{BootstrapToken, CertificateSpec};
 use crate::problem::{Problem, Reason};
 use crate::store::{self, Generation, Recovery};
+use crate::transport::Trust;
 
 impl Agent {
-    pub(super) async fn join(&self, request: JoinRequest, notes: &Sender<Note>) -> Result<String, Problem> {
+    pub(super) async fn join(
+        &self,
+        mut request: JoinRequest,
+        notes: &Sender<Note>,
+    ) -> Result<String, Problem> {
         let started = local_time().boot;
         let Held { current, home, .. } = self.inputs.assignment().held;
+        // A script that joins again with the CA that it has always had must not take a newer one away.
+        if let (Some(held), Some(given)) =
+            (home.as_ref().and_then(|home| home.trust.roots()), request.endpoint.trust.roots())
+            && given.certificates().iter().all(|ca| held.certificates().contains(ca))
+        {
+            request.endpoint.trust = Trust::Roots(held.clone());
+        }
         let pending = self.inputs.snapshot.clone()?.pending;
         let token =
             request.credential.token.as_ref().and_then(|token| token.expose().parse::<BootstrapToken>().ok());

@@ -112,9 +112,26 @@ impl Report {
 
     /// For an entry of `certificates`: its CA, if the box's `own` certificate has since come from another.
     pub fn outdated_issuer(&self, own: &Self) -> Option<CaPin> {
-        let is_older = self.current.as_ref()?.term.issued_at < own.current.as_ref()?.term.issued_at;
+        let is_older = self.is_older_than(own);
         let issuer = Self { home: own.home.clone().filter(|_| is_older), ..self.clone() }.issuer()?;
         (issuer != own.issuer()?).then_some(issuer)
+    }
+
+    /// For an entry of `certificates`: whether it dates from a cluster that has no CA in common with the box's.
+    pub fn is_of_former_cluster(&self, own: &Self) -> bool {
+        let [mine, theirs] =
+            [self, own].map(|report| report.home.as_ref().and_then(|home| home.trust.roots()));
+        self.is_older_than(own)
+            && mine
+                .zip(theirs)
+                .is_some_and(|(mine, theirs)| mine.only(|ca| theirs.certificates().contains(ca)).is_none())
+    }
+
+    fn is_older_than(&self, other: &Self) -> bool {
+        self.current
+            .as_ref()
+            .zip(other.current.as_ref())
+            .is_some_and(|(own, other)| own.term.issued_at < other.term.issued_at)
     }
 
     /// What the box would recover with.

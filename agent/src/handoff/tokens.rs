@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -20,20 +21,25 @@ use crate::config::{Identity, Kind, TokenFile};
 use crate::daemon::board::Board;
 use crate::document;
 use crate::problem::{Problem, Reason};
-use crate::secret::Secret;
 use crate::transport::Dialer;
 
 pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallible {
     let (complaint, clock) = (board.complaints.register(), &board.clock);
-    let file = wanted.file.clone();
-    let stored =
-        smol::unblock(move || RealDisk.read(&file, limits::TOKEN_BYTES).map(zeroize::Zeroizing::new)).await;
+    let target = wanted.clone();
+    let stored = smol::unblock(move || {
+        RealDisk
+            .read(&target.file, limits::TOKEN_BYTES)
+            .ok()
+            .map(zeroize::Zeroizing::new)
+            .filter(|_| is_in_place(&target))
+    });
     // A restart asks for nothing while the token in the file is the right one.
-    let mut renew_at = stored.ok().and_then(|bytes| renewal_of(&bytes, &wanted));
+    let mut renew_at = stored.await.and_then(|bytes| renewal_of(&bytes, &wanted));
     let (mut backoff, mut ready_at) = (Backoff::new(limits::RETRY_FIRST, seed()), clock.now().boot);
     let (mut seen, mut seen_network, mut last) = ([None; 4], None, None);
     loop {
         let access = asker(&wanted, board);
+        renew_at = renew_at.filter(|_| wanted.file.exists());
         if std::mem::replace(&mut last, access.clone()) != access && complaint.is_set() {
             ready_at = clock.now().boot;
         }
@@ -44,12 +50,11 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
                 renew_at = Some(at);
                 backoff.reset();
             }
-            let pause = if renewed.is_ok() {
-                limits::RENEWAL_GAP
-            } else {
-                backoff.next_delay(limits::TOKEN_RETRY_MAX)
-            };
-            ready_at = clock.now().boot + pause;
+            // Each try costs a handshake on a metered link, so only the first minutes are hurried.
+            let is_urgent = renew_at.is_some_and(|at| clock.now().cluster.since(at) < limits::RETRY_MAX);
+            let cap = if is_urgent { limits::TOKEN_RETRY_MAX } else { limits::RETRY_MAX };
+            ready_at = clock.now().boot
+                + if renewed.is_ok() { limits::RENEWAL_GAP } else { backoff.next_delay(cap) };
             complaint.set(renewed.err());
             continue;
         }
@@ -85,6 +90,12 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
             "name an app identity with `app`, or join this box as a device",
         ));
     }
+    let unwritable = |error: io::Error| {
+        failed(&error, "keylet's user must be able to write there, and be in the entry's group")
+    };
+    let target = wanted.clone();
+    // First, so that no token is minted that cannot be kept.
+    let group = smol::unblock(move || prepare(&target)).await.map_err(unwritable)?;
     let mut client = Client::new(dialer, access.endpoint, access.login.credential);
     let token = token_request::create(&mut client, wanted).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
@@ -96,21 +107,30 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
     let renew_at = renewal_of(token.expose().as_bytes(), wanted).ok_or_else(|| {
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
-    let target = wanted.clone();
-    smol::unblock(move || write(&target, &token)).await.map_err(|error| {
-        failed(&error, "keylet's user must be able to write there, and be in the entry's group")
-    })?;
+    let file = wanted.file.clone();
+    smol::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
+        .await
+        .map_err(unwritable)?;
     Ok(renew_at)
 }
 
-fn write(wanted: &TokenFile, token: &Secret) -> io::Result<()> {
+/// Makes the directory, and returns the group's id.
+fn prepare(wanted: &TokenFile) -> io::Result<Option<u32>> {
     let group = wanted.group.as_ref().map(|name| {
-        account::group_id(name).ok_or_else(|| io::Error::other(format!("there is no group `{name}`")))
+        let id = account::group_id(name).filter(|id| account::may_give_to(*id));
+        id.ok_or_else(|| io::Error::other(format!("there is no group `{name}` that keylet's user is in")))
     });
     let (group, dir) = (group.transpose()?, disk::parent(&wanted.file));
     disk::ensure_dir(&RealDisk, dir, 0o755)?;
-    disk::check_writable(dir)?;
-    disk::replace_private_file(&wanted.file, token.expose().as_bytes(), group)
+    disk::check_writable(dir).map(|()| group)
+}
+
+/// Whether the file is there, and open to the group that is wanted and no other.
+fn is_in_place(wanted: &TokenFile) -> bool {
+    wanted.file.metadata().is_ok_and(|found| match &wanted.group {
+        Some(name) => found.mode() & 0o077 == 0o040 && account::group_id(name) == Some(found.gid()),
+        None => found.mode() & 0o077 == 0,
+    })
 }
 
 /// When to renew `token`, if it is for the account and audiences that are wanted. Its signature is not our business.

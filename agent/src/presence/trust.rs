@@ -14,12 +14,17 @@ use crate::daemon::report::Report;
 use crate::daemon::{Change, Handle};
 use crate::pki::CaBundle;
 use crate::problem::{Problem, Reason};
-use crate::transport::{Dialer, Trust};
+use crate::transport::url::ProxyKind;
+use crate::transport::{Dialer, Trust, proxy_for};
 
 #[derive(Default)]
 pub struct Follower {
     /// `cluster-info` grows with every token, so it is not read at each check-in.
     cluster_info_due: BootTime,
+    /// What was last read, or why that cannot be used. `None` if the cluster publishes nothing.
+    published: Option<Result<CaBundle, String>>,
+    /// Short pins. An image that was made during a rollout has never seen these published.
+    withdrawn: String,
     /// Whether the box is refused even the small ConfigMap, which shows that `cluster init` has not been run.
     pub is_stock_cluster: bool,
 }
@@ -33,17 +38,24 @@ impl Follower {
         report: &Report,
         every: Duration,
     ) -> Result<(), Setback> {
-        let Some(published) = self.read(dialer, client, every).await? else { return Ok(()) };
+        self.read(dialer, client, every).await?;
+        let Some(published) = self.published.clone() else { return Ok(()) };
         // An operator's edit that has not been seen to work yet would be written over.
         let (Trust::Roots(held), false) = (&client.endpoint.trust, report.is_edited) else { return Ok(()) };
         let published = published.map_err(|cause| refuse(format_args!("cannot be read: {cause}")))?;
-        let next = published.with(held.only(|ca| report.own_cas.contains(&ca.pin)).as_ref());
+        let own =
+            held.only(|ca| report.own_cas.contains(&ca.pin) && !self.withdrawn.contains(&ca.pin.short()));
+        let next = published.with(own.as_ref());
         let is_same = next.certificates().len() == held.certificates().len()
             && next.certificates().iter().all(|ca| held.certificates().contains(ca));
         if is_same && published.only(|ca| report.own_cas.contains(&ca.pin)).is_none() {
             return Ok(());
         }
-        let trial = client.endpoint.trusting(Trust::Roots(published.clone()));
+        // An https proxy is verified with the same CAs, and its own will not be the cluster's.
+        let has_tls_hop =
+            matches!(proxy_for(&client.endpoint), Ok(Some(proxy)) if proxy.kind == ProxyKind::Https);
+        let trial =
+            client.endpoint.trusting(Trust::Roots(if has_tls_hop { &next } else { &published }.clone()));
         match Client::new(dialer, trial, client.credential.clone()).authenticate("").await {
             Err(error) if error.is_distrust() => {
                 return Err(refuse(format_args!("do not verify it: {error}")));
@@ -53,21 +65,17 @@ impl Follower {
         Ok(handle.change(Change::Trust { from: client.endpoint.clone(), next, published }).await?)
     }
 
-    /// `None` if the cluster publishes nothing, or it is too soon to look again.
-    async fn read(
-        &mut self,
-        dialer: &Dialer,
-        client: &mut Client,
-        every: Duration,
-    ) -> Result<Option<Result<CaBundle, String>>, ApiError> {
+    async fn read(&mut self, dialer: &Dialer, client: &mut Client, every: Duration) -> Result<(), ApiError> {
         let small = cluster_info::trust_bundle(client).await;
         self.is_stock_cluster = small.as_ref().is_err_and(|error| error.is_status(403));
         match small {
-            Ok(pem) => {
-                return Ok(Some(CaBundle::from_pem(pem.as_bytes()).map_err(|error| error.to_string())));
+            Ok((pem, withdrawn)) => {
+                self.published = Some(CaBundle::from_pem(pem.as_bytes()).map_err(|error| error.to_string()));
+                self.withdrawn = withdrawn;
+                return Ok(());
             }
             Err(error) if !is_absent(&error) => return Err(error),
-            Err(_) if dialer.clock.now().boot < self.cluster_info_due => return Ok(None),
+            Err(_) if dialer.clock.now().boot < self.cluster_info_due => return Ok(()),
             Err(_) => {}
         }
         // Under kubeadm's RBAC only someone without a credential may read it; elsewhere only someone with one.
@@ -85,7 +93,8 @@ impl Follower {
             Kubeconfig::parse(Path::new("cluster-info"), text.as_bytes(), &RealDisk, &mut Vec::new())?
                 .published_ca()
         };
-        Ok(text.map(|text| parse(text).map_err(|error| error.to_string())))
+        self.published = text.map(|text| parse(text).map_err(|error| error.to_string()));
+        Ok(())
     }
 }
 

@@ -22,6 +22,7 @@ struct Scene {
     front: Front,
     device: Device,
     published: Arc<Mutex<String>>,
+    withdrawn: Arc<Mutex<String>>,
     /// The cluster's CA.
     old: String,
 }
@@ -32,18 +33,21 @@ impl Scene {
         let plane = planes::kubeadm();
         let (front, old) = (Front::start(plane), std::fs::read_to_string(plane.ca_file()).unwrap());
         let published = Arc::new(Mutex::new(old.clone()));
-        let pem = published.clone();
+        let withdrawn = Arc::new(Mutex::new(String::new()));
+        let (pem, removed) = (published.clone(), withdrawn.clone());
         front.set_rule(move |seen| {
             let pem = pem.lock().unwrap().clone();
             let data = json!({"ca.crt": pem, "kubeconfig": Kubeconfig::new("https://elsewhere", &pem).cluster_info()});
+            let rollout = json!({"v": 1, "removed": *removed.lock().unwrap()}).to_string();
+            let map = json!({"metadata": {"annotations": {"keylet/rollout": rollout}}, "data": data});
             match seen.request.path.ends_with(name) {
-                true => Action::Reply(Message::response(200, "").with_json(&json!({"data": data}))),
+                true => Action::Reply(Message::response(200, "").with_json(&map)),
                 false => Action::Forward,
             }
         });
         let device = bootstrapped(plane, &front.url());
         device.configure(OFTEN);
-        Scene { plane, front, device, published, old }
+        Scene { plane, front, device, published, withdrawn, old }
     }
 
     fn start(&self) -> Process {
@@ -173,4 +177,41 @@ fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdr
     scene.wait_for_two_more_reads();
     let files = snapshot(&scene.device.state_dir());
     wait::holds("an untouched disk", Duration::from_secs(3), || snapshot(&scene.device.state_dir()) == files);
+}
+
+#[test]
+fn an_image_from_the_middle_of_a_rollout_drops_the_ca_that_was_withdrawn_meanwhile() {
+    let (scene, gone) = (Scene::with("keylet-trust"), Authority::new("gone"));
+    let baked = Kubeconfig::new(&scene.front.url(), &(gone.pem() + &scene.old));
+    scene.device.write_bootstrap(&baked.token(&scene.plane.token()));
+    *scene.withdrawn.lock().unwrap() = format!("0123456789ab,{}", short(&gone.certificate.pin()));
+    let _daemon = scene.start();
+    scene.wait_until_held(&scene.old);
+}
+
+#[test]
+fn joining_again_with_the_old_ca_does_not_take_the_new_one_away() {
+    let scene = Scene::with("keylet-trust");
+    let both = scene.old.clone() + &Authority::new("next").pem();
+    scene.publish(&both);
+    let daemon = scene.start();
+    scene.wait_until_held(&both);
+    daemon.terminate();
+
+    let (old, token) = (scene.device.write("old.crt", &scene.old), scene.plane.token());
+    scene.device.run(&["join", &scene.front.endpoint(), "--token", &token, "--ca-file", &old]).success();
+
+    assert_eq!(scene.held(), both);
+}
+
+#[test]
+fn a_refusal_of_cluster_info_stays_in_sight_until_the_next_reading() {
+    let scene = Scene::with("cluster-info");
+    scene.device.configure("");
+    scene.publish(&Authority::new("kubernetes").pem());
+    let _daemon = scene.start();
+    scene.front.wait_for(2, |seen| seen.request.path.ends_with("keylet-trust"));
+    wait::holds("the warning", Duration::from_secs(3), || {
+        device::reported(&scene.device.status(), "TrustNotAdopted").is_some()
+    });
 }

@@ -59,6 +59,8 @@ fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
     let ended = boxes.map(Device::wait_for_certificate);
     assert_eq!((&node.status()["state"], &node.status()["wayBack"]), (&json!("expired"), &json!(true)));
 
+    [&node, &imaged].iter().for_each(|device| drop(device.run(&["doctor"]).success()));
+
     let _daemons = boxes.map(Device::daemon);
 
     for (device, ended) in boxes.into_iter().zip(&ended).take(3) {
@@ -100,8 +102,12 @@ fn a_box_that_has_lost_its_key_says_so_until_its_name_is_forgotten() {
     let plane = managed();
     let device = joined(plane, &[]);
     device.configure("checkIn: 2s");
-    provided(&device).terminate();
-    let registered = record(plane, &device.name)["recoveryKey"].clone();
+    let (daemon, file) = (provided(&device), device.path("state/recovery.json"));
+    let (registered, whole) =
+        (record(plane, &device.name)["recoveryKey"].clone(), std::fs::read(&file).unwrap());
+    device.write("state/recovery.json", "");
+    wait::until("the key from memory", || std::fs::read(&file).unwrap() == whole);
+    daemon.terminate();
     device.write("state/recovery.json", "");
     let _daemon = device.daemon();
 

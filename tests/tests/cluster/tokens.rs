@@ -73,6 +73,9 @@ fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
     let second = wait::some("the next token", || read().filter(|token| *token != first));
     assert_eq!(review(plane, &second, "broker")["authenticated"], true);
 
+    std::fs::remove_file(device.path("run/token")).unwrap();
+    wait::some("the file again", read);
+
     configure("another");
     device.wait_for_status("the policy's refusal", |status| {
         device::reported(status, "TokenRequestFailed")

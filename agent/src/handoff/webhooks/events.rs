@@ -2,7 +2,7 @@
 
 use keylet_core::protocol::State;
 use keylet_core::schedule::{expiry_warning, overdue};
-use keylet_core::time::ClusterTime;
+use keylet_core::time::{ClusterTime, Now};
 
 use crate::calendar::timestamp;
 use crate::daemon::report::Report;
@@ -35,13 +35,15 @@ pub struct Heard {
     alarms: Vec<String>,
     /// The pins of the CAs.
     cas: String,
-    /// How often the CAs have changed, so that going back to earlier ones is an event of its own.
-    trust_changes: i64,
+    /// Counts changes of CAs and false alarms, so that what happens a second time has an id of its own.
+    round: i64,
 }
 
 impl Heard {
     /// The next event that `report` holds for this receiver, if there is one.
-    pub fn next(&mut self, report: &Report, now: ClusterTime) -> Option<Event> {
+    pub fn next(&mut self, report: &Report, now: Now) -> Option<Event> {
+        let (is_confirmed, now) = (now.confirmed, now.cluster);
+        let [is_overdue, is_near_end] = deadlines(report)?.map(|at| at <= now);
         let serial = &report.current.as_ref()?.pair.leaf().serial;
         let cas = report.home.iter().filter_map(|home| home.trust.roots()).flat_map(|cas| cas.certificates());
         let pins: Vec<String> = cas.map(|ca| ca.pin.to_string()).collect();
@@ -53,12 +55,20 @@ impl Heard {
             (self.serial, self.alarms) = (serial.clone(), Vec::new());
             if is_fresh_start { Kind::Enrolled } else { Kind::Rotated }
         } else if self.cas != pins.join(",") {
-            (self.cas, self.trust_changes) = (pins.join(","), self.trust_changes.wrapping_add(1));
+            (self.cas, self.round) = (pins.join(","), self.round.wrapping_add(1));
             Kind::TrustChanged
+        } else if !is_confirmed && report.setbacks == 0 {
+            // The box's clock is no ground for an alarm before the cluster's has been asked for.
+            return None;
         } else {
+            if is_confirmed
+                && !is_near_end
+                && (self.has_had(Kind::Expired) || self.has_had(Kind::ExpiringSoon))
+            {
+                (self.alarms, self.round) = (Vec::new(), self.round.wrapping_add(1));
+            }
             let is_due = matches!(report.state, State::Renewing | State::Rejected);
             let is_expired = report.state == State::Expired;
-            let [is_overdue, is_near_end] = deadlines(report)?.map(|at| at <= now);
             // A busy signer is no failure.
             let is_failure = |problem: &Problem| {
                 is_overdue || !matches!(problem.reason, Reason::ApprovalPending | Reason::NotSigned)
@@ -83,7 +93,7 @@ impl Heard {
         let identity = report.identity_node();
         let name =
             report.current.as_ref().and_then(|own| crate::config::NodeName::of(&own.pair.leaf().subject));
-        let count = if kind == Kind::TrustChanged { self.trust_changes } else { 0 };
+        let count = if matches!(kind, Kind::Enrolled | Kind::Rotated) { 0 } else { self.round };
         let id = sha256(format!("{} {} {count}", kind.name(), self.serial).as_bytes());
         let data = Node::map([
             ("state", report.state_name().into()),
@@ -109,7 +119,7 @@ impl Heard {
             serial: text("serial"),
             alarms: text("alarms").split_terminator(',').map(str::to_owned).collect(),
             cas: text("cas"),
-            trust_changes: node.get("trustChanges").integer().unwrap_or(0),
+            round: node.get("round").integer().unwrap_or(0),
         }
     }
 
@@ -119,7 +129,7 @@ impl Heard {
         node.set("serial", self.serial.as_str().into());
         node.set("alarms", self.alarms.join(",").into());
         node.set("cas", self.cas.as_str().into());
-        node.set("trustChanges", self.trust_changes.into());
+        node.set("round", self.round.into());
     }
 }
 
@@ -148,11 +158,11 @@ mod tests {
 
     #[test]
     fn version_1_of_the_file_opens_whole() {
-        let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","trustChanges":2,"later":[1]}"#;
+        let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","round":2,"later":[1]}"#;
         let mut node = crate::document::parse(sample.as_bytes()).unwrap();
         let (before, heard) = (node.to_line(), Heard::from_node(&node));
         assert!(heard.has_had(Kind::Expired) && !heard.has_had(Kind::ExpiringSoon));
-        assert_eq!((&*heard.serial, &*heard.cas, heard.trust_changes), ("5f3a", "sha256:ab", 2));
+        assert_eq!((&*heard.serial, &*heard.cas, heard.round), ("5f3a", "sha256:ab", 2));
         heard.write_to(&mut node);
         assert_eq!(node.to_line(), before);
     }

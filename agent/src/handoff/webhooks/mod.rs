@@ -40,7 +40,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
         let mut seen = None;
         loop {
             let (report, now) = (board.report.get(), board.clock.now());
-            while let Some(event) = report.as_ref().and_then(|report| heard.next(report, now.cluster)) {
+            while let Some(event) = report.as_ref().and_then(|report| heard.next(report, now)) {
                 let mut queue = queue.borrow_mut();
                 if queue.len() == limits::WEBHOOK_QUEUE {
                     log::debug!("the oldest event for {webhook} is dropped");
