@@ -66,6 +66,10 @@ pub fn run(Args { cluster, command }: Args) -> Result<ExitCode, Problem> {
     ];
     match &command {
         Command::Status(args) => cluster.report(&command, args, &TABLES),
+        Command::Sync { .. } if !cluster.api_server.is_empty() => Err(super::usage(
+            "`sync` does not change the roster",
+            "name this host's server with --server, and give --api-server to `rotate` or `status`",
+        )),
         _ => cluster.perform(&command),
     }
 }

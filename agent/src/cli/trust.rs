@@ -71,7 +71,7 @@ pub struct ClusterArgs {
     admin: AdminArgs,
     /// One API server's own address; repeat it for each. Replaces the stored roster
     #[arg(long, global = true, value_name = "URL")]
-    api_server: Vec<ServerUrl>,
+    pub api_server: Vec<ServerUrl>,
 }
 
 #[derive(clap::Args)]

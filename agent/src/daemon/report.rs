@@ -63,7 +63,11 @@ impl Report {
             home: held.home.clone().or(orders.endpoints.first().cloned()),
             renew_at: held.current.as_ref().map(|current| current.term.renew_at(orders.policy.renew_after)),
             pending_request: keeper.request_name(),
-            way_back: !orders.fallbacks.is_empty(),
+            // A token that says whom it is for enrols only once.
+            way_back: orders
+                .fallbacks
+                .iter()
+                .any(|with| held.current.is_none() || with.login.intended.kind.is_none()),
             recovery: None,
             own_cas: Vec::new(),
             is_edited: false,

@@ -99,14 +99,7 @@ impl<'a> Reporter<'a> {
             return None;
         }
         if self.pace.due() <= clock.now().boot {
-            let before = clock.now();
             let result = self.send(client, identity, report, current).await;
-            let after = clock.now();
-            let (expected, heard) = (before.cluster + after.boot.since(before.boot), after.cluster);
-            // Every timer was set by the time as it was known. The agent's check has them set again.
-            if heard.since(expected).max(expected.since(heard)) > limits::CLOCK_JUMP {
-                self.handle.doubt();
-            }
             self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
             self.was_answered = !self.is_failing;
             match &result {

@@ -53,6 +53,7 @@ pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
             });
             let client =
                 client.get_or_insert_with(|| Client::new(&dialer, access.endpoint, access.login.credential));
+            let before = board.clock.now();
             let node_due =
                 Box::pin(registrar.act(client, &identity.name, &report, &settings.node, &mut reporter)).await;
             let report_due = Box::pin(reporter.act(client, &identity, &report, settings.check_in)).await;
@@ -60,6 +61,12 @@ pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
             let errand_due =
                 Box::pin(errands.act(client, &identity, &report, settings.check_in, was_heard)).await;
             due = node_due.into_iter().chain(report_due).chain(errand_due).min();
+            let after = board.clock.now();
+            let expected = before.cluster + after.boot.since(before.boot);
+            // Every timer was set by the time as it was known. The agent's check has them set again.
+            if after.cluster.since(expected).max(expected.since(after.cluster)) > limits::CLOCK_JUMP {
+                handle.doubt();
+            }
         }
         // Between check-ins the box is silent; between heartbeats the connection is worth keeping.
         client.take_if(|_| !settings.node.register);

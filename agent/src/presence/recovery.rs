@@ -55,8 +55,8 @@ pub async fn provide(
         (_, false) => Err(Setback::Refused(unavailable(
             "the cluster holds another recovery key for its name",
             &format!(
-                "if this box was wiped or replaced, run `keylet fleet forget {}`; if not, someone else has \
-                 had its identity",
+                "unless this box was wiped or replaced, someone else has had its identity; to have it register anew: \
+                 kubectl -n keylet-fleet patch configmap {} -p '{{\"data\": {{\"recoveryKey\": null}}}}'",
                 identity.name
             ),
         ))),

@@ -1,6 +1,6 @@
 //! A box that comes back after its certificate and its token have ended.
 
-use keylet_tests::{ControlPlane, Device, Process, clock, device, wait};
+use keylet_tests::{ControlPlane, Device, Process, clock, device, process, wait};
 use serde_json::{Value, json};
 
 use crate::clones::{Board, DEVICE_TREE};
@@ -98,7 +98,7 @@ fn a_box_replaces_its_recovery_key_and_a_power_cut_in_the_middle_loses_nothing()
 }
 
 #[test]
-fn a_box_that_has_lost_its_key_says_so_until_its_name_is_forgotten() {
+fn a_box_that_has_lost_its_key_says_so_until_the_old_one_is_dropped() {
     let plane = managed();
     let device = joined(plane, &[]);
     device.configure("checkIn: 2s");
@@ -111,13 +111,18 @@ fn a_box_that_has_lost_its_key_says_so_until_its_name_is_forgotten() {
     device.write("state/recovery.json", "");
     let _daemon = device.daemon();
 
-    assert!(device.wait_for_reason("RecoveryUnavailable").to_string().contains("fleet forget"));
+    let warning = device.wait_for_reason("RecoveryUnavailable");
     assert_eq!(
         (&record(plane, &device.name)["recoveryKey"], &device.status()["wayBack"]),
         (&registered, &json!(false))
     );
 
-    admin(plane, &["fleet", "forget", &device.name]).success();
+    let remedy = warning["remedy"].as_str().unwrap().split_once("kubectl ").unwrap().1;
+    let (words, patch) = remedy.split_once(" '").unwrap();
+    process::run(
+        plane.kubectl(plane.admin_kubeconfig()).args(words.split(' ')).arg(patch.trim_end_matches('\'')),
+    )
+    .success();
     device.wait_for_status("a new registration", |status| {
         status["recovery"] == true && device::reported(status, "RecoveryUnavailable").is_none()
     });

@@ -19,7 +19,6 @@ use state::State;
 pub use status::status;
 pub use sync::{Host, sync};
 
-use super::trust::gate::summary;
 use super::trust::roster::Roster;
 use super::trust::stored::{self, FORMAT};
 use super::{Fault, init};
@@ -38,10 +37,7 @@ const GRANTS: [(&str, &str); 3] = [
 
 /// Makes whatever a rotation needs, and asks the controller for one. Returns what to tell the operator.
 pub async fn rotate(client: &mut Client, dialer: &Dialer) -> Result<&'static str, Fault> {
-    let gaps = Roster::load(client).await?.gate().waiting;
-    if !gaps.is_empty() {
-        log::warn!("promotion will wait for the {}", summary(&gaps));
-    }
+    Roster::warn_if_short(client).await;
     for (kind, name, data) in [
         ("ServiceAccount", server::PROBE_ACCOUNT, Node::default()),
         ("ConfigMap", state::NAME, Node::map([("v", FORMAT.into())])),

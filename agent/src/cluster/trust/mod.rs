@@ -28,6 +28,7 @@ pub async fn add(client: &mut Client, dialer: &Dialer, cas: &[Certificate]) -> R
     let mut published = Published::load(client).await?;
     let said = include(&mut published, cas, dialer.clock.now().cluster.seconds())?;
     published.store(client).await?;
+    roster::Roster::warn_if_short(client).await;
     Ok(said)
 }
 
@@ -48,8 +49,15 @@ fn include(published: &mut Published, cas: &[Certificate], now: i64) -> Result<S
             let end = timestamp(ca.not_after.seconds());
             return Err(refuse(&format_args!("the CA {subject} ended {end}"), "give one that is valid"));
         }
-        // Check-ins name a CA by its key, so they could not tell these two apart; nor need a box.
-        match published.cas.iter_mut().find(|old| old.pin == ca.pin && old.subject == ca.subject) {
+        // Check-ins name a CA by its key, so they could not tell two of one key apart.
+        match published.cas.iter_mut().find(|old| old.pin == ca.pin) {
+            Some(old) if old.subject != ca.subject => {
+                let cause = format_args!(
+                    "{subject} has the key of {}, so no report could tell them apart",
+                    old.subject
+                );
+                return Err(refuse(&cause, "give the new CA a new key"));
+            }
             Some(old) if old.not_after >= ca.not_after => {
                 said += &format!("{pin} is published, and lasts no less\n")
             }

@@ -32,7 +32,7 @@ impl Survey {
         let has_begun = has_renewed || self.servers.iter().any(serves_new);
         // Once boxes have moved it is too late to ask whether they may, unless a server plainly refuses them.
         let is_refused = self.servers.iter().any(|server| server.accepts_new == Sighting::Unready);
-        let is_past_asking = has_renewed && (unused.is_open() || !is_refused);
+        let is_past_asking = has_renewed && !is_refused;
         let (step, advice, gate) = match verdict {
             Step::Publish => {
                 trusted.see(
@@ -84,10 +84,14 @@ impl Survey {
     /// Open when no server and no box depends on the CAs `going`.
     pub fn unused(&self, going: &[String]) -> Gate {
         let stays = |pin: &&String| !going.contains(pin);
-        let servers = self.each_server(&|server| {
-            (ready_if(server.verified_by.iter().any(|pin| stays(&pin))), "its certificate is of that CA")
-        });
         let has_clients = self.is_client_ca(going);
+        let needs_new = has_clients && self.published.new_and_old().0.iter().all(|pin| stays(&pin));
+        let servers = self.each_server(&|server| match server.accepts_new {
+            Sighting::Unready if needs_new => (Sighting::Unready, "it does not accept clients of the new CA"),
+            _ => {
+                (ready_if(server.verified_by.iter().any(|pin| stays(&pin))), "its certificate is of that CA")
+            }
+        });
         servers.and(self.each_box(&|check_in| {
             let is_stranded_by = |server: &Server| {
                 let mut staying = server.verified_by.iter().filter(stays).peekable();

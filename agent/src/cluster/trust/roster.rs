@@ -3,7 +3,7 @@
 
 use keylet_core::limits::rollout::API_SERVERS;
 
-use super::gate::{Gate, some_of};
+use super::gate::{Gate, some_of, summary};
 use super::stored::{self, FORMAT};
 use crate::api::{Client, Verb, object};
 use crate::cluster::Fault;
@@ -49,12 +49,24 @@ impl Roster {
             let message = format_args!("the limit is {API_SERVERS} API servers");
             return Err(Problem::new(Reason::BadConfiguration, message, "name each server once").into());
         }
+        let before = stored::get(client, PATH).await?.and_then(|found| parse(found.get("data")).ok());
+        for dropped in before.iter().flatten().filter(|known| !servers.contains(known)) {
+            log::warn!("{dropped} is no longer in the roster, so no step will wait for it");
+        }
         let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
         let data = Node::map([("v", FORMAT.into()), ("servers", lines.into())]);
         stored::ensure(client, "ConfigMap", NAME, data.clone()).await?;
         let seen = stored::get(client, PATH).await?.unwrap_or_default();
         stored::check_format(OBJECT, seen.get("data").text_at("v"))?;
         Ok(object::write(client, Verb::Merge, PATH, &Node::map([("data", data)])).await?)
+    }
+
+    /// For the start of a rollout. A server that is not named is forgotten an hour after it stops, with its Lease.
+    pub async fn warn_if_short(client: &mut Client) {
+        let gaps = Self::load(client).await.map(|roster| roster.gate().waiting).unwrap_or_default();
+        if !gaps.is_empty() {
+            log::warn!("the switch will wait for the {}", summary(&gaps));
+        }
     }
 
     /// A gate that stays shut unless it sees as many servers as there are.

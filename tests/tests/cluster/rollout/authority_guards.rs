@@ -1,8 +1,10 @@
 //! What `keylet trust` refuses, and what it takes for evidence.
 
+use std::process::Command;
+
 use keylet_tests::control_plane::{CLUSTER_INFO, Replica};
 use keylet_tests::pki::{Authority, KeyType, Template};
-use keylet_tests::{ControlPlane, Options, clock};
+use keylet_tests::{ControlPlane, Options, clock, process, tools};
 use serde_json::json;
 
 use super::Admin;
@@ -57,7 +59,12 @@ fn nothing_is_called_safe_without_evidence_from_every_box_and_server() {
 fn bad_files_change_nothing(plane: &ControlPlane, admin: &Admin) {
     let before = [CLUSTER_INFO, TRUST].map(|path| plane.get(path)["data"].clone());
     let good = Authority::new("good").pem();
+    let key = admin.device.write("same.key", plane.ca.key_pem());
+    let mut openssl = Command::new(tools::openssl().unwrap());
+    let renamed =
+        process::run(openssl.args(["req", "-x509", "-subj", "/CN=renamed", "-key", &key])).success().stdout;
     for (contents, cause) in [
+        (renamed, "has the key of"),
         (String::new(), "no PEM certificate"),
         (good[..200].into(), "cut short"),
         (good + &plane.serving.certificate.pem(), "not a CA"),
@@ -101,6 +108,8 @@ fn boxes_block_until_excused(plane: &ControlPlane, admin: &Admin, b: &Authority,
 
 fn each_server_must_show_it(plane: &ControlPlane, admin: &Admin, b: &Authority) {
     let (a, status) = (&*plane.ca, format!("{STATUS} --ignore has-it,tells-nothing,unheard"));
+    let remove = format!("trust remove {} --ignore has-it,tells-nothing,unheard", short(a));
+    assert_refused(&admin.run(&remove), &["does not accept clients of the new CA"]);
     let replica = Replica::start(plane);
     let (first, second) = (plane.url(), replica.url());
     plane.accept_clients_of(&[a, b]);
@@ -131,4 +140,11 @@ fn each_server_must_show_it(plane: &ControlPlane, admin: &Admin, b: &Authority) 
     admin.wait_for(&probing, "accept", &[&second]);
     let remove = format!("trust remove {} --ignore has-it,tells-nothing,unheard", short(b));
     assert_refused(&admin.run(&remove), &[&second]);
+
+    let sync =
+        format!("signing-key sync --api-server {first} --public-key-file a --private-key-file b -- true");
+    assert_refused(&admin.run(&sync), &["--server"]);
+    admin
+        .run(&format!("{status} --api-server {first}"))
+        .mentions(&[&format!("{second} is no longer in the roster")]);
 }
