@@ -66,7 +66,7 @@ pub struct Scope {
     pub kind: Kind,
 }
 
-/// A name, in which one `*` may stand for anything.
+/// A name, in which one `*` may stand for anything but a dot, so that nobody can choose a domain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NamePattern(String);
 
@@ -107,7 +107,10 @@ impl NamePattern {
     pub fn matches(&self, name: &NodeName) -> bool {
         let name = name.to_string();
         match self.0.split_once('*') {
-            Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+            Some((start, end)) => name
+                .strip_prefix(start)
+                .and_then(|rest| rest.strip_suffix(end))
+                .is_some_and(|free| !free.contains('.')),
             None => name == self.0,
         }
     }
@@ -186,11 +189,12 @@ mod tests {
         let matches = |pattern: &str, name: &str| {
             pattern.parse::<NamePattern>().unwrap().matches(&name.parse().unwrap())
         };
-        for (pattern, name) in [(" GW-*", "gw-1"), ("gw", "gw"), ("*", "a.b"), ("a*a", "aa"), ("*.x", "a.x")]
-        {
+        for (pattern, name) in [(" GW-*", "gw-1"), ("gw", "gw"), ("*", "a"), ("a*a", "aa"), ("*.x", "a.x")] {
             assert!(matches(pattern, name), "{pattern} {name}");
         }
-        for (pattern, name) in [("gw-*", "a-gw-1"), ("gw", "gw-1"), ("a*a", "a"), ("a.b", "a-b")] {
+        for (pattern, name) in
+            [("gw-*", "a-gw-1"), ("gw", "gw-1"), ("a*a", "a"), ("a.b", "a-b"), ("gw-*", "gw-1.example")]
+        {
             assert!(!matches(pattern, name), "{pattern} {name}");
         }
         for wrong in ["", "**", "a*b*", "gw-?", "a\"", "gw-{serial}"] {

@@ -18,9 +18,16 @@ pub struct Args {
     controllers: Vec<Step>,
     #[command(flatten)]
     policy: Policy,
+    /// Refused: each restart would undo a later change to the stored roster
+    #[arg(long, hide = true)]
+    api_server: Vec<String>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
+    if !args.api_server.is_empty() {
+        let remedy = "give --api-server to `keylet signing-key rotate`, which stores it";
+        return Err(super::usage("the controller takes the API servers from the stored roster", remedy));
+    }
     let (reload, reloads) = smol::channel::bounded(1);
     let session = Session { supply: Default::default(), dialer: Default::default() };
     let work = async {

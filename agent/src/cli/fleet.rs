@@ -27,6 +27,7 @@ enum Command {
     List(OutputArgs),
     /// Have boxes renew at their next contact
     Rotate {
+        /// The boxes
         #[arg(value_name = "NAME", required_unless_present = "all")]
         names: Vec<NodeName>,
         /// Every box
@@ -38,13 +39,17 @@ enum Command {
     },
     /// End a box's renewal, recovery and writes
     Retire {
+        /// The box
         name: NodeName,
-        /// Even if the cluster has never heard of it
+        /// Even if the cluster has never heard of it, or it is a kubelet's Node
         #[arg(long)]
         force: bool,
     },
     /// Free a name, so that it can be enrolled again
-    Forget { name: NodeName },
+    Forget {
+        /// The box
+        name: NodeName,
+    },
 }
 
 pub fn run(args: Args) -> Result<(), Problem> {
@@ -72,12 +77,7 @@ async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result
             return Ok(fleet::rotate(client, clock, &names, spread, &mut asked).await?);
         }
         Command::Retire { name, force } => retired(&name, &fleet::retire(client, &name, force, clock).await?),
-        Command::Forget { name } => format!(
-            "{name} is forgotten, and can be enrolled again.\nThis undoes any retirement: until it expires ({}), \
-             the old certificate can write, and can renew itself.\nIf the box may be in other hands, retire it \
-             and give the new one another name.\n",
-            last_reported(&fleet::forget(client, &name).await?)
-        ),
+        Command::Forget { name } => forgotten(&name, &fleet::forget(client, &name).await?),
     };
     Ok(print(&text)?)
 }
@@ -101,6 +101,20 @@ fn retired(name: &NodeName, outcome: &Outcome) -> String {
         }
     }
     text
+}
+
+fn forgotten(name: &NodeName, Outcome { kind, traces, .. }: &Outcome) -> String {
+    let state =
+        if traces.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
+    let renewal = match kind {
+        Kind::Node => "can renew itself",
+        _ => "can renew once the name is enrolled again. A box that is still in service must join again",
+    };
+    format!(
+        "{name} is forgotten, {state}.\nThis undoes any retirement: until it expires ({}), the old certificate can \
+         write, and {renewal}.\nIf the box may be in other hands, retire it and give the new one another name.\n",
+        last_reported(traces)
+    )
 }
 
 fn last_reported(traces: &Traces) -> String {

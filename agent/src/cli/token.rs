@@ -35,6 +35,7 @@ enum Command {
     List(OutputArgs),
     /// Delete tokens
     Delete {
+        /// Each by its id, or whole
         #[arg(value_name = "ID|TOKEN", required = true)]
         tokens: Vec<String>,
     },
@@ -48,7 +49,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Create {
-    /// [default: a random one]
+    /// The token to store [default: a random one]
     token: Option<String>,
     /// How long it lasts; 0 is for ever
     #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = parse_duration)]

@@ -49,6 +49,10 @@ pub async fn retire(
         ));
     }
     if !record.as_ref().is_some_and(|record| record.is_retired) {
+        if traces.is_kubelet && !force {
+            let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
+            return Err(Problem::new(Reason::NotSafe, cause, "add --force if that is meant").into());
+        }
         let data = Node::map([("retired", timestamp(clock.now().cluster.seconds()).into())]);
         registry::write(client, name, &Kind::Node, record.as_ref(), data).await?;
     }
@@ -56,6 +60,10 @@ pub async fn retire(
     // Its Lease stays, to show when its certificate ends.
     for path in &rbac::check_in_paths(name)[1..] {
         object::delete(client, path, None).await?;
+    }
+    // Its successor may have the same address.
+    for held in record.iter().flat_map(|record| &record.serving) {
+        controller::release(client, name, held).await?;
     }
     // A box must not be able to make its own retirement fail, as by a flood of huge requests.
     if let Err(error) = deny_pending(client, name).await {
@@ -65,19 +73,12 @@ pub async fn retire(
 }
 
 /// The record goes last, so that the name is not free while anything else remains.
-pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Traces, Fault> {
+pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, Fault> {
     let (traces, record) = (traces(client, name).await?, registry::get(client, name).await?);
-    if traces.is_kubelet {
-        let cause = format_args!("{name} is a Node that keylet did not make");
-        return Err(Problem::new(
-            Reason::NotSafe,
-            cause,
-            "if it is gone for good, delete it with kubectl first",
-        )
-        .into());
-    }
     let mut paths = rbac::check_in_paths(name);
-    paths.extend([Namespace::Nodes.path_of(name), format!("/api/v1/nodes/{name}")]);
+    if !traces.is_kubelet {
+        paths.extend([Namespace::Nodes.path_of(name), format!("/api/v1/nodes/{name}")]);
+    }
     let record = record.filter(|record| record.name != RESERVED_NAME);
     if let Some(record) = &record {
         for held in &record.serving {
@@ -95,8 +96,21 @@ pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Traces, Faul
     if let Some(record) = &record {
         object::delete(client, &format!("{}/{name}", registry::PATH), Some(&record.version)).await?;
     }
-    enforce(client).await?;
-    if record.is_some() || traces.any { Ok(traces) } else { Err(unknown(name, "see `keylet fleet list`")) }
+    let is_enforced = enforce(client).await?;
+    match record {
+        None if traces.is_kubelet => {
+            let cause = format_args!("{name} is a Node that keylet did not make, and has no record of");
+            let remedy =
+                "choose another name, or if that Node is gone for good, delete it with kubectl first";
+            Err(Problem::new(Reason::NotSafe, cause, remedy).into())
+        }
+        None if !traces.any => Err(unknown(name, "see `keylet fleet list`")),
+        record => Ok(Outcome {
+            kind: record.and_then(|record| record.kind).unwrap_or_default(),
+            traces,
+            is_enforced,
+        }),
+    }
 }
 
 /// Returns `false` where the cluster is too old for admission policies.

@@ -20,12 +20,17 @@ pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), F
     }
     if let Some(scope) = &token.scope {
         fleet::ensure_prepared(client).await?;
-        if let Some(name) = scope.names.single()
-            && (registry::get(client, &name).await?.is_some() || fleet::traces(client, &name).await?.any)
-        {
-            log::warn!(
-                "the name {name} is in use, and is not enrolled again before `keylet fleet forget {name}`"
-            );
+        if let Some(name) = scope.names.single() {
+            let traces = fleet::traces(client, &name).await?;
+            if traces.is_kubelet {
+                log::warn!(
+                    "the name {name} is in use by a kubelet, and will not be enrolled: choose another"
+                );
+            } else if traces.any || registry::get(client, &name).await?.is_some() {
+                log::warn!(
+                    "the name {name} is in use, and is not enrolled again before `keylet fleet forget {name}`"
+                );
+            }
         }
     }
     Ok(())

@@ -102,8 +102,9 @@ fn a_pattern_enrols_each_unused_name_once() {
     }
     Request::of(&Who::node(&format!("x{stem}-1"))).is_denied(plane, by, "not for this name");
     admin(plane, &["token", "create", "--for", &named("1")]).success().mentions(&["in use", "fleet forget"]);
-    let any = super::token(plane, &["--for", "*"]);
+    let any = super::token(plane, &["--for", "*.crt"]);
     Request::of(&Who::node("kube-root-ca.crt")).is_denied(plane, By::Token(&any), "not for this name");
+    Request::of(&Who::node(&named("3.edge.test"))).is_denied(plane, by, "not for this name");
 }
 
 #[test]
@@ -312,6 +313,15 @@ fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
     asks(&second, "10.8.5.9").is_denied(plane, By::User(&second), &names[2]);
     asks(&kubelet, "10.8.5.9").is_approved(plane, By::User(&kubelet));
 
+    // Neither a denial nor another Node's word takes an address from its holder.
+    asks(&first, "10.8.5.9").is_denied(plane, By::User(&first), &names[2]);
+    let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.8.5.1"}]}});
+    plane.patch(&format!("/api/v1/nodes/{}/status", names[2]), &status);
+    asks(&second, "10.8.5.1").is_denied(plane, By::User(&second), &names[0]);
+    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
+    admin(plane, &["fleet", "retire", &names[2], "--force"]).success();
+    asks(&second, "10.8.5.9").is_approved(plane, By::User(&second));
+
     asks(&first, "10.8.5.2").is_approved(plane, By::User(&first));
     asks(&second, "10.8.5.1").is_approved(plane, By::User(&second));
     admin(plane, &["fleet", "forget", &names[0]]).success();
@@ -319,6 +329,7 @@ fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
 
     // Two names that come to the same under the suffix.
     let long = format!("{}.edge.test", names[1]);
+    asks(&Who::node(&long), &long).is_denied(plane, By::User(&Who::node(&long)), "belongs to");
     asks(&second, &long).is_approved(plane, By::User(&second));
     asks(&Who::node(&long), &long).is_denied(plane, By::User(&Who::node(&long)), "is held by");
 }

@@ -71,6 +71,15 @@ fn one_baked_in_kubeconfig_enrols_each_box_of_an_image_once() {
 }
 
 #[test]
+fn the_controller_refuses_flags_that_it_cannot_follow() {
+    let host = Device::default();
+    for flag in ["--controllers=signer", "--serving-ip-ranges=10.0.0.0", "--allowed-apps=a:b"] {
+        host.run(&["controller", flag]).exits(2);
+    }
+    assert_refused(&host.run(&["controller", "--api-server=https://127.0.0.1:1"]), &["signing-key rotate"]);
+}
+
+#[test]
 fn the_real_scheduler_keeps_its_lease_across_rotations() {
     let (plane, host) = (managed(), Device::default());
     host.configure(&format!("outputs: [{{dir: {}}}]", host.path("out")));

@@ -173,6 +173,10 @@ fn forgetting_frees_a_name_and_leaves_its_token_spent_and_a_kubelet_alone() {
     }
     assert_refused(&admin(plane, &["fleet", "forget", &name]), &["no box named"]);
     assert_refused(&admin(plane, &["fleet", "forget", &kubelet]), &["did not make", "kubectl"]);
+    assert_refused(&admin(plane, &["fleet", "retire", &kubelet]), &["pods", "--force"]);
+    admin(plane, &["fleet", "retire", &kubelet, "--force"]).success();
+    admin(plane, &["fleet", "forget", &kubelet]).success().mentions(&["Node and Lease stay"]);
+    assert_eq!(record(plane, &kubelet), Value::Null);
     assert!(find(plane, &format!("/api/v1/nodes/{kubelet}")).is_some());
     enrol(plane, &Who::node(&name), &name, "node");
 }

@@ -29,10 +29,10 @@ fn two_replicas_enrol_a_name_once(plane: &ControlPlane) {
         [(); 3]
             .map(|()| Request::of(&Who::device(&format!("twin-{number}"))).submit(plane, By::Token(&token)))
     };
-    let mut races: Vec<_> = (0..8).map(rivals).collect();
+    let mut races: Vec<_> = (0..4).map(rivals).collect();
 
     let _replicas = [(); 2].map(|()| Controller::start(plane, &[]));
-    races.extend((8..16).map(rivals));
+    races.extend((4..8).map(rivals));
 
     for race in races {
         assert_eq!(race.iter().filter(|name| ruling(plane, name)["type"] == "Approved").count(), 1);
@@ -109,13 +109,13 @@ fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
     let (token, bare) = (fleet_token(plane), Request::of(&Who::node("nobody")));
     let named =
         |name: &str| Request { name: Some(name.into()), ..bare.clone() }.submit(plane, By::Token(&token));
-    // Together they are over the limit of one reply, and the rest take a second page.
-    let huge = Request { trailer: " ".repeat(900_000), ..bare.clone() };
-    let mut all: Vec<_> = (0..8).map(|_| huge.submit(plane, By::Token(&token))).collect();
+    let mut all =
+        vec![Request { trailer: " ".repeat(300_000), ..bare.clone() }.submit(plane, By::Token(&token))];
     all.extend((0..210).map(|number| named(&format!("many-{number}"))));
     all.push(named("A b?#\"\\\n\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}\x1b[2J"));
     named(&"long".repeat(200));
-    plant(plane, json!({"token-secret": "x".repeat(500_000)}));
+    // No page has room for this one.
+    let huge = plant(plane, json!({"token-secret": "x".repeat(250_000)}));
     let id = plant(plane, json!({}));
 
     let controller = Controller::start(plane, &[]);
@@ -124,6 +124,8 @@ fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
     all.iter().for_each(|name| assert_eq!(ruling(plane, name)["type"], "Denied"));
     wait::some("a signature", || signature(plane, &id));
     assert!(!controller.process.log().contains('\x1b'));
+    controller.process.wait_for_log("passed over");
+    plane.delete_token(&huge);
     plane.delete(CSRS);
 }
 

@@ -89,6 +89,9 @@ fn enrol(ask: &Ask, facts: &Facts) -> Result<Plan, Denial> {
         {
             Node::default()
         }
+        _ if facts.traces.is_kubelet => {
+            return Err(format!("the name {name} is in use by a kubelet; choose another"));
+        }
         _ => return Err(format!("the name {name} is in use; `keylet fleet forget {name}` frees it")),
     };
     Ok(Plan { grant: "enrolment", record, event: None })

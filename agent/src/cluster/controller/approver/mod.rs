@@ -144,7 +144,8 @@ impl Approver {
         };
         if let (Want::Serving, Some(nodes)) = (&ask.want, seen.get(1))
             && let Some(denial) =
-                serving::claim((client, &self.dialer), ask, facts.record.as_ref(), nodes).await?
+                serving::claim((client, &self.dialer), ask, facts.record.as_ref(), (nodes, &self.policy))
+                    .await?
         {
             return Ok(Some(Err(denial)));
         }

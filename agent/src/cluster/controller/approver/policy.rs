@@ -39,6 +39,12 @@ impl Policy {
         is_host && self.serving_ip_ranges.iter().any(|range| range.contains(address))
     }
 
+    /// The boxes for which `name` is NAME.SUFFIX.
+    pub fn short_names(&self, name: &str) -> impl Iterator<Item = NodeName> {
+        let suffixes = self.serving_dns_suffixes.iter().filter(|suffix| !suffix.0.is_empty());
+        suffixes.filter_map(|suffix| name.strip_suffix(&suffix.0)?.parse().ok())
+    }
+
     pub fn allows_dns_name(&self, owner: &NodeName, name: &str) -> bool {
         let Some(rest) = name.strip_prefix(&owner.to_string()) else { return false };
         let fits = |Suffix(suffix): &Suffix| rest == suffix || (rest.is_empty() && name.ends_with(suffix));

@@ -1,15 +1,17 @@
 //! Keeping a serving certificate to names and addresses that are nobody else's.
 //!
 //! Each one that is approved is claimed with a ConfigMap, whose creation only one box can win. The box's
-//! record lists its claims, and it gives one up by asking for a certificate without it.
+//! record lists its claims, and it gives one up by being given a certificate without it.
 
 use keylet_core::limits;
 
+use super::Policy;
 use super::ask::{Ask, Denial};
 use crate::api::rbac::Manifest;
 use crate::api::registry::{self, Record};
-use crate::api::{ApiError, Client, object};
+use crate::api::{ApiError, Client, Verb, object};
 use crate::cluster::controller::{Feed, Mirror};
+use crate::cluster::fleet;
 use crate::config::NodeName;
 use crate::document::Node;
 use crate::pki::sha256;
@@ -42,20 +44,41 @@ pub async fn claim(
     (client, dialer): (&mut Client, &Dialer),
     ask: &Ask,
     record: Option<&Record>,
-    nodes: &Mirror,
+    (nodes, policy): (&Mirror, &Policy),
 ) -> Result<Option<Denial>, ApiError> {
     let (owner, names) = (&ask.identity.name, &ask.request.alt_names);
     let mut wanted = names.dns.clone();
     wanted.extend(names.addresses.iter().map(ToString::to_string));
     let api_servers = api_server_addresses(client).await?;
+    let mut unclaimed = Vec::new();
     for name in &wanted {
         if api_servers.contains(name) || is_served_as(dialer, &client.endpoint, name).await? {
             return Ok(Some(format!("{name} is the API server's")));
         }
-        if let Some(other) = other_node_with(nodes, &owner.to_string(), name) {
-            return Ok(Some(format!("{name} is the Node {other}'s")));
+        match object::get(client, &manifest(name).path(), CLAIM, limits::OBJECT_BYTES).await? {
+            // What another Node reports later does not take it away.
+            Some(found) if holder(&found) == owner.to_string() => continue,
+            Some(found) => {
+                let (holder, claim) = (holder(&found), object::metadata(&found, "name"));
+                return Ok(Some(format!(
+                    "{name} is held by {holder}, in the ConfigMap keylet-system/{claim}"
+                )));
+            }
+            None => unclaimed.push(name),
+        }
+        let mut rivals = nodes_with(nodes, name);
+        rivals.extend(policy.short_names(name));
+        for rival in rivals.iter().filter(|rival| *rival != owner) {
+            let is_in_service = match registry::get(client, rival).await? {
+                Some(record) => !record.is_retired,
+                None => fleet::traces(client, rival).await?.any,
+            };
+            if is_in_service {
+                return Ok(Some(format!("{name} belongs to {rival}")));
+            }
         }
     }
+    // In this order, every claim is in its holder's record, wherever a crash comes.
     let held = record.map_or(&[][..], |record| &record.serving);
     if held != wanted {
         for name in held.iter().filter(|name| !wanted.contains(name)) {
@@ -64,20 +87,11 @@ pub async fn claim(
         let data = Node::map([("serving", wanted.join(",").into())]);
         registry::write(client, owner, &ask.identity.kind, record, data).await?;
     }
-    for name in &wanted {
+    for name in unclaimed {
         let data =
             [("format", "1".into()), ("holder", owner.to_string().into()), ("name", name.as_str().into())];
         let claim = manifest(name).with("data", Node::map(data));
-        match object::get(client, &claim.path(), CLAIM, limits::OBJECT_BYTES).await? {
-            None => object::write(client, crate::api::Verb::Post, &claim.collection, &claim.body).await?,
-            Some(found) if holder(&found) == owner.to_string() => {}
-            Some(found) => {
-                let (holder, claim) = (holder(&found), object::metadata(&found, "name"));
-                return Ok(Some(format!(
-                    "{name} is held by {holder}, in the ConfigMap keylet-system/{claim}"
-                )));
-            }
-        }
+        object::write(client, Verb::Post, &claim.collection, &claim.body).await?;
     }
     Ok(None)
 }
@@ -105,11 +119,11 @@ fn holder(claim: &Node) -> &str {
     claim.get("data").text_at("holder").unwrap_or_default()
 }
 
-fn other_node_with(nodes: &Mirror, owner: &str, name: &str) -> Option<String> {
-    let (listed, mut found) = (format!(",{name},"), None);
+fn nodes_with(nodes: &Mirror, name: &str) -> Vec<NodeName> {
+    let (listed, mut found) = (format!(",{name},"), Vec::new());
     nodes.each(&mut |node, addresses| {
-        if node != owner && (node == name || addresses.text().is_some_and(|all| all.contains(&listed))) {
-            found = Some(node.to_owned());
+        if node == name || addresses.text().is_some_and(|all| all.contains(&listed)) {
+            found.extend(node.parse().ok());
         }
     });
     found
