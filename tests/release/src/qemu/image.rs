@@ -11,6 +11,7 @@ pub fn story(guest: &mut Guest) {
     step("service_is_confined", || service_is_confined(guest));
     step("certificate_rotates", || certificate_rotates(guest));
     step("replaced_certificate_is_picked_up", || replaced_certificate_is_picked_up(guest));
+    step("controller_runs_only_on_request", || controller_runs_only_on_request(guest));
     step("reboot_makes_no_request", || reboot_makes_no_request(guest, "true"));
     step("watchdog_restarts_a_stopped_process", || watchdog_restarts_a_stopped_process(guest));
     step("read_only_root_reboots_and_rotates", || read_only_root_reboots_and_rotates(guest));
@@ -48,7 +49,7 @@ fn service_is_confined(guest: &mut Guest) {
 
     let verdict = guest.sh("systemd-analyze security --threshold=15 keylet.service");
     note(verdict.lines().last().unwrap_or_default());
-    let units = "keylet.service keylet-wait.service keylet-bootstrap.path keylet-bootstrap.service";
+    let units = "/usr/lib/systemd/system/keylet*";
     assert_eq!(guest.sh(&format!("systemd-analyze verify --man=no {units}")), "");
 }
 
@@ -78,6 +79,28 @@ fn replaced_certificate_is_picked_up(guest: &mut Guest) {
     let expected = pair.certificate.pem();
     wait::until("the output to follow", || guest.sh("cat /run/keylet/app/tls.crt") == expected.trim());
     assert_eq!((guest.service("MainPID"), guest.requests()), (pid, requests));
+}
+
+fn controller_runs_only_on_request(guest: &mut Guest) {
+    assert_eq!(guest.try_sh("systemctl is-enabled keylet-controller").1, "disabled");
+    guest.write(
+        "/etc/keylet/controller.kubeconfig",
+        "600",
+        &guest.kubeconfig_with(guest.plane.admin_token()),
+    );
+    guest.write(
+        "/etc/default/keylet-controller",
+        "644",
+        "KEYLET_CONTROLLER_ARGS=--controllers=tokencleaner\n",
+    );
+    let pid = guest
+        .sh("systemctl start keylet-controller; systemctl show --value --property=MainPID keylet-controller");
+    let user = crate::field(&guest.sh(&format!("cat /proc/{pid}/status")), "Uid");
+    assert!(user != 0 && user.to_string() != guest.sh("id -u keylet"));
+    // Only a watch that the server has granted stays open without a complaint.
+    guest.until(&format!("awk '$4 == \"01\" && $8 == {user}' /proc/net/tcp | grep ."));
+    assert_eq!(guest.sh(&format!("sleep 2; journalctl --quiet --priority=warning _PID={pid}")), "");
+    guest.sh("systemctl stop keylet-controller");
 }
 
 /// `prepare` runs after the reboot, before systemd.
