@@ -1,11 +1,29 @@
+/* A panic prints its message and aborts, and there are no tables to unwind by. These let the unwinder go. */
+_Unwind_Backtrace = abort;
+_Unwind_GetDataRelBase = abort;
+_Unwind_GetIP = abort;
+_Unwind_GetIPInfo = abort;
+_Unwind_GetLanguageSpecificData = abort;
+_Unwind_GetRegionStart = abort;
+_Unwind_GetTextRelBase = abort;
+_Unwind_SetGR = abort;
+_Unwind_SetIP = abort;
+
+/* Sorted, constants need no padding between them. */
+SECTIONS {
+    .rodata : { *(SORT_BY_ALIGNMENT(.rodata*)) }
+} INSERT BEFORE .eh_frame_hdr;
+
 /* The kernel maps a program 64 KiB at a time, so code that a box never runs costs it memory unless it
    lies together. This adds to the linker's default layout. The patterns are parts of mangled Rust
    paths, in which each name follows its length, and the first that matches wins. */
 SECTIONS {
+    /DISCARD/ : { *(.eh_frame .comment) }
     /* Equal functions are merged, so these may serve the daemon whichever type they are named after. */
     .text.shared : {
         *(.text.*3ptr13drop_in_place* .text.*5alloc7raw_vec* .text._RNv*5alloc3vec*3Vec*)
         *(.text.*7Display3fmt* .text.*26swap_nonoverlapping_chunks* .text.*9call_once*)
+        *(.text.*4Drop4drop* .text.*9size_hint*)
     }
     .text.optional : {
         *(.text.*8presence4node* .text.*3api4node* .text.*9transport6tunnel*)
@@ -20,7 +38,6 @@ SECTIONS {
         *(.text.*6doctor* .text.*4join9discovery* .text.*4join8patience* .text.*5Agent4join* .text.*5Agent5adopt*)
         *(.text.*3cli4join* .text.*3cli6attend* .text.*3cli6status* .text.*3cli10credential* .text.*3cli5reset*)
         *(.text.*3cli5proxy* .text.*3cli6rotate* .text.*6output13help_template* .text.*12clap_builder5error*)
-        *libunwind.a:*(.text .text.*)
     }
     .text.cluster : {
         *(.text.*6keylet7cluster* .text.*_7cluster* .text.*3api4rbac* .text.*3api8approval* .text.*3pki9submitted*)
