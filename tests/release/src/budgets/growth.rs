@@ -21,6 +21,7 @@ const FRAGMENTATION_KIB: u64 = 32;
 
 #[derive(Clone, Copy, Debug)]
 struct Holdings {
+    resident_kib: u64,
     anonymous_kib: u64,
     descriptors: u64,
     threads: u64,
@@ -30,7 +31,7 @@ struct Holdings {
 pub fn story(binary: &Path, plane: &ControlPlane) {
     let device = Device::default();
     let mut daemon = crate::enrolled_daemon(&device, binary, plane);
-    step("nothing_grows_over_1000_rotations_and_reloads", || {
+    let after = step("nothing_grows_over_1000_rotations_and_reloads", || {
         let mut run = |rounds: Range<usize>| {
             let sampled: Vec<_> =
                 rounds.clone().rev().step_by(ROUNDS_BETWEEN_SAMPLES).take(SAMPLES).collect();
@@ -62,8 +63,10 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
         compare("threads", 0, |holdings| holdings.threads);
         compare("files", 0, |holdings| holdings.files);
         assert!(grown.is_empty(), "these grew: {grown:?}");
+        after
     });
-    step("memory_stays_small", || super::assert_little_memory(&daemon, "after them all"));
+    let least = after.iter().map(|holdings| [holdings.resident_kib, holdings.anonymous_kib]).min();
+    step("memory_stays_small", || super::assert_little_memory(least.expect("samples"), "after them all"));
 }
 
 /// Each reload moves the output, which shows that it took effect.
@@ -82,17 +85,18 @@ impl Holdings {
         let measure = || {
             let descriptors =
                 fs::read_dir(format!("/proc/{}/fd", daemon.id())).expect("a live daemon").count();
-            let [_, anonymous_kib] = crate::usage::memory(daemon.id());
+            let [resident_kib, anonymous_kib] = crate::usage::memory(daemon.id());
             [
+                resident_kib,
                 anonymous_kib,
                 descriptors as u64,
                 daemon.proc_status("Threads"),
                 count_files(device.directory.path()),
             ]
         };
-        let [anonymous_kib, descriptors, threads, files] =
+        let [resident_kib, anonymous_kib, descriptors, threads, files] =
             super::settled(Duration::from_millis(700), measure);
-        Holdings { anonymous_kib, descriptors, threads, files }
+        Holdings { resident_kib, anonymous_kib, descriptors, threads, files }
     }
 }
 

@@ -40,7 +40,9 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
         before
     });
     note(&format!("{} threads: no wake-up, packet or write in {WATCHED:?}", before.wake_ups.len()));
-    step("idle_memory_is_small", || super::assert_little_memory(&daemon, "idle after a rotation"));
+    step("idle_memory_is_small", || {
+        super::assert_little_memory(usage::memory(daemon.id()), "idle after a rotation")
+    });
     step("stops_within_a_second", || {
         let start = Instant::now();
         daemon.terminate().success();

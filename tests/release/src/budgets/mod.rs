@@ -7,7 +7,7 @@ mod package;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use keylet_tests::{ControlPlane, Options, Process, Scratch, wait};
+use keylet_tests::{ControlPlane, Options, Scratch, wait};
 
 use crate::runner::{self, Job, note, step};
 use crate::usage;
@@ -52,8 +52,7 @@ fn assert_small(binary: &Path, budget: u64) {
     assert!(size <= budget, "{} is {} bytes over its budget", binary.display(), size - budget);
 }
 
-fn assert_little_memory(daemon: &Process, when: &str) {
-    let [resident, anonymous] = usage::memory(daemon.id());
+fn assert_little_memory([resident, anonymous]: [u64; 2], when: &str) {
     note(&format!(
         "RSS {when}: {resident} KiB of {RESIDENT_KIB}, anonymous {anonymous} KiB of {ANONYMOUS_KIB}"
     ));
