@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use keylet::config::kubeconfig::Source;
 use keylet::store::{Generation, Recovery, Registration, Store, StoreError};
-use keylet::transport::Trust;
 use keylet::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
 use keylet_model::fixtures::{gw_1, layout, store, token};
