@@ -6,6 +6,7 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod api;
+mod blocking;
 pub mod calendar;
 pub mod cli;
 pub mod clock;

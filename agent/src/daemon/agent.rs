@@ -275,7 +275,7 @@ impl Agent {
         for attempts_left in (0..limits::FOLLOW_ATTEMPTS).rev() {
             self.watcher.iter_mut().for_each(|watcher| watcher.follow(&followed));
             let (mut inputs, store) = (self.inputs.clone(), self.store.clone());
-            let inputs = smol::unblock(move || {
+            let inputs = crate::blocking::unblock(move || {
                 inputs.read(&store, insisted);
                 inputs
             });

@@ -35,7 +35,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
     let mut keeper = loop {
         let orders = board.wait_for(|report| orders(&entry, &report, board)).await;
         let loading = store.clone();
-        let loaded = smol::unblock(move || load(&loading)).await;
+        let loaded = crate::blocking::unblock(move || load(&loading)).await;
         match loaded.and_then(|held| {
             Keeper::new(store.clone(), dialer.clone(), orders.clone(), fitting(held, &orders))
         }) {
@@ -84,7 +84,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
                 let stored = if orders.spec == keeper.orders().spec {
                     None
                 } else {
-                    smol::unblock(move || load(&loading)).await.ok()
+                    crate::blocking::unblock(move || load(&loading)).await.ok()
                 };
                 let held = fitting(stored.unwrap_or_else(|| keeper.held().clone()), &orders);
                 keeper.update(orders, held);

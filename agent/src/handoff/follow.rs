@@ -64,7 +64,7 @@ impl Follower {
             self.watcher.follow(&self.touched);
             let (source, mut touched) = (self.source.clone(), Vec::new());
             let (read, touched) =
-                smol::unblock(move || (source.load(&RealDisk, &mut touched), touched)).await;
+                crate::blocking::unblock(move || (source.load(&RealDisk, &mut touched), touched)).await;
             attempts += 1;
             // A file that names new files is read again once those are followed too.
             if std::mem::replace(&mut self.touched, touched) == self.touched

@@ -71,7 +71,7 @@ async fn publish(
     access: Access,
 ) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
-    let published = smol::unblock(move || {
+    let published = crate::blocking::unblock(move || {
         let failed = |cause: &dyn std::fmt::Display| {
             Problem::new(
                 Reason::OutputFailed,
@@ -116,7 +116,7 @@ async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &Compla
         if result.is_ok() && due.is_empty() {
             backoff.reset();
             // If the mark stays, the hook merely runs once more after a restart.
-            let _ = smol::unblock(move || dir.hook_done()).await;
+            let _ = crate::blocking::unblock(move || dir.hook_done()).await;
         }
     }
 }

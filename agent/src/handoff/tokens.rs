@@ -26,7 +26,7 @@ use crate::transport::Dialer;
 pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallible {
     let (complaint, clock) = (board.complaints.register(), &board.clock);
     let target = wanted.clone();
-    let stored = smol::unblock(move || {
+    let stored = crate::blocking::unblock(move || {
         RealDisk
             .read(&target.file, limits::TOKEN_BYTES)
             .ok()
@@ -95,7 +95,7 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
     };
     let target = wanted.clone();
     // First, so that no token is minted that cannot be kept.
-    let group = smol::unblock(move || prepare(&target)).await.map_err(unwritable)?;
+    let group = crate::blocking::unblock(move || prepare(&target)).await.map_err(unwritable)?;
     let mut client = Client::new(dialer, access.endpoint, access.login.credential);
     let token = token_request::create(&mut client, wanted).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
@@ -108,7 +108,7 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
     let file = wanted.file.clone();
-    smol::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
+    crate::blocking::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
         .await
         .map_err(unwritable)?;
     Ok(renew_at)

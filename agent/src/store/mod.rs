@@ -215,7 +215,10 @@ impl Store {
         let mut files = vec![layout.kept_token(), layout.recovery(), layout.pending()];
         files.extend(self.leftovers()?.into_iter().chain(self.set_aside_keys()?));
         files.extend(self.dated_files()?.into_iter().map(|(_, file)| file));
-        files.sort_by_key(|file| Some(file) == current.as_ref());
+        if let Some(at) = files.iter().position(|file| Some(file) == current.as_ref()) {
+            let last = files.remove(at);
+            files.push(last);
+        }
         files.extend([layout.current(), layout.kubeconfig.clone(), layout.ca(), layout.record()]);
         for file in &files {
             for path in [file, &disk::temporary_path(file)] {

@@ -332,8 +332,9 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
         let own = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
         return Ok(own.map(|ip| SocketAddr::new(ip, address.port)).into());
     }
-    let lookup =
-        smol::unblock(move || Ok(name.to_socket_addrs()?.take(limits::ADDRESSES).collect::<Vec<_>>()));
+    let lookup = crate::blocking::unblock(move || {
+        Ok(name.to_socket_addrs()?.take(limits::ADDRESSES).collect::<Vec<_>>())
+    });
     let found =
         within(limits::LOOKUP_TIMEOUT, lookup).await.unwrap_or_else(|| Err(silence(limits::LOOKUP_TIMEOUT)));
     let found =

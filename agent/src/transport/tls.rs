@@ -66,7 +66,7 @@ pub async fn handshake(
             roots.add_parsable_certificates(bundle.certificates().iter().map(|ca| ca.der.clone()));
             (Some(roots), Some(bundle.clone()))
         }
-        Trust::System => (Some(smol::unblock(roots::system).await), None),
+        Trust::System => (Some(crate::blocking::unblock(roots::system).await), None),
         Trust::Nobody => (None, None),
     };
     let algorithms = provider.signature_verification_algorithms;
@@ -100,9 +100,9 @@ fn provider() -> CryptoProvider {
         reason = "ring has no post-quantum exchange; this is the only way to its other parts"
     )]
     let mut provider = crypto::ring::default_provider();
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| *suite != crypto::ring::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256);
+    let first = crypto::ring::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256;
+    provider.cipher_suites.retain(|suite| *suite != first);
+    provider.cipher_suites.insert(0, first);
     provider
 }
 

@@ -226,14 +226,16 @@ impl<'a> Kubeconfig<'a> {
             if !matches!(list.value, Value::List(_) | Value::Null) {
                 return Err(top.invalid(list, format_args!("`{kind}s` must be a list")));
             }
-            let mut names = std::collections::BTreeSet::new();
+            let name_of = |item: &Node| item.text_at("name").unwrap_or_default().to_owned();
+            let mut names: Vec<String> = list.items().iter().map(name_of).collect();
+            names.sort_unstable();
+            if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+                let second = list.items().iter().filter(|item| name_of(item) == *name).nth(1).unwrap_or(list);
+                return Err(top.invalid(second, format_args!("there are two {kind}s named `{name}`")));
+            }
             for item in list.items() {
-                let name = item.text_at("name").unwrap_or_default();
-                if !names.insert(name) {
-                    return Err(top.invalid(item, format_args!("there are two {kind}s named `{name}`")));
-                }
                 entries.push(Entry {
-                    name: name.to_owned(),
+                    name: name_of(item),
                     file: file.to_owned(),
                     body: item.get(kind).clone(),
                 });

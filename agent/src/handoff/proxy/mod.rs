@@ -97,7 +97,7 @@ impl Listener {
                 stream.get_ref().set_nodelay(true)?;
                 let twin = stream.get_ref().try_clone()?;
                 let is_allowed = *allow_any_user
-                    || smol::unblock(move || socket::tcp_peer(&twin))
+                    || crate::blocking::unblock(move || socket::tcp_peer(&twin))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
                 Ok((Stream::new(stream), if is_allowed { Caller::OnLoopback } else { Caller::Stranger }))

@@ -35,7 +35,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
     let file = ledger_dir(&board.state_dir).join(format!("{}.json", crate::text::hex(&hash[..8])));
     let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Latest::<()>::default());
     let source = file.clone();
-    let mut heard = Heard::from_node(&smol::unblock(move || read(&source)).await);
+    let mut heard = Heard::from_node(&crate::blocking::unblock(move || read(&source)).await);
     let collect = async {
         let mut seen = None;
         loop {
@@ -71,7 +71,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
                     backoff.reset();
                     let (file, heard) = (file.clone(), event.heard.clone());
                     // Without it, the event is only sent once more after a restart.
-                    let _ = smol::unblock(move || write(&file, &heard)).await;
+                    let _ = crate::blocking::unblock(move || write(&file, &heard)).await;
                     continue;
                 }
                 pause = Timer::after(backoff.next_delay(limits::RETRY_MAX));
