@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     )?;
     show(
         "keylet fleet list",
-        device.command(&["fleet", "list", "--kubeconfig"]).arg(plane.admin_kubeconfig()),
+        device.command(&["fleet", "list"]).arg("--kubeconfig").arg(plane.admin_kubeconfig()),
     )?;
 
     if args.keep {
