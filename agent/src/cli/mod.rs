@@ -58,7 +58,7 @@ struct Common {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
-    /// Enrol this box once, with the line that `kubeadm token create --print-join-command` prints
+    /// Enrol this box once, with the line that `token create --print-join-command` of keylet or kubeadm prints
     Join(Box<join::Args>),
     /// Keep the certificate valid, and hand it to other programs
     Run(run::Args),

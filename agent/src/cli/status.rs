@@ -104,6 +104,7 @@ fn render(status: &Node) -> String {
     row("Renews", identity.text_at("renewAt").filter(|_| is_usable(status)));
     if let Some(left) = status.get("offlineSeconds").integer().filter(|_| is_usable(status)) {
         let after = match status.get("wayBack").boolean() {
+            _ if status.get("recovery").boolean() == Some(true) => "after that it recovers by itself",
             Some(true) => "its way back after that is its bootstrap credential, while that lasts",
             _ => "there is no way back after that without a new token",
         };

@@ -80,11 +80,15 @@ pub fn failed_request(error: &ApiError, endpoint: &Endpoint, auth: Option<Auth>,
                 ..problem
             }
         }
+        (ApiError::Status { code: 403, message, .. }, _) if message.contains("keylet-retired") => Problem {
+            remedy: "if that was a mistake, `keylet fleet forget` it and join again".to_owned(),
+            ..problem
+        },
         (ApiError::Status { code: 403, .. }, Some(auth)) => {
             let own = orders.spec.subject.organizations.last().filter(|_| auth == Auth::Own);
             let group = own.map_or("system:bootstrappers", String::as_str);
             let remedy = format!(
-                "unless this box is retired, the RBAC is missing: run `keylet cluster init`, or `kubectl create clusterrolebinding keylet-{} \
+                "the RBAC is missing: run `keylet cluster init`, or `kubectl create clusterrolebinding keylet-{} \
                  --clusterrole=system:node-bootstrapper --group={group}`",
                 group.rsplit(':').next().unwrap_or_default()
             );
