@@ -1,17 +1,14 @@
 //! A box whose plug is pulled while it rotates as fast as it can.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::Instant;
 
 use super::Cuts;
 use super::guest::{CURRENT_PEM, Guest};
 use crate::runner::{note, step};
 
-/// Several rotations long, so that a cut is as likely at any point of one.
-const LATEST_CUT_MILLISECONDS: u64 = 2000;
-
-/// The current and previous certificates, the link, a staged key, and a few that a cut orphaned.
-const MOST_FILES: usize = 8;
+/// Counted in rotations, so that a cut is as likely at any point of one however slow the machine is.
+const LATEST_CUT: f64 = 2.0;
 
 /// Runs without systemd, whose boot would take most of the time. The box has no token to fall back on.
 pub fn story(guest: &mut Guest, cuts: &Cuts) {
@@ -26,8 +23,7 @@ pub fn story(guest: &mut Guest, cuts: &Cuts) {
         guest.join("");
         let (mut rotations, mut unreported) = (0, 0);
         for cut in 0..cuts.count {
-            let delay = Duration::from_millis(random.u64(..LATEST_CUT_MILLISECONDS));
-            let reported = rotate_until_cut(guest, cut % 2 == 0, delay);
+            let reported = rotate_until_cut(guest, cut % 2 == 0, random.f64() * LATEST_CUT);
             guest.power_on();
             let found = assert_whole(guest);
             let (last, superseded) = reported.split_last().expect("a rotation before the cut");
@@ -35,13 +31,16 @@ pub fn story(guest: &mut Guest, cuts: &Cuts) {
             rotations += superseded.len();
             unreported += usize::from(found != *last);
         }
+        // Any cut may undo a deletion, but the next rotation leaves only two certificates and the link.
         guest.rotate();
+        let files = guest.sh("ls -A /var/lib/keylet/pki");
+        assert_eq!(files.lines().count(), 3, "files pile up:\n{files}");
         note(&format!("{rotations} rotations; {unreported} cuts fell between a promotion and its report"));
     });
 }
 
 /// The fingerprint of the identity at the start, and after each rotation that was reported done.
-fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, delay: Duration) -> Vec<String> {
+fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, rotations: f64) -> Vec<String> {
     if with_daemon {
         guest.sh("keylet run >/keylet.log 2>&1 &");
         guest.wait_for_status("the daemon", |status| status["running"] == true);
@@ -50,8 +49,9 @@ fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, delay: Duration) -> Ve
     machine.start(&format!(
         "while md5sum <{CURRENT_PEM}; do said=$(keylet rotate 2>&1) || {{ echo $said; exit 1; }}; done"
     ));
-    let mut lines: Vec<_> = (0..2).map(|_| machine.line().expect("a first rotation")).collect();
-    sleep(delay);
+    let (mut lines, start) = (vec![machine.line().expect("an identity")], Instant::now());
+    lines.push(machine.line().expect("a first rotation"));
+    sleep(start.elapsed().mul_f64(rotations));
     lines.extend(guest.cut_power());
     assert!(lines.iter().all(|line| line.ends_with("  -")), "a rotation failed: {lines:#?}");
     lines
@@ -61,8 +61,6 @@ fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, delay: Duration) -> Ve
 fn assert_whole(guest: &mut Guest) -> String {
     guest.assert_accepted();
     let fingerprint = guest.sh(&format!("md5sum <{CURRENT_PEM}"));
-    let files = guest.sh("ls -A /var/lib/keylet/pki");
-    assert!(files.lines().count() <= MOST_FILES, "files pile up:\n{files}");
     let status = guest.status();
     assert!(status["state"] == "valid" || status["state"] == "renewing", "{status:#}");
     assert!(keylet_tests::device::reported(&status, "StateDamaged").is_none(), "{status:#}");
