@@ -39,9 +39,11 @@ pub fn measure(bench: &Bench) -> Result<()> {
 }
 
 fn report(keylet: &Path, plane: &ControlPlane, cluster: &str) {
-    let (renewals, check_ins) = thread::scope(|scope| {
+    let (bare, renewals, check_ins) = thread::scope(|scope| {
         let check_ins = scope.spawn(|| check_ins(keylet, plane));
-        (renewals(keylet, plane), check_ins.join().expect("the check-ins"))
+        let bare = scope.spawn(|| renewals(keylet, plane, "checkIn: off"));
+        let reported = renewals(keylet, plane, "");
+        (bare.join().expect("the renewals"), reported, check_ins.join().expect("the check-ins"))
     });
     let mut table = Table::new(&format!("On a cluster {cluster}: median of {ROUNDS}"));
     let mut rows = |label: &str, samples: &[Traffic], times: f64| {
@@ -50,15 +52,17 @@ fn report(keylet: &Path, plane: &ControlPlane, cluster: &str) {
     };
     let (renewals, written): (Vec<_>, Vec<_>) = renewals.into_iter().unzip();
     rows("A day idle, which is four check-ins", &check_ins, CHECK_INS_A_DAY);
+    rows("One renewal", &Vec::from_iter(bare.iter().map(|(traffic, _)| *traffic)), 1.0);
     rows("One renewal, with the check-in that reports it", &renewals, 1.0);
     table.row("", median(written), "bytes to disk");
     table.print();
 }
 
 /// The traffic of each, and what it wrote to disk.
-fn renewals(keylet: &Path, plane: &ControlPlane) -> Vec<(Traffic, f64)> {
+fn renewals(keylet: &Path, plane: &ControlPlane, configuration: &str) -> Vec<(Traffic, f64)> {
     let link = Link::to(plane);
     let device = link.sandbox.device();
+    device.configure(configuration);
     let daemon = crate::enrolled_daemon(&device, keylet, plane);
     sleep(AFTERMATH + QUIET);
     let renew = |_| {
