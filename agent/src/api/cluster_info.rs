@@ -7,7 +7,7 @@ use super::{ApiError, Client, Verb};
 use crate::document::{self, Node};
 use crate::transport::json::{Filter, Shape};
 
-const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+pub const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct ClusterInfo {

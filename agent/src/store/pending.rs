@@ -7,7 +7,7 @@ use keylet_platform::disk;
 use keylet_platform::machine::Serial;
 use zeroize::Zeroizing;
 
-use super::record::{VERSION, hardware_node, read_hardware, read_term, write_term};
+use super::record::{VERSION, hardware_node, is_newer, read_hardware, read_term, write_term};
 use super::{PRIVATE, Store, StoreError, cannot_write};
 use crate::document::{self, Node};
 use crate::pki::{Certificate, Pair, PrivateKey};
@@ -78,10 +78,6 @@ impl Store {
         let aside = self.layout.certificate_file(&format!("next.v{version}.json"));
         self.disk.rename(&self.layout.pending(), &aside).map_err(cannot_write(&aside))
     }
-}
-
-fn is_newer(node: &Node) -> bool {
-    node.get("version").integer() > Some(VERSION)
 }
 
 fn parse(node: &Node) -> Option<Pending> {

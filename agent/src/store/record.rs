@@ -219,6 +219,11 @@ impl Record {
     }
 }
 
+/// Whether a state file is from a newer keylet.
+pub(super) fn is_newer(node: &Node) -> bool {
+    node.get("version").integer() > Some(VERSION)
+}
+
 fn pins(endpoint: Option<&Endpoint>) -> Vec<CaPin> {
     match endpoint.map(|endpoint| &endpoint.trust) {
         Some(Trust::Roots(bundle)) => bundle.certificates().iter().map(|ca| ca.pin).collect(),

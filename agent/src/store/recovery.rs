@@ -3,7 +3,7 @@
 use keylet_platform::machine::Serial;
 use zeroize::Zeroizing;
 
-use super::record::{VERSION, hardware_node, read_hardware};
+use super::record::{VERSION, hardware_node, is_newer, read_hardware};
 use super::{PRIVATE, Store, StoreError};
 use crate::config::Identity;
 use crate::document::{self, Node};
@@ -67,10 +67,6 @@ impl Store {
             .read(&self.layout.recovery(), damage)?
             .map(|bytes| document::parse(&bytes).unwrap_or_default()))
     }
-}
-
-fn is_newer(node: &Node) -> bool {
-    node.get("version").integer() > Some(VERSION)
 }
 
 fn parse(node: &Node) -> Option<Recovery> {

@@ -58,7 +58,7 @@ pub async fn manifests(
 
 /// The CAs in `cluster-info`, or where there is none, those that this client trusts.
 pub async fn published_ca(client: &mut Client) -> Result<CaBundle, Fault> {
-    const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+    use crate::api::cluster_info::PATH;
     let found = match object::get(client, PATH, PUBLIC, limits::DISCOVERY_BYTES).await {
         Err(error) if error.is_status(403) => None,
         found => found?,

@@ -54,9 +54,7 @@ impl Invitation {
                 line += &format!("K10{}::{token}", hex(&sha256(&k3s)))
             }
             _ => {
-                let info =
-                    object::version(&mut stranger, "/api/v1/namespaces/kube-public/configmaps/cluster-info")
-                        .await;
+                let info = object::version(&mut stranger, crate::api::cluster_info::PATH).await;
                 if !matches!(info, Ok(Some(_))) {
                     log::warn!(
                         "a box cannot read cluster-info here: run `keylet cluster init`, or where anonymous \
