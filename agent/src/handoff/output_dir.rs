@@ -127,14 +127,14 @@ impl OutputDir {
             RealDisk.create(&self.path.join(HOOK_DUE), &[], 0o600)?;
         }
         RealDisk.sync_dir(&self.path)?;
-        disk::replace_link(&RealDisk, Path::new(&name), &self.path.join(DATA))?;
+        // These lead nowhere until the swap, so that even the first files appear as one.
         for (name, _) in files {
             let (link, target) = (self.path.join(name), Path::new(DATA).join(name));
             if RealDisk.read_link(&link).ok().as_ref() != Some(&target) {
                 disk::replace_link(&RealDisk, &target, &link)?;
             }
         }
-        Ok(())
+        disk::replace_link(&RealDisk, Path::new(&name), &self.path.join(DATA))
     }
 
     fn write_generation(&self, dir: &Path, files: &[(&str, Secret)]) -> io::Result<()> {
