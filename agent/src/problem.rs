@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use crate::calendar::parse_timestamp;
 use crate::document::Node;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +71,14 @@ impl Problem {
     pub fn system(doing: &str, error: std::io::Error) -> Self {
         let remedy = "check the limits on memory and open files, and any sandbox around keylet";
         Self::new(Reason::SystemError, format_args!("cannot {doing}: {error}"), remedy)
+    }
+
+    /// Whether `other` says the same but for the times in it, as each retry of one fault may.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let words = |problem: &Self| -> String {
+            problem.message.split([' ', ',']).filter(|word| parse_timestamp(word).is_none()).collect()
+        };
+        self.reason == other.reason && self.remedy == other.remedy && words(self) == words(other)
     }
 
     pub fn to_node(&self) -> Node {

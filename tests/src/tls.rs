@@ -1,17 +1,19 @@
 //! The rig's own ends of TLS connections to servers and from clients that it started.
 
-use std::io;
-use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, Error};
-use rustls::{ServerConfig, SignatureScheme, StreamOwned};
+use rustls::{ServerConfig, ServerConnection, SignatureScheme, StreamOwned};
 
 use crate::http::Connection;
+use crate::listener::Listener;
 use crate::pki::{Certificate, Pair};
 use crate::wait::PATIENCE;
 
@@ -46,6 +48,39 @@ pub fn server_config(pair: &Pair) -> Arc<ServerConfig> {
         .with_client_cert_verifier(Arc::new(KeyHolder(None)))
         .with_single_cert(vec![pair.certificate.der.clone().into()], pair.key.der());
     Arc::new(config.expect("a matching certificate and key"))
+}
+
+/// Speaks TLS as `pair` to each client, and passes what is inside to `inner` and back.
+pub fn terminate(pair: &Pair, inner: SocketAddr) -> Listener {
+    let config = server_config(pair);
+    Listener::start(move |outer, _| {
+        let Ok(inner) = TcpStream::connect(inner) else { return };
+        let session = Mutex::new(ServerConnection::new(config.clone()).expect("a TLS session"));
+        let pump = |mut from: &TcpStream, take: &dyn Fn(&mut ServerConnection, &[u8]) -> io::Result<()>| {
+            let (mut buffer, mut to) = ([0; 4096], outer);
+            while let Ok(length @ 1..) = from.read(&mut buffer) {
+                let mut session = session.lock().unwrap();
+                if take(&mut session, &buffer[..length]).is_err() {
+                    break;
+                }
+                while session.wants_write() && session.write_tls(&mut to).is_ok() {}
+            }
+            let _ = (outer.shutdown(Shutdown::Both), inner.shutdown(Shutdown::Both));
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| pump(&inner, &|session, plain| session.writer().write_all(plain)));
+            pump(outer, &|session, mut records| {
+                while !records.is_empty() {
+                    session.read_tls(&mut records)?;
+                    let state = session.process_new_packets().map_err(io::Error::other)?;
+                    let mut plain = vec![0; state.plaintext_bytes_to_read()];
+                    session.reader().read_exact(&mut plain)?;
+                    (&inner).write_all(&plain)?;
+                }
+                Ok(())
+            });
+        });
+    })
 }
 
 fn provider() -> Arc<CryptoProvider> {

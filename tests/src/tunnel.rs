@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use crate::http::{Connection, Message};
 use crate::listener::Listener;
-use crate::{pki, relay};
+use crate::pki::{self, Pair};
+use crate::{relay, tls};
 
 pub const USER: &str = "tunnel-user";
 pub const PASSWORD: &str = "tunnel-pass-8c1f";
@@ -52,6 +53,13 @@ impl Tunnel {
             Protocol::Socks5 => "socks5",
         };
         format!("{scheme}://{USER}:{PASSWORD}@{}", self.address())
+    }
+
+    /// The same proxy over https, with its URL.
+    pub fn behind_tls(&self, pair: &Pair) -> (Listener, String) {
+        let listener = tls::terminate(pair, self.address());
+        let url = format!("https://{USER}:{PASSWORD}@{}", listener.address());
+        (listener, url)
     }
 
     /// `HOST:PORT` of each connection that was let through.

@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+pub mod address_range;
 pub mod backoff;
 pub mod cluster_time;
 pub mod credentials;

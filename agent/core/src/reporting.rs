@@ -39,6 +39,14 @@ impl Pace {
         self.due = now + interval + self.jitter.next_delay(interval / 10);
     }
 
+    /// As [`Self::succeeded`], but the next comes anywhere within `interval`. Boxes that start or return
+    /// together would otherwise stay in step for many rounds, and all meet the next outage in one second.
+    pub fn succeeded_afresh(&mut self, now: BootTime, interval: Duration) {
+        self.succeeded(now, interval);
+        // That is between one interval and two.
+        self.due = now + self.jitter.next_delay(interval.saturating_mul(2)).saturating_sub(interval);
+    }
+
     /// A refusal is not a blip, and is retried at `interval` in the end. Anything else at `retry_max`.
     pub fn failed(&mut self, now: BootTime, failure: Failure, retry_max: Duration, interval: Duration) {
         let (is_refusal, asked) = match failure {
@@ -83,6 +91,17 @@ mod tests {
         assert!((now + HOUR..=now + HOUR + HOUR / 10).contains(&pace.due()));
         pace.hurry();
         assert_eq!(pace.due(), now + limits::REPORT_GAP);
+    }
+
+    #[test]
+    fn boxes_that_return_together_fill_the_whole_interval() {
+        let mut per_tenth = [0; 10];
+        for seed in 0..1000u64 {
+            let mut pace = Pace::new(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+            pace.succeeded_afresh(BootTime(0), HOUR);
+            per_tenth[pace.due().seconds() as usize / 360] += 1;
+        }
+        assert!(per_tenth.iter().all(|boxes| (60..140).contains(boxes)), "{per_tenth:?}");
     }
 
     #[test]

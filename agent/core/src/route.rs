@@ -2,6 +2,8 @@
 
 use core::net::IpAddr;
 
+use crate::address_range::AddressRange;
+
 /// What is being reached, which its name does not tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -58,11 +60,10 @@ fn exempts(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool 
     if entry == "*" {
         return true;
     }
-    if let Some((network, length)) = entry.split_once('/') {
-        return match (address, network.parse(), length.parse()) {
-            (Some(address), Ok(network), Ok(length)) => contains(network, length, address),
-            _ => false,
-        };
+    if entry.contains('/') {
+        return address
+            .zip(entry.parse::<AddressRange>().ok())
+            .is_some_and(|(address, range)| range.contains(address));
     }
     let name = match entry.rsplit_once(':').filter(|_| entry.parse::<IpAddr>().is_err()) {
         Some((name, only)) if only.parse() == Ok(port) => name.trim_start_matches('[').trim_end_matches(']'),
@@ -80,15 +81,6 @@ fn exempts(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool 
         }
         _ => false,
     }
-}
-
-fn contains(network: IpAddr, length: u32, address: IpAddr) -> bool {
-    let (shared, width) = match (network, address) {
-        (IpAddr::V4(a), IpAddr::V4(b)) => ((a.to_bits() ^ b.to_bits()).leading_zeros(), 32),
-        (IpAddr::V6(a), IpAddr::V6(b)) => ((a.to_bits() ^ b.to_bits()).leading_zeros(), 128),
-        _ => return false,
-    };
-    length <= width && shared >= length
 }
 
 #[cfg(test)]

@@ -8,6 +8,8 @@ use crate::document::{self, Node};
 use crate::transport::json::{Filter, Shape};
 
 pub const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+/// The annotation in which `keylet trust` keeps the progress of a change of CA.
+pub const ROLLOUT: &str = "keylet/rollout";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct ClusterInfo {
@@ -37,7 +39,6 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
 /// The CAs in PEM, and the short pins of those that `trust remove` has withdrawn, with commas between.
 pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiError> {
     const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
-    const ROLLOUT: &str = "keylet/rollout";
     const BUNDLE: Shape = Shape::Members(&[
         ("metadata", Shape::Members(&[("annotations", Shape::Members(&[(ROLLOUT, Shape::All)]))])),
         ("data", Shape::Members(&[("ca.crt", Shape::All)])),

@@ -42,6 +42,10 @@ impl ApiError {
         matches!(self, Self::Dial(error) if error.is_distrust())
     }
 
+    pub fn is_distrust_of_proxy(&self) -> bool {
+        matches!(self, Self::Dial(DialError::Proxy { cause, .. }) if cause.is_distrust())
+    }
+
     /// Callers that know more, such as whose credential got a 401, say it themselves.
     pub fn to_problem(&self, server: &ServerUrl) -> Problem {
         let (reason, cause, remedy) = match self {

@@ -71,6 +71,8 @@ pub struct CheckIn {
     pub trusts: Vec<String>,
     /// The short pin of the CA that issued its certificate, if that is one of those.
     pub issuer: Option<String>,
+    /// Any others of those that have issued its further certificates.
+    pub other_issuers: Vec<String>,
     /// The id of the fleet's recovery token that it has on its disk, once its recovery key is registered.
     pub recovery_token: Option<String>,
     /// `Reason: message`.
@@ -88,7 +90,7 @@ pub struct Rotation {
 /// What a heartbeat's reply showed.
 pub struct Echo {
     pub is_still_held: bool,
-    pub has_rotation: bool,
+    pub has_new_rotation: bool,
 }
 
 pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Lease>, ApiError> {
@@ -127,6 +129,7 @@ pub async fn check_in(
         ("ca", report.trusts.join(",").into()),
     ]);
     facts.set("by", report.issuer.clone().into());
+    facts.set("also", Some(report.other_issuers.join(",")).filter(|pins| !pins.is_empty()).into());
     facts.set("rt", report.recovery_token.clone().into());
     let facts = Node::from(facts.to_line().replace([' ', '\n'], ""));
     let mut annotations = Node::map([(CHECK_IN, facts), (PROBLEM, report.problem.clone().into())]);
@@ -207,20 +210,23 @@ pub async fn beat(
     name: &NodeName,
     holder: &str,
     now: ClusterTime,
+    known: Option<Rotation>,
 ) -> Result<Echo, ApiError> {
     let body = format!(r#"{{"spec":{{"renewTime":"{}"}}}}"#, precise_timestamp(now));
     let reply = client.send(Verb::MergeTersely, &path(name), body.as_bytes()).await?;
-    let (mut window, mut found) = (Vec::new(), [false; 2]);
+    let asked_at = known.map_or(0, |known| known.asked_at.0).to_string();
+    let (mut window, mut found) = (Vec::new(), [false; 3]);
     let mut search = |piece: &[u8]| {
         window.drain(..window.len().saturating_sub(holder.len() + ROTATE.len()));
         window.extend_from_slice(piece);
-        for (found, text) in found.iter_mut().zip([holder, ROTATE]) {
+        for (found, text) in found.iter_mut().zip([holder, ROTATE, &asked_at]) {
             *found |= window.windows(text.len()).any(|part| part == text.as_bytes());
         }
         Ok(())
     };
     reply.finish(&mut search).await?;
-    Ok(Echo { is_still_held: found[0], has_rotation: found[1] })
+    let [is_still_held, has_rotation, has_its_time] = found;
+    Ok(Echo { is_still_held, has_new_rotation: has_rotation && !(known.is_some() && has_its_time) })
 }
 
 impl Namespace {
@@ -253,6 +259,9 @@ impl Lease {
         let check_in = inner(CHECK_IN).map(|facts| {
             // Whatever a box has written, it is listed; one that makes no sense shows as long expired.
             let number = |key| facts.get(key).integer().unwrap_or(0).clamp(0, 1 << 40);
+            let list = |key| {
+                facts.text_at(key).unwrap_or_default().split_terminator(',').map(str::to_owned).collect()
+            };
             CheckIn {
                 at: number("at"),
                 every_seconds: number("every"),
@@ -260,12 +269,8 @@ impl Lease {
                 renew_at: number("renew"),
                 way_back: number("back") != 0,
                 version: facts.text_at("agent").unwrap_or_default().to_owned(),
-                trusts: facts
-                    .text_at("ca")
-                    .unwrap_or_default()
-                    .split_terminator(',')
-                    .map(str::to_owned)
-                    .collect(),
+                trusts: list("ca"),
+                other_issuers: list("also"),
                 issuer: facts.text_at("by").map(str::to_owned),
                 recovery_token: facts.text_at("rt").map(str::to_owned),
                 problem: annotations.text_at(PROBLEM).map(str::to_owned),

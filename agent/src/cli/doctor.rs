@@ -1,9 +1,17 @@
 //! `keylet doctor`
 
+use std::path::PathBuf;
+
+use keylet_core::limits;
+
 use super::{Common, print_line};
-use crate::daemon::Inputs;
+use crate::clock::within;
+use crate::daemon::requests::{Note, Request};
+use crate::daemon::{Inputs, Site, control};
 use crate::doctor::{examine, step};
+use crate::document::Node;
 use crate::problem::Problem;
+use crate::transport::ProxyVariables;
 
 pub fn run(common: &Common) -> Result<(), Problem> {
     let mut tell = |name: &str, found: Option<&str>| {
@@ -16,6 +24,19 @@ pub fn run(common: &Common) -> Result<(), Problem> {
         None => Ok((settings, "valid".to_owned())),
     });
     let settings = step(&mut tell, "configuration", settings)?;
-    let store = common.site().and_then(|site| site.enter().and_then(|()| Ok(site.store()?)));
-    smol::block_on(Box::pin(examine(store, Inputs::new(common.options(), settings), &mut tell)))
+    let site = common.site().and_then(|site| site.enter().map(|()| site));
+    smol::block_on(Box::pin(async {
+        let mut options = common.options();
+        // A shell has neither the service's proxy nor its credentials.
+        if let Some(environment) = daemons_environment(site.as_ref().ok()).await {
+            ProxyVariables::take_from(&environment);
+            options.credentials = environment.text_at("credentials").map(PathBuf::from);
+        }
+        examine(site.and_then(|site| Ok(site.store()?)), Inputs::new(options, settings), &mut tell).await
+    }))
+}
+
+async fn daemons_environment(site: Option<&Site>) -> Option<Node> {
+    let daemon = control::connect(&site?.dir)?;
+    within(limits::CONTROL_TIMEOUT, daemon.ask(&Request::Environment, &Note::channel().0)).await?.ok()
 }

@@ -21,7 +21,7 @@ mod status;
 mod token;
 mod trust;
 
-use std::io::Write;
+use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -152,6 +152,7 @@ impl Common {
             config: self.config.clone(),
             node_name: None,
             bootstrap_kubeconfig: None,
+            credentials: std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from),
             node: Default::default(),
             retry_max: limits::RETRY_MAX_ATTENDED,
         }
@@ -193,6 +194,14 @@ fn print(text: &str) -> Result<(), Problem> {
 
 fn print_line(text: &str) -> Result<(), Problem> {
     print(&format!("{}\n", Printable(text)))
+}
+
+fn is_confirmed(question: &str) -> bool {
+    let (stdin, mut answer) = (std::io::stdin(), String::new());
+    let end = if stdin.is_terminal() { "" } else { "\n" };
+    let _ = write!(std::io::stderr(), "{} [y/N] {end}", Printable(question));
+    stdin.lock().take(64).read_line(&mut answer).is_ok()
+        && matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes")
 }
 
 fn fail(problem: &Problem) -> ExitCode {

@@ -1,12 +1,9 @@
 //! `keylet reset`
 
-use std::io::{BufRead, IsTerminal, Read, Write};
-
 use keylet_platform::disk::{self, RealDisk};
 
-use super::{Common, print_line};
+use super::{Common, is_confirmed, print_line};
 use crate::problem::{Problem, Reason};
-use crate::text::Printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +23,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let tenancy = site.occupy()?.ok_or_else(|| site.busy("stop it first: `systemctl stop keylet`"))?;
     let name = tenancy.store.load()?.current.map(|current| current.pair.leaf().subject.common_name.clone());
     let name = name.as_deref().unwrap_or("this box's identity");
-    if !args.force && !is_confirmed(name) {
+    if !args.force && !is_confirmed(&format!("Forget {name}? The box will need a token to join again.")) {
         return Err(Problem::new(Reason::Busy, "nothing was forgotten", "answer `y`, or give --force"));
     }
     tenancy.store.reset()?;
@@ -42,16 +39,4 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         crate::handoff::clear_output(&output.dir).map_err(crate::store::cannot_write(&output.dir))?;
     }
     print_line(&format!("forgot {name}; copies of its certificate stay valid until they expire"))
-}
-
-fn is_confirmed(name: &str) -> bool {
-    let (stdin, mut answer) = (std::io::stdin(), String::new());
-    let end = if stdin.is_terminal() { "" } else { "\n" };
-    let _ = write!(
-        std::io::stderr(),
-        "Forget {}? The box will need a token to join again. [y/N] {end}",
-        Printable(name)
-    );
-    stdin.lock().take(64).read_line(&mut answer).is_ok()
-        && matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes")
 }

@@ -1,6 +1,5 @@
 //! `keylet signing-key`
 
-use std::io::{BufRead, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -103,11 +102,8 @@ impl Action for Command {
 }
 
 fn ask() -> Result<(), Problem> {
-    let mut answer = String::new();
-    let _ = writeln!(std::io::stderr(), "End these tokens? [y/N]");
-    let _ = std::io::stdin().lock().take(64).read_line(&mut answer);
-    match answer.trim().to_ascii_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err(Problem::new(Reason::NotSafe, "nothing was pruned", "answer `y`, or give --force")),
+    if super::is_confirmed("End these tokens?") {
+        return Ok(());
     }
+    Err(Problem::new(Reason::NotSafe, "nothing was pruned", "answer `y`, or give --force"))
 }

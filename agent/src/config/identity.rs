@@ -81,6 +81,11 @@ impl Identity {
         Self::of(subject).or_else(|| NodeName::of(subject).map(Self::node))
     }
 
+    /// Whether `user` is named as a device or an app, whatever its groups.
+    pub fn is_reserved_user(user: &str) -> bool {
+        user.starts_with(DEVICE_PREFIX) || user.starts_with(APP_PREFIX)
+    }
+
     pub fn subject(&self) -> Subject {
         let name = &self.name;
         let (common_name, organizations) = match &self.kind {

@@ -93,6 +93,7 @@ impl Agent {
             extras: Latest::default(),
             state_dir: store.layout().state_dir.clone(),
             complaints: Default::default(),
+            last_heard: Default::default(),
             clock: dialer.clock.clone(),
             cert_dir: store.layout().cert_dir.clone(),
         });
@@ -240,7 +241,7 @@ impl Agent {
             // What is in memory is the last good: damage on the disk does not displace it.
             let is_stale = inputs.warnings.iter().any(|warning| warning.reason == Reason::StateUnreadable);
             let pair = |current: &Option<Generation>| current.as_ref().map(|current| current.pair.clone());
-            let is_unsound = snapshot.current.is_none() || !snapshot.damage.is_empty() || is_stale;
+            let is_unsound = snapshot.current.is_none() || snapshot.current_is_damaged || is_stale;
             let is_lost =
                 (is_unsound && pair(&snapshot.current) != pair(&held.current)) || snapshot.home.is_none();
             if let (Some(current), Some(home), true) = (held.current, held.home, is_lost) {

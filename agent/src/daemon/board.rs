@@ -1,8 +1,10 @@
 //! What the agent posts for the daemon's other tasks to read.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use keylet_core::time::BootTime;
 use smol::future::FutureExt;
 
 use super::report::Report;
@@ -24,6 +26,8 @@ pub struct Board {
     pub extras: Latest<Vec<(PathBuf, Report)>>,
     /// Touched when links, routes or addresses may have changed.
     pub network: Latest<()>,
+    /// When a check-in or a heartbeat was last answered. Not in the report, where it would wake every reader.
+    pub last_heard: Cell<Option<BootTime>>,
     pub clock: Clock,
     pub state_dir: PathBuf,
     pub cert_dir: PathBuf,
@@ -74,6 +78,7 @@ impl Board {
                 "start it: `systemctl start keylet`, or `keylet run`",
             ));
         }
+        report.last_contact = report.last_contact.max(self.last_heard.get());
         let mut status = report.to_node(running, now);
         status.set(
             "certificates",

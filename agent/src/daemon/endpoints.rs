@@ -47,19 +47,6 @@ pub fn rank(
     (ranked, wanted)
 }
 
-/// Whether a credential that came with `own` may be shown to `other`: they have a server or a CA in common,
-/// or the CA is one that the box has since seen its cluster replace.
-pub fn is_same_cluster(own: &Endpoint, other: &Endpoint, retired: &[CaPin]) -> bool {
-    own.server == other.server
-        || match (&own.trust, &other.trust) {
-            (Trust::Roots(own), Trust::Roots(other)) => {
-                let pins = other.certificates().iter().map(|ca| &ca.pin).chain(retired);
-                pins.into_iter().any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
-            }
-            (own, other) => own == other,
-        }
-}
-
 fn add(ranked: &mut Vec<Endpoint>, endpoints: impl IntoIterator<Item = Endpoint>) {
     for endpoint in endpoints {
         if !ranked.contains(&endpoint) {

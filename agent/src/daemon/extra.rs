@@ -6,14 +6,17 @@ use std::sync::Arc;
 
 use keylet_core::lifecycle::{Lifecycle, Policy, Proof};
 use keylet_core::limits;
+use keylet_core::protocol::State;
 use keylet_platform::disk::RealDisk;
-use keylet_platform::machine;
+use keylet_platform::machine::{self, Serial};
 use smol::Timer;
 use smol::future::FutureExt;
 
+use super::addresses::SteadyAddresses;
 use super::board::Board;
 use super::hardware;
 use super::report::Report;
+use crate::clock::sleep_until;
 use crate::config::kubeconfig::Access;
 use crate::config::{ExtraCertificate, NodeName};
 use crate::handoff::outputs;
@@ -21,7 +24,7 @@ use crate::identity::{Fallback, Held, Keeper, Orders};
 use crate::latest::Latest;
 use crate::pki::{self, AltNames};
 use crate::problem::{Problem, Reason};
-use crate::store::{Layout, Store};
+use crate::store::{Generation, Layout, Store};
 use crate::transport::Dialer;
 
 /// Holds the store of each entry.
@@ -32,14 +35,13 @@ pub fn extra_store_root(state_dir: &Path) -> PathBuf {
 pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Infallible {
     let (store, complaint) = (Arc::new(store_of(&entry, board)), board.complaints.register());
     let posting = Posting { board, dir: &entry.output.dir };
-    let mut keeper = loop {
-        let orders = board.wait_for(|report| orders(&entry, &report, board)).await;
+    let (mut keeper, mut addresses, mut in_use) = loop {
+        let own = board.wait_for(|own| own.current.is_some().then_some(own)).await;
         let loading = store.clone();
         let loaded = crate::blocking::unblock(move || load(&loading)).await;
-        match loaded.and_then(|held| {
-            Keeper::new(store.clone(), dialer.clone(), orders.clone(), fitting(held, &orders))
-        }) {
-            Ok(keeper) => break keeper,
+        match loaded.and_then(|held| start(&entry, &own, board, (&store, &dialer), held)) {
+            Ok(Some(started)) => break started,
+            Ok(None) => {}
             Err(problem) => complaint.set(Some(problem)),
         }
         Timer::after(limits::REREAD_MAX).await;
@@ -50,13 +52,15 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
     let renew = async {
         let (mut seen_report, mut seen_settings, mut seen_network, mut followed) = (None, None, None, None);
         loop {
-            let report = report_of(&keeper);
+            in_use = keeper.held().current.clone().or(in_use.take());
+            let report = report_of(&keeper, in_use.as_ref());
             let home = keeper.orders().endpoints.first().cloned();
-            // While a certificate for new names is awaited there is none here, and the files stay as they are.
             identity.set(Report { home, ..report.clone() }.access(board.clock.now()));
             posting.post(report);
             let inputs = async {
-                board.report.changed(&mut seen_report).or(board.settings.changed(&mut seen_settings)).await;
+                let changed =
+                    board.report.changed(&mut seen_report).or(board.settings.changed(&mut seen_settings));
+                changed.or(sleep_until(addresses.wake_at())).await;
                 Some(false)
             };
             let network = async {
@@ -69,16 +73,9 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
             };
             let Some(is_network) = inputs.or(network).or(work).await else { continue };
             keeper.settle().await;
-            // A link that is down for a while is no change of address.
-            let has_lost_addresses = |new: &Orders| {
-                new.spec.alt_names.addresses.is_empty()
-                    && !keeper.orders().spec.alt_names.addresses.is_empty()
-            };
-            let new = board.report.get().and_then(|report| orders(&entry, &report, board));
-            if let Some(mut orders) = new {
-                if has_lost_addresses(&orders) {
-                    orders.spec.alt_names = keeper.orders().spec.alt_names.clone();
-                }
+            if let Some(orders) =
+                board.report.get().and_then(|own| orders(&entry, &own, board, &mut addresses))
+            {
                 let loading = store.clone();
                 // A certificate that was set aside for other names may fit again.
                 let stored = if orders.spec == keeper.orders().spec {
@@ -92,8 +89,8 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
             // The CA or the cluster that the box has left is about to be of no use.
             let own = board.report.get().filter(|own| own.current != followed);
             if let Some(own) = own {
-                let entry = report_of(&keeper);
-                if entry.outdated_issuer(&own).is_some() || entry.is_of_former_cluster(&own) {
+                let entry = report_of(&keeper, None);
+                if entry.may_be_of_old_ca(&own) || entry.is_of_former_cluster(&own) {
                     keeper.tell(Lifecycle::renew_now);
                 }
                 followed = own.current;
@@ -109,16 +106,37 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
 /// Where each entry stands by its files, for `status` where no daemon runs.
 pub fn glance(board: &Board) -> Vec<(PathBuf, Report)> {
     let look = |entry: ExtraCertificate| {
-        let (store, orders) =
-            (Arc::new(store_of(&entry, board)), orders(&entry, &board.report.get()?, board)?);
-        let held = load(&store).ok()?;
-        Some((entry.output.dir, report_of(&Keeper::new(store, Dialer::default(), orders, held).ok()?)))
+        let store = Arc::new(store_of(&entry, board));
+        let (own, held) = (board.report.get()?, load(&store).ok()?);
+        let (keeper, _, in_use) = start(&entry, &own, board, (&store, &Dialer::default()), held).ok()??;
+        Some((entry.output.dir, report_of(&keeper, in_use.as_ref())))
     };
     board.settings.get().certificates.into_iter().filter_map(look).collect()
 }
 
+/// With the addresses to ask for and the stored certificate. `None` while the box has no identity.
+fn start(
+    entry: &ExtraCertificate,
+    own: &Report,
+    board: &Board,
+    (store, dialer): (&Arc<Store>, &Dialer),
+    held: Held,
+) -> Result<Option<(Keeper, SteadyAddresses, Option<Generation>)>, Problem> {
+    let stored = held.current.clone();
+    let kept = stored.as_ref().map(|stored| stored.pair.leaf().purpose.alt_names.addresses.clone());
+    let mut addresses = SteadyAddresses::new(kept.unwrap_or_default());
+    let Some(orders) = orders(entry, own, board, &mut addresses) else { return Ok(None) };
+    let held = fitting(held, &orders);
+    Ok(Some((Keeper::new(store.clone(), dialer.clone(), orders, held)?, addresses, stored)))
+}
+
 /// `None` while the box has no identity.
-fn orders(entry: &ExtraCertificate, report: &Report, board: &Board) -> Option<Orders> {
+fn orders(
+    entry: &ExtraCertificate,
+    report: &Report,
+    board: &Board,
+    addresses: &mut SteadyAddresses,
+) -> Option<Orders> {
     let (settings, own) = (board.settings.get(), report.current.as_ref()?);
     let name = NodeName::of(&own.pair.leaf().subject)?;
     let spec = entry.spec(&name, || {
@@ -127,7 +145,8 @@ fn orders(entry: &ExtraCertificate, report: &Report, board: &Board) -> Option<Or
         dns.extend(
             host_name.filter(|host| host.split('.').next() == dns[0].split('.').next() && *host != dns[0]),
         );
-        AltNames { dns, addresses: crate::presence::own_addresses(&settings.node) }
+        let found = crate::presence::own_addresses(&settings.node);
+        AltNames { dns, addresses: addresses.follow(found, board.clock.now().boot) }
     });
     let access = report.access(board.clock.now()).filter(|_| report.state.is_usable());
     Some(Orders {
@@ -161,22 +180,40 @@ fn load(store: &Store) -> Result<Held, Problem> {
 
 /// Leaves out what was made for other names, or on other hardware than the box's own identity.
 fn fitting(mut held: Held, orders: &Orders) -> Held {
-    let is_moved =
-        |recorded: &Option<_>| hardware::other(recorded.as_ref(), orders.hardware.as_slice()).is_some();
-    held.current
-        .take_if(|current| orders.spec.check(current.pair.leaf()).is_err() || is_moved(&current.hardware));
+    held.current.take_if(|current| {
+        orders.spec.check(current.pair.leaf()).is_err() || is_moved(current.hardware.as_ref(), orders)
+    });
     held.pending.take_if(|pending| {
-        is_moved(&pending.hardware)
+        is_moved(pending.hardware.as_ref(), orders)
             || pending.candidate.as_ref().is_some_and(|(pair, _)| orders.spec.check(pair.leaf()).is_err())
     });
     held
 }
 
-fn report_of(keeper: &Keeper) -> Report {
+fn is_moved(recorded: Option<&Serial>, orders: &Orders) -> bool {
+    hardware::other(recorded, orders.hardware.as_slice()).is_some()
+}
+
+/// While a certificate for new names or addresses is awaited, the one `in_use` is still served, and can expire.
+fn report_of(keeper: &Keeper, in_use: Option<&Generation>) -> Report {
     let obstacle =
         Problem::new(Reason::TokenNeeded, "the box has no usable identity to ask with", "mend that first");
     // The box's own report has the time of contact, which would make this one new at every request.
-    Report { last_contact: None, setbacks: 0, ..Report::of(keeper, Some(&obstacle), Vec::new()) }
+    let report =
+        Report { last_contact: None, setbacks: 0, ..Report::of(keeper, Some(&obstacle), Vec::new()) };
+    let orders = keeper.orders();
+    let is_outgoing = |old: &&Generation| {
+        report.current.is_none()
+            && old.pair.leaf().subject == orders.spec.subject
+            && !is_moved(old.hardware.as_ref(), orders)
+    };
+    let Some(old) = in_use.filter(is_outgoing) else { return report };
+    Report {
+        state: if old.term.has_ended(keeper.now().cluster) { State::Expired } else { State::Renewing },
+        renew_at: Some(old.term.renew_at(orders.policy.renew_after)),
+        current: Some(old.clone()),
+        ..report
+    }
 }
 
 /// Named after the entry's directory, which is what tells one entry from another.

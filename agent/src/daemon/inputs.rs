@@ -27,6 +27,8 @@ pub struct Options {
     pub config: Option<PathBuf>,
     pub node_name: Option<NameTemplate>,
     pub bootstrap_kubeconfig: Option<PathBuf>,
+    /// Where systemd has put the service's credentials.
+    pub credentials: Option<PathBuf>,
     pub node: NodeFlags,
     pub retry_max: Duration,
 }
@@ -104,6 +106,7 @@ impl Inputs {
             (Err(error), Ok(_)) => self.warnings.push(error.into()),
             (loaded, _) => self.snapshot = loaded.map_err(Problem::from),
         }
+        self.touched.extend(self.snapshot.iter().flat_map(|snapshot| snapshot.named_files.iter().cloned()));
         self.read_bootstraps(store);
         self.serials = machine::serials();
         let template = self.options.node_name.as_ref().unwrap_or(&self.settings.node_name);
@@ -116,8 +119,7 @@ impl Inputs {
     fn read_bootstraps(&mut self, store: &Store) {
         let configured =
             self.options.bootstrap_kubeconfig.as_ref().unwrap_or(&self.settings.bootstrap_kubeconfig).clone();
-        let from_systemd =
-            std::env::var_os("CREDENTIALS_DIRECTORY").map(|dir| Path::new(&dir).join("bootstrap.kubeconfig"));
+        let from_systemd = self.options.credentials.as_ref().map(|dir| dir.join("bootstrap.kubeconfig"));
         let has_copy = from_systemd.as_ref().is_some_and(|copy| copy.exists());
         // kubeadm gives a first kubelet its certificate inside the kubeconfig that it is to replace.
         let is_unenrolled = self.snapshot.as_ref().is_ok_and(|snapshot| snapshot.current.is_none());
@@ -161,8 +163,17 @@ impl Inputs {
     }
 
     pub fn assignment(&self) -> Assignment {
-        let Snapshot { mut current, pending, home, offered, identity, name_was_given, retired_cas, .. } =
-            self.snapshot.clone().unwrap_or_default();
+        let Snapshot {
+            mut current,
+            pending,
+            home,
+            offered,
+            identity,
+            name_was_given,
+            retired_cas,
+            replaced_cas,
+            ..
+        } = self.snapshot.clone().unwrap_or_default();
         let (mut kind, mut node_name) = identity.map(|identity| (identity.kind, identity.name)).unzip();
         let (settings, mut warnings) = (&self.settings, Vec::new());
         let mut obstacle = self.snapshot.clone().err();
@@ -209,7 +220,7 @@ impl Inputs {
             login: access.login.clone(),
             endpoints: endpoints
                 .iter()
-                .filter(|to| endpoints::is_same_cluster(&access.endpoint, to, &retired_cas))
+                .filter(|to| access.endpoint.is_same_cluster(to, &replaced_cas))
                 .cloned()
                 .collect(),
             recovery_key: None,
@@ -228,7 +239,7 @@ impl Inputs {
         };
         if let (Some(recovery), Some(home), true) = (self.own_recovery(&orders), &home, may_ask) {
             let mut ways = orders.endpoints.clone();
-            ways.retain(|to| endpoints::is_same_cluster(home, to, &retired_cas));
+            ways.retain(|to| home.is_same_cluster(to, &replaced_cas));
             // Last, since a token that works needs no controller.
             orders.fallbacks.extend(recovery_fallbacks(recovery, &identity, &ways));
         }

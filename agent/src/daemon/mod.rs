@@ -1,5 +1,6 @@
 //! The agent that keeps the box's identity, and what `keylet run` puts round it.
 
+mod addresses;
 mod agent;
 pub mod board;
 mod change;

@@ -114,21 +114,26 @@ impl Report {
         chain.iter().find_map(|link| cas.issuer_of(link)).map(|ca| ca.pin)
     }
 
-    /// For an entry of `certificates`: its CA, if the box's `own` certificate has since come from another.
-    pub fn outdated_issuer(&self, own: &Self) -> Option<CaPin> {
-        let is_older = self.is_older_than(own);
-        let issuer = Self { home: own.home.clone().filter(|_| is_older), ..self.clone() }.issuer()?;
-        (issuer != own.issuer()?).then_some(issuer)
+    /// For an entry of `certificates`: its CA, if that is one that the box trusts and not that of its `own`.
+    pub fn other_issuer(&self, own: &Self) -> Option<CaPin> {
+        let issuer = Self { home: own.home.clone(), ..self.clone() }.issuer()?;
+        (Some(issuer) != own.issuer()).then_some(issuer)
+    }
+
+    /// For an entry of `certificates`: whether the box has renewed its `own` since, during a change of CA, and
+    /// the two differ in their issuer.
+    pub fn may_be_of_old_ca(&self, own: &Self) -> bool {
+        let cas = own.home.as_ref().and_then(|home| home.trust.roots());
+        self.is_older_than(own)
+            && cas.is_some_and(|cas| cas.certificates().len() > 1)
+            && self.other_issuer(own).is_some()
     }
 
     /// For an entry of `certificates`: whether it dates from a cluster that has no CA in common with the box's.
     pub fn is_of_former_cluster(&self, own: &Self) -> bool {
-        let [mine, theirs] =
-            [self, own].map(|report| report.home.as_ref().and_then(|home| home.trust.roots()));
+        let homes = self.home.as_ref().zip(own.home.as_ref());
         self.is_older_than(own)
-            && mine
-                .zip(theirs)
-                .is_some_and(|(mine, theirs)| mine.only(|ca| theirs.certificates().contains(ca)).is_none())
+            && homes.is_some_and(|(mine, theirs)| !mine.trust.overlaps(&theirs.trust, &[]))
     }
 
     fn is_older_than(&self, other: &Self) -> bool {

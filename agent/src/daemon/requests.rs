@@ -10,13 +10,17 @@ use crate::config::{Credential, Identity};
 use crate::document::Node;
 use crate::plugin::{credential_from_node, credential_node};
 use crate::problem::{Problem, Reason};
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint, ProxyVariables};
 
 pub enum Request {
-    Status { wait: bool },
+    Status {
+        wait: bool,
+    },
     Rotate,
     RotateRecoveryKey,
     Adopt,
+    /// What the daemon has in its environment, for `doctor` to go the same way.
+    Environment,
     Join(Box<JoinRequest>),
 }
 
@@ -48,6 +52,11 @@ impl Handle {
     ) -> Result<Node, Problem> {
         match request {
             Request::Status { wait } => self.board.status(running, wait).await,
+            Request::Environment => {
+                let mut node = ProxyVariables::get().to_node();
+                node.set("credentials", std::env::var("CREDENTIALS_DIRECTORY").ok().into());
+                Ok(node)
+            }
             Request::Adopt => {
                 self.command(|replies| Command::Change(Box::new(Change::Hardware), replies), notes).await
             }
@@ -134,6 +143,7 @@ impl Request {
             Self::Status { wait } => Node::map([command("status"), ("wait", (*wait).into())]),
             Self::Rotate => Node::map([command("rotate")]),
             Self::RotateRecoveryKey => Node::map([command("rotateRecoveryKey")]),
+            Self::Environment => Node::map([command("environment")]),
             Self::Adopt => Node::map([command("adopt")]),
             Self::Join(join) => Node::map([
                 command("join"),
@@ -152,6 +162,7 @@ impl Request {
             "status" => Self::Status { wait: node.get("wait").boolean()? },
             "rotate" => Self::Rotate,
             "rotateRecoveryKey" => Self::RotateRecoveryKey,
+            "environment" => Self::Environment,
             "adopt" => Self::Adopt,
             "join" => Self::Join(Box::new(JoinRequest {
                 endpoint: Endpoint::from_node(node.get("cluster"))?,

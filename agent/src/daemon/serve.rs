@@ -128,10 +128,10 @@ async fn announce(board: &Board) -> Infallible {
             log::info!("{event}: {identity}");
         }
         let known: Vec<_> = last.iter().flat_map(|last| last.problem.iter().chain(&last.warnings)).collect();
-        // These read differently at every retry, and are no news.
-        let varies = |reason| matches!(reason, Reason::ClockWrong | Reason::ServerUnreachable);
+        // This one reads differently with each address and each way of failing, and is no news.
+        let varies = |reason| reason == Reason::ServerUnreachable;
         let is_known = |new: &Problem| {
-            known.iter().any(|old| *old == new || (old.reason == new.reason && varies(new.reason)))
+            known.iter().any(|old| new.repeats(old) || (old.reason == new.reason && varies(new.reason)))
         };
         let former = last.as_ref().filter(|last| last.current.is_some()).and_then(|last| last.home.as_ref());
         if let Some(home) = report.home.as_ref().filter(|home| former.is_some_and(|former| former != *home)) {

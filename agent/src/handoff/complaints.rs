@@ -46,9 +46,14 @@ impl Complaint {
         self.problem.borrow().is_some()
     }
 
-    /// A problem is logged once, however often it recurs.
+    /// A problem is logged and reported once, however often it recurs.
     pub fn set(&self, problem: Option<Problem>) {
-        if self.problem.replace(problem.clone()) != problem {
+        let is_known = match (&*self.problem.borrow(), &problem) {
+            (Some(old), Some(new)) => new.repeats(old),
+            (old, new) => old == new,
+        };
+        if !is_known {
+            self.problem.replace(problem.clone());
             problem.inspect(|problem| log::warn!("{problem}"));
             self.changes.touch();
         }

@@ -33,13 +33,26 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
             .map(zeroize::Zeroizing::new)
             .filter(|_| is_in_place(&target))
     });
-    // A restart asks for nothing while the token in the file is the right one.
-    let mut renew_at = stored.await.and_then(|bytes| renewal_of(&bytes, &wanted));
+    let (stored, own) = (stored.await, board.wait_for(|report| report.current).await);
+    // A restart asks for nothing while the token in the file is the right one. One from before the box's
+    // certificate may be of another cluster.
+    let stored = stored.and_then(|bytes| term_of(&bytes, &wanted));
+    let mut renew_at = stored
+        .filter(|(issued, _)| *issued + limits::RENEWAL_GAP >= own.term.issued_at)
+        .map(|(issued, end)| token_renewal(issued, end));
     let (mut backoff, mut ready_at) = (Backoff::new(limits::RETRY_FIRST, seed()), clock.now().boot);
-    let (mut seen, mut seen_network, mut last) = ([None; 4], None, None);
+    let (mut seen, mut seen_network, mut last, mut cluster) = ([None; 4], None, None, None);
     loop {
+        let file = wanted.file.clone();
+        if renew_at.is_some() && !crate::blocking::unblock(move || file.exists()).await {
+            renew_at = None;
+        }
         let access = asker(&wanted, board);
-        renew_at = renew_at.filter(|_| wanted.file.exists());
+        if let Some(Access { endpoint, .. }) = &access {
+            let former = cluster.replace(endpoint.trust.clone());
+            let has_left = |former| !endpoint.trust.overlaps(former, &[]);
+            renew_at.take_if(|_| former.as_ref().is_some_and(has_left));
+        }
         if std::mem::replace(&mut last, access.clone()) != access && complaint.is_set() {
             ready_at = clock.now().boot;
         }
@@ -104,14 +117,14 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
         let is_refusal = [403, 404, 422].into_iter().any(|code| error.is_status(code));
         failed(&problem.message, if is_refusal { remedy } else { &problem.remedy })
     })?;
-    let renew_at = renewal_of(token.expose().as_bytes(), wanted).ok_or_else(|| {
+    let (issued, end) = term_of(token.expose().as_bytes(), wanted).ok_or_else(|| {
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
     let file = wanted.file.clone();
     crate::blocking::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
         .await
         .map_err(unwritable)?;
-    Ok(renew_at)
+    Ok(token_renewal(issued, end))
 }
 
 /// Makes the directory, and returns the group's id.
@@ -133,13 +146,13 @@ fn is_in_place(wanted: &TokenFile) -> bool {
     })
 }
 
-/// When to renew `token`, if it is for the account and audiences that are wanted. Its signature is not our business.
-fn renewal_of(token: &[u8], wanted: &TokenFile) -> Option<ClusterTime> {
+/// When `token` was issued and ends, if it is for the account and audiences that are wanted. Its signature is not our business.
+fn term_of(token: &[u8], wanted: &TokenFile) -> Option<(ClusterTime, ClusterTime)> {
     let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').nth(1)?).ok()?;
     let claims = document::parse(&payload).ok()?;
     let time = |claim| Some(ClusterTime::from_seconds(claims.get(claim).integer()?.clamp(0, 1 << 40)));
     let audiences = claims.get("aud").items().iter().map(|audience| audience.text());
     let is_wanted = audiences.eq(wanted.audiences.iter().map(|audience| Some(audience.as_str())))
         && claims.text_at("sub")? == format!("system:serviceaccount:{}:{}", wanted.namespace, wanted.account);
-    is_wanted.then_some(token_renewal(time("iat")?, time("exp")?))
+    is_wanted.then_some((time("iat")?, time("exp")?))
 }

@@ -198,8 +198,8 @@ impl Job {
         let is_allowed =
             |endpoint: &&Endpoint| fallback.is_none_or(|fallback| fallback.endpoints.contains(endpoint));
         for endpoint in last.iter().chain(others).filter(is_allowed) {
-            // Other CAs or another name help only where it was verification that failed.
-            if dead.iter().any(|dead| dead.server == endpoint.server && dead.proxy == endpoint.proxy) {
+            // Other CAs help only where it was verification that failed. A balancer may route by the name.
+            if dead.iter().any(|dead| dead.trusting(endpoint.trust.clone()) == *endpoint) {
                 continue;
             }
             let kept = self
@@ -233,7 +233,7 @@ impl Job {
                 setback = Some(this);
                 break;
             }
-            dead.extend(Some(endpoint).filter(|_| !error.is_distrust()));
+            dead.extend(Some(endpoint).filter(|_| !error.is_distrust() && !error.is_distrust_of_proxy()));
             // A server that answered says more than one that did not. But another cluster's 401 says nothing
             // of the certificate, and must not pull the box over there during an outage.
             let is_foreign = auth == Some(Auth::Own)

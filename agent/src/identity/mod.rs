@@ -222,7 +222,7 @@ impl Keeper {
         self.lifecycle.handle(now, id, outcome);
     }
 
-    fn now(&self) -> Now {
+    pub fn now(&self) -> Now {
         self.dialer.clock.now()
     }
 }

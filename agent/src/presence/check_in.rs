@@ -55,11 +55,14 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    /// A heartbeat has shown that the Lease holds a request to renew.
+    /// The request to renew that has been heard already.
+    pub fn known_rotation(&self) -> Option<Rotation> {
+        self.rotation.map(|(rotation, _)| rotation)
+    }
+
+    /// The Lease has been seen to hold another request than that.
     pub fn rotation_seen(&mut self) {
-        if self.rotation.is_none() {
-            self.pace.hurry();
-        }
+        self.pace.hurry();
     }
 
     /// The Lease has been made anew, and has lost the last check-in.
@@ -103,7 +106,10 @@ impl<'a> Reporter<'a> {
             self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
             self.was_answered = !self.is_failing;
             match &result {
-                Ok(()) => self.pace.succeeded(clock.now().boot, every),
+                Ok(()) => {
+                    self.pace.succeeded(clock.now().boot, every);
+                    self.handle.board.last_heard.set(Some(clock.now().boot));
+                }
                 Err(error) => {
                     self.pace.failed(clock.now().boot, error.failure(), limits::RETRY_MAX.min(every), every)
                 }
@@ -135,6 +141,7 @@ impl<'a> Reporter<'a> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             trusts: cas.iter().flat_map(|cas| cas.certificates()).map(|ca| ca.pin.short()).collect(),
             issuer: None,
+            other_issuers: Vec::new(),
             recovery_token: report.registration().map(|held| held.token.id().to_owned()),
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
         }
@@ -149,11 +156,13 @@ impl<'a> Reporter<'a> {
     ) -> Result<(), ApiError> {
         let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
         // Not part of the news, which is worked out at every heartbeat: this takes a signature check.
-        let extras = self.handle.board.extras.get();
-        let issuer =
-            extras.iter().find_map(|(_, extra)| extra.outdated_issuer(report)).or_else(|| report.issuer());
-        let issuer = issuer.map(|pin| pin.short());
-        let news = CheckIn { at: clock.now().cluster.seconds(), issuer, ..news };
+        let mut other_issuers = Vec::new();
+        for (_, extra) in self.handle.board.extras.get() {
+            let pin = extra.other_issuer(report).map(|pin| pin.short());
+            other_issuers.extend(pin.filter(|pin| !other_issuers.contains(pin)));
+        }
+        let issuer = report.issuer().map(|pin| pin.short());
+        let news = CheckIn { at: clock.now().cluster.seconds(), issuer, other_issuers, ..news };
         let name = &identity.name;
         let lease = lease::check_in(client, lease::Namespace::of(&identity.kind), name, &news).await?;
         // On a slow link the box's idea of the time lags, so the dates alone could call for a second renewal.

@@ -112,11 +112,14 @@ impl<'a> Registrar<'a> {
         }
         let (clock, wanted) = (&self.handle.board.clock, self.want(name, report, settings));
         if self.pace.due() <= clock.now().boot {
+            let (began, is_afresh) = (clock.now().boot, self.resync_at.is_none());
             let result = self.contact(client, &wanted, reporter).await;
             let (now, failure) = (clock.now().boot, &self.complaints[0]);
             match result {
                 Ok(()) => {
-                    self.pace.succeeded(now, settings.heartbeat);
+                    let succeeded = if is_afresh { Pace::succeeded_afresh } else { Pace::succeeded };
+                    succeeded(&mut self.pace, now, settings.heartbeat);
+                    self.handle.board.last_heard.set(Some(now));
                     failure.set(None);
                 }
                 Err(setback) => {
@@ -127,7 +130,9 @@ impl<'a> Registrar<'a> {
                             complaint(self.handle, client, &error, Reason::NodeFailed, "keep the Node"),
                         ),
                     };
-                    self.pace.failed(now, kind, limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX);
+                    // An attempt that met silence has done its waiting.
+                    let from = if kind == Failure::Network { began } else { now };
+                    self.pace.failed(from, kind, limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX);
                     // The controller may give the Node up meanwhile, and a heartbeat alone does not undo that.
                     self.resync_at = None;
                     failure.set(problem);
@@ -174,10 +179,10 @@ impl<'a> Registrar<'a> {
         let holder = self.holder(&machine);
         if self.resync_at.is_some_and(|at| at > now.boot) {
             let time = self.beat_time();
-            let echo =
-                within(limits::HEARTBEAT_TIMEOUT, lease::beat(client, &wanted.name, &holder, time)).await;
+            let beat = lease::beat(client, &wanted.name, &holder, time, reporter.known_rotation());
+            let echo = within(limits::HEARTBEAT_TIMEOUT, beat).await;
             let echo = echo.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))?;
-            if echo.has_rotation {
+            if echo.has_new_rotation {
                 reporter.rotation_seen();
             }
             self.resync_at.take_if(|_| !echo.is_still_held);
@@ -234,7 +239,9 @@ impl<'a> Registrar<'a> {
         }
         lease::claim(client, name, lease.as_ref(), holder, self.beat_time()).await?;
         match lease {
-            Some(lease) if lease.rotation.is_some() => reporter.rotation_seen(),
+            Some(lease) if lease.rotation.is_some() && lease.rotation != reporter.known_rotation() => {
+                reporter.rotation_seen()
+            }
             Some(_) => {}
             None => reporter.lease_lost(),
         }

@@ -43,7 +43,10 @@ pub async fn provide(
             false => error.into(),
         })?;
     }
-    recovery.registration = wanted;
+    // A record that has lost its key may be restored while the box is off.
+    if registered.is_some() {
+        recovery.registration = wanted;
+    }
     if report.recovery.as_ref() != Some(&recovery) {
         // Before a key is sent, so that a power cut cannot leave the cluster with one that the box has lost.
         handle.change(Change::Recovery { from: report.recovery.clone(), to: recovery.clone() }).await?;

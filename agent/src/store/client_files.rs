@@ -1,5 +1,7 @@
 //! `kubeconfig` and `ca.crt`: written for kubectl, and read back for an operator's edits.
 
+use std::path::PathBuf;
+
 use super::files::is_damage;
 use super::{PRIVATE, Store, StoreError};
 use crate::config::kubeconfig::{KubeconfigError, Source};
@@ -11,6 +13,7 @@ pub(super) struct ClientFiles {
     /// What the files name that keylet did not write there.
     pub offered: Vec<Endpoint>,
     pub is_stale: bool,
+    pub named_files: Vec<PathBuf>,
 }
 
 impl Store {
@@ -20,7 +23,9 @@ impl Store {
         home: Option<&Endpoint>,
         known: &[Endpoint],
     ) -> Result<ClientFiles, StoreError> {
-        let (named, names_current) = self.read_kubeconfig()?;
+        let mut named_files = Vec::new();
+        let (named, names_current) = self.read_kubeconfig(&mut named_files)?;
+        named_files.retain(|file| *file != self.layout.kubeconfig && *file != self.layout.ca());
         let bytes = or_absent(self.read(&self.layout.ca(), &mut Vec::new()))?;
         let ca = bytes.and_then(|bytes| CaBundle::from_pem(&bytes).ok()).map(Trust::Roots);
 
@@ -41,7 +46,7 @@ impl Store {
         let is_right = names_current && ca_is_right && named.as_ref() == home;
         // An operator's edit stays in place until it has been seen to work.
         let is_edited = offered.iter().any(|endpoint| Some(endpoint) != home);
-        Ok(ClientFiles { offered, is_stale: !is_right && !is_edited })
+        Ok(ClientFiles { offered, is_stale: !is_right && !is_edited, named_files })
     }
 
     pub(super) fn write_client_files(&self, home: &Endpoint) -> Result<(), StoreError> {
@@ -52,7 +57,7 @@ impl Store {
                 .map_err(super::cannot_write(&ca))?,
         }
         // A kubeconfig that says the same is left as its author wrote it.
-        if self.read_kubeconfig()? == (Some(home.clone()), true) {
+        if self.read_kubeconfig(&mut Vec::new())? == (Some(home.clone()), true) {
             return Ok(());
         }
         let text =
@@ -61,14 +66,13 @@ impl Store {
     }
 
     /// The verified endpoint that it names, and whether its certificate is `current`.
-    fn read_kubeconfig(&self) -> Result<(Option<Endpoint>, bool), StoreError> {
+    fn read_kubeconfig(&self, touched: &mut Vec<PathBuf>) -> Result<(Option<Endpoint>, bool), StoreError> {
         let read = self.insist(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
-            let mut touched = Vec::new();
-            let named = Source::file(&self.layout.kubeconfig).open(&*self.disk, &mut touched).and_then(
-                |mut config| {
+            touched.clear();
+            let named =
+                Source::file(&self.layout.kubeconfig).open(&*self.disk, touched).and_then(|mut config| {
                     Ok((config.endpoint()?, config.certificate_file() == Some(self.layout.current())))
-                },
-            );
+                });
             match named {
                 Err(KubeconfigError::Unreadable { cause, .. }) => Err(cause),
                 named => Ok(named.ok().filter(|(endpoint, _)| endpoint.trust != Trust::Nobody)),

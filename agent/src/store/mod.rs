@@ -57,6 +57,8 @@ pub struct Snapshot {
     pub offered: Vec<Endpoint>,
     /// The CAs that the home has had and has no longer, oldest first.
     pub retired_cas: Vec<CaPin>,
+    /// Those of them that its own cluster has replaced. The others are of a cluster that the box has left.
+    pub replaced_cas: Vec<CaPin>,
     /// The CAs of the home that an operator gave, and the cluster has not been seen to publish.
     pub own_cas: Vec<CaPin>,
     pub recovery: Option<Recovery>,
@@ -66,6 +68,10 @@ pub struct Snapshot {
     pub time_floor: Option<ClusterTime>,
     /// What was found damaged and read around.
     pub damage: Vec<String>,
+    /// Whether some of that is to the current certificate, so that `current` may be an older one.
+    pub current_is_damaged: bool,
+    /// The files elsewhere that the kubeconfig names, such as the CA of a kubelet's.
+    pub named_files: Vec<PathBuf>,
     /// Whether [`Store::repair`] has anything to do.
     pub needs_repair: bool,
 }
@@ -265,7 +271,9 @@ impl Store {
     fn inspect(&self) -> Result<Inspection, StoreError> {
         let mut damage = Vec::new();
         let record = self.read_record(&mut damage)?;
+        let before = damage.len();
         let (pair, relink) = self.find_current(&record, &mut damage)?;
+        let current_is_damaged = damage.len() > before;
         let pending = self.read_pending(&mut damage)?;
         // A crash just after a promotion leaves its key behind.
         let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(Pair::key));
@@ -288,6 +296,7 @@ impl Store {
             own_cas: record.own_cas(),
             current: pair.map(|pair| record.generation(pair)),
             retired_cas: record.retired_cas(home.as_ref()),
+            replaced_cas: record.replaced_cas(home.as_ref()),
             name_was_given: record.name_was_given(),
             time_floor: record.time_floor(),
             needs_repair: relink.is_some() || stale_client_files || stale_record,
@@ -295,6 +304,8 @@ impl Store {
             home,
             offered,
             damage,
+            current_is_damaged,
+            named_files: files.named_files,
         };
         Ok(Inspection { snapshot, record, relink, stale_client_files, stale_record })
     }

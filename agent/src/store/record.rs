@@ -106,6 +106,11 @@ impl Record {
         self.pin_list("retiredCas").into_iter().filter(|pin| !in_use.contains(pin)).collect()
     }
 
+    pub fn replaced_cas(&self, home: Option<&Endpoint>) -> Vec<CaPin> {
+        let foreign = self.pin_list("foreignCas");
+        self.retired_cas(home).into_iter().filter(|pin| !foreign.contains(pin)).collect()
+    }
+
     pub fn own_cas(&self) -> Vec<CaPin> {
         self.pin_list("ownCas")
     }
@@ -145,7 +150,11 @@ impl Record {
         let foreign: Vec<_> = foreign.filter(|entry| entry.text_at("key") != kept_key).cloned().collect();
         self.0.set("certificates", foreign.into_iter().chain(kept).collect());
         self.describe(generation);
+        let has_left = self.home(None).is_some_and(|former| !former.is_same_cluster(home, &[]));
         self.move_home(&generation.pair, home);
+        if has_left {
+            self.set_pin_list("foreignCas", &self.retired_cas(Some(home)));
+        }
         self.set_identity(Identity::held_by(&generation.pair.leaf().subject).as_ref());
         self.0.set("timeFloor", generation.term.not_before.seconds().into());
     }

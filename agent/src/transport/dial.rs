@@ -17,7 +17,7 @@ use super::http::{Head, Reader, StatusLine};
 use super::tls::{self, Distrust, HandshakeError, Peer};
 use super::tunnel::{self, TunnelError};
 use super::url::{Address, Host, ProxyKind, ProxyUrl, UrlError};
-use super::{Endpoint, Stream, Trust};
+use super::{Endpoint, ProxyVariables, Stream, Trust};
 use crate::clock::{Clock, local_time, within};
 use crate::pki::Pair;
 use crate::problem::{Problem, Reason};
@@ -82,9 +82,7 @@ type Hop<'a> = Option<(&'a ProxyUrl, &'a Trust)>;
 impl Dialer {
     /// Connects to an API server, presenting `pair` if it asks for a certificate.
     pub async fn dial(&self, endpoint: &Endpoint, pair: Option<&Pair>) -> Result<Connection, DialError> {
-        // kubectl verifies a proxy with the cluster's CAs. Discovery verifies nothing, but has a password to protect.
-        let trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
-        self.dial_by(proxy_for(endpoint)?.as_ref().map(|proxy| (proxy, trust)), endpoint, pair).await
+        self.dial_through(proxy_for(endpoint)?, endpoint, pair).await
     }
 
     /// Connects to a server that has no say in the cluster's time. The endpoint's proxy is the Service tunnel.
@@ -95,16 +93,7 @@ impl Dialer {
         pair: Option<&Pair>,
     ) -> Result<Reader<Stream>, DialError> {
         let proxy = way_to(destination, endpoint)?.into_proxy();
-        let mut trust = &endpoint.trust;
-        loop {
-            match Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await {
-                // The receiver's CA need not be its proxy's.
-                Err(DialError::Proxy { cause, .. }) if cause.is_distrust() && *trust != Trust::System => {
-                    trust = &Trust::System;
-                }
-                result => return result.map(|connection| connection.reader),
-            }
-        }
+        Ok(self.dial_through(proxy, endpoint, pair).await?.reader)
     }
 
     /// Connects without TLS, and so to nothing but this box.
@@ -118,6 +107,25 @@ impl Dialer {
         }
         let cause = first.unwrap_or_else(|| io::Error::other("it is not on loopback"));
         Err(DialError::Connect { address: address.clone(), cause })
+    }
+
+    /// kubectl verifies a proxy with the server's CAs, but a proxy's own is seldom among them.
+    async fn dial_through(
+        &self,
+        proxy: Option<ProxyUrl>,
+        endpoint: &Endpoint,
+        pair: Option<&Pair>,
+    ) -> Result<Connection, DialError> {
+        // Discovery verifies no server, but has the proxy's password to protect.
+        let mut trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
+        loop {
+            match Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await {
+                Err(DialError::Proxy { cause, .. }) if cause.is_distrust() && *trust != Trust::System => {
+                    trust = &Trust::System;
+                }
+                result => return result,
+            }
+        }
     }
 
     async fn dial_by(
@@ -293,11 +301,7 @@ pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
 }
 
 pub fn way_to(destination: Destination, endpoint: &Endpoint) -> Result<Way, DialError> {
-    let variable = |names: [&str; 2]| {
-        names.into_iter().find_map(|name| std::env::var(name).ok().filter(|text| !text.is_empty()))
-    };
-    let (https_proxy, no_proxy) =
-        (variable(["HTTPS_PROXY", "https_proxy"]), variable(["NO_PROXY", "no_proxy"]));
+    let ProxyVariables { https_proxy, no_proxy } = ProxyVariables::get();
     let configured = endpoint.proxy.as_ref().map(ProxyUrl::with_password);
     let proxies = Proxies {
         configured: configured.as_ref().map(|url| url.expose()),

@@ -2,7 +2,7 @@
 
 use super::url::{Host, ProxyUrl, ServerUrl};
 use crate::document::Node;
-use crate::pki::CaBundle;
+use crate::pki::{CaBundle, CaPin};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -27,6 +27,13 @@ impl Trust {
     pub fn roots(&self) -> Option<&CaBundle> {
         if let Self::Roots(bundle) = self { Some(bundle) } else { None }
     }
+
+    /// Whether it has a CA that `other` has, or one of `more`.
+    pub fn overlaps(&self, other: &Self, more: &[CaPin]) -> bool {
+        let (Self::Roots(own), Self::Roots(theirs)) = (self, other) else { return self == other };
+        let mut pins = theirs.certificates().iter().map(|ca| &ca.pin).chain(more);
+        pins.any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
+    }
 }
 
 impl Endpoint {
@@ -36,6 +43,12 @@ impl Endpoint {
 
     pub fn trusting(&self, trust: Trust) -> Self {
         Self { trust, ..self.clone() }
+    }
+
+    /// Whether a credential that came with this one may be shown to `other`: they have a server or a CA in
+    /// common, or its CA is one that the cluster has since `replaced`.
+    pub fn is_same_cluster(&self, other: &Self, replaced: &[CaPin]) -> bool {
+        self.server == other.server || self.trust.overlaps(&other.trust, replaced)
     }
 
     /// As it is stored. Members of `before` that this version does not know are carried over.

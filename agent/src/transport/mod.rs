@@ -2,6 +2,7 @@
 
 mod dial;
 mod endpoint;
+mod environment;
 pub mod http;
 pub mod json;
 mod roots;
@@ -12,5 +13,6 @@ pub mod url;
 
 pub use dial::{Connection, DialError, Dialer, Stage, Way, proxy_for, way_to};
 pub use endpoint::{Endpoint, Trust};
+pub use environment::ProxyVariables;
 pub use stream::Stream;
 pub use tls::Distrust;

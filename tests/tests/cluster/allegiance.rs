@@ -6,6 +6,7 @@ use keylet_tests::client::LocalProxy;
 use keylet_tests::clock::{self, DAY, HOUR};
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{Authority, Template};
+use keylet_tests::tunnel::{Protocol, Tunnel};
 use keylet_tests::{Action, Device, Fault, Front, Relay, wait};
 
 use crate::planes;
@@ -59,6 +60,87 @@ fn a_token_goes_only_to_its_own_cluster() {
 
     device.wait_for_certificate_after(&dead);
     assert!(front.matching(|seen| seen.bearer().is_some()).is_empty());
+}
+
+#[test]
+fn the_token_of_a_cluster_that_was_left_is_not_shown_to_the_next() {
+    let (former, next) = (planes::like_k3s(), planes::kubeadm());
+    let (front, device) = (Front::start(next), bootstrapped(former, &former.url()));
+    let daemon = device.daemon();
+    device.wait_for_state("valid");
+    device.join(next, &front.endpoint(), &next.token(), &[]).success();
+    daemon.terminate();
+    let (joined, before) = (device.wait_for_certificate(), front.seen().len());
+    front.set_rule(|_| Action::Reply(status_reply(401, "Unauthorized")));
+
+    let _daemon = device.daemon();
+
+    // Once it is rejected, the box tries every fallback that it has.
+    device.wait_for_state("rejected");
+    let asked = front.seen().len();
+    front.wait_for(asked + 2, |_| true);
+    assert!(front.seen()[before..].iter().all(|seen| seen.bearer().is_none()));
+    assert_eq!(device.certificate(), Some(joined));
+}
+
+#[test]
+fn damage_to_another_file_does_not_undo_a_join() {
+    let (plane, device) = (planes::kubeadm(), Device::default());
+    let dead = plant_identity(
+        &device,
+        plane.kubeconfig(),
+        plane.client_ca(),
+        clock::now() - DAY..clock::now() - HOUR,
+    );
+    device.write("state/recovery.json", "");
+    device.configure("checkIn: off");
+    let _daemon = device.daemon();
+    device.wait_for_state("expired");
+
+    device.join(plane, &plane.endpoint(), &plane.token(), &[]).success();
+
+    assert_eq!(device.status()["state"], "valid");
+    device.run(&["rotate"]).success();
+    assert_ne!(device.certificate(), Some(dead));
+}
+
+#[test]
+fn a_wrong_edit_that_an_https_proxy_fails_on_does_not_hide_the_home() {
+    let plane = planes::kubeadm();
+    let tunnel = Tunnel::start(Protocol::Connect, plane.address());
+    let (_proxy, url) = tunnel.behind_tls(&plane.ca.issue(&Template::server(&["127.0.0.1"])));
+    let device = Device::default();
+    device.write_bootstrap(&plane.kubeconfig().cluster("proxy-url", url).token(&plane.token()));
+    let _daemon = device.daemon();
+    device.wait_for_state("valid");
+
+    device.write("state/ca.crt", Authority::new("wrong").pem());
+
+    device.wait_for_reason("NewServerUnusable");
+    device.run(&["rotate"]).success();
+}
+
+#[test]
+fn the_ca_file_that_a_kubelets_kubeconfig_names_is_followed() {
+    let plane = planes::kubeadm();
+    let (front, device, next) = (Front::start(plane), Device::default(), Authority::new("next"));
+    let file = device.write("elsewhere/ca.crt", plane.ca.pem());
+    plant_identity(
+        &device,
+        plane.kubeconfig().server(&front.url()).ca_file(&file),
+        plane.client_ca(),
+        lasting(DAY),
+    );
+    device.configure("checkIn: off");
+    let _daemon = device.daemon();
+    let held = || std::fs::read_to_string(device.path("state/ca.crt")).unwrap_or_default();
+    wait::until("the first CA", || held() == plane.ca.pem());
+    device.wait_for_status("a contact", |status| !status["lastContact"].is_null());
+
+    front.set_certificate(&next.issue(&Template::server(&["127.0.0.1"])));
+    device.write("elsewhere/ca.crt", next.pem());
+
+    wait::until("the next CA", || held() == next.pem());
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
     device.configure(&format!(
         "certificates: [{{signerName: kubernetes.io/kubelet-serving, dir: serving, {hook}}}]"
     ));
-    let _daemon = device.daemon();
+    let daemon = device.daemon();
     plane.approve(&pending(plane, &device, "serving"));
     let first = written(&device, "serving", None);
     wait::until("the hook", || device.directory.join("hooked").exists());
@@ -82,10 +82,20 @@ fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
     };
     assert!(is_verified_as("-verify_hostname", &device.name) && is_verified_as("-verify_ip", "192.0.2.7"));
 
+    // A boot with the link down, and the files in /run.
+    daemon.terminate().success();
     island.ip("address del 192.0.2.7/32 dev lo");
+    std::fs::remove_dir_all(device.path("serving")).unwrap();
+    let _daemon = device.daemon();
+    assert_eq!(written(&device, "serving", None), first);
+    let entry = device.status()["certificates"][0].clone();
+    assert!(entry["state"] == "valid" && entry["pendingRequest"].is_null(), "{entry}");
+
     island.ip("address add 192.0.2.8/32 dev lo");
     let csr = pending(plane, &device, "serving");
     assert_eq!(written(&device, "serving", None), first, "the old one serves until the new one is there");
+    let waiting = device.status()["certificates"][0].clone();
+    assert_eq!((&waiting["state"], &waiting["identity"]), (&"renewing".into(), &entry["identity"]));
     plane.approve(&csr);
     written(&device, "serving", Some(&first));
     assert!(is_verified_as("-verify_ip", "192.0.2.8") && !is_verified_as("-verify_ip", "192.0.2.7"));
@@ -117,6 +127,23 @@ fn one_that_is_stuck_delays_no_other_and_a_restart_asks_for_nothing_new() {
     let _daemon = device.daemon();
     assert_eq!(pending(plane, &device, "stuck").name(), stuck.name());
     assert_eq!(written(&device, "app", None), certificate);
+}
+
+#[test]
+fn an_app_follows_its_box_to_another_cluster() {
+    let (former, next) = (planes::kubeadm(), planes::brief());
+    let device = Device::joined(former);
+    device.configure("certificates: [{app: telemetry, dir: app}]");
+    let _daemon = device.daemon();
+    former.approve(&pending(former, &device, "app"));
+    let old = written(&device, "app", None);
+
+    device.join(next, &next.endpoint(), &next.token(), &[]).success();
+
+    next.approve(&pending(next, &device, "app"));
+    written(&device, "app", Some(&old));
+    let user = kubectl_user(&mut next.kubectl(device.path("app/kubeconfig")));
+    assert_eq!(user, format!("keylet:app:telemetry:{}", device.name));
 }
 
 #[test]

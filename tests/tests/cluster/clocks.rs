@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use keylet_tests::clock::{self, DAY, HOUR};
 use keylet_tests::pki::{Authority, Certificate, Template};
+use keylet_tests::receiver::Receiver;
 use keylet_tests::{Device, Front, wait};
 
 use crate::planes;
 use crate::support::*;
+use crate::webhooks::plain;
 
 const HALF_A_YEAR: i64 = 180 * DAY;
 
@@ -65,6 +67,30 @@ fn a_box_half_a_year_behind_enrols_and_renews() {
 #[test]
 fn a_box_half_a_year_ahead_keeps_its_identity_and_does_not_loop() {
     enrols_and_renews_by_the_clusters_time(-HALF_A_YEAR, &cluster(-HALF_A_YEAR, -DAY..2 * HALF_A_YEAR));
+}
+
+#[test]
+fn a_clock_that_is_ahead_raises_no_false_alarm_at_a_start() {
+    let (plane, front) = (planes::by_hand(), cluster(-HALF_A_YEAR, -DAY..2 * HALF_A_YEAR));
+    let (device, receiver) = (bootstrapped(plane, &front.url()), Receiver::start(None));
+    device.configure(&format!("webhooks: [{}]", plain(&receiver)));
+    let daemon = device.daemon();
+    issue(&device, -HALF_A_YEAR, 10 * DAY);
+    receiver.wait_for(1, "enrolled");
+    daemon.terminate();
+
+    let _daemon = device.daemon();
+    device.wait_for_state("valid");
+
+    // Events come in order, so an alarm would be there before this one.
+    let _rotate = device.spawn(&["rotate"]);
+    issue(&device, -HALF_A_YEAR, 10 * DAY);
+    receiver.wait_for(1, "rotated");
+    assert!(
+        receiver.kinds().iter().all(|kind| kind == "enrolled" || kind == "rotated"),
+        "{:?}",
+        receiver.kinds()
+    );
 }
 
 #[test]

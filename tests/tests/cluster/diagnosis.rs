@@ -95,6 +95,22 @@ fn faults_on_the_way_are_named() {
 }
 
 #[test]
+fn a_token_that_is_refused_does_not_hide_the_next_one() {
+    let (plane, device) = (planes::kubeadm(), Device::default());
+    let kept = plane.kubeconfig().token(UNKNOWN_TOKEN);
+    device.write("state/kept-token.kubeconfig", kept.to_string());
+    device.write_bootstrap(&plane.kubeconfig().token(UNKNOWN_TOKEN));
+    assert_fails_at(&device, "authentication", &["401"]);
+
+    let good = plane.kubeconfig().token(&plane.token());
+    for (in_state, in_etc) in [(&kept, &good), (&good, &kept)] {
+        device.write("state/kept-token.kubeconfig", in_state.to_string());
+        device.write_bootstrap(in_etc);
+        device.run(&["doctor"]).success().mentions(&["the server accepts"]);
+    }
+}
+
+#[test]
 fn a_missing_binding_is_named_and_the_remedy_works() {
     let plane = planes::private(Options { auto_approve: false, ..Options::default() });
     let device = planted(plane.kubeconfig(), plane.client_ca());

@@ -76,6 +76,10 @@ fn a_problem_is_reported_and_withdrawn_and_reports_recur() {
 
     let well = wait_for_member(plane, &device, |member| member["problem"].is_null());
     wait_for_member(plane, &device, |member| member["lastContact"].as_str() > well["lastContact"].as_str());
+    let last = device.status()["lastContact"].as_str().map(clock::parse).unwrap();
+    device.wait_for_status("a later contact", |status| {
+        status["lastContact"].as_str().map(clock::parse) > Some(last + 2)
+    });
 }
 
 #[test]

@@ -253,12 +253,14 @@ fn the_node_stays_ready_through_rotations_and_returns_after_an_outage() {
         "{told:?}"
     );
 
-    link.set(Fault::Reset);
-    wait_for_node(plane, &device, |node| condition(node, "Ready")["status"] == "Unknown");
-    link.set(Fault::None);
+    for fault in [Fault::Reset, Fault::Silence] {
+        link.set(fault);
+        wait_for_node(plane, &device, |node| condition(node, "Ready")["status"] == "Unknown");
+        link.set(Fault::None);
 
-    let node = wait_for_node(plane, &device, is_ready);
-    assert!(condition(&node, "MemoryPressure").is_null());
+        let node = wait_for_node(plane, &device, is_ready);
+        assert!(condition(&node, "MemoryPressure").is_null());
+    }
 }
 
 #[test]
@@ -286,7 +288,13 @@ fn a_credential_problem_is_a_condition_and_an_event() {
     wait_for_node(plane, &device, |node| condition(node, "CredentialProblem")["status"] == "False");
     wait_for_member(plane, &device, |_| true);
 
-    // The next check-in is six hours away, so it is a heartbeat that brings the request.
+    // The next check-in is six hours away, so it is a heartbeat that brings each request.
+    let check_in = || {
+        plane.get(&format!("{LEASES}/{}", device.name))["metadata"]["annotations"]["keylet/check-in"].clone()
+    };
+    let before = check_in();
+    fleet(plane, &["rotate", &device.name, "--spread", "36500d"]).success();
+    wait::until("the first to be heard", || check_in() != before);
     fleet(plane, &["rotate", &device.name]).success();
 
     let node = wait_for_node(plane, &device, |node| condition(node, "CredentialProblem")["status"] == "True");

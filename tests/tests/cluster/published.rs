@@ -7,9 +7,11 @@ use keylet_tests::http::Message;
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{Authority, Template};
 use keylet_tests::receiver::Receiver;
+use keylet_tests::tunnel::{Protocol, Tunnel};
 use keylet_tests::{Action, ControlPlane, Device, Front, Process, device, wait};
 use serde_json::{Value, json};
 
+use crate::certificates::pending;
 use crate::fleet::LEASES;
 use crate::planes;
 use crate::support::*;
@@ -177,6 +179,41 @@ fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdr
     scene.wait_for_two_more_reads();
     let files = snapshot(&scene.device.state_dir());
     wait::holds("an untouched disk", Duration::from_secs(3), || snapshot(&scene.device.state_dir()) == files);
+}
+
+#[test]
+fn behind_an_https_proxy_a_box_adopts_new_cas_and_keeps_that_of_the_proxy() {
+    let (scene, next, site) = (Scene::with("keylet-trust"), Authority::new("next"), Authority::new("site"));
+    let tunnel = Tunnel::start(Protocol::Connect, scene.front.address());
+    let (_proxy, url) = tunnel.behind_tls(&site.issue(&Template::server(&["127.0.0.1"])));
+    let bootstrap = Kubeconfig::new(&scene.front.url(), &(scene.old.clone() + &site.pem()));
+    scene.device.write_bootstrap(&bootstrap.cluster("proxy-url", url).token(&scene.plane.token()));
+    let _daemon = scene.start();
+
+    scene.publish(&(scene.old.clone() + &next.pem()));
+
+    scene.wait_until_held(&[scene.old.clone(), next.pem(), site.pem()].concat());
+    scene.device.run(&["rotate"]).success();
+}
+
+#[test]
+fn the_ca_of_a_further_certificate_is_reported_and_a_rotation_of_the_box_renews_it() {
+    let (scene, other) = (Scene::with("keylet-trust"), Authority::new("other"));
+    let Scene { plane, device, .. } = &scene;
+    scene.publish(&(scene.old.clone() + &other.pem()));
+    device.configure(&format!(
+        "{OFTEN}\ncertificates: [{{signerName: example.com/web, commonName: web, usages: [server auth], dir: web}}]"
+    ));
+    let _daemon = scene.start();
+    let template = Template { common_name: "web".into(), ..Template::server(&["web"]).valid(lasting(9000)) };
+
+    sign(plane, &pending(plane, device, "web"), &other, &template);
+    wait::until("the report", || scene.check_in()["also"] == short(&other.certificate.pin()));
+    assert_eq!(scene.check_in()["by"], short(&plane.pin()));
+
+    device.run(&["rotate"]).success();
+    sign(plane, &pending(plane, device, "web"), &plane.ca, &template);
+    wait::until("the next report", || scene.check_in()["also"].is_null());
 }
 
 #[test]

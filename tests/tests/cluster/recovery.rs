@@ -1,6 +1,7 @@
 //! A box that comes back after its certificate and its token have ended.
 
-use keylet_tests::{ControlPlane, Device, Process, clock, device, process, wait};
+use keylet_tests::front::Seen;
+use keylet_tests::{Action, ControlPlane, Device, Front, Process, clock, device, process, wait};
 use serde_json::{Value, json};
 
 use crate::clones::{Board, DEVICE_TREE};
@@ -126,6 +127,31 @@ fn a_box_that_has_lost_its_key_says_so_until_the_old_one_is_dropped() {
     device.wait_for_status("a new registration", |status| {
         status["recovery"] == true && device::reported(status, "RecoveryUnavailable").is_none()
     });
+}
+
+#[test]
+fn a_record_that_is_lost_and_restored_while_the_box_is_off_still_lets_it_recover() {
+    let plane = managed();
+    let (front, device) = (Front::start(plane), joined(plane, &[]));
+    device.configure(&format!("checkIn: 1s\nservers: [{}]", front.url()));
+    let daemon = provided(&device);
+    let record = format!("/configmaps/{}", device.name);
+    let is_record = |seen: &Seen| seen.request.path.ends_with(&format!("/configmaps/{}", device.name));
+    let reads = front.wait_for(1, is_record).len();
+
+    front.set_rule(move |seen| match seen.request.path.ends_with(&record) {
+        true => Action::Reply(status_reply(404, "not found")),
+        false => Action::Forward,
+    });
+    front.wait_for(reads + 3, is_record);
+    daemon.terminate();
+    front.forward_all();
+    wait_for_expiry(&device);
+    let ended = device.wait_for_certificate();
+
+    let _daemon = device.daemon();
+
+    device.wait_for_certificate_after(&ended);
 }
 
 #[test]

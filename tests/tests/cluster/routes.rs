@@ -1,6 +1,7 @@
 //! Reaching the server through a proxy. These run without DNS: a name can work only at the far end.
 
 use keylet_tests::client::LocalProxy;
+use keylet_tests::pki::{Authority, Template};
 use keylet_tests::tunnel::{PASSWORD, Protocol, Tunnel};
 use keylet_tests::{Device, Front};
 
@@ -32,6 +33,62 @@ fn a_box_behind_an_http_proxy_joins_and_rotates() {
 #[test]
 fn a_box_behind_a_socks_proxy_joins_and_rotates() {
     joins_and_rotates_through(Protocol::Socks5);
+}
+
+#[test]
+fn an_https_proxy_is_verified_before_it_gets_its_password() {
+    let plane = planes::kubeadm();
+    let (tunnel, name) =
+        (Tunnel::start(Protocol::Connect, plane.address()), Template::server(&["127.0.0.1"]));
+    let (_stranger, untrusted) = tunnel.behind_tls(&Authority::new("stranger").issue(&name));
+    let (_proxy, trusted) = tunnel.behind_tls(&plane.ca.issue(&name));
+    let (device, bootstrap) = (Device::default(), plane.kubeconfig().token(&plane.token()));
+    device.write_bootstrap(&bootstrap.clone().cluster("proxy-url", untrusted));
+    let _daemon = device.daemon();
+    let status = device.wait_for_status("a refusal", |status| !status["problem"].is_null()).to_string();
+    assert!(status.contains("proxy") && status.contains("not signed by a CA"), "{status}");
+    assert!(!status.contains(PASSWORD) && tunnel.destinations().is_empty());
+
+    device.write_bootstrap(&bootstrap.cluster("proxy-url", trusted));
+
+    device.wait_for_state("valid");
+    device.run(&["rotate"]).success();
+    assert_kubectl_works(plane, &device);
+    assert!(!tunnel.destinations().is_empty());
+}
+
+#[test]
+fn the_join_line_works_through_an_https_proxy_that_the_system_trusts() {
+    let (plane, company) = (planes::kubeadm(), Authority::new("company"));
+    let tunnel = Tunnel::start(Protocol::Connect, plane.address());
+    let (_proxy, url) = tunnel.behind_tls(&company.issue(&Template::server(&["127.0.0.1"])));
+    let device = Device::default().with_env("SSL_CERT_FILE", "system.pem");
+    device.write("system.pem", company.pem());
+
+    device.join(plane, &plane.endpoint(), &plane.token(), &["--proxy-url", &url]).success();
+
+    let before = tunnel.destinations().len();
+    device.run(&["rotate"]).success();
+    assert!(tunnel.destinations().len() > before);
+}
+
+#[test]
+fn doctor_goes_the_way_of_the_running_daemon_with_its_credential() {
+    let (plane, island) = (planes::kubeadm(), Island::new());
+    let tunnel = Tunnel::start(Protocol::Connect, plane.address());
+    let _bridge = island.bridge(&tunnel.address().to_string(), tunnel.address());
+    let device = island.sandbox.device().with_env("HTTPS_PROXY", &tunnel.url());
+    let credentials = device.path("unit");
+    let mut device = device.with_env("CREDENTIALS_DIRECTORY", &credentials);
+    let bootstrap = plane.kubeconfig().server(&format!("https://{SERVER_NAME}:6443")).token(UNKNOWN_TOKEN);
+    device.write("unit/bootstrap.kubeconfig", bootstrap.to_string());
+    let _daemon = device.daemon();
+    device.environment.clear();
+
+    let output = device.run(&["doctor"]).mentions(&["route: through http://", "FAILED  authentication"]);
+
+    assert_refused(&output, &["unit/bootstrap.kubeconfig"]);
+    assert!(!output.to_string().contains(PASSWORD));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use keylet_tests::front::Seen;
-use keylet_tests::{Action, ControlPlane, Device, device, process, tools, wait};
+use keylet_tests::{Action, ControlPlane, Device, Options, clock, device, process, tools, wait};
 use serde_json::{Value, json};
 
 use crate::certificates::pending;
@@ -82,6 +82,39 @@ fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
             .is_some_and(|entry| entry.to_string().contains("an hour at most"))
     });
     assert_eq!(review(plane, &read().unwrap(), "broker")["authenticated"], true);
+}
+
+#[test]
+fn a_token_follows_its_box_to_another_cluster_with_or_without_a_daemon() {
+    let clusters = [(); 2].map(|()| planes::private(Options::default()));
+    let device = Device::default();
+    device.configure(
+        "certificates: [{app: telemetry, dir: app}]\n\
+         tokens: [{serviceAccount: edge/telemetry, app: telemetry, audience: broker, file: token}]",
+    );
+    clusters.iter().for_each(|plane| apply_the_manual(plane, &device));
+    let join =
+        |plane: &ControlPlane| drop(device.join(plane, &plane.endpoint(), &plane.token(), &[]).success());
+    let follows = |plane| {
+        ControlPlane::approve(plane, &pending(plane, &device, "app"));
+        wait::until("a token of this cluster", || {
+            std::fs::read_to_string(device.path("token"))
+                .is_ok_and(|token| review(plane, &token, "broker")["authenticated"] == true)
+        });
+    };
+    join(&clusters[0]);
+    let daemon = device.daemon();
+    follows(&clusters[0]);
+
+    join(&clusters[1]);
+    follows(&clusters[1]);
+
+    daemon.terminate();
+    let minted = clock::now();
+    wait::until("the token to be plainly older than the join", || clock::now() > minted + 6);
+    join(&clusters[0]);
+    let _daemon = device.daemon();
+    follows(&clusters[0]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use keylet_tests::http::Message;
 use keylet_tests::listener::Listener;
 use keylet_tests::pki::{self, Authority, Template};
 use keylet_tests::receiver::Receiver;
-use keylet_tests::{Action, Device, Fault, Relay, clock, device, wait};
+use keylet_tests::{Action, Device, Fault, Relay, clock, device, tls, wait};
 use serde_json::json;
 
 use crate::planes;
@@ -158,6 +158,24 @@ fn a_receiver_is_verified_and_can_verify_the_box() {
     receiver.wait_for(1, "enrolled");
     assert_eq!(receiver.deliveries()[0].certificate, device.certificate());
     device.wait_for_status("no warning", |status| device::reported(status, "WebhookFailed").is_none());
+}
+
+#[test]
+fn a_receiver_whose_certificate_has_ended_is_reported_once() {
+    let (ca, ended) = (Authority::new("receivers"), clock::now() - 9000..clock::now() - 8000);
+    let nowhere = Receiver::start(None);
+    let receiver =
+        tls::terminate(&ca.issue(&Template::server(&["127.0.0.1"]).valid(ended)), nowhere.address());
+    let device = Device::joined(planes::kubeadm());
+    let daemon = device.daemon();
+    device.wait_for_status("the cluster's time", |status| !status["clockOffsetSeconds"].is_null());
+
+    let (address, ca) = (receiver.address(), pki::base64(ca.pem()));
+    device.configure(&format!("webhooks: [{{url: 'https://{address}', caBundle: {ca}}}]"));
+
+    assert!(device.wait_for_reason("WebhookFailed")["remedy"].to_string().contains("renew"));
+    wait::until("retries over some seconds", || receiver.connections() >= 4);
+    assert_eq!(daemon.log().matches("cannot deliver").count(), 1, "{}", daemon.log());
 }
 
 #[test]

@@ -83,6 +83,8 @@ pub const OBJECT_BYTES: usize = 24 * KIB;
 pub const LIST_PAGE: usize = 200;
 /// A CSR with this many names still fits in a request.
 pub const ALT_NAMES: usize = 16;
+/// After a boot or a lost link, DHCP and router advertisements bring every address back within this.
+pub const ADDRESS_GRACE: Duration = seconds(120);
 /// Each has a connection of its own while it renews.
 pub const EXTRA_CERTIFICATES: usize = 32;
 

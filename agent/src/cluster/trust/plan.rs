@@ -101,6 +101,10 @@ impl Survey {
                 Some(issuer) if going.contains(issuer) => {
                     (Sighting::Unready, "its certificate is of that CA")
                 }
+                _ if check_in.other_issuers.iter().any(|pin| going.contains(pin)) => (
+                    Sighting::Unready,
+                    "a further certificate of it is of that CA, until `keylet fleet rotate`",
+                ),
                 // A box can name its issuer only among the CAs that it trusts.
                 None if has_clients && going.iter().any(|pin| !check_in.trusts.contains(pin)) => {
                     (Sighting::Unseen, "it cannot tell who issued its certificate")

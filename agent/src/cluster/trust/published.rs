@@ -5,6 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits::rollout::{BUNDLE_BYTES, CAS};
 
 use super::stored::{self, damaged};
+use crate::api::cluster_info::ROLLOUT;
 use crate::api::{Client, object};
 use crate::cluster::Fault;
 use crate::document::{self, Node};
@@ -13,7 +14,6 @@ use crate::problem::{Problem, Reason};
 use crate::transport::json::Shape;
 
 const COLLECTION: &str = "/api/v1/namespaces/kube-public/configmaps";
-const ANNOTATION: &str = "keylet/rollout";
 /// Each ConfigMap with its key, in the order of writing: a box that joins never gets less than the fleet has.
 const PLACES: [(&str, &str); 2] = [("cluster-info", "kubeconfig"), ("keylet-trust", "ca.crt")];
 
@@ -52,7 +52,7 @@ impl Published {
                 "metadata",
                 Shape::Members(&[
                     ("resourceVersion", Shape::Message),
-                    ("annotations", Shape::Members(&[(ANNOTATION, Shape::All)])),
+                    ("annotations", Shape::Members(&[(ROLLOUT, Shape::All)])),
                 ]),
             ),
             ("data", Shape::Members(&[("kubeconfig", Shape::All), ("ca.crt", Shape::All)])),
@@ -99,7 +99,7 @@ impl Published {
             }
         }
         // The first is written first, so it is never the older.
-        if let Some(text) = object.get("metadata").get("annotations").text_at(ANNOTATION)
+        if let Some(text) = object.get("metadata").get("annotations").text_at(ROLLOUT)
             && self.rollout == Rollout::default()
         {
             self.rollout = Rollout::parse(&what, text)?;
@@ -114,7 +114,7 @@ impl Published {
         for Place { name, key, object, encoded } in &self.copies {
             let bundle = if *key == "kubeconfig" { BASE64_STANDARD.encode(&pem) } else { pem.clone() };
             let value = object.get("data").text_at(key).unwrap_or_default().replace(encoded, &bundle);
-            let annotations = Node::map([(ANNOTATION, self.rollout.to_text().into())]);
+            let annotations = Node::map([(ROLLOUT, self.rollout.to_text().into())]);
             let patch = Node::map([
                 ("metadata", Node::map([("annotations", annotations)])),
                 ("data", Node::map([(key, value.into())])),

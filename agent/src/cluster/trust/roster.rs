@@ -30,8 +30,7 @@ impl Roster {
             ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
         const HOST: &str = "kubernetes.io/hostname";
         const LABELS: Shape = Shape::Members(&[("labels", Shape::Members(&[(HOST, Shape::Message)]))]);
-        let found = stored::get(client, PATH).await?;
-        let mut servers = parse(found.unwrap_or_default().get("data"))?;
+        let mut servers = Self::stored(client).await?;
         let (is_stored, mut hosts) = (!servers.is_empty(), Vec::new());
         if !is_stored {
             servers.push(client.endpoint.server.clone());
@@ -41,6 +40,10 @@ impl Roster {
         };
         object::list(client, LEASES, Shape::Members(&[("metadata", LABELS)]), &mut keep).await?;
         Ok(Self { servers, is_stored, hosts })
+    }
+
+    pub async fn stored(client: &mut Client) -> Result<Vec<ServerUrl>, Fault> {
+        parse(stored::get(client, PATH).await?.unwrap_or_default().get("data"))
     }
 
     /// Replaces the stored roster.

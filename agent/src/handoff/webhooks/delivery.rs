@@ -9,7 +9,7 @@ use crate::daemon::report::Report;
 use crate::problem::{Problem, Reason};
 use crate::transport::http::HttpError;
 use crate::transport::url::ProxyUrl;
-use crate::transport::{DialError, Dialer, Endpoint, Way, way_to};
+use crate::transport::{DialError, Dialer, Distrust, Endpoint, Way, way_to};
 
 pub struct Undelivered {
     pub problem: Problem,
@@ -86,6 +86,9 @@ pub async fn deliver(
 
 fn remedy(error: &DialError) -> &'static str {
     match error {
+        DialError::Distrust { cause: Distrust::Ended { .. } | Distrust::EndedByOurClock { .. }, .. } => {
+            "renew the receiver's certificate, or set this box's clock if that is ahead"
+        }
         DialError::Distrust { .. } => {
             "give the receiver's CA as `caBundle`, and check its certificate's name"
         }

@@ -17,6 +17,7 @@ pub fn story(guest: &mut Guest) {
     step("dead_rtc_enrols_from_a_systemd_credential", || dead_rtc_enrols_from_a_systemd_credential(guest));
     step("step_past_expiry_keeps_the_identity", || step_past_expiry_keeps_the_identity(guest));
     step("renews_across_steps_both_ways", || renews_across_steps_both_ways(guest));
+    step("heartbeats_go_on_after_a_backward_step", || heartbeats_go_on_after_a_backward_step(guest));
     step("dead_rtc_reboots_and_rotates", || dead_rtc_reboots_and_rotates(guest));
 }
 
@@ -67,6 +68,24 @@ fn renews_across_steps_both_ways(guest: &mut Guest) {
         status["state"] == "valid" && renew_at.is_some_and(|at| (DAY..YEAR).contains(&(at - clock::now())))
     });
     assert_eq!(guest.service("MainPID"), pid);
+}
+
+/// The node-lifecycle controller counts a heartbeat only if its time is later than the last one's.
+fn heartbeats_go_on_after_a_backward_step(guest: &mut Guest) {
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", guest.name);
+    let plane = guest.plane;
+    let renewed = || plane.get(&lease)["spec"]["renewTime"].as_str().map(clock::parse);
+    guest.configure(&format!("{ONE_YEAR}node: {{register: true, heartbeat: 1s}}\n"));
+    wait::some("a heartbeat", renewed);
+
+    let ahead = now(guest);
+    set(guest, clock::now() - YEAR);
+
+    let stepped = clock::now();
+    let at = wait::some("heartbeats after the step", || renewed().filter(|at| *at > stepped + 2));
+    assert!(at < clock::now() + 60, "the heartbeat is not in the cluster's time");
+    guest.configure(ONE_YEAR);
+    set(guest, ahead);
 }
 
 /// The last boot ended five years ahead. This one is in 1970, with no systemd to improve on that.

@@ -99,6 +99,7 @@ fn takes_a_root_only_token_dropped_in_later(guest: &mut Guest) {
     guest.wait_for_reason("TokenNeeded");
     guest.write(BOOTSTRAP, "600", &guest.kubeconfig_with(WRONG_TOKEN));
     guest.until("keylet status -o json | grep TokenRejected");
+    guest.sh("keylet doctor | grep 'FAILED  authentication'");
     guest.write(BOOTSTRAP, "600", &guest.bootstrap_kubeconfig());
     guest.until("keylet status");
     guest.wait_for_health();

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use keylet_tests::control_plane::CSRS;
-use keylet_tests::{process, tools};
+use keylet_tests::pki::Template;
+use keylet_tests::{Front, process, tools};
 use rcgen::{CustomExtension, DnType, DnValue, SanType};
 
 use super::requests::*;
@@ -294,6 +295,22 @@ fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
     }
     let api = Who::node("api");
     Request::serving(&api, &["API.edge.test"]).is_denied(plane, By::User(&api), "API server's");
+}
+
+#[test]
+fn the_names_of_every_server_in_the_roster_are_refused() {
+    let plane = &prepared(bare_options(), &[]);
+    let (_controller, second) = (Controller::start(plane, &POLICY), Front::start(plane));
+    second.set_certificate(&plane.ca.issue(&Template::server(&["127.0.0.1", "10.8.7.7"])));
+    admin(plane, &["trust", "status", "--api-server", &plane.url(), "--api-server", &second.url()]);
+    let node = Who::node(&fresh_name());
+
+    Request::serving(&node, &["10.8.7.7"]).is_denied(plane, By::User(&node), "API server's");
+    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, By::User(&node));
+
+    // One that is down holds up new names alone.
+    drop(second);
+    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, By::User(&node));
 }
 
 #[test]

@@ -136,9 +136,18 @@ fn each_server_must_show_it(plane: &ControlPlane, admin: &Admin, b: &Authority) 
     assert_eq!(admin.wait_for(&probing, "switch", &[])["maySwitchSigner"], true);
     admin.wait_for(&status, "switch", &[]);
 
+    // Going back, after only an app has had a certificate of B.
+    let remove = format!("trust remove {} --ignore has-it,tells-nothing,unheard", short(b));
+    let facts = json!({"v": 1, "at": clock::now(), "ca": format!("{},{}", short(a), short(b)), "by": short(a), "also": short(b)});
+    plane.create(
+        LEASES,
+        &json!({"metadata": {"name": "has-an-app", "annotations": {"keylet/check-in": facts.to_string()}}}),
+    );
+    assert_refused(&admin.run(&remove), &["has-an-app", "a further certificate"]);
+    plane.delete(&format!("{LEASES}/has-an-app"));
+
     replica.stop();
     admin.wait_for(&probing, "accept", &[&second]);
-    let remove = format!("trust remove {} --ignore has-it,tells-nothing,unheard", short(b));
     assert_refused(&admin.run(&remove), &[&second]);
 
     let sync =

@@ -43,10 +43,8 @@ pub fn read(csr: &Pending, policy: &Policy) -> Result<Option<Ask>, Denial> {
     let is_in = |group: &str| csr.groups.iter().any(|own| own == group);
     let (requester, token) = (csr.requester(), csr.user.strip_prefix("system:bootstrap:"));
     let is_node = requester.as_ref().is_some_and(|identity| identity.kind == Kind::Node);
-    let is_keylets = csr.user.starts_with("keylet:device:")
-        || is_in(Identity::DEVICES)
-        || is_in(Identity::COMPONENTS)
-        || csr.user.starts_with("keylet:app:");
+    let is_keylets =
+        Identity::is_reserved_user(&csr.user) || is_in(Identity::DEVICES) || is_in(Identity::COMPONENTS);
     let is_addressed = is_keylets
         || is_in(NAMED_GROUP)
         || is_in(RECOVERY_GROUP)

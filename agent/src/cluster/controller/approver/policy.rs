@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use keylet_core::address_range::AddressRange;
+
 use crate::config::{AppName, NodeName};
 
 #[derive(Clone, Default, clap::Args)]
@@ -16,12 +18,6 @@ pub struct Policy {
     /// Serving certificates may be for NAME.SUFFIX; a lone dot allows NAME itself
     #[arg(long, value_name = "SUFFIX", value_delimiter = ',')]
     pub serving_dns_suffixes: Vec<Suffix>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct AddressRange {
-    start: IpAddr,
-    prefix: u32,
 }
 
 /// With its leading dot; empty for the root.
@@ -52,33 +48,6 @@ impl Policy {
         !matches!(name.split('.').next(), Some("kubernetes" | "localhost"))
             && name.parse::<IpAddr>().is_err()
             && self.serving_dns_suffixes.iter().any(fits)
-    }
-}
-
-impl AddressRange {
-    fn contains(self, address: IpAddr) -> bool {
-        address.is_ipv4() == self.start.is_ipv4()
-            && (bits(address) ^ bits(self.start)).leading_zeros() >= self.prefix
-    }
-}
-
-/// From the left.
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-impl FromStr for AddressRange {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let range = text.trim().split_once('/').and_then(|(start, prefix)| {
-            let (start, prefix): (IpAddr, u32) = (start.parse().ok()?, prefix.parse().ok()?);
-            (prefix <= if start.is_ipv4() { 32 } else { 128 }).then_some(Self { start, prefix })
-        });
-        range.ok_or("expected a range such as 10.8.0.0/16 or fd00::/64")
     }
 }
 

@@ -11,7 +11,8 @@ use crate::api::rbac::Manifest;
 use crate::api::registry::{self, Record};
 use crate::api::{ApiError, Client, Verb, object};
 use crate::cluster::controller::{Feed, Mirror};
-use crate::cluster::fleet;
+use crate::cluster::trust::roster::Roster;
+use crate::cluster::{Fault, fleet};
 use crate::config::NodeName;
 use crate::document::Node;
 use crate::pki::sha256;
@@ -65,6 +66,17 @@ pub async fn claim(
                 )));
             }
             None => unclaimed.push(name),
+        }
+        // Only for a new name, so that a server which is down holds no renewal up.
+        let roster = match Roster::stored(client).await {
+            Ok(roster) => roster,
+            Err(Fault::Api(error)) => return Err(error),
+            Err(Fault::Other(problem)) => return Ok(Some(problem.message)),
+        };
+        for server in roster {
+            if is_served_as(dialer, &Endpoint { server, ..client.endpoint.clone() }, name).await? {
+                return Ok(Some(format!("{name} is the API server's")));
+            }
         }
         let mut rivals = nodes_with(nodes, name);
         rivals.extend(policy.short_names(name));
