@@ -206,6 +206,8 @@ impl Verifier {
                  P-384, and Ed25519, and never SHA-1"
                     .to_owned(),
             ),
+            // A release prints the outer variant without its contents.
+            CertificateError::Other(inner) => Distrust::Other(inner.to_string()),
             error => Distrust::Other(error.to_string()),
         }
     }

@@ -122,6 +122,8 @@ fn rustflags(target: Target) -> String {
         "-Clink-self-contained=no -Clink-arg=-Os",
         // A panic aborts and the binary is stripped, so nothing would read unwind tables.
         "-Cforce-unwind-tables=no",
+        // Derived `Debug` then names a type or variant without its fields, which no message relies on.
+        "-Zfmt-debug=shallow",
         // Relocating the binary's tables would make 100 KiB of them private to each process.
         "-Crelocation-model=static",
         // The layout finds code by these names.

@@ -15,8 +15,6 @@ use crate::usage;
 const KIB: u64 = 1024;
 const ARMV7_BYTES: u64 = 1536 * KIB;
 const AARCH64_BYTES: u64 = 2048 * KIB;
-/// The aarch64 binary misses its budget; docs/figures.md says why. This keeps the miss from growing.
-const AARCH64_SHORTFALL: u64 = 16 * KIB;
 const RESIDENT_KIB: u64 = 2560;
 const ANONYMOUS_KIB: u64 = 400;
 
@@ -34,11 +32,9 @@ pub fn budgets(release: &Release) -> Result<()> {
     let directory = Scratch::new("installed");
     let binary = &usage::as_after_a_boot(&release.x86_64_binary, &directory);
     let jobs = vec![
-        Job::new("armv7", || step("binary_is_small", || assert_small(&release.armv7_binary, ARMV7_BYTES, 0))),
+        Job::new("armv7", || step("binary_is_small", || assert_small(&release.armv7_binary, ARMV7_BYTES))),
         Job::new("aarch64", || {
-            step("binary_is_small", || {
-                assert_small(&release.aarch64_binary, AARCH64_BYTES, AARCH64_SHORTFALL)
-            })
+            step("binary_is_small", || assert_small(&release.aarch64_binary, AARCH64_BYTES))
         }),
         Job::new("x86_64/idle", || idle::story(binary, plane)),
         Job::new("x86_64/growth", || growth::story(binary, plane)),
@@ -50,13 +46,10 @@ pub fn budgets(release: &Release) -> Result<()> {
     runner::run(jobs, at_once)
 }
 
-fn assert_small(binary: &Path, budget: u64, known_shortfall: u64) {
+fn assert_small(binary: &Path, budget: u64) {
     let size = binary.metadata().expect("a release binary").len();
     note(&format!("{size} bytes of {budget} allowed"));
-    if size > budget {
-        note(&format!("OVER ITS BUDGET by {} bytes; up to {known_shortfall} are on record", size - budget));
-    }
-    assert!(size <= budget + known_shortfall, "{} has grown too large", binary.display());
+    assert!(size <= budget, "{} has grown too large", binary.display());
 }
 
 fn assert_little_memory([resident, anonymous]: [u64; 2], when: &str) {
