@@ -45,6 +45,9 @@ struct Queue {
     changed: bool,
     /// Files that have been written to and not yet closed.
     open: Vec<WatchDescriptor>,
+    settle: Duration,
+    /// Runs from the last write, however often the wait for it is given up and begun again.
+    silence: Timer,
 }
 
 impl Watcher {
@@ -58,7 +61,7 @@ impl Watcher {
     pub fn follow(&mut self, paths: &[PathBuf]) {
         let result = match &mut self.queue {
             Some(queue) => queue.follow(paths),
-            None => Queue::new().and_then(|queue| self.queue.insert(queue).follow(paths)),
+            None => Queue::new(self.settle).and_then(|queue| self.queue.insert(queue).follow(paths)),
         };
         self.polling = result.is_err();
         if let Err(error) = result
@@ -90,7 +93,7 @@ impl Watcher {
             Ok(())
         };
         let result = match &mut self.queue {
-            Some(queue) => queue.changed(self.settle).or(poll).await,
+            Some(queue) => queue.changed().or(poll).await,
             None => poll.await,
         };
         if result.is_err() {
@@ -101,10 +104,18 @@ impl Watcher {
 }
 
 impl Queue {
-    fn new() -> io::Result<Self> {
+    fn new(settle: Duration) -> io::Result<Self> {
         let inotify = Inotify::init()?;
         let readiness = Async::new_nonblocking(inotify.as_fd().try_clone_to_owned()?)?;
-        Ok(Self { inotify, readiness, interests: Vec::new(), changed: false, open: Vec::new() })
+        Ok(Self {
+            inotify,
+            readiness,
+            interests: Vec::new(),
+            changed: false,
+            open: Vec::new(),
+            settle,
+            silence: Timer::never(),
+        })
     }
 
     fn follow(&mut self, paths: &[PathBuf]) -> io::Result<()> {
@@ -176,15 +187,17 @@ impl Queue {
         Ok(true)
     }
 
-    async fn changed(&mut self, settle: Duration) -> io::Result<()> {
+    async fn changed(&mut self) -> io::Result<()> {
         loop {
             self.drain()?;
-            if self.open.is_empty() && std::mem::take(&mut self.changed) {
-                return Ok(());
+            if self.open.is_empty() {
+                self.silence = Timer::never();
+                if std::mem::take(&mut self.changed) {
+                    return Ok(());
+                }
             }
-            let silence = if self.open.is_empty() { Timer::never() } else { Timer::after(settle) };
             let silence = async {
-                silence.await;
+                (&mut self.silence).await;
                 Ok(true)
             };
             if async { self.readiness.readable().await.map(|()| false) }.or(silence).await? {
@@ -210,7 +223,10 @@ impl Queue {
                     continue;
                 } else if !event.mask.contains(EventMask::ATTRIB) {
                     self.open.retain(|file| *file != event.wd);
-                    self.open.extend(event.mask.contains(EventMask::MODIFY).then_some(event.wd));
+                    if event.mask.contains(EventMask::MODIFY) {
+                        self.open.push(event.wd);
+                        self.silence.set_after(self.settle);
+                    }
                 }
                 self.changed = true;
             }
@@ -272,6 +288,21 @@ mod tests {
         drop(file);
         async_io::block_on(watcher.changed());
         assert!(!watcher.is_mid_write());
+    }
+
+    #[test]
+    fn a_file_left_open_settles_though_the_wait_keeps_being_dropped() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("token");
+        let mut file = fs::File::create(&path).unwrap();
+        let mut watcher = Watcher::new(NEVER, Duration::from_millis(200));
+        watcher.follow(&[path]);
+        file.write_all(b"whole").unwrap();
+        let settles = (0..10_000).any(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            hinted(&mut watcher)
+        });
+        assert!(settles && !watcher.is_mid_write());
     }
 
     #[test]

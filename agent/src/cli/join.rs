@@ -1,5 +1,6 @@
 //! `keylet join`
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -137,9 +138,7 @@ impl<'a> Given<'a> {
             text.parse::<JoinToken>().map_err(|error| usage(error, &format!("copy it again; {FRESH_LINE}")))
         };
         let token = match &args.token_file {
-            Some(file) => {
-                Some(parse(&read_text(if file == Path::new("-") { Path::new("/dev/stdin") } else { file })?)?)
-            }
+            Some(file) => Some(parse(&read_text(file)?)?),
             None => args.token.as_deref().map(parse).transpose()?,
         };
         let discovery_token = args.discovery_token.as_deref().map(parse).transpose()?.or(token.clone());
@@ -260,6 +259,12 @@ fn read_text(file: &Path) -> Result<Zeroizing<String>, Problem> {
     let wrong = |cause: &dyn std::fmt::Display| {
         usage(format_args!("cannot read {}: {cause}", file.display()), "check the path and the file")
     };
-    let bytes = Zeroizing::new(RealDisk.read(file, limits::FILE_BYTES).map_err(|error| wrong(&error))?);
+    let mut bytes = Zeroizing::new(Vec::new());
+    // /dev/stdin cannot be opened again where it is a socket, or another user's pipe.
+    let read = match file == Path::new("-") {
+        true => std::io::stdin().take(limits::FILE_BYTES as u64).read_to_end(&mut bytes).map(drop),
+        false => RealDisk.read(file, limits::FILE_BYTES).map(|read| *bytes = read),
+    };
+    read.map_err(|error| wrong(&error))?;
     crate::text::decode(&bytes).map_err(|error| wrong(&error))
 }

@@ -3,6 +3,7 @@
 use base64::Engine;
 use keylet_core::limits;
 use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
+use zeroize::Zeroizing;
 
 use super::{Node, Value};
 use crate::text::{self, EncodingError};
@@ -22,9 +23,26 @@ pub enum SyntaxError {
 
 /// Reads the first document, as kubectl does. An empty file is null.
 pub fn parse(bytes: &[u8]) -> Result<Node, SyntaxError> {
-    let text = text::decode(bytes)?;
+    let mut text = text::decode(bytes)?;
+    let mut result = parse_text(&text);
+    // Inside brackets kubectl ignores indentation, and so people put the closing one under its key.
+    for _ in 0..limits::DOCUMENT_REINDENTS.min(limits::FILE_BYTES / text.len().max(1)) {
+        let Err(SyntaxError::Malformed { line, cause }) = &result else { break };
+        if !matches!(cause.as_str(), "invalid indentation" | "invalid indentation in flow construct") {
+            break;
+        }
+        let start = text.split_inclusive('\n').take(line.saturating_sub(1)).map(str::len).sum();
+        text = Zeroizing::new(
+            [&text[..start], &" ".repeat(2 * limits::DOCUMENT_DEPTH), &text[start..]].concat(),
+        );
+        result = parse_text(&text);
+    }
+    result
+}
+
+fn parse_text(text: &str) -> Result<Node, SyntaxError> {
     let mut builder = Builder::default();
-    for event in Parser::new_from_str(&text) {
+    for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| malformed(error.marker().line(), error.info()))?;
         if event == Event::DocumentEnd {
             break;

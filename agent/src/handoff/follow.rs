@@ -20,14 +20,20 @@ pub struct Follower {
     source: Source,
     watcher: Watcher,
     touched: Vec<PathBuf>,
+    /// How many of the source's files the set in use came from.
+    filled_files: usize,
     complaint: Complaint,
 }
+
+/// With the number of files that it came from.
+type Reading = Result<(Access, usize), KubeconfigError>;
 
 impl Follower {
     /// Reads `source` for the first time. A file that is not there yet is waited for; a wrong one is an error.
     pub async fn start(source: Source, supply: &Supply) -> Result<Self, Problem> {
         let watcher = Watcher::new(limits::POLL_INTERVAL, limits::WRITE_SETTLE);
-        let mut follower = Self { source, watcher, touched: Vec::new(), complaint: Complaint::default() };
+        let mut follower =
+            Self { source, watcher, touched: Vec::new(), filled_files: 0, complaint: Complaint::default() };
         match follower.read().await {
             Err(KubeconfigError::Unreadable { cause, file }) if cause.kind() != ErrorKind::NotFound => {
                 return Err(KubeconfigError::Unreadable { cause, file }.into());
@@ -47,7 +53,12 @@ impl Follower {
                 self.watcher.changed().await;
                 None
             };
-            let signal = async { reloads.recv().await.ok().and(None) };
+            let signal = async {
+                let _ = reloads.recv().await;
+                // A file that has gone is then meant to have.
+                self.filled_files = 0;
+                None
+            };
             let doubt = file.or(signal).or(supply.next_doubt()).await;
             let read = self.read().await;
             // What was read may be half of a write, or one file of two. The hint for the rest is queued.
@@ -58,13 +69,16 @@ impl Follower {
         }
     }
 
-    async fn read(&mut self) -> Result<Access, KubeconfigError> {
+    async fn read(&mut self) -> Reading {
         let mut attempts = 0;
         loop {
             self.watcher.follow(&self.touched);
             let (source, mut touched) = (self.source.clone(), Vec::new());
-            let (read, touched) =
-                crate::blocking::unblock(move || (source.load(&RealDisk, &mut touched), touched)).await;
+            let (read, touched) = crate::blocking::unblock(move || {
+                let config = source.open(&RealDisk, &mut touched);
+                (config.and_then(|mut config| Ok((config.access()?, config.filled_files))), touched)
+            })
+            .await;
             attempts += 1;
             // A file that names new files is read again once those are followed too.
             if std::mem::replace(&mut self.touched, touched) == self.touched
@@ -75,9 +89,9 @@ impl Follower {
         }
     }
 
-    fn apply(&self, read: Result<Access, KubeconfigError>, supply: &Supply) {
+    fn apply(&mut self, read: Reading, supply: &Supply) {
         let before = supply.access().ok();
-        let read = read.map_err(Problem::from).and_then(|access| {
+        let read = read.map_err(Problem::from).and_then(|(access, filled_files)| {
             // kubectl writes the users last, so this is what a file that was cut short looks like.
             if access.login.is_anonymous()
                 && before.as_ref().is_some_and(|before| !before.login.is_anonymous())
@@ -89,6 +103,21 @@ impl Follower {
                     "correct it, or restart keylet to go on without one",
                 ));
             }
+            // While one file of a list is being replaced, the next one's context takes its place.
+            if filled_files < self.filled_files
+                && before.as_ref().is_some_and(|before| !before.is_same_user(&access))
+            {
+                let cause = format_args!(
+                    "a file of {} is empty or gone, and the rest name another server or user",
+                    self.source
+                );
+                return Err(Problem::new(
+                    Reason::BadCredentialFile,
+                    cause,
+                    "bring it back, or send SIGHUP to go on without it",
+                ));
+            }
+            self.filled_files = filled_files;
             Ok(access)
         });
         self.complaint.set(read.as_ref().err().cloned());

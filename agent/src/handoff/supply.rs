@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use keylet_core::limits;
+use keylet_core::time::BootTime;
 use smol::channel::{self, Receiver, Sender};
 use smol::lock::Mutex;
 
@@ -16,7 +18,15 @@ pub struct Supply {
     /// Locked while a plugin runs, so that many clients cause one run.
     current: Mutex<Option<Rc<Grant>>>,
     last_good: RefCell<Option<Rc<Grant>>>,
+    failure: RefCell<Option<Failure>>,
     doubts: (Sender<Doubt>, Receiver<Doubt>),
+}
+
+/// A plugin's last run. It stands for a moment, or each client that waited for it would start another.
+struct Failure {
+    access: Rc<Access>,
+    problem: Problem,
+    until: BootTime,
 }
 
 /// A server and a credential, ready to use. A connection belongs to one grant, by identity.
@@ -35,6 +45,7 @@ impl Default for Supply {
             access: RefCell::new(Err(unread)),
             current: Mutex::new(None),
             last_good: RefCell::new(None),
+            failure: RefCell::new(None),
             doubts: channel::bounded(1),
         }
     }
@@ -97,15 +108,27 @@ impl Supply {
         if let Some(grant) = kept.filter(|grant| access.login.plugin.is_none() || !is_spent(grant)) {
             return Ok(grant);
         }
-        match plugin::obtain(&access.login).await {
-            Ok(lease) => Ok(current.insert(Rc::new(Grant { access, lease })).clone()),
-            Err(problem) => self.last_good_for(&access).ok_or(problem),
-        }
+        let recent = self
+            .failure
+            .take()
+            .filter(|failure| Rc::ptr_eq(&failure.access, &access) && local_time().boot < failure.until);
+        let failure = match recent {
+            Some(failure) => failure,
+            None => match plugin::obtain(&access.login).await {
+                Ok(lease) => return Ok(current.insert(Rc::new(Grant { access, lease })).clone()),
+                Err(problem) => Failure {
+                    access: access.clone(),
+                    problem,
+                    until: local_time().boot + limits::RETRY_FIRST,
+                },
+            },
+        };
+        let problem = failure.problem.clone();
+        self.failure.replace(Some(failure));
+        self.last_good_for(&access).ok_or(problem)
     }
 
     fn last_good_for(&self, access: &Access) -> Option<Rc<Grant>> {
-        let is_same =
-            |good: &Access| good.endpoint == access.endpoint && good.login.user == access.login.user;
-        self.last_good.borrow().clone().filter(|good| is_same(&good.access))
+        self.last_good.borrow().clone().filter(|good| good.access.is_same_user(access))
     }
 }

@@ -59,6 +59,12 @@ fn yaml_as_any_tool_or_editor_writes_it() {
             format!("# mine\n---\n{}---\nusers: 7\n", plain.replace('\n', " # note\n\n")),
         ),
         ("flow style, no kind", format!("{head}\n{cluster}\nusers: [{{name: u, user: {{token: {token}}}}}]")),
+        (
+            "brackets that close under their key, or further left",
+            format!(
+                "{head}\n{cluster}\nusers:\n- name: u\n  user: {{\n    \"token\": \"{token}\"\n  }}\n  x: [\n'a',\nb\n]\n"
+            ),
+        ),
         ("wrapped base64", plain.replace(&format!("\"{ca}\""), &format!("|{wrapped}"))),
         ("a folded scalar", plain.replace(&format!("\"{token}\""), &format!(">-\n      {token}"))),
         (

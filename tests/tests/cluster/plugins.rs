@@ -1,6 +1,6 @@
 //! Kubeconfigs whose credential comes from an exec plugin.
 
-use keylet_tests::client::LocalProxy;
+use keylet_tests::client::{LocalProxy, self_review};
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::{Device, clock, wait};
 use serde_json::{Value, json};
@@ -97,6 +97,25 @@ fn a_401_runs_the_plugin_again_and_the_request_is_replayed() {
     wait::until("the old token to get 401", || !plane.accepts(&first));
 
     assert_eq!(proxy.user(), token_user(&second));
+}
+
+#[test]
+fn clients_that_wait_for_a_failing_plugin_share_its_run() {
+    const CLIENTS: usize = 16;
+    let device = Device::default();
+    let script = format!(r#"{OBEDIENT}; until test -e "$BOX/go"; do sleep 0.1; done; exit 73"#);
+    let proxy = proxy(&device, &plugin(&device, V1, &script));
+    let send = |_| {
+        let mut client = proxy.connect().unwrap();
+        client.send(&self_review().to_bytes()).unwrap();
+        client
+    };
+    let clients: Vec<_> = (0..CLIENTS).map(send).collect();
+
+    device.write("go", "");
+
+    clients.into_iter().for_each(|mut client| assert_eq!(client.receive().unwrap().status, 503));
+    assert!(runs(&device).len() <= CLIENTS / 4, "{} runs", runs(&device).len());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use keylet_tests::client::{LocalProxy, Traffic, reviewed_user, self_review};
 use keylet_tests::pki::Authority;
 use keylet_tests::process::Signal;
-use keylet_tests::{Device, Fault, Front, Relay, Sandbox, wait};
+use keylet_tests::{Action, Device, Fault, Front, Relay, Sandbox, wait};
 
 use crate::planes;
 use crate::support::*;
@@ -140,6 +140,44 @@ fn a_change_of_context_moves_to_its_server_and_user() {
         device.write("choice", format!("current-context: {name}\n"));
         proxy.wait_for_user(name);
     }
+}
+
+#[test]
+fn a_file_of_a_list_that_is_being_replaced_does_not_hand_over_to_the_next() {
+    let (device, plane) = (Device::default(), planes::kubeadm());
+    let text = |name: &str| {
+        plane.kubeconfig().pair(&user_pair(plane, name)).to_string().replace(": rig", &format!(": {name}"))
+    };
+    let list = ["first", "second"].map(|name| device.write(name, text(name)));
+    let mut proxy = LocalProxy::keylet(&device, &["--kubeconfig", &list.join(":")]);
+    assert_eq!(proxy.user(), "first");
+
+    device.write("first", "");
+    proxy.process.wait_for_log("empty or gone");
+    assert_eq!(proxy.user(), "first");
+
+    proxy.process.signal(Signal::HUP);
+    proxy.wait_for_user("second");
+}
+
+#[test]
+fn an_error_of_a_balancer_does_not_vouch_for_a_wrong_token() {
+    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (front, token) = (Front::start(plane), plane.token());
+    let source =
+        |token| device.write("source", plane.kubeconfig().server(&front.url()).token(token).to_string());
+    let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &source(&token)]);
+    assert_eq!(proxy.user(), token_user(&token));
+    front.set_rule(|_| Action::Reply(status_reply(503, "no backend")));
+    source(UNKNOWN_TOKEN);
+    wait::until("a request with the wrong token", || {
+        proxy.user();
+        front.seen().last().is_some_and(|seen| seen.bearer() == Some(UNKNOWN_TOKEN))
+    });
+
+    front.forward_all();
+
+    assert_eq!(proxy.user(), token_user(&token));
 }
 
 #[test]

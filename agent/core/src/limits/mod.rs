@@ -73,6 +73,8 @@ pub const HEARTBEAT_MAX: Duration = seconds(30);
 pub const LEASE_DURATION: Duration = seconds(40);
 /// How soon it is noticed that the Node was deleted or taken over, which heartbeats do not show.
 pub const NODE_RESYNC: Duration = seconds(3600);
+/// A new Node is given its pod range a moment later, so it is looked at again after this.
+pub const POD_RANGE_WAIT: Duration = seconds(10);
 /// This many Events may come at once...
 pub const EVENT_BURST: u32 = 10;
 /// ...and then one in this time.
@@ -133,6 +135,8 @@ pub const TOKEN_BYTES: usize = 64 * KIB;
 pub const DOCUMENT_DEPTH: usize = 64;
 /// Values in a document, aliases expanded: ten times those of the largest kubeconfig.
 pub const DOCUMENT_NODES: usize = 250_000;
+/// Lines inside brackets that are indented too little for YAML. Each costs another reading, so a large file gets fewer.
+pub const DOCUMENT_REINDENTS: usize = 64;
 /// Text in a document, aliases expanded.
 pub const DOCUMENT_TEXT_BYTES: usize = 4 * FILE_BYTES;
 /// A read error on flash may pass, and giving up on a file has a price.

@@ -109,7 +109,10 @@ impl Source {
         let mut found = false;
         for file in &self.files {
             match disk.read(file, limits::FILE_BYTES) {
-                Ok(bytes) => config.merge(file, &Zeroizing::new(bytes))?,
+                Ok(bytes) => {
+                    config.filled_files += usize::from(!bytes.is_empty());
+                    config.merge(file, &Zeroizing::new(bytes))?
+                }
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 Err(cause) => return Err(KubeconfigError::Unreadable { file: file.clone(), cause }),
             }
@@ -125,16 +128,20 @@ impl Source {
     }
 
     pub fn load(&self, disk: &dyn Disk, touched: &mut Vec<PathBuf>) -> Result<Access, KubeconfigError> {
-        let mut config = self.open(disk, touched)?;
-        // Both are read before either may fail, so that all of their files are followed.
-        let (endpoint, login) = (config.endpoint(), config.login());
-        Ok(Access { endpoint: endpoint?, login: login? })
+        self.open(disk, touched)?.access()
     }
 }
 
 impl std::fmt::Display for Source {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(&self.files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join(":"))
+    }
+}
+
+impl Access {
+    /// Whether `other` differs in nothing but the credential.
+    pub fn is_same_user(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint && self.login.user == other.login.user
     }
 }
 
@@ -147,6 +154,8 @@ impl Login {
 /// Merged files. As in kubectl, only the entries that are used are checked.
 pub struct Kubeconfig<'a> {
     name: String,
+    /// How many of the source's files were there and not empty.
+    pub filled_files: usize,
     files: Files<'a>,
     clusters: Vec<Entry>,
     users: Vec<Entry>,
@@ -169,6 +178,12 @@ impl<'a> Kubeconfig<'a> {
     ) -> Result<Self, KubeconfigError> {
         let mut config = Self::empty(file.display().to_string(), Files { disk, touched });
         config.merge(file, bytes).map(|()| config)
+    }
+
+    pub fn access(&mut self) -> Result<Access, KubeconfigError> {
+        // Both are read before either may fail, so that all of their files are followed.
+        let (endpoint, login) = (self.endpoint(), self.login());
+        Ok(Access { endpoint: endpoint?, login: login? })
     }
 
     pub fn endpoint(&mut self) -> Result<Endpoint, KubeconfigError> {
@@ -206,7 +221,15 @@ impl<'a> Kubeconfig<'a> {
     }
 
     fn empty(name: String, files: Files<'a>) -> Self {
-        Self { name, files, clusters: Vec::new(), users: Vec::new(), contexts: Vec::new(), context: None }
+        Self {
+            filled_files: 0,
+            name,
+            files,
+            clusters: Vec::new(),
+            users: Vec::new(),
+            contexts: Vec::new(),
+            context: None,
+        }
     }
 
     /// The first file to define a name supplies that whole entry.

@@ -17,6 +17,8 @@ use keylet_core::limits;
 use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::{account, socket};
 use smol::future::FutureExt;
+use smol::net::TcpStream;
+use smol::net::unix::UnixStream;
 
 use self::rules::Caller;
 use self::upstream::Upstream;
@@ -88,10 +90,13 @@ impl Listener {
         super::serve_clients(limits::PROXY_CLIENTS, accept).or(upstream.close_idle_connections()).await
     }
 
+    /// smol's streams send their end when they are closed, which a bare `Async` does not.
     async fn accept(&self) -> io::Result<(Stream, Caller)> {
         match self {
             // The socket's mode has decided already.
-            Self::Unix(listener) => Ok((Stream::new(listener.accept().await?.0), Caller::OnSocket)),
+            Self::Unix(listener) => {
+                Ok((Stream::new(UnixStream::from(listener.accept().await?.0)), Caller::OnSocket))
+            }
             Self::Tcp { listener, allow_any_user } => {
                 let stream = listener.accept().await?.0;
                 stream.get_ref().set_nodelay(true)?;
@@ -100,7 +105,10 @@ impl Listener {
                     || crate::blocking::unblock(move || socket::tcp_peer(&twin))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
-                Ok((Stream::new(stream), if is_allowed { Caller::OnLoopback } else { Caller::Stranger }))
+                Ok((
+                    Stream::new(TcpStream::from(stream)),
+                    if is_allowed { Caller::OnLoopback } else { Caller::Stranger },
+                ))
             }
         }
     }

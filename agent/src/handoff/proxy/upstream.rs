@@ -110,10 +110,11 @@ impl Upstream {
                 head => head?,
             };
             connection.note_reply(&head);
-            if head.start.code == 401 {
-                self.supply.refused(grant);
-            } else {
-                self.supply.worked(grant);
+            match head.start.code {
+                401 => self.supply.refused(grant),
+                // A balancer gives these without looking at the credential.
+                429 | 500.. => {}
+                _ => self.supply.worked(grant),
             }
             return Ok(Answer { head, connection, grant: grant.clone() });
         }
