@@ -43,8 +43,9 @@ impl Pace {
     /// together would otherwise stay in step for many rounds, and all meet the next outage in one second.
     pub fn succeeded_afresh(&mut self, now: BootTime, interval: Duration) {
         self.succeeded(now, interval);
-        // That is between one interval and two.
-        self.due = now + self.jitter.next_delay(interval.saturating_mul(2)).saturating_sub(interval);
+        let span = (now + interval).since(self.earliest);
+        // The delay is between one span and two.
+        self.due = self.earliest + self.jitter.next_delay(span.saturating_mul(2)).saturating_sub(span);
     }
 
     /// A refusal is not a blip, and is retried at `interval` in the end. Anything else at `retry_max`.
@@ -95,13 +96,14 @@ mod tests {
 
     #[test]
     fn boxes_that_return_together_fill_the_whole_interval() {
-        let mut per_tenth = [0; 10];
-        for seed in 0..1000u64 {
+        let mut per_second = [0; 15];
+        for seed in 0..1300u64 {
             let mut pace = Pace::new(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-            pace.succeeded_afresh(BootTime(0), HOUR);
-            per_tenth[pace.due().seconds() as usize / 360] += 1;
+            pace.succeeded_afresh(BootTime(0), Duration::from_secs(15));
+            per_second[pace.due().seconds() as usize] += 1;
         }
-        assert!(per_tenth.iter().all(|boxes| (60..140).contains(boxes)), "{per_tenth:?}");
+        let after_the_gap = &per_second[limits::REPORT_GAP.as_secs() as usize..];
+        assert!(after_the_gap.iter().all(|boxes| (60..140).contains(boxes)), "{per_second:?}");
     }
 
     #[test]

@@ -43,7 +43,7 @@ impl ApiError {
     }
 
     pub fn is_distrust_of_proxy(&self) -> bool {
-        matches!(self, Self::Dial(DialError::Proxy { cause, .. }) if cause.is_distrust())
+        matches!(self, Self::Dial(error) if error.distrust_of_proxy().is_some())
     }
 
     /// Callers that know more, such as whose credential got a 401, say it themselves.

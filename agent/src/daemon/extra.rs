@@ -51,6 +51,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
         (Latest::<Option<Access>>::default(), keeper.orders().spec.is_for_api_server());
     let renew = async {
         let (mut seen_report, mut seen_settings, mut seen_network, mut followed) = (None, None, None, None);
+        let mut addresses_due = addresses.wake_at();
         loop {
             in_use = keeper.held().current.clone().or(in_use.take());
             let report = report_of(&keeper, in_use.as_ref());
@@ -60,7 +61,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
             let inputs = async {
                 let changed =
                     board.report.changed(&mut seen_report).or(board.settings.changed(&mut seen_settings));
-                changed.or(sleep_until(addresses.wake_at())).await;
+                changed.or(sleep_until(addresses_due)).await;
                 Some(false)
             };
             let network = async {
@@ -73,9 +74,10 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
             };
             let Some(is_network) = inputs.or(network).or(work).await else { continue };
             keeper.settle().await;
-            if let Some(orders) =
-                board.report.get().and_then(|own| orders(&entry, &own, board, &mut addresses))
-            {
+            let orders = board.report.get().and_then(|own| orders(&entry, &own, board, &mut addresses));
+            // Without orders the addresses were not looked at, and a time that has passed would be due for ever.
+            addresses_due = addresses.wake_at().filter(|_| orders.is_some());
+            if let Some(orders) = orders {
                 let loading = store.clone();
                 // A certificate that was set aside for other names may fit again.
                 let stored = if orders.spec == keeper.orders().spec {

@@ -106,7 +106,12 @@ impl Keeper {
     pub async fn step(&mut self) {
         let now = self.now();
         if let Some((id, action)) = self.lifecycle.next_action(now) {
-            log::debug!("{action:?}");
+            let with = match action.auth() {
+                Some(Auth::Own) => "the certificate",
+                None if action == Action::Prove => "the new certificate",
+                auth => self.orders.fallback(auth).map_or("no credential", |fallback| &fallback.label),
+            };
+            log::debug!("{action:?}, with {with}");
             let mut job = Job {
                 store: self.store.clone(),
                 dialer: self.dialer.clone(),

@@ -265,8 +265,7 @@ impl<'a> Registrar<'a> {
                         self.noticed.as_ref().and_then(Report::identity_line).unwrap_or_default(),
                     );
                 }
-                // A pod range is given a moment later, so the next heartbeat looks again.
-                (created, limits::RETRY_FIRST)
+                (created, limits::POD_RANGE_WAIT)
             }
         };
         self.resync_at = Some(now.boot + next);

@@ -143,6 +143,10 @@ impl Store {
         {
             record = self.record_for_move(home)?;
         }
+        if record.is_another_cluster(home) {
+            // It must not be shown to the next cluster, but a fault here must not keep the box from getting there.
+            let _ = self.drop_recovery_token();
+        }
         // The record goes first: a certificate is no use without the address of its cluster.
         record.promote(generation, home, previous.as_ref());
         self.write_record(&mut record)?;

@@ -138,6 +138,10 @@ impl Record {
         self.entry(pair).is_some_and(|entry| is_foreign(entry, own))
     }
 
+    pub fn is_another_cluster(&self, home: &Endpoint) -> bool {
+        self.home(None).is_some_and(|former| !former.is_same_cluster(home, &[]))
+    }
+
     pub fn promote(&mut self, generation: &Generation, home: &Endpoint, previous: Option<&Pair>) {
         let kept = previous.map(|pair| {
             let mut entry = self.entry_or_new(pair);
@@ -150,7 +154,7 @@ impl Record {
         let foreign: Vec<_> = foreign.filter(|entry| entry.text_at("key") != kept_key).cloned().collect();
         self.0.set("certificates", foreign.into_iter().chain(kept).collect());
         self.describe(generation);
-        let has_left = self.home(None).is_some_and(|former| !former.is_same_cluster(home, &[]));
+        let has_left = self.is_another_cluster(home);
         self.move_home(&generation.pair, home);
         if has_left {
             self.set_pin_list("foreignCas", &self.retired_cas(Some(home)));

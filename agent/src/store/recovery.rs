@@ -30,7 +30,17 @@ pub struct Registration {
 impl Store {
     /// Members that a newer keylet added survive, and a key that only it can read is never overwritten.
     pub fn save_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
-        let (_busy, file) = (self.lock(), self.layout.recovery());
+        let _busy = self.lock();
+        self.write_recovery(recovery)
+    }
+
+    pub(super) fn drop_recovery_token(&self) -> Result<(), StoreError> {
+        let held = self.read_recovery(&mut Vec::new())?;
+        held.map_or(Ok(()), |held| self.write_recovery(&Recovery { registration: None, ..held }))
+    }
+
+    fn write_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
+        let file = self.layout.recovery();
         let mut node = self.recovery_node(&mut Vec::new())?.unwrap_or_default();
         if parse(&node).is_none() {
             if is_newer(&node) {

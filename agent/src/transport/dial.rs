@@ -118,13 +118,19 @@ impl Dialer {
     ) -> Result<Connection, DialError> {
         // Discovery verifies no server, but has the proxy's password to protect.
         let mut trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
+        let mut earlier = None;
         loop {
-            match Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await {
-                Err(DialError::Proxy { cause, .. }) if cause.is_distrust() && *trust != Trust::System => {
-                    trust = &Trust::System;
-                }
-                result => return result,
+            let result =
+                Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await;
+            let Some(distrust) = result.as_ref().err().and_then(DialError::distrust_of_proxy) else {
+                return result;
+            };
+            if *trust == Trust::System {
+                return earlier.unwrap_or(result);
             }
+            // CAs that know the certificate have the better explanation.
+            earlier = (*distrust != Distrust::UnknownCa).then_some(result);
+            trust = &Trust::System;
         }
     }
 
@@ -236,6 +242,11 @@ impl Connection {
 impl DialError {
     pub fn is_distrust(&self) -> bool {
         matches!(self, Self::Distrust { .. })
+    }
+
+    pub fn distrust_of_proxy(&self) -> Option<&Distrust> {
+        let Self::Proxy { cause, .. } = self else { return None };
+        if let Self::Distrust { cause, .. } = &**cause { Some(cause) } else { None }
     }
 
     pub fn stage(&self) -> Stage {

@@ -8,6 +8,7 @@ use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{Authority, Template};
 use keylet_tests::tunnel::{Protocol, Tunnel};
 use keylet_tests::{Action, Device, Fault, Front, Relay, wait};
+use serde_json::json;
 
 use crate::planes;
 use crate::support::*;
@@ -81,6 +82,28 @@ fn the_token_of_a_cluster_that_was_left_is_not_shown_to_the_next() {
     front.wait_for(asked + 2, |_| true);
     assert!(front.seen()[before..].iter().all(|seen| seen.bearer().is_none()));
     assert_eq!(device.certificate(), Some(joined));
+}
+
+#[test]
+fn a_box_that_a_bootstrap_kubeconfig_moves_drops_the_recovery_token_of_its_former_cluster() {
+    let (former, next) = (planes::like_k3s(), planes::kubeadm());
+    let device = bootstrapped(next, &next.url());
+    let dead = plant_identity(
+        &device,
+        former.kubeconfig(),
+        former.client_ca(),
+        clock::now() - DAY..clock::now() - HOUR,
+    );
+    let key = user_pair(former, "recovery").key.pem();
+    let recovery = json!({"version": 1, "key": key, "identity": "node", "nodeName": device.name, "token": UNKNOWN_TOKEN});
+    device.write("state/recovery.json", recovery.to_string());
+    assert_eq!(device.status()["recovery"], true);
+
+    let _daemon = device.daemon();
+
+    device.wait_for_certificate_after(&dead);
+    let left = std::fs::read_to_string(device.path("state/recovery.json")).unwrap();
+    assert!(left.contains("PRIVATE KEY") && !left.contains(UNKNOWN_TOKEN));
 }
 
 #[test]

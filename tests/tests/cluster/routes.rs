@@ -49,6 +49,12 @@ fn an_https_proxy_is_verified_before_it_gets_its_password() {
     assert!(status.contains("proxy") && status.contains("not signed by a CA"), "{status}");
     assert!(!status.contains(PASSWORD) && tunnel.destinations().is_empty());
 
+    let (_misnamed, url) = tunnel.behind_tls(&plane.ca.issue(&Template::server(&["other.keylet.test"])));
+    device.write_bootstrap(&bootstrap.clone().cluster("proxy-url", url));
+    device.wait_for_status("the wrong name", |status| {
+        status["problem"].to_string().contains("not valid for name")
+    });
+
     device.write_bootstrap(&bootstrap.cluster("proxy-url", trusted));
 
     device.wait_for_state("valid");

@@ -28,3 +28,5 @@ pub const EXPIRY_TRUCE: Duration = seconds(2);
 pub const SLEEP_MAX: Duration = seconds(60);
 /// How often it is checked that the stock approver would not answer keylet's tokens.
 pub const CONFINEMENT_CHECK: Duration = seconds(300);
+/// A server of the roster that is silent holds every request up for a timeout, so it is not asked more often.
+pub const ROSTER_RETRY: Duration = Duration::from_secs(60);

@@ -300,7 +300,7 @@ fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
 #[test]
 fn the_names_of_every_server_in_the_roster_are_refused() {
     let plane = &prepared(bare_options(), &[]);
-    let (_controller, second) = (Controller::start(plane, &POLICY), Front::start(plane));
+    let (controller, second) = (Controller::start(plane, &POLICY), Front::start(plane));
     second.set_certificate(&plane.ca.issue(&Template::server(&["127.0.0.1", "10.8.7.7"])));
     admin(plane, &["trust", "status", "--api-server", &plane.url(), "--api-server", &second.url()]);
     let node = Who::node(&fresh_name());
@@ -310,6 +310,9 @@ fn the_names_of_every_server_in_the_roster_are_refused() {
 
     // One that is down holds up new names alone.
     drop(second);
+    let waiting = Request::serving(&node, &["10.8.7.9"]).submit(plane, By::User(&node));
+    controller.process.wait_for_log("wait for every server of the roster");
+    assert_eq!(plane.get(&format!("{CSRS}/{waiting}"))["status"], json!({}));
     Request::serving(&node, &["10.8.7.8"]).is_approved(plane, By::User(&node));
 }
 

@@ -22,7 +22,7 @@ use crate::api::approval::{self, Pending};
 use crate::api::event::{self, Event};
 use crate::api::{ApiError, Client, bootstrap_token, object, rbac, registry};
 use crate::clock::{Clock, seed};
-use crate::cluster::{explain, fleet};
+use crate::cluster::{Fault, explain, fleet};
 use crate::config::Kind;
 use crate::document::Node;
 use crate::handoff::Complaint;
@@ -32,6 +32,7 @@ use crate::transport::Dialer;
 struct Approver {
     policy: Policy,
     dialer: Dialer,
+    other_servers: serving::OtherServers,
     /// The CSRs that could not be dealt with. They wait, so that they hold up no others.
     failed: Vec<String>,
     retry_at: BootTime,
@@ -53,6 +54,7 @@ pub fn start(session: &Session, policy: Policy) -> Task<'_> {
     let approver = Approver {
         policy,
         dialer: session.dialer.clone(),
+        other_servers: Default::default(),
         failed: Vec::new(),
         retry_at: BootTime::default(),
         backoff: Backoff::new(limits::RETRY_GAP, seed()),
@@ -72,7 +74,11 @@ impl Reconciler for Approver {
             for (done, name) in names.iter().enumerate() {
                 match Box::pin(self.handle(client, name, seen)).await {
                     Ok(()) => {}
-                    Err(error) if super::concerns_one_object(&error) || error.is_distrust() => {
+                    Err(Fault::Other(problem)) => {
+                        self.complaint.set(Some(problem));
+                        self.failed.push(name.clone());
+                    }
+                    Err(Fault::Api(error)) if super::concerns_one_object(&error) || error.is_distrust() => {
                         if !error.is_status(409) {
                             self.complaint.set(Some(explain(&error, client)));
                         }
@@ -82,7 +88,7 @@ impl Reconciler for Approver {
                         self.failed.push(name.clone());
                         self.retry_at = clock.now().boot + controller::RETRY_MAX;
                         names[done + 1..].iter().for_each(|name| seen[0].put_back(name));
-                        return Err(error.into());
+                        return Err(error);
                     }
                 }
             }
@@ -101,7 +107,7 @@ impl Reconciler for Approver {
 }
 
 impl Approver {
-    async fn handle(&self, client: &mut Client, name: &str, seen: &[Mirror]) -> Result<(), ApiError> {
+    async fn handle(&self, client: &mut Client, name: &str, seen: &[Mirror]) -> Result<(), Fault> {
         let Some(csr) = approval::get(client, name).await? else { return Ok(()) };
         let ruling = match ask::read(&csr, &self.policy) {
             Ok(None) => None,
@@ -126,7 +132,7 @@ impl Approver {
         csr: &Pending,
         ask: &Ask,
         seen: &[Mirror],
-    ) -> Result<Option<Result<String, Denial>>, ApiError> {
+    ) -> Result<Option<Result<String, Denial>>, Fault> {
         let (name, kind) = (&ask.identity.name, &ask.identity.kind);
         let is_enrolment = matches!(ask.want, Want::Enrolment(_));
         let token = match &ask.want {
@@ -143,9 +149,13 @@ impl Approver {
             other => return Ok(other.err().map(Err)),
         };
         if let (Want::Serving, Some(nodes)) = (&ask.want, seen.get(1))
-            && let Some(denial) =
-                serving::claim((client, &self.dialer), ask, facts.record.as_ref(), (nodes, &self.policy))
-                    .await?
+            && let Some(denial) = serving::claim(
+                (client, &self.dialer),
+                ask,
+                facts.record.as_ref(),
+                (nodes, &self.policy, &self.other_servers),
+            )
+            .await?
         {
             return Ok(Some(Err(denial)));
         }

@@ -3,7 +3,10 @@
 //! Each one that is approved is claimed with a ConfigMap, whose creation only one box can win. The box's
 //! record lists its claims, and it gives one up by being given a certificate without it.
 
+use std::cell::RefCell;
+
 use keylet_core::limits;
+use keylet_core::time::BootTime;
 
 use super::Policy;
 use super::ask::{Ask, Denial};
@@ -16,6 +19,7 @@ use crate::cluster::{Fault, fleet};
 use crate::config::NodeName;
 use crate::document::Node;
 use crate::pki::sha256;
+use crate::problem::{Problem, Reason};
 use crate::text::hex;
 use crate::transport::json::Shape;
 use crate::transport::{DialError, Dialer, Distrust, Endpoint};
@@ -24,6 +28,38 @@ const CLAIM: Shape = Shape::Members(&[
     ("metadata", object::IDENTIFIERS),
     ("data", Shape::Members(&[("holder", Shape::Message)])),
 ]);
+
+/// The API servers of the roster, with the last failure to reach one and when to try again.
+#[derive(Default)]
+pub struct OtherServers(RefCell<Option<(Problem, BootTime)>>);
+
+impl OtherServers {
+    /// One that cannot be asked is the request's own fault, and costs its timeout only now and then.
+    async fn are_served_as(&self, client: &mut Client, dialer: &Dialer, name: &str) -> Result<bool, Fault> {
+        if let Some((problem, _)) = self.0.borrow().clone().filter(|(_, at)| dialer.clock.now().boot < *at) {
+            return Err(problem.into());
+        }
+        for server in Roster::stored(client).await? {
+            let endpoint = Endpoint { server, ..client.endpoint.clone() };
+            match is_served_as(dialer, &endpoint, name).await {
+                Ok(false) => {}
+                Ok(true) => return Ok(true),
+                Err(error) => {
+                    let cause =
+                        format_args!("new serving names wait for every server of the roster: {error}");
+                    let remedy = "start it, or name the others with `keylet trust status --api-server URL`";
+                    let problem = Problem::new(Reason::ServerUnreachable, cause, remedy);
+                    self.0.replace(Some((
+                        problem.clone(),
+                        dialer.clock.now().boot + limits::controller::ROSTER_RETRY,
+                    )));
+                    return Err(problem.into());
+                }
+            }
+        }
+        Ok(false)
+    }
+}
 
 /// The addresses that Nodes report, each between commas.
 pub fn node_feed() -> Feed {
@@ -45,8 +81,8 @@ pub async fn claim(
     (client, dialer): (&mut Client, &Dialer),
     ask: &Ask,
     record: Option<&Record>,
-    (nodes, policy): (&Mirror, &Policy),
-) -> Result<Option<Denial>, ApiError> {
+    (nodes, policy, others): (&Mirror, &Policy, &OtherServers),
+) -> Result<Option<Denial>, Fault> {
     let (owner, names) = (&ask.identity.name, &ask.request.alt_names);
     let mut wanted = names.dns.clone();
     wanted.extend(names.addresses.iter().map(ToString::to_string));
@@ -68,15 +104,8 @@ pub async fn claim(
             None => unclaimed.push(name),
         }
         // Only for a new name, so that a server which is down holds no renewal up.
-        let roster = match Roster::stored(client).await {
-            Ok(roster) => roster,
-            Err(Fault::Api(error)) => return Err(error),
-            Err(Fault::Other(problem)) => return Ok(Some(problem.message)),
-        };
-        for server in roster {
-            if is_served_as(dialer, &Endpoint { server, ..client.endpoint.clone() }, name).await? {
-                return Ok(Some(format!("{name} is the API server's")));
-            }
+        if others.are_served_as(client, dialer, name).await? {
+            return Ok(Some(format!("{name} is the API server's")));
         }
         let mut rivals = nodes_with(nodes, name);
         rivals.extend(policy.short_names(name));
