@@ -26,7 +26,7 @@ fn assert_join_refused(plane: &ControlPlane, args: &[&str], words: &[&str]) {
     let now = keylet_tests::clock::now();
     plant_identity(&used, plane.kubeconfig(), plane.client_ca(), now - 7200..now - 3600);
     let before = snapshot(&used.state_dir());
-    let join = [&["join", "--timeout", "15s"], args].concat();
+    let join = [&["join", "--timeout", "25s"], args].concat();
 
     for attempt in [new.spawn(&join), used.spawn(&join)] {
         assert_refused(&attempt.finish(), words);

@@ -136,6 +136,7 @@ fn where_the_clock_prevents_verification_status_shows_both_times() {
 fn a_server_certificate_that_ended_before_the_last_proven_time_is_refused() {
     let (plane, front) = (planes::by_hand(), cluster(HALF_A_YEAR, -DAY..30 * DAY));
     let device = bootstrapped(plane, &front.url());
+    device.configure("checkIn: off");
     let daemon = device.daemon();
     issue(&device, HALF_A_YEAR, 10 * DAY);
     daemon.terminate().success();

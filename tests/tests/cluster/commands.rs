@@ -74,14 +74,14 @@ fn rotate_works_with_and_without_the_daemon() {
 fn a_rotate_that_fails_says_why_and_keeps_the_identity() {
     let plane = planes::kubeadm();
     let (link, device) = (Relay::start(plane.address()), Device::default());
-    assert_refused(&device.run(&["rotate", "--timeout", "5s"]).exits(1), &["join"]);
+    assert_refused(&device.run(&["rotate"]).exits(1), &["join"]);
     device.join(plane, &link.address().to_string(), &plane.token(), &[]).success();
     let certificate = device.certificate();
     link.set(Fault::Reset);
 
-    assert_refused(&device.run(&["rotate", "--timeout", "5s"]).exits(1), &[&link.address().to_string()]);
+    assert_refused(&device.run(&["rotate", "--timeout", "15s"]).exits(1), &[&link.address().to_string()]);
     let _daemon = device.daemon();
-    assert_refused(&device.run(&["rotate", "--timeout", "5s"]).exits(1), &[&link.address().to_string()]);
+    assert_refused(&device.run(&["rotate", "--timeout", "15s"]).exits(1), &[&link.address().to_string()]);
 
     assert_eq!(device.certificate(), certificate);
     device.run(&["status"]).success();

@@ -4,7 +4,7 @@ use std::fs;
 
 use keylet_tests::device::reported;
 use keylet_tests::process::Signal;
-use keylet_tests::{Device, Sandbox};
+use keylet_tests::{Device, Sandbox, wait};
 use serde_json::{Value, json};
 
 use crate::planes;
@@ -203,5 +203,6 @@ fn a_state_directory_removed_under_the_daemon_is_restored_and_still_locked() {
     assert_eq!(serial(&status), certificate.serial);
     assert_eq!(device.wait_for_certificate(), certificate);
     assert_refused(&device.run(&["run"]), &["already running"]);
+    wait::until("the kubeconfig", || device.kubeconfig().exists());
     assert_kubectl_works(plane, &device);
 }

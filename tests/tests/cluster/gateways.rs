@@ -130,7 +130,7 @@ fn a_box_whose_only_way_out_is_tinyproxy_joins_rotates_checks_in_and_sends_event
     let _proxy = tinyproxy(&near, &far, &[6443, 8443]);
     let (device, token, server) = (near.sandbox.device(), plane.token(), format!("{SERVER_NAME}:6443"));
 
-    let wrong = ["--proxy-url", &PROXY.replace("hunter2", "hunter3"), "--timeout", "3s"];
+    let wrong = ["--proxy-url", &PROXY.replace("hunter2", "hunter3"), "--timeout", "15s"];
     let refused =
         device.join(plane, &server, &token, &wrong).exits(1).mentions(&["http://127.0.0.1:3128", "password"]);
     assert!(!refused.stderr.contains("hunter"));

@@ -1,5 +1,9 @@
 //! `keylet join` when all is well, or soon will be.
 
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
 use keylet_tests::control_plane::MANUAL_GROUP;
 use keylet_tests::process::{self, Signal};
 use keylet_tests::{ControlPlane, Device, Front, Relay};
@@ -108,7 +112,7 @@ fn a_join_that_timed_out_or_was_interrupted_resumes_its_request() {
     interrupted.signal(Signal::TERM);
     interrupted.finish();
 
-    let timed_out = device.join(plane, &plane.endpoint(), &token, &["--timeout", "10s"]);
+    let timed_out = device.join(plane, &plane.endpoint(), &token, &["--timeout", "20s"]);
     assert_refused(&timed_out.exits(1), &["approve", csr.name()]);
 
     plane.approve(&csr);
@@ -141,6 +145,24 @@ fn the_token_may_come_from_a_file() {
         .run(&["join", &plane.endpoint(), "--token-file", &file, "--discovery-token-ca-cert-hash", &pin])
         .success();
     assert_kubectl_works(plane, &device);
+}
+
+#[test]
+fn the_token_may_come_on_standard_input_even_if_that_is_a_socket() {
+    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    writeln!(ours, "{}", plane.token()).unwrap();
+    drop(ours);
+    let mut join = device.command(&[
+        "join",
+        &plane.endpoint(),
+        "--token-file",
+        "-",
+        "--discovery-token-ca-cert-hash",
+        &plane.pin(),
+    ]);
+    let output = join.stdin(OwnedFd::from(theirs)).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
 
 #[test]

@@ -188,13 +188,11 @@ fn a_local_name_that_does_not_resolve_is_explained_and_an_address_with_a_tls_nam
     let (plane, island) = (planes::kubeadm(), Island::new());
     let (device, token) = (island.sandbox.device(), plane.token());
     let _bridge = island.bridge("127.0.0.2:6443", plane.address());
-    let join = |endpoint, more: &[&str]| {
-        device.join(plane, endpoint, &token, &[&["--timeout", "15s"], more].concat())
-    };
+    let join = |endpoint| device.join(plane, endpoint, &token, &["--timeout", "15s"]);
 
-    assert_refused(&join("cluster.local:6443", &[]), &[".local", "--tls-server-name"]);
-    assert_refused(&join("127.0.0.2:6443", &[]), &["--tls-server-name"]);
-    join("127.0.0.2:6443", &["--tls-server-name", SERVER_NAME]).success();
+    assert_refused(&join("cluster.local:6443"), &[".local", "--tls-server-name"]);
+    assert_refused(&join("127.0.0.2:6443"), &["--tls-server-name"]);
+    device.join(plane, "127.0.0.2:6443", &token, &["--tls-server-name", SERVER_NAME]).success();
 
     device.run(&["rotate"]).success();
 }

@@ -103,13 +103,14 @@ fn kubectl_shows_the_box_as_it_is() {
     assert_eq!(node["status"]["nodeInfo"]["architecture"], architecture);
     assert_eq!(node["metadata"]["labels"]["site"], "depot-7");
     assert_eq!(node["spec"]["taints"][1], json!({"key": "a", "value": "b", "effect": "NoExecute"}));
-    device.wait_for_reason("PodRangeUsed");
+    wait_for_node(plane, &device, |node| node["spec"]["podCIDR"].is_string());
 
     island.ip("address add 192.0.2.8/32 dev lo");
     island.ip("address del 192.0.2.7/32 dev lo");
     let addresses =
         json!([{"type": "InternalIP", "address": "192.0.2.8"}, {"type": "Hostname", "address": device.name}]);
     wait_for_node(plane, &device, |node| node["status"]["addresses"] == addresses);
+    device.wait_for_reason("PodRangeUsed");
 }
 
 #[test]

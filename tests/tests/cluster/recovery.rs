@@ -43,8 +43,13 @@ fn recoveries(plane: &ControlPlane, device: &Device) -> usize {
 #[test]
 fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
     let plane = managed();
-    let (node, sensor, retired) =
-        (joined(plane, &[]), joined(plane, &["--identity", "device"]), joined(plane, &[]));
+    // Each starts at once, since its certificate is brief.
+    let mut daemons = Vec::new();
+    let [node, sensor, retired] = [&[][..], &["--identity", "device"], &[]].map(|flags| {
+        let device = joined(plane, flags);
+        daemons.push(provided(&device));
+        device
+    });
     // An image keeps its token, which is still valid and is spent.
     let imaged = Device::default();
     let pattern = format!("{}*", imaged.name);
@@ -52,7 +57,9 @@ fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
         ["token", "create", "--for", &pattern, "--identity", "device", "--print-bootstrap-kubeconfig"];
     imaged.write("bootstrap.kubeconfig", admin(plane, &flags).success().stdout);
     let boxes = [&node, &sensor, &imaged, &retired];
-    let logs = boxes.map(provided).map(|daemon| daemon.terminate().stderr).concat();
+    daemons.insert(2, provided(&imaged));
+    let logs: String =
+        boxes.into_iter().zip(daemons).map(|(device, daemon)| switch_off(device, daemon).stderr).collect();
     assert_eq!(mode(node.path("state/recovery.json")), 0o600);
     assert!(!logs.contains(&fleet_token(plane)[7..]));
     admin(plane, &["fleet", "retire", &retired.name]).success();
@@ -87,7 +94,7 @@ fn a_box_replaces_its_recovery_key_and_a_power_cut_in_the_middle_loses_nothing()
     assert_ne!(record(plane, &device.name)["recoveryKey"], registered);
     let new_key = stored(&device)["key"].clone();
     // As if it had gone off before it heard that the cluster took the new key.
-    daemon.terminate();
+    switch_off(&device, daemon);
     before["nextKey"] = new_key.clone();
     device.write("state/recovery.json", before.to_string());
     wait_for_expiry(&device);
@@ -144,7 +151,7 @@ fn a_record_that_is_lost_and_restored_while_the_box_is_off_still_lets_it_recover
         false => Action::Forward,
     });
     front.wait_for(reads + 3, is_record);
-    daemon.terminate();
+    switch_off(&device, daemon);
     front.forward_all();
     wait_for_expiry(&device);
     let ended = device.wait_for_certificate();
@@ -159,7 +166,7 @@ fn a_copy_of_the_disk_does_not_recover_until_it_is_adopted() {
     let (plane, board) = (managed(), Board::new(DEVICE_TREE));
     let device = &board.device;
     join(plane, device, &["--for", &device.name]).success();
-    provided(device).terminate();
+    switch_off(device, provided(device));
     wait_for_expiry(device);
     board.set_serial("bb22");
     for policy in ["refuse", "enroll"] {

@@ -121,14 +121,13 @@ fn a_ca_about_to_expire_causes_no_storm() {
     let plane = planes::private(Options { separate_client_ca: true, ..Options::default() });
     let device = Device::default();
     device.configure("renewAfter: 1%");
-    plane.stop_part(Part::ControllerManager);
-    let end = clock::now() + 80;
-    let ending = Authority::with("ending", KeyType::Ec, end - YEAR..end);
-    plane.directory.write("client-ca.crt", ending.pem());
-    plane.directory.write("signer.crt", ending.pem());
-    plane.directory.write("signer.key", ending.key_pem());
-    plane.start_part(Part::ControllerManager).unwrap();
     device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
+    plane.stop_part(Part::ControllerManager);
+    let end = clock::now() + 100;
+    let ending = Authority::with("ending", KeyType::Ec, end - YEAR..end);
+    plane.accept_clients_of(&[&ending]);
+    plane.sign_with(&ending);
+    plane.start_part(Part::ControllerManager).unwrap();
     let _daemon = device.daemon();
 
     assert_eq!(device.wait_for_certificate().validity.end, end);
@@ -136,7 +135,7 @@ fn a_ca_about_to_expire_causes_no_storm() {
     device.wait_for_state("expired");
     device.wait_for_reason("NotSigned");
 
-    // One every five seconds would be sixteen.
+    // One every five seconds would be twenty.
     let requests = plane.csrs(&device.name).len();
     assert!(requests <= 9, "{requests} requests");
 }

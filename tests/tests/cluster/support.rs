@@ -79,6 +79,13 @@ pub fn plant_identity(
     pair.certificate
 }
 
+/// Stops a daemon for good. A renewal that it had begun would bring the box back after its expiry, so that goes too.
+pub fn switch_off(device: &Device, daemon: Process) -> Output {
+    let output = daemon.terminate();
+    let _ = fs::remove_file(device.path("state/pki/kubelet-client-next.json"));
+    output
+}
+
 /// The validity that Kubernetes' signer would give a certificate now.
 pub fn lasting(seconds: i64) -> Range<i64> {
     clock::now() - 300..clock::now() + seconds

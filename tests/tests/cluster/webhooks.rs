@@ -57,16 +57,19 @@ fn each_event_is_a_cloud_event_that_is_sent_once_and_holds_no_secret() {
 
 #[test]
 fn a_box_that_is_cut_off_warns_in_order_and_says_when_it_is_back() {
-    let (plane, receiver) = (planes::brief(), Receiver::start(None));
+    let (plane, receiver) = (planes::by_hand(), Receiver::start(None));
     let link = Relay::start(plane.address());
     let device = bootstrapped(plane, &link.url());
-    device.configure(&format!("webhooks: [{}]", plain(&receiver)));
+    // Renewing early leaves each warning a stretch that no stall of the daemon can skip.
+    device.configure(&format!("renewAfter: 15s\nwebhooks: [{}]", plain(&receiver)));
     let _daemon = device.daemon();
+    sign_next(plane, &device, || lasting(75));
     receiver.wait_for(1, "enrolled");
 
     link.set(Fault::ResetAfter(0));
     receiver.wait_for(1, "expired");
     link.set(Fault::None);
+    sign_next(plane, &device, || lasting(9000));
     receiver.wait_for(2, "enrolled");
 
     let kinds: Vec<_> = receiver.kinds().into_iter().filter(|kind| kind != "rotated").take(5).collect();
@@ -93,7 +96,13 @@ fn a_failing_receiver_is_retried_with_the_same_id_and_delays_nothing() {
     failing.answer(Message::response(200, "ok"));
 
     failing.wait_for(1, "rotated");
-    assert_eq!(failing.events(), sound.events());
+    // Each receiver's task reads the clock for itself.
+    let timeless = |receiver: &Receiver| {
+        let mut events = receiver.events();
+        events.iter_mut().for_each(|event| event["time"] = json!(null));
+        events
+    };
+    assert_eq!(timeless(&failing), timeless(&sound));
     let mut bodies: Vec<_> = failing.deliveries().iter().map(|delivery| delivery.request.text()).collect();
     bodies.dedup();
     assert_eq!((bodies.len(), elsewhere.deliveries().len()), (2, 0));

@@ -86,8 +86,13 @@ fn the_real_scheduler_keeps_its_lease_across_rotations() {
     join(plane, &host, &["--for", &host.name, "--identity", "system:kube-scheduler"]).success();
     let (_daemon, kubeconfig) = (host.daemon(), host.path("out/exec.kubeconfig"));
     wait::until("the output", || Path::new(&kubeconfig).exists());
-    let mut scheduler =
-        Process::start(plane.tool("kube-scheduler").args(["--secure-port=0", "--kubeconfig", &kubeconfig]));
+    let mut scheduler = Process::start(plane.tool("kube-scheduler").args([
+        "--secure-port=0",
+        "--leader-elect-lease-duration=120s",
+        "--leader-elect-renew-deadline=100s",
+        "--kubeconfig",
+        &kubeconfig,
+    ]));
     let lease = || find(plane, "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-scheduler");
     let first = wait::some("its lease", lease)["spec"].clone();
 

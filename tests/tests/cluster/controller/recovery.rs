@@ -187,9 +187,11 @@ fn of_two_boxes_that_were_off_past_both_expiries_the_retired_one_does_not_come_b
     for device in [&kept, &retired] {
         let token = token(plane, &["--for", &device.name]);
         device.join(plane, &plane.endpoint(), &token, &["--keep-token"]).success();
-        let _daemon = device.daemon();
+        let daemon = device.daemon();
         crate::fleet::wait_for_member(plane, device, |member| member["recovery"] == true);
+        device.wait_for_status("the fleet's token", |status| status["recovery"] == true);
         admin(plane, &["token", "delete", &token]).success();
+        crate::support::switch_off(device, daemon);
     }
     admin(plane, &["fleet", "retire", &retired.name]).success().mentions(&["it last reported"]);
     let old = [&kept, &retired].map(Device::wait_for_certificate);

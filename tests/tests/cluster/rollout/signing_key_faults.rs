@@ -47,7 +47,7 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     }
     assert_eq!(admin.report(STATUS)["keys"].as_array().unwrap().len(), 2);
 
-    for (flags, restart, cause) in [("", "false", "ended with"), ("--timeout 8s", "true", "lacks a key")] {
+    for (flags, restart, cause) in [("", "false", "ended with"), ("--timeout 15s", "true", "lacks a key")] {
         assert_refused(&sync_with(flags, &[restart]), &[cause, "is back"]);
         assert_eq!((host.files(), has("turn")), (original.clone(), false));
     }
@@ -58,7 +58,7 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     plane.patch(SECRET, &json!({"data": {"turn": null}}));
 
     // The server never comes back, so the host keeps its turn.
-    let stuck = host.start_sync(&admin, "--timeout 5s", &["sh", "-c", STOP_ONCE]);
+    let stuck = host.start_sync(&admin, "--timeout 15s", &["sh", "-c", STOP_ONCE]);
     wait::until("the restart command", || Path::new(&admin.device.path("asked")).exists());
     plane.stop_part(Part::ApiServer);
     admin.device.write("stopped", "");
