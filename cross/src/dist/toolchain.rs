@@ -50,6 +50,11 @@ impl Toolchain {
         let mut cargo = self.cargo()?;
         cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
+        // A panic in another crate names its file and cause. Only keylet's own also pay for a line.
+        cargo.args([
+            "-Zprofile-rustflags",
+            r#"--config=profile.release.package."*".rustflags=["-Zlocation-detail=file"]"#,
+        ]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
         for &target in targets {
             let variable =
