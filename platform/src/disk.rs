@@ -97,6 +97,22 @@ fn replace(disk: &dyn Disk, path: &Path, prepare: &dyn Fn(&Path) -> io::Result<(
     disk.sync_dir(parent(path))
 }
 
+/// Fails with `FileTooLarge` past `limit` bytes. `size` is what to expect, or 0 where that is not known.
+pub fn read_at_most(source: impl Read, size: usize, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if size <= limit {
+        bytes.reserve_exact(size + 1);
+        source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    }
+    if size.max(bytes.len()) > limit {
+        return Err(io::Error::new(
+            ErrorKind::FileTooLarge,
+            format!("it is over the limit of {} KiB", limit / 1024),
+        ));
+    }
+    Ok(bytes)
+}
+
 /// The machine's own file systems.
 pub struct RealDisk;
 
@@ -106,18 +122,7 @@ impl Disk for RealDisk {
         let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
         let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
-        let mut bytes = Vec::new();
-        if size <= limit {
-            bytes.reserve_exact(size + 1);
-            file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-        }
-        if size.max(bytes.len()) > limit {
-            return Err(io::Error::new(
-                ErrorKind::FileTooLarge,
-                format!("it is over the limit of {} KiB", limit / 1024),
-            ));
-        }
-        Ok(bytes)
+        read_at_most(file, size, limit)
     }
 
     fn read_link(&self, path: &Path) -> io::Result<PathBuf> {

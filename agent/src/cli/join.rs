@@ -1,6 +1,5 @@
 //! `keylet join`
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -259,12 +258,11 @@ fn read_text(file: &Path) -> Result<Zeroizing<String>, Problem> {
     let wrong = |cause: &dyn std::fmt::Display| {
         usage(format_args!("cannot read {}: {cause}", file.display()), "check the path and the file")
     };
-    let mut bytes = Zeroizing::new(Vec::new());
     // /dev/stdin cannot be opened again where it is a socket, or another user's pipe.
     let read = match file == Path::new("-") {
-        true => std::io::stdin().take(limits::FILE_BYTES as u64).read_to_end(&mut bytes).map(drop),
-        false => RealDisk.read(file, limits::FILE_BYTES).map(|read| *bytes = read),
+        true => disk::read_at_most(std::io::stdin(), 0, limits::FILE_BYTES),
+        false => RealDisk.read(file, limits::FILE_BYTES),
     };
-    read.map_err(|error| wrong(&error))?;
+    let bytes = Zeroizing::new(read.map_err(|error| wrong(&error))?);
     crate::text::decode(&bytes).map_err(|error| wrong(&error))
 }

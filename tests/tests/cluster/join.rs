@@ -166,6 +166,14 @@ fn the_token_may_come_on_standard_input_even_if_that_is_a_socket() {
 }
 
 #[test]
+fn endless_standard_input_is_refused_at_the_limit() {
+    let device = Device::default();
+    let mut join = device.command(&["join", "127.0.0.1:1", "--token-file", "-"]);
+    let output = join.stdin(std::fs::File::open("/dev/zero").unwrap()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("over the limit"), "{output:?}");
+}
+
+#[test]
 fn the_daemon_takes_the_kubelets_flags() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let bootstrap = device.write("elsewhere/bootstrap", plane.kubeconfig().token(&plane.token()).to_string());

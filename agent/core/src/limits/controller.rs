@@ -29,4 +29,4 @@ pub const SLEEP_MAX: Duration = seconds(60);
 /// How often it is checked that the stock approver would not answer keylet's tokens.
 pub const CONFINEMENT_CHECK: Duration = seconds(300);
 /// A server of the roster that is silent holds every request up for a timeout, so it is not asked more often.
-pub const ROSTER_RETRY: Duration = Duration::from_secs(60);
+pub const ROSTER_RETRY: Duration = seconds(60);
