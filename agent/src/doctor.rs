@@ -2,19 +2,21 @@
 
 use keylet_core::protocol::Auth;
 use keylet_core::route::Destination;
+use keylet_kube::api::{ApiError, Client, access_review};
+use keylet_kube::calendar::{span, timestamp};
+use keylet_kube::clock::local_time;
+use keylet_kube::credential::Credential;
+use keylet_kube::identity::{Identity, Kind};
+use keylet_kube::kubeconfig::Login;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{self, Dialer, Endpoint, Stage, Way};
 use keylet_platform::disk;
 
-use crate::api::{ApiError, Client, access_review};
-use crate::calendar::{span, timestamp};
-use crate::clock::local_time;
-use crate::config::kubeconfig::Login;
-use crate::config::{Credential, Identity, Kind, Settings, Webhook};
 use crate::daemon::Inputs;
 use crate::handoff::webhooks;
-use crate::identity::{self, Orders};
-use crate::problem::{Problem, Reason};
+use crate::renewal::{self, Orders};
+use crate::settings::{Settings, Webhook};
 use crate::store::{self, Generation, Store};
-use crate::transport::{self, Dialer, Endpoint, Stage, Way};
 
 /// Hears of each step: its name, and what was found or `None` if it failed.
 pub type Tell<'a> = &'a mut dyn FnMut(&str, Option<&str>);
@@ -57,7 +59,7 @@ pub async fn examine(
     let (endpoint, failure) = match (reached, first_failure) {
         (Some(endpoint), _) => (endpoint, None),
         (None, Some((endpoint, error))) => (endpoint, Some(error)),
-        (None, None) => return Err(identity::no_server()),
+        (None, None) => return Err(renewal::no_server()),
     };
     connection_steps(endpoint, failure, &dialer, tell)?;
 
@@ -166,7 +168,7 @@ async fn authenticate(
     current: Option<&Generation>,
     orders: &Orders,
 ) -> Result<(Client, String), Problem> {
-    let mut problem = identity::no_credential(current.map(|current| current.term.not_after));
+    let mut problem = renewal::no_credential(current.map(|current| current.term.not_after));
     let own = current.filter(|current| !current.term.has_ended(dialer.clock.now().cluster));
     let own = own.map(|own| {
         (Auth::Own, Login { credential: own.pair.clone().into(), ..Login::default() }, "the certificate")
@@ -181,10 +183,10 @@ async fn authenticate(
         .chain(fallbacks.map(|(turn, with)| (Auth::Fallback(turn), with.login.clone(), &*with.label)))
     {
         let mut client =
-            Client::new(dialer, endpoint.clone(), crate::plugin::obtain(&login).await?.credential);
+            Client::new(dialer, endpoint.clone(), keylet_kube::exec_plugin::obtain(&login).await?.credential);
         match client.authenticate("").await {
             Ok(()) => return Ok((client, format!("the server accepts {who}"))),
-            Err(error) => problem = identity::failed_request(&error, endpoint, Some(auth), orders),
+            Err(error) => problem = renewal::failed_request(&error, endpoint, Some(auth), orders),
         }
     }
     Err(problem)

@@ -5,27 +5,14 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod api;
-mod blocking;
-pub mod calendar;
 pub mod cli;
-pub mod clock;
-mod cluster;
-pub mod config;
 mod daemon;
 mod doctor;
-pub mod document;
 mod handoff;
-mod identity;
 mod join;
-mod latest;
 mod logging;
 mod metrics;
-pub mod pki;
-mod plugin;
-mod presence;
-pub mod problem;
-pub mod secret;
+mod renewal;
+mod reporting;
+pub mod settings;
 pub mod store;
-pub mod text;
-pub mod transport;

@@ -2,9 +2,8 @@
 
 use std::io::Write;
 
+use keylet_kube::text::Printable;
 use log::{Level, LevelFilter};
-
-use crate::text::Printable;
 
 struct Logger {
     to_journal: bool,

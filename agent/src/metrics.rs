@@ -5,14 +5,14 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use keylet_kube::calendar::parse_timestamp;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::yaml::Node;
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::Timer;
 use smol::future::FutureExt;
 
-use crate::calendar::parse_timestamp;
 use crate::daemon::board::Board;
-use crate::document::Node;
-use crate::problem::{Problem, Reason};
 
 const STATES: [&str; 6] = ["unenrolled", "enrolling", "valid", "renewing", "expired", "rejected"];
 
@@ -113,7 +113,7 @@ pub async fn keep_file(file: PathBuf, board: &Board) -> Infallible {
         Timer::after(limits::APPROVAL_GRACE).await;
         let (text, path) =
             (render(&board.status(true, false).await.unwrap_or_default(), false), file.clone());
-        let written = crate::blocking::unblock(move || {
+        let written = keylet_kube::blocking::unblock(move || {
             if RealDisk.read(&path, text.len()).is_ok_and(|old| old == text.as_bytes()) {
                 return Ok(());
             }

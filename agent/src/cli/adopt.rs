@@ -1,12 +1,12 @@
 //! `keylet adopt`
 
 use keylet_core::limits;
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::Dialer;
 
 use super::Common;
 use super::attend::{ask, attend};
 use crate::daemon::requests::Request;
-use crate::problem::Problem;
-use crate::transport::Dialer;
 
 pub fn run(common: &Common) -> Result<(), Problem> {
     let (settings, site) = (common.settings()?, common.site()?);

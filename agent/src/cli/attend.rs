@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use keylet_core::limits;
+use keylet_kube::calendar;
+use keylet_kube::clock::{local_time, within};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Dialer;
+use keylet_kube::yaml::Node;
 use smol::Timer;
 use smol::channel::Sender;
 use smol::future::FutureExt;
 
 use super::Common;
-use crate::calendar;
-use crate::clock::{local_time, within};
-use crate::config::Settings;
 use crate::daemon::requests::{Note, Request};
 use crate::daemon::{Agent, Site, control};
-use crate::document::Node;
-use crate::problem::{Problem, Reason};
-use crate::transport::Dialer;
+use crate::settings::Settings;
 
 /// Shows the notes of `work`, and prints its result. After `timeout` the error is what it last waited for.
 pub fn attend(

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use keylet_kube::problem::Problem;
+
 use super::{Common, print_line};
-use crate::config::DEFAULT_CONFIG;
-use crate::problem::Problem;
+use crate::settings::DEFAULT_CONFIG;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -2,18 +2,18 @@
 
 use keylet_core::limits;
 use keylet_core::time::WallTime;
+use keylet_kube::calendar::timestamp;
+use keylet_kube::clock::{local_time, within};
+use keylet_kube::exec_plugin::{self, Lease};
+use keylet_kube::kubeconfig::{Login, Source};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::disk::RealDisk;
 use zeroize::Zeroizing;
 
 use super::{Common, SourceArgs, print};
-use crate::calendar::timestamp;
-use crate::clock::{local_time, within};
-use crate::config::kubeconfig::{Login, Source};
 use crate::daemon::requests::{Note, Request};
 use crate::daemon::{self, control};
-use crate::document::{self, Node};
-use crate::plugin::{self, Lease};
-use crate::problem::{Problem, Reason};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +26,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         Some(source) => {
             let lease = match read_whole(&source)? {
                 Login { plugin: None, credential, .. } => Lease { credential, until: None },
-                login => smol::block_on(plugin::obtain(&login))?,
+                login => smol::block_on(exec_plugin::obtain(&login))?,
             };
             Lease { until: lease.until.into_iter().chain(lease.credential.ends_at()).min(), ..lease }
         }
@@ -35,7 +35,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let now = local_time().wall;
     let end = until.map(|until| WallTime::from_seconds(until) - limits::CREDENTIAL_MARGIN);
     let expiry = end.into_iter().fold(now + limits::CREDENTIAL_LEASE, WallTime::min).max(now);
-    let mut status = plugin::credential_node(&credential);
+    let mut status = exec_plugin::credential_node(&credential);
     status.set("expirationTimestamp", timestamp(expiry.seconds()).into());
     let reply = Node::map([
         ("kind", "ExecCredential".into()),
@@ -106,8 +106,7 @@ fn own(common: &Common) -> Result<Lease, Problem> {
 
 /// A client accepts only the version that it asked for.
 fn api_version() -> String {
-    let asked =
-        std::env::var("KUBERNETES_EXEC_INFO").ok().and_then(|info| document::parse(info.as_bytes()).ok());
+    let asked = std::env::var("KUBERNETES_EXEC_INFO").ok().and_then(|info| yaml::parse(info.as_bytes()).ok());
     asked
         .as_ref()
         .and_then(|info| info.text_at("apiVersion"))

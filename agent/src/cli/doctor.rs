@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use keylet_kube::clock::within;
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::ProxyVariables;
+use keylet_kube::yaml::Node;
 
 use super::{Common, print_line};
-use crate::clock::within;
 use crate::daemon::requests::{Note, Request};
 use crate::daemon::{Inputs, Site, control};
 use crate::doctor::{examine, step};
-use crate::document::Node;
-use crate::problem::Problem;
-use crate::transport::ProxyVariables;
 
 pub fn run(common: &Common) -> Result<(), Problem> {
     let mut tell = |name: &str, found: Option<&str>| {

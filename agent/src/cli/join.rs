@@ -4,23 +4,25 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keylet_core::limits;
+use keylet_kube::calendar::parse_duration;
+use keylet_kube::credential::Credential;
+use keylet_kube::identity::{Identity, Intended, Kind};
+use keylet_kube::kubeconfig::{Access, Login, Source};
+use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, JoinToken};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::url::{Host, ProxyUrl, ServerUrl};
+use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::channel::Sender;
 use zeroize::Zeroizing;
 
 use super::attend::{ask, attend};
 use super::{Common, usage};
-use crate::calendar::parse_duration;
-use crate::config::kubeconfig::{Access, Login, Source};
-use crate::config::{Credential, Identity, Intended, Kind, NameTemplate};
 use crate::daemon::requests::{JoinRequest, Note, Request};
 use crate::daemon::{self, Site};
 use crate::join::{Anchor, discover, fetch_discovery_file};
-use crate::pki::{BootstrapToken, CaBundle, CaPin, JoinToken};
-use crate::problem::{Problem, Reason};
+use crate::settings::NameTemplate;
 use crate::store;
-use crate::transport::url::{Host, ProxyUrl, ServerUrl};
-use crate::transport::{Dialer, Endpoint, Trust};
 
 const FRESH_LINE: &str =
     "`keylet token create` and `kubeadm token create` print a whole line with --print-join-command";
@@ -173,7 +175,7 @@ impl<'a> Given<'a> {
 
     fn check(&self) -> Result<(), Problem> {
         let is_bootstrap_token =
-            |token: &crate::config::BearerToken| token.expose().parse::<BootstrapToken>().is_ok();
+            |token: &keylet_kube::credential::BearerToken| token.expose().parse::<BootstrapToken>().is_ok();
         if self.args.keep_token && !self.login.credential.token.as_ref().is_some_and(is_bootstrap_token) {
             return Err(usage(
                 "--keep-token needs a bootstrap token",
@@ -249,7 +251,7 @@ impl<'a> Given<'a> {
                 "check that both are the cluster's",
             ));
         }
-        let credential = crate::plugin::obtain(&self.login).await?.credential;
+        let credential = keylet_kube::exec_plugin::obtain(&self.login).await?.credential;
         Ok(JoinRequest { endpoint, credential, identity, name_was_given, keep_token: args.keep_token })
     }
 }
@@ -264,5 +266,5 @@ fn read_text(file: &Path) -> Result<Zeroizing<String>, Problem> {
         false => RealDisk.read(file, limits::FILE_BYTES),
     };
     let bytes = Zeroizing::new(read.map_err(|error| wrong(&error))?);
-    crate::text::decode(&bytes).map_err(|error| wrong(&error))
+    keylet_kube::text::decode(&bytes).map_err(|error| wrong(&error))
 }

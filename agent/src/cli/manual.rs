@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::error::ErrorKind;
+use keylet_kube::yaml;
 
-use crate::config::Settings;
-use crate::document;
+use crate::settings::Settings;
 
 fn root() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
@@ -116,7 +116,7 @@ fn every_example_of_the_configuration_is_valid() {
         for example in blocks(&text, "yaml").filter(|block| !is_other(block)) {
             let settings = Settings::parse(example.as_bytes(), &page).unwrap();
             assert_eq!(settings.unknown_keys, []);
-            count += document::parse(example.as_bytes()).unwrap().members().len();
+            count += yaml::parse(example.as_bytes()).unwrap().members().len();
         }
     }
     assert!(count > 15, "only {count} keys were found");

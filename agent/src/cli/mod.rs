@@ -3,12 +3,9 @@
 mod admin;
 mod adopt;
 mod attend;
-mod cluster;
 mod config;
-mod controller;
 mod credential;
 mod doctor;
-mod fleet;
 mod join;
 #[cfg(test)]
 mod manual;
@@ -16,10 +13,7 @@ mod proxy;
 mod reset;
 mod rotate;
 mod run;
-mod signing_key;
 mod status;
-mod token;
-mod trust;
 
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
@@ -27,12 +21,13 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use keylet_core::limits;
+use keylet_kube::kubeconfig::Source;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::text::Printable;
 
-use crate::config::Settings;
-use crate::config::kubeconfig::Source;
+use self::admin::{controller, fleet, init, signing_key, token, trust};
 use crate::daemon::{Options, Site};
-use crate::problem::{Problem, Reason};
-use crate::text::Printable;
+use crate::settings::Settings;
 
 /// Gives this box a Kubernetes identity, and keeps it valid
 #[derive(Parser)]
@@ -80,7 +75,7 @@ enum Command {
     /// Serve the Kubernetes API locally, always with the current credential
     Proxy(proxy::Args),
     /// Prepare a cluster for boxes to join
-    Cluster(cluster::Args),
+    Cluster(init::Args),
     /// Make, list or delete a cluster's bootstrap tokens
     Token(token::Args),
     /// Sign and clean tokens, and approve requests, for a cluster
@@ -116,7 +111,7 @@ pub fn main() -> ExitCode {
         Command::Join(args) => join::run(&common, &args),
         Command::Run(args) => run::run(&common, args),
         Command::Status(args) => return exit(status::run(&common, &args)),
-        Command::Cluster(args) => return exit(cluster::run(args)),
+        Command::Cluster(args) => return exit(init::run(args)),
         Command::Token(args) => return exit(token::run(args)),
         Command::Controller(args) => return exit(controller::run(args)),
         Command::Trust(args) => return exit(trust::run(args)),

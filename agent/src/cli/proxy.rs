@@ -2,17 +2,16 @@
 
 use std::rc::Rc;
 
+use keylet_kube::credential_source::{Follower, Supply};
+use keylet_kube::kubeconfig::Source;
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
 
 use super::{Common, SourceArgs, usage};
-use crate::config::kubeconfig::Source;
-use crate::config::{Listen, LocalProxy};
 use crate::daemon;
-use crate::handoff::Supply;
-use crate::handoff::follow::Follower;
 use crate::handoff::proxy::Listener;
-use crate::problem::Problem;
-use crate::transport::Dialer;
+use crate::settings::{Listen, LocalProxy};
 
 #[derive(clap::Args)]
 pub struct Args {

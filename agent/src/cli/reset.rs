@@ -1,9 +1,9 @@
 //! `keylet reset`
 
+use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::disk::{self, RealDisk};
 
 use super::{Common, is_confirmed, print_line};
-use crate::problem::{Problem, Reason};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use keylet_kube::calendar::parse_duration;
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::Dialer;
+
 use super::Common;
 use super::attend::{ask, attend};
-use crate::calendar::parse_duration;
 use crate::daemon::requests::Request;
-use crate::problem::Problem;
-use crate::transport::Dialer;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use keylet_kube::labels::{Label, Taint};
+use keylet_kube::problem::Problem;
 
 use super::Common;
-use crate::config::{Label, NameTemplate, Taint};
 use crate::daemon::{self, NodeFlags, Options};
-use crate::problem::Problem;
+use crate::settings::NameTemplate;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keylet_core::limits;
+use keylet_kube::calendar::{parse_duration, span};
+use keylet_kube::clock::within;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::text::Printable;
+use keylet_kube::transport::Dialer;
+use keylet_kube::yaml::Node;
 
 use super::{Common, print};
-use crate::calendar::{parse_duration, span};
-use crate::clock::within;
-use crate::config::Settings;
 use crate::daemon::requests::{Note, Request};
 use crate::daemon::{Agent, Site, control};
-use crate::document::Node;
-use crate::problem::{Problem, Reason};
-use crate::text::Printable;
-use crate::transport::Dialer;
+use crate::settings::Settings;
 
 /// The width of a serial console.
 const COLUMNS: usize = 80;

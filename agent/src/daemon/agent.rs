@@ -7,6 +7,10 @@ use keylet_core::backoff::Backoff;
 use keylet_core::lifecycle::Lifecycle;
 use keylet_core::limits;
 use keylet_core::protocol::State;
+use keylet_kube::identity::Identity;
+use keylet_kube::observable::Latest;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Dialer, Endpoint};
 use keylet_platform::clock::ClockSteps;
 use keylet_platform::netlink::NetworkChanges;
 use keylet_platform::watch::Watcher;
@@ -19,12 +23,9 @@ use super::board::Board;
 use super::inputs::{Inputs, Options};
 use super::report::Report;
 use super::requests::{JoinRequest, Note};
-use crate::config::{Identity, Settings};
-use crate::identity::Keeper;
-use crate::latest::Latest;
-use crate::problem::{Problem, Reason};
+use crate::renewal::Keeper;
+use crate::settings::Settings;
 use crate::store::{Generation, Recovery, Store, StoreError};
-use crate::transport::{Dialer, Endpoint};
 
 pub struct Agent {
     pub(super) store: Arc<Store>,
@@ -111,7 +112,7 @@ impl Agent {
             damage: None,
             watcher: None,
             retry: Timer::never(),
-            retries: Backoff::new(limits::WRITE_SETTLE * 2, crate::clock::seed()),
+            retries: Backoff::new(limits::WRITE_SETTLE * 2, keylet_kube::clock::seed()),
             commands: commands.1,
             reloads: reloads.1,
             doubts: doubts.1,
@@ -276,7 +277,7 @@ impl Agent {
         for attempts_left in (0..limits::FOLLOW_ATTEMPTS).rev() {
             self.watcher.iter_mut().for_each(|watcher| watcher.follow(&followed));
             let (mut inputs, store) = (self.inputs.clone(), self.store.clone());
-            let inputs = crate::blocking::unblock(move || {
+            let inputs = keylet_kube::blocking::unblock(move || {
                 inputs.read(&store, insisted);
                 inputs
             });
@@ -337,7 +338,7 @@ impl Agent {
         &self,
         change: impl FnOnce(&Store) -> Result<(), StoreError> + Send + 'static,
     ) -> Result<(), Problem> {
-        Ok(crate::identity::write(&self.store, Box::new(change)).await?)
+        Ok(crate::renewal::write(&self.store, Box::new(change)).await?)
     }
 
     pub(super) fn report(&self) -> Report {

@@ -5,16 +5,16 @@ use std::path::PathBuf;
 
 use keylet_core::limits;
 use keylet_core::time::BootTime;
+use keylet_kube::calendar::timestamp;
+use keylet_kube::clock::{Clock, local_time};
+use keylet_kube::observable::Latest;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::warnings::Complaints;
+use keylet_kube::yaml::Node;
 use smol::future::FutureExt;
 
 use super::report::Report;
-use crate::calendar::timestamp;
-use crate::clock::{Clock, local_time};
-use crate::config::Settings;
-use crate::document::Node;
-use crate::handoff::Complaints;
-use crate::latest::Latest;
-use crate::problem::{Problem, Reason};
+use crate::settings::Settings;
 
 pub struct Board {
     /// `None` until the state has been looked at.
@@ -53,7 +53,7 @@ impl Board {
         }
         // A disk fills up without telling anyone.
         let dir = self.cert_dir.clone();
-        let more = crate::blocking::unblock(move || super::inputs::disk_warnings(&dir)).await;
+        let more = keylet_kube::blocking::unblock(move || super::inputs::disk_warnings(&dir)).await;
         for warning in more.into_iter().chain(self.other_problems()) {
             if !report.warnings.contains(&warning) {
                 report.warnings.push(warning);

@@ -1,10 +1,11 @@
 //! What other tasks and commands have the agent store. Only the agent writes, so nothing crosses a promotion.
 
+use keylet_kube::pki::{CaBundle, PrivateKey};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Endpoint, Trust};
+
 use super::Agent;
-use crate::pki::{CaBundle, PrivateKey};
-use crate::problem::{Problem, Reason};
 use crate::store::Recovery;
-use crate::transport::{Endpoint, Trust};
 
 /// Each `from` is what the task saw. If that has changed since, the task must look again.
 pub enum Change {

@@ -8,6 +8,9 @@ use std::path::Path;
 
 use async_io::Async;
 use keylet_core::limits;
+use keylet_kube::clock::within;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::{account, socket};
 use smol::channel::Sender;
 use smol::future::FutureExt;
@@ -16,9 +19,6 @@ use zeroize::Zeroizing;
 
 use super::Handle;
 use super::requests::{Note, Request};
-use crate::clock::within;
-use crate::document::{self, Node};
-use crate::problem::{Problem, Reason};
 
 pub const FILE: &str = "control.sock";
 
@@ -106,6 +106,6 @@ impl Peer {
         if !line.ends_with(b"\n") {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        document::parse(&line).map_err(|_| ErrorKind::InvalidData.into())
+        yaml::parse(&line).map_err(|_| ErrorKind::InvalidData.into())
     }
 }

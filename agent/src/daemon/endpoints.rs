@@ -1,8 +1,8 @@
 //! Every way to the cluster that the box knows, best first.
 
-use crate::pki::CaPin;
-use crate::transport::url::ServerUrl;
-use crate::transport::{Endpoint, Trust};
+use keylet_kube::pki::CaPin;
+use keylet_kube::transport::url::ServerUrl;
+use keylet_kube::transport::{Endpoint, Trust};
 
 /// Also returns how many of the first are wanted in place of `home`.
 ///

@@ -7,6 +7,13 @@ use std::sync::Arc;
 use keylet_core::lifecycle::{Lifecycle, Policy, Proof};
 use keylet_core::limits;
 use keylet_core::protocol::State;
+use keylet_kube::clock::sleep_until;
+use keylet_kube::identity::NodeName;
+use keylet_kube::kubeconfig::Access;
+use keylet_kube::observable::Latest;
+use keylet_kube::pki::{self, AltNames};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Dialer;
 use keylet_platform::disk::RealDisk;
 use keylet_platform::machine::{self, Serial};
 use smol::Timer;
@@ -16,16 +23,10 @@ use super::addresses::SteadyAddresses;
 use super::board::Board;
 use super::hardware;
 use super::report::Report;
-use crate::clock::sleep_until;
-use crate::config::kubeconfig::Access;
-use crate::config::{ExtraCertificate, NodeName};
 use crate::handoff::outputs;
-use crate::identity::{Fallback, Held, Keeper, Orders};
-use crate::latest::Latest;
-use crate::pki::{self, AltNames};
-use crate::problem::{Problem, Reason};
+use crate::renewal::{Fallback, Held, Keeper, Orders};
+use crate::settings::ExtraCertificate;
 use crate::store::{Generation, Layout, Store};
-use crate::transport::Dialer;
 
 /// Holds the store of each entry.
 pub fn extra_store_root(state_dir: &Path) -> PathBuf {
@@ -38,7 +39,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
     let (mut keeper, mut addresses, mut in_use) = loop {
         let own = board.wait_for(|own| own.current.is_some().then_some(own)).await;
         let loading = store.clone();
-        let loaded = crate::blocking::unblock(move || load(&loading)).await;
+        let loaded = keylet_kube::blocking::unblock(move || load(&loading)).await;
         match loaded.and_then(|held| start(&entry, &own, board, (&store, &dialer), held)) {
             Ok(Some(started)) => break started,
             Ok(None) => {}
@@ -83,7 +84,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
                 let stored = if orders.spec == keeper.orders().spec {
                     None
                 } else {
-                    crate::blocking::unblock(move || load(&loading)).await.ok()
+                    keylet_kube::blocking::unblock(move || load(&loading)).await.ok()
                 };
                 let held = fitting(stored.unwrap_or_else(|| keeper.held().clone()), &orders);
                 keeper.update(orders, held);
@@ -147,7 +148,7 @@ fn orders(
         dns.extend(
             host_name.filter(|host| host.split('.').next() == dns[0].split('.').next() && *host != dns[0]),
         );
-        let found = crate::presence::own_addresses(&settings.node);
+        let found = crate::reporting::own_addresses(&settings.node);
         AltNames { dns, addresses: addresses.follow(found, board.clock.now().boot) }
     });
     let access = report.access(board.clock.now()).filter(|_| report.state.is_usable());
@@ -221,7 +222,7 @@ fn report_of(keeper: &Keeper, in_use: Option<&Generation>) -> Report {
 /// Named after the entry's directory, which is what tells one entry from another.
 fn store_of(entry: &ExtraCertificate, board: &Board) -> Store {
     let hash = pki::sha256(entry.output.dir.as_os_str().as_encoded_bytes());
-    let dir = extra_store_root(&board.state_dir).join(crate::text::hex(&hash[..8]));
+    let dir = extra_store_root(&board.state_dir).join(keylet_kube::text::hex(&hash[..8]));
     Store::new(Arc::new(RealDisk), Layout { prefix: "certificate", ..Layout::in_dir(&dir) })
 }
 

@@ -1,9 +1,9 @@
 //! Noticing that the state has moved to other hardware.
 
+use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::machine::Serial;
 
-use crate::config::OnHardwareChange;
-use crate::problem::{Problem, Reason};
+use crate::settings::OnHardwareChange;
 use crate::store::Generation;
 
 /// This box's serial, if it shows that `recorded` was another's. One that cannot be read shows nothing.

@@ -4,17 +4,18 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use keylet_kube::credential_source::Supply;
+use keylet_kube::kubeconfig::Access;
+use keylet_kube::observable::Latest;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
 use smol::{LocalExecutor, Task};
 
 use super::{Handle, extra};
-use crate::config::kubeconfig::Access;
-use crate::config::{ExtraCertificate, LocalProxy, Output, Settings, TokenFile, Webhook};
-use crate::handoff::{Supply, outputs, proxy, tokens, webhooks};
-use crate::latest::Latest;
+use crate::handoff::{outputs, proxy, tokens, webhooks};
 use crate::metrics;
-use crate::problem::{Problem, Reason};
-use crate::transport::Dialer;
+use crate::settings::{ExtraCertificate, LocalProxy, Output, Settings, TokenFile, Webhook};
 
 /// A task runs for as long as the settings hold its entry unchanged.
 #[derive(Clone, PartialEq)]

@@ -6,20 +6,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keylet_core::lifecycle::{Policy, Proof};
+use keylet_kube::credential::Credential;
+use keylet_kube::identity::{Identity, Intended, NodeName};
+use keylet_kube::kubeconfig::{Access, KubeconfigError, Login, Source};
+use keylet_kube::labels::{Label, Taint};
+use keylet_kube::pki::CertificateSpec;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Endpoint, Trust};
 use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::machine::{self, Serial};
 
 use super::{endpoints, hardware};
-use crate::config::kubeconfig::{Access, KubeconfigError, Login, Source};
-use crate::config::{
-    Credential, DEFAULT_CONFIG, Identity, Intended, Label, NameTemplate, NodeName, OnHardwareChange,
-    Settings, Taint,
-};
-use crate::identity::{Fallback, Held, Orders};
-use crate::pki::CertificateSpec;
-use crate::problem::{Problem, Reason};
+use crate::renewal::{Fallback, Held, Orders};
+use crate::settings::{DEFAULT_CONFIG, NameTemplate, OnHardwareChange, Settings};
 use crate::store::{self, Recovery, Snapshot, Store};
-use crate::transport::{Endpoint, Trust};
 
 /// What the command line says. A flag beats the file.
 #[derive(Clone, Debug)]

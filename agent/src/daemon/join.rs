@@ -3,6 +3,12 @@
 use keylet_core::lifecycle::{Lifecycle, Policy};
 use keylet_core::limits;
 use keylet_core::time::BootTime;
+use keylet_kube::api::{ApiError, Client};
+use keylet_kube::clock::local_time;
+use keylet_kube::kubeconfig::Login;
+use keylet_kube::pki::{BootstrapToken, CertificateSpec};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Trust;
 use keylet_platform::disk::{self, RealDisk};
 use smol::Timer;
 use smol::channel::Sender;
@@ -11,15 +17,9 @@ use smol::future::FutureExt;
 use super::Agent;
 use super::report::Report;
 use super::requests::{JoinRequest, Note};
-use crate::api::{ApiError, Client};
-use crate::clock::local_time;
-use crate::config::kubeconfig::Login;
-use crate::identity::{self, Fallback, Held, Keeper, Orders};
 use crate::join::{Hitch, patiently};
-use crate::pki::{BootstrapToken, CertificateSpec};
-use crate::problem::{Problem, Reason};
+use crate::renewal::{self, Fallback, Held, Keeper, Orders};
 use crate::store::{self, Generation, Recovery};
-use crate::transport::Trust;
 
 impl Agent {
     pub(super) async fn join(
@@ -113,7 +113,7 @@ impl Agent {
         let grace = local_time().boot + limits::NEW_TOKEN_GRACE;
         let verified = patiently(notes, async || match client.authenticate("").await {
             Err(ApiError::Status { code: 401, .. }) => {
-                let problem = identity::rejected_fallback(&request.endpoint, label);
+                let problem = renewal::rejected_fallback(&request.endpoint, label);
                 Err(if local_time().boot < grace { Hitch::Quiet } else { Hitch::Final(problem) })
             }
             result => result.map_err(|error| Hitch::of(&error, &request.endpoint)),

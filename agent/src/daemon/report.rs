@@ -4,16 +4,16 @@ use std::path::Path;
 
 use keylet_core::protocol::State;
 use keylet_core::time::{BootTime, ClusterTime, Now};
+use keylet_kube::calendar::timestamp;
+use keylet_kube::clock::local_time;
+use keylet_kube::kubeconfig::{Access, Login};
+use keylet_kube::pki::{CaPin, Certificate};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Endpoint;
+use keylet_kube::yaml::Node;
 
-use crate::calendar::timestamp;
-use crate::clock::local_time;
-use crate::config::kubeconfig::{Access, Login};
-use crate::document::Node;
-use crate::identity::Keeper;
-use crate::pki::{CaPin, Certificate};
-use crate::problem::{Problem, Reason};
+use crate::renewal::Keeper;
 use crate::store::{Generation, Recovery, Registration};
-use crate::transport::Endpoint;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {

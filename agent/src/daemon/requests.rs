@@ -2,15 +2,16 @@
 
 use keylet_core::limits;
 use keylet_core::protocol::State;
+use keylet_kube::credential::Credential;
+use keylet_kube::exec_plugin::{credential_from_node, credential_node};
+use keylet_kube::identity::Identity;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Endpoint, ProxyVariables};
+use keylet_kube::yaml::Node;
 use smol::channel::{self, Sender};
 
 use super::Change;
 use super::agent::{Command, Handle};
-use crate::config::{Credential, Identity};
-use crate::document::Node;
-use crate::plugin::{credential_from_node, credential_node};
-use crate::problem::{Problem, Reason};
-use crate::transport::{Endpoint, ProxyVariables};
 
 pub enum Request {
     Status {

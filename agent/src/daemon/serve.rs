@@ -5,6 +5,8 @@ use std::convert::Infallible;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_core::protocol::State;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Dialer;
 use keylet_platform::process::{self, Signals};
 use keylet_platform::systemd;
 use smol::future::FutureExt;
@@ -14,10 +16,8 @@ use super::board::Board;
 use super::report::Report;
 use super::site::Tenancy;
 use super::{Agent, Handle, Options, Site, control};
-use crate::config::Settings;
 use crate::handoff;
-use crate::problem::{Problem, Reason};
-use crate::transport::Dialer;
+use crate::settings::Settings;
 
 /// Runs until it is told to stop. It fails only where another keylet has the state directory.
 pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<(), Problem> {
@@ -32,7 +32,7 @@ pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<
             executor.spawn(Box::new(agent).run(true)),
             executor.spawn(announce(&handle.board)),
             executor.spawn(super::helpers::run(handle, dialer.clone())),
-            executor.spawn(crate::presence::keep(handle, dialer)),
+            executor.spawn(crate::reporting::keep(handle, dialer)),
         ];
         systemd::ready();
         let hold = async {
@@ -76,7 +76,7 @@ pub async fn until_stopped(
 
 /// The directory may be on a disk that is mounted, or mended, later.
 async fn occupy(site: &Site) -> Result<Tenancy, Problem> {
-    let (mut backoff, mut reported) = (Backoff::new(limits::RETRY_FIRST, crate::clock::seed()), None);
+    let (mut backoff, mut reported) = (Backoff::new(limits::RETRY_FIRST, keylet_kube::clock::seed()), None);
     loop {
         let problem = match site.occupy() {
             Ok(tenancy) => {

@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::account;
 use keylet_platform::disk::{self, DirLock, RealDisk};
 
-use crate::problem::{Problem, Reason};
 use crate::store::{self, Layout, Store, StoreError};
 
 const SYSTEM_DIR: &str = "/var/lib/keylet";

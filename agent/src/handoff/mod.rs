@@ -1,24 +1,20 @@
 //! Handing a credential to the other programs on the box.
 
-mod complaints;
-pub mod follow;
 mod output_dir;
 pub mod outputs;
 pub mod proxy;
-mod supply;
 pub mod tokens;
 pub mod webhooks;
 
 use std::convert::Infallible;
 use std::io;
 
-pub use complaints::{Complaint, Complaints};
 use keylet_core::limits;
-pub use output_dir::clear as clear_output;
 use smol::LocalExecutor;
 use smol::future::BoxedLocal;
 use smol::lock::Semaphore;
-pub use supply::Supply;
+
+pub use output_dir::clear as clear_output;
 
 /// Serves each client that `accept` yields in a task of its own, `most` at a time.
 pub async fn serve_clients(

@@ -6,13 +6,12 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use keylet_kube::kubeconfig::write::{self, User};
+use keylet_kube::pki::Pair;
+use keylet_kube::secret::Secret;
+use keylet_kube::transport::{Endpoint, Trust};
 use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
-
-use crate::config::write::{self, User};
-use crate::pki::Pair;
-use crate::secret::Secret;
-use crate::transport::{Endpoint, Trust};
 
 const DATA: &str = "..data";
 const GENERATION: &str = "..keylet-";
@@ -121,7 +120,7 @@ impl OutputDir {
                 std::fs::remove_dir_all(self.path.join(name))?;
             }
         }
-        let name = format!("{GENERATION}{:016x}", crate::clock::seed());
+        let name = format!("{GENERATION}{:016x}", keylet_kube::clock::seed());
         self.write_generation(&self.path.join(&name), files)?;
         if self.has_hook && !self.path.join(HOOK_DUE).exists() {
             RealDisk.create(&self.path.join(HOOK_DUE), &[], 0o600)?;

@@ -7,19 +7,18 @@ use std::sync::LazyLock;
 
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
+use keylet_kube::clock::seed;
+use keylet_kube::kubeconfig::Access;
+use keylet_kube::observable::Latest;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::warnings::{Complaint, Complaints};
 use keylet_platform::{account, process};
 use smol::Timer;
 use smol::channel::{self, Receiver};
 use smol::future::FutureExt;
 
-use super::Complaints;
-use super::complaints::Complaint;
 use super::output_dir::OutputDir;
-use crate::clock::seed;
-use crate::config::Output;
-use crate::config::kubeconfig::Access;
-use crate::latest::Latest;
-use crate::problem::{Problem, Reason};
+use crate::settings::Output;
 
 /// After a package upgrade the kernel marks the running binary's path as deleted.
 static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -71,7 +70,7 @@ async fn publish(
     access: Access,
 ) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
-    let published = crate::blocking::unblock(move || {
+    let published = keylet_kube::blocking::unblock(move || {
         let failed = |cause: &dyn std::fmt::Display| {
             Problem::new(
                 Reason::OutputFailed,
@@ -116,7 +115,7 @@ async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &Compla
         if result.is_ok() && due.is_empty() {
             backoff.reset();
             // If the mark stays, the hook merely runs once more after a restart.
-            let _ = crate::blocking::unblock(move || dir.hook_done()).await;
+            let _ = keylet_kube::blocking::unblock(move || dir.hook_done()).await;
         }
     }
 }

@@ -10,23 +10,24 @@ use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_core::schedule::token_renewal;
 use keylet_core::time::ClusterTime;
+use keylet_kube::api::{Client, token_request};
+use keylet_kube::clock::{seed, sleep_until};
+use keylet_kube::identity::{Identity, Kind};
+use keylet_kube::kubeconfig::Access;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Dialer;
+use keylet_kube::yaml;
 use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::future::FutureExt;
 
-use crate::api::{Client, token_request};
-use crate::clock::{seed, sleep_until};
-use crate::config::kubeconfig::Access;
-use crate::config::{Identity, Kind, TokenFile};
 use crate::daemon::board::Board;
-use crate::document;
-use crate::problem::{Problem, Reason};
-use crate::transport::Dialer;
+use crate::settings::TokenFile;
 
 pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallible {
     let (complaint, clock) = (board.complaints.register(), &board.clock);
     let target = wanted.clone();
-    let stored = crate::blocking::unblock(move || {
+    let stored = keylet_kube::blocking::unblock(move || {
         RealDisk
             .read(&target.file, limits::TOKEN_BYTES)
             .ok()
@@ -44,7 +45,7 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
     let (mut seen, mut seen_network, mut last, mut cluster) = ([None; 4], None, None, None);
     loop {
         let file = wanted.file.clone();
-        if renew_at.is_some() && !crate::blocking::unblock(move || file.exists()).await {
+        if renew_at.is_some() && !keylet_kube::blocking::unblock(move || file.exists()).await {
             renew_at = None;
         }
         let access = asker(&wanted, board);
@@ -108,9 +109,9 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
     };
     let target = wanted.clone();
     // First, so that no token is minted that cannot be kept.
-    let group = crate::blocking::unblock(move || prepare(&target)).await.map_err(unwritable)?;
+    let group = keylet_kube::blocking::unblock(move || prepare(&target)).await.map_err(unwritable)?;
     let mut client = Client::new(dialer, access.endpoint, access.login.credential);
-    let token = token_request::create(&mut client, wanted).await.map_err(|error| {
+    let token = token_request::create(&mut client, &wanted.request).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
         let remedy = "check that the service account exists, that the asking identity may create \
                       serviceaccounts/token for it, and any admission policy";
@@ -121,9 +122,11 @@ async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<Cl
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
     let file = wanted.file.clone();
-    crate::blocking::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
-        .await
-        .map_err(unwritable)?;
+    keylet_kube::blocking::unblock(move || {
+        disk::replace_private_file(&file, token.expose().as_bytes(), group)
+    })
+    .await
+    .map_err(unwritable)?;
     Ok(token_renewal(issued, end))
 }
 
@@ -149,10 +152,11 @@ fn is_in_place(wanted: &TokenFile) -> bool {
 /// When `token` was issued and ends, if it is for the account and audiences that are wanted. Its signature is not our business.
 fn term_of(token: &[u8], wanted: &TokenFile) -> Option<(ClusterTime, ClusterTime)> {
     let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').nth(1)?).ok()?;
-    let claims = document::parse(&payload).ok()?;
+    let claims = yaml::parse(&payload).ok()?;
     let time = |claim| Some(ClusterTime::from_seconds(claims.get(claim).integer()?.clamp(0, 1 << 40)));
     let audiences = claims.get("aud").items().iter().map(|audience| audience.text());
-    let is_wanted = audiences.eq(wanted.audiences.iter().map(|audience| Some(audience.as_str())))
-        && claims.text_at("sub")? == format!("system:serviceaccount:{}:{}", wanted.namespace, wanted.account);
+    let is_wanted = audiences.eq(wanted.request.audiences.iter().map(|audience| Some(audience.as_str())))
+        && claims.text_at("sub")?
+            == format!("system:serviceaccount:{}:{}", wanted.request.namespace, wanted.request.account);
     is_wanted.then_some((time("iat")?, time("exp")?))
 }

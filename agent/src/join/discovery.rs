@@ -3,17 +3,17 @@
 use std::path::Path;
 
 use keylet_core::limits;
+use keylet_kube::api::{ApiError, Client, cluster_info};
+use keylet_kube::credential::Credential;
+use keylet_kube::kubeconfig::{Kubeconfig, KubeconfigError};
+use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, sha256};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
 use smol::channel::Sender;
 
 use super::{Hitch, patiently};
-use crate::api::{ApiError, Client, cluster_info};
-use crate::config::Credential;
-use crate::config::kubeconfig::{Kubeconfig, KubeconfigError};
 use crate::daemon::requests::Note;
-use crate::pki::{BootstrapToken, CaBundle, CaPin, sha256};
-use crate::problem::{Problem, Reason};
-use crate::transport::{Dialer, Endpoint, Trust};
 
 const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-join-command`";
 

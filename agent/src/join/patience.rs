@@ -5,13 +5,13 @@ use std::time::Duration;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
+use keylet_kube::api::ApiError;
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::Endpoint;
 use smol::Timer;
 use smol::channel::Sender;
 
-use crate::api::ApiError;
 use crate::daemon::requests::Note;
-use crate::problem::Problem;
-use crate::transport::Endpoint;
 
 pub enum Hitch {
     /// Too early to mention.
@@ -36,7 +36,7 @@ pub async fn patiently<T>(
     notes: &Sender<Note>,
     mut attempt: impl AsyncFnMut() -> Result<T, Hitch>,
 ) -> Result<T, Problem> {
-    let mut backoff = Backoff::new(limits::RETRY_GAP, crate::clock::seed());
+    let mut backoff = Backoff::new(limits::RETRY_GAP, keylet_kube::clock::seed());
     loop {
         let asked = match attempt().await {
             Ok(value) => return Ok(value),

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use keylet_kube::kubeconfig::{KubeconfigError, Source, write};
+use keylet_kube::pki::CaBundle;
+use keylet_kube::transport::{Endpoint, Trust};
+
 use super::files::is_damage;
 use super::{PRIVATE, Store, StoreError};
-use crate::config::kubeconfig::{KubeconfigError, Source};
-use crate::config::write;
-use crate::pki::CaBundle;
-use crate::transport::{Endpoint, Trust};
 
 pub(super) struct ClientFiles {
     /// What the files name that keylet did not write there.

@@ -4,12 +4,12 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use keylet_core::time::ClusterTime;
+use keylet_kube::calendar;
+use keylet_kube::pki::Pair;
 use keylet_platform::disk;
 
 use super::files::persist;
 use super::{Generation, PRIVATE, Record, Store, StoreError, cannot_write};
-use crate::calendar;
-use crate::pki::Pair;
 
 impl Store {
     /// The current pair, else the newest that is whole, with its file if the link should move there.

@@ -18,6 +18,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use keylet_core::schedule::Term;
 use keylet_core::time::ClusterTime;
+use keylet_kube::identity::Identity;
+use keylet_kube::kubeconfig::write;
+use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, Pair};
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Endpoint;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
 
@@ -25,10 +30,6 @@ pub use self::layout::Layout;
 pub use self::pending::Pending;
 use self::record::Record;
 pub use self::recovery::{Recovery, Registration};
-use crate::config::{Identity, write};
-use crate::pki::{BootstrapToken, CaBundle, CaPin, Pair};
-use crate::problem::{Problem, Reason};
-use crate::transport::Endpoint;
 
 const PRIVATE: u32 = 0o600;
 

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use keylet_core::schedule::Term;
+use keylet_kube::pki::{Certificate, Pair, PrivateKey};
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::disk;
 use keylet_platform::machine::Serial;
 use zeroize::Zeroizing;
 
 use super::record::{VERSION, hardware_node, is_newer, read_hardware, read_term, write_term};
 use super::{PRIVATE, Store, StoreError, cannot_write};
-use crate::document::{self, Node};
-use crate::pki::{Certificate, Pair, PrivateKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pending {
@@ -41,7 +41,7 @@ impl Store {
 
     pub(super) fn read_pending(&self, damage: &mut Vec<String>) -> Result<Option<Pending>, StoreError> {
         let Some(bytes) = self.read(&self.layout.pending(), damage)? else { return Ok(None) };
-        let node = document::parse(&bytes).unwrap_or_default();
+        let node = yaml::parse(&bytes).unwrap_or_default();
         let pending = parse(&node);
         if pending.is_none() && !is_newer(&node) {
             damage.push(format!("{} is damaged", self.layout.pending().display()));
@@ -66,7 +66,7 @@ impl Store {
     }
 
     fn pending_node(&self) -> Result<Option<Node>, StoreError> {
-        Ok(self.read(&self.layout.pending(), &mut Vec::new())?.and_then(|bytes| document::parse(&bytes).ok()))
+        Ok(self.read(&self.layout.pending(), &mut Vec::new())?.and_then(|bytes| yaml::parse(&bytes).ok()))
     }
 
     /// A newer keylet's file may mean more than this one can see, so it is never destroyed.

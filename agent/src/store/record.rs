@@ -6,13 +6,13 @@ use std::path::Path;
 
 use keylet_core::schedule::Term;
 use keylet_core::time::ClusterTime;
+use keylet_kube::identity::{Identity, Kind};
+use keylet_kube::pki::{CaBundle, CaPin, Pair};
+use keylet_kube::transport::{Endpoint, Trust};
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::machine::Serial;
 
 use super::{Generation, Layout, PRIVATE, Snapshot, Store, StoreError};
-use crate::config::{Identity, Kind};
-use crate::document::{self, Node};
-use crate::pki::{CaBundle, CaPin, Pair};
-use crate::transport::{Endpoint, Trust};
 
 pub(super) const VERSION: i64 = 1;
 
@@ -26,7 +26,7 @@ impl Store {
         let file = self.layout.record();
         let fresh = || Record(Node::map([("version", VERSION.into())]));
         let Some(bytes) = self.read(&file, damage)? else { return Ok(fresh()) };
-        match document::parse(&bytes) {
+        match yaml::parse(&bytes) {
             Ok(node) if node.get("version").integer().is_some() => Ok(Record(node)),
             _ => {
                 damage.push(format!("{} is damaged", file.display()));

@@ -1,13 +1,13 @@
 //! `recovery.json`: the key and the token with which a box gets a certificate after its last one has ended.
 
+use keylet_kube::identity::Identity;
+use keylet_kube::pki::{BootstrapToken, PrivateKey};
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::machine::Serial;
 use zeroize::Zeroizing;
 
 use super::record::{VERSION, hardware_node, is_newer, read_hardware};
 use super::{PRIVATE, Store, StoreError};
-use crate::config::Identity;
-use crate::document::{self, Node};
-use crate::pki::{BootstrapToken, PrivateKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recovery {
@@ -73,9 +73,7 @@ impl Store {
     }
 
     fn recovery_node(&self, damage: &mut Vec<String>) -> Result<Option<Node>, StoreError> {
-        Ok(self
-            .read(&self.layout.recovery(), damage)?
-            .map(|bytes| document::parse(&bytes).unwrap_or_default()))
+        Ok(self.read(&self.layout.recovery(), damage)?.map(|bytes| yaml::parse(&bytes).unwrap_or_default()))
     }
 }
 

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::config::Identity;
-use keylet::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, Pair, PrivateKey};
 use keylet::store::{Generation, Layout, Store};
-use keylet::transport::{Endpoint, Trust};
 use keylet_core::time::ClusterTime;
+use keylet_kube::identity::Identity;
+use keylet_kube::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, Pair, PrivateKey};
+use keylet_kube::transport::{Endpoint, Trust};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use time::OffsetDateTime;
 

@@ -14,6 +14,10 @@ use std::rc::Rc;
 use async_io::Async;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
+use keylet_kube::credential_source::Supply;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Dialer, Stream};
+use keylet_kube::warnings::Complaints;
 use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::{account, socket};
 use smol::future::FutureExt;
@@ -22,10 +26,7 @@ use smol::net::unix::UnixStream;
 
 use self::rules::Caller;
 use self::upstream::Upstream;
-use super::{Complaints, Supply};
-use crate::config::{Listen, LocalProxy};
-use crate::problem::{Problem, Reason};
-use crate::transport::{Dialer, Stream};
+use crate::settings::{Listen, LocalProxy};
 
 pub enum Listener {
     Unix(Async<UnixListener>),
@@ -40,7 +41,7 @@ pub async fn keep(
     complaints: &Complaints,
 ) -> Infallible {
     let (complaint, mut backoff) =
-        (complaints.register(), Backoff::new(limits::RETRY_FIRST, crate::clock::seed()));
+        (complaints.register(), Backoff::new(limits::RETRY_FIRST, keylet_kube::clock::seed()));
     loop {
         let bound = Listener::bind(&config);
         complaint.set(bound.as_ref().err().cloned());
@@ -102,7 +103,7 @@ impl Listener {
                 stream.get_ref().set_nodelay(true)?;
                 let twin = stream.get_ref().try_clone()?;
                 let is_allowed = *allow_any_user
-                    || crate::blocking::unblock(move || socket::tcp_peer(&twin))
+                    || keylet_kube::blocking::unblock(move || socket::tcp_peer(&twin))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
                 Ok((

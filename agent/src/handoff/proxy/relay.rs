@@ -3,12 +3,11 @@
 use std::io::{self, ErrorKind, Write};
 
 use keylet_core::limits;
+use keylet_kube::clock::within;
+use keylet_kube::transport::Stream;
+use keylet_kube::transport::http::{HttpError, Reader};
 use smol::future::{self, FutureExt};
 use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-
-use crate::clock::within;
-use crate::transport::Stream;
-use crate::transport::http::{HttpError, Reader};
 
 /// Fails if the other side takes nothing for too long.
 pub async fn send(stream: &mut Stream, bytes: &[u8]) -> Result<(), HttpError> {

@@ -1,10 +1,10 @@
 //! What the proxy lets through, and in what form.
 
-use crate::document::Node;
-use crate::problem::Problem;
-use crate::text::percent_decode;
-use crate::transport::http::{Fields, Framing, Head, RequestLine};
-use crate::transport::url::Host;
+use keylet_kube::problem::Problem;
+use keylet_kube::text::percent_decode;
+use keylet_kube::transport::http::{Fields, Framing, Head, RequestLine};
+use keylet_kube::transport::url::Host;
+use keylet_kube::yaml::Node;
 
 /// These concern one connection, or the framing, which the proxy writes anew.
 const HOP_FIELDS: [&str; 8] =
@@ -135,11 +135,11 @@ impl Refusal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::transport::http::Reader;
+    use keylet_kube::transport::http::Reader;
 
     fn head(start: &str, fields: &str) -> Head<RequestLine> {
         let text = format!("{start} HTTP/1.1\r\n{fields}\r\n\r\n");
-        let stream = crate::transport::Stream::new(smol::io::Cursor::new(text.into_bytes()));
+        let stream = keylet_kube::transport::Stream::new(smol::io::Cursor::new(text.into_bytes()));
         smol::future::block_on(Reader::new(stream).request()).unwrap()
     }
 

@@ -4,14 +4,14 @@ use std::io::Write;
 use std::rc::Rc;
 
 use keylet_core::limits;
+use keylet_kube::clock::within;
+use keylet_kube::transport::Stream;
+use keylet_kube::transport::http::{Framing, HttpError, Reader};
 use smol::io::AsyncWriteExt;
 
 use super::relay;
 use super::rules::{self, Caller, Refusal};
 use super::upstream::{Answer, Request, Upstream};
-use crate::clock::within;
-use crate::transport::Stream;
-use crate::transport::http::{Framing, HttpError, Reader};
 
 /// Why a session ends.
 enum End {

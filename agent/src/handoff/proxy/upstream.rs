@@ -7,15 +7,15 @@ use std::rc::Rc;
 
 use event_listener::Event;
 use keylet_core::limits;
+use keylet_kube::api::ApiError;
+use keylet_kube::clock::within;
+use keylet_kube::credential_source::{Grant, Supply};
+use keylet_kube::transport::http::{Framing, Head, HttpError, Reader, RequestLine, StatusLine};
+use keylet_kube::transport::{Connection, Dialer, Stream};
 use zeroize::Zeroizing;
 
 use super::relay;
 use super::rules::{self, Refusal};
-use crate::api::ApiError;
-use crate::clock::within;
-use crate::handoff::supply::{Grant, Supply};
-use crate::transport::http::{Framing, Head, HttpError, Reader, RequestLine, StatusLine};
-use crate::transport::{Connection, Dialer, Stream};
 
 pub struct Upstream {
     supply: Rc<Supply>,

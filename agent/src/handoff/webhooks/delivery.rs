@@ -2,14 +2,14 @@
 
 use keylet_core::limits;
 use keylet_core::route::Destination;
+use keylet_kube::clock::within;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::http::HttpError;
+use keylet_kube::transport::url::ProxyUrl;
+use keylet_kube::transport::{DialError, Dialer, Distrust, Endpoint, Way, way_to};
 
-use crate::clock::within;
-use crate::config::Webhook;
 use crate::daemon::report::Report;
-use crate::problem::{Problem, Reason};
-use crate::transport::http::HttpError;
-use crate::transport::url::ProxyUrl;
-use crate::transport::{DialError, Dialer, Distrust, Endpoint, Way, way_to};
+use crate::settings::Webhook;
 
 pub struct Undelivered {
     pub problem: Problem,

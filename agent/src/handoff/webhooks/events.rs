@@ -3,13 +3,13 @@
 use keylet_core::protocol::State;
 use keylet_core::schedule::{expiry_warning, overdue};
 use keylet_core::time::{ClusterTime, Now};
+use keylet_kube::calendar::timestamp;
+use keylet_kube::pki::sha256;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::text::hex;
+use keylet_kube::yaml::Node;
 
-use crate::calendar::timestamp;
 use crate::daemon::report::Report;
-use crate::document::Node;
-use crate::pki::sha256;
-use crate::problem::{Problem, Reason};
-use crate::text::hex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -91,8 +91,10 @@ impl Heard {
 
     fn describe(&self, kind: Kind, report: &Report, pins: Vec<String>, now: ClusterTime) -> Node {
         let identity = report.identity_node();
-        let name =
-            report.current.as_ref().and_then(|own| crate::config::NodeName::of(&own.pair.leaf().subject));
+        let name = report
+            .current
+            .as_ref()
+            .and_then(|own| keylet_kube::identity::NodeName::of(&own.pair.leaf().subject));
         let count = if matches!(kind, Kind::Enrolled | Kind::Rotated) { 0 } else { self.round };
         let id = sha256(format!("{} {} {count}", kind.name(), self.serial).as_bytes());
         let data = Node::map([
@@ -159,7 +161,7 @@ mod tests {
     #[test]
     fn version_1_of_the_file_opens_whole() {
         let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","round":2,"later":[1]}"#;
-        let mut node = crate::document::parse(sample.as_bytes()).unwrap();
+        let mut node = keylet_kube::yaml::parse(sample.as_bytes()).unwrap();
         let (before, heard) = (node.to_line(), Heard::from_node(&node));
         assert!(heard.has_had(Kind::Expired) && !heard.has_had(Kind::ExpiringSoon));
         assert_eq!((&*heard.serial, &*heard.cas, heard.round), ("5f3a", "sha256:ab", 2));

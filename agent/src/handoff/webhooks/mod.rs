@@ -12,18 +12,18 @@ use std::rc::Rc;
 
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
+use keylet_kube::clock::{seed, sleep_until};
+use keylet_kube::observable::Latest;
+use keylet_kube::transport::Dialer;
+use keylet_kube::yaml::{self, Node};
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::Timer;
 use smol::future::FutureExt;
 
 pub use self::delivery::target;
 use self::events::{Event, Heard};
-use crate::clock::{seed, sleep_until};
-use crate::config::Webhook;
 use crate::daemon::board::Board;
-use crate::document::{self, Node};
-use crate::latest::Latest;
-use crate::transport::Dialer;
+use crate::settings::Webhook;
 
 /// Holds a file for each receiver, with what it has heard.
 pub fn ledger_dir(state_dir: &Path) -> PathBuf {
@@ -31,11 +31,11 @@ pub fn ledger_dir(state_dir: &Path) -> PathBuf {
 }
 
 pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible {
-    let hash = crate::pki::sha256(format!("{webhook}{}", webhook.path).as_bytes());
-    let file = ledger_dir(&board.state_dir).join(format!("{}.json", crate::text::hex(&hash[..8])));
+    let hash = keylet_kube::pki::sha256(format!("{webhook}{}", webhook.path).as_bytes());
+    let file = ledger_dir(&board.state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
     let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Latest::<()>::default());
     let source = file.clone();
-    let mut heard = Heard::from_node(&crate::blocking::unblock(move || read(&source)).await);
+    let mut heard = Heard::from_node(&keylet_kube::blocking::unblock(move || read(&source)).await);
     let collect = async {
         let mut seen = None;
         loop {
@@ -71,7 +71,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
                     backoff.reset();
                     let (file, heard) = (file.clone(), event.heard.clone());
                     // Without it, the event is only sent once more after a restart.
-                    let _ = crate::blocking::unblock(move || write(&file, &heard)).await;
+                    let _ = keylet_kube::blocking::unblock(move || write(&file, &heard)).await;
                     continue;
                 }
                 pause = Timer::after(backoff.next_delay(limits::RETRY_MAX));
@@ -90,7 +90,7 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
 
 fn read(file: &Path) -> Node {
     let bytes = RealDisk.read(file, limits::DISCOVERY_BYTES).unwrap_or_default();
-    document::parse(&bytes).unwrap_or_default()
+    yaml::parse(&bytes).unwrap_or_default()
 }
 
 fn write(file: &Path, heard: &Heard) -> std::io::Result<()> {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use keylet::config::kubeconfig::{Access, Kubeconfig, KubeconfigError};
-use keylet::config::{Settings, write};
-use keylet::document::{self, Quoted};
-use keylet::transport::Trust;
+use keylet::settings::Settings;
+use keylet_kube::kubeconfig::{Access, Kubeconfig, KubeconfigError, write};
+use keylet_kube::transport::Trust;
+use keylet_kube::yaml::{self, Quoted};
 
 use super::{SECRET, Target, assert_keeps_secret, owned};
 use crate::disk::ModelDisk;
@@ -65,10 +65,10 @@ pub fn assert_shows_no_secret(kubeconfig: &str) {
 }
 
 fn check(input: &[u8]) -> bool {
-    if let Ok(node) = document::parse(input) {
+    if let Ok(node) = yaml::parse(input) {
         let line = node.to_line();
         for text in [&line, &node.to_indented()] {
-            assert_eq!(document::parse(text.as_bytes()).map(|node| node.to_line()).as_ref(), Ok(&line));
+            assert_eq!(yaml::parse(text.as_bytes()).map(|node| node.to_line()).as_ref(), Ok(&line));
         }
     }
     let text = String::from_utf8_lossy(input);

@@ -4,7 +4,7 @@ use std::io;
 
 use embedded_io_async::{ErrorType, Read};
 use fastrand::Rng;
-use keylet::transport::http::{Fields, Framing, HttpError, Reader};
+use keylet_kube::transport::http::{Fields, Framing, HttpError, Reader};
 
 use super::{Target, owned, random_for};
 

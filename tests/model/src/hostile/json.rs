@@ -1,7 +1,7 @@
 //! The JSON filter agrees with serde_json on what is valid and on what it means, in any split.
 
-use keylet::transport::json::{Filter, JsonError, Shape};
 use keylet_core::limits;
+use keylet_kube::json::{Filter, JsonError, Shape};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 

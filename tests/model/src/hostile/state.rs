@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use keylet::store::{Generation, Pending, Recovery, Registration};
-use keylet::transport::Endpoint;
 use keylet_core::schedule::RenewAfter;
+use keylet_kube::transport::Endpoint;
 
 use super::Target;
 use crate::disk::ModelDisk;

@@ -4,11 +4,13 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::time::Duration;
 
-use keylet::calendar;
-use keylet::config::{BearerToken, Listen, NameTemplate, NodeName};
-use keylet::pki::{CaBundle, CaPin, JoinToken, Pair};
-use keylet::text::{Printable, percent_decode, percent_encode};
-use keylet::transport::url::{ProxyUrl, ServerUrl};
+use keylet::settings::{Listen, NameTemplate};
+use keylet_kube::calendar;
+use keylet_kube::credential::BearerToken;
+use keylet_kube::identity::NodeName;
+use keylet_kube::pki::{CaBundle, CaPin, JoinToken, Pair};
+use keylet_kube::text::{Printable, percent_decode, percent_encode};
+use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 
 use super::{SECRET, Target, assert_keeps_secret, owned};
 use crate::fixtures::{self, Authority};

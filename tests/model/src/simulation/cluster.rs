@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylet::pki::{CaPin, Certificate, Pair, PrivateKey};
 use keylet_core::limits;
 use keylet_core::protocol::{Action, CsrState, Failure, Outcome};
 use keylet_core::time::ClusterTime;
+use keylet_kube::pki::{CaPin, Certificate, Pair, PrivateKey};
 
 use super::weather::{DAY, HOUR, Hazard, SECOND, Weather, YEAR, span};
 use crate::fixtures::{self, Authority, EPOCH};

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use keylet::pki::{CaPin, Pair};
 use keylet::store::Generation;
 use keylet_core::lifecycle::Policy;
 use keylet_core::protocol::Action;
 use keylet_core::time::ClusterTime;
+use keylet_kube::pki::{CaPin, Pair};
 
 use super::cluster::Cluster;
 use super::daemon::Daemon;

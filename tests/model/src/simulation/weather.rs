@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use Hazard::*;
 use fastrand::Rng;
 use keylet_core::time::ClusterTime;
 
@@ -48,8 +49,6 @@ pub enum Hazard {
     DiskFaults,
     CrashLoop,
 }
-
-use Hazard::*;
 
 /// These may last longer than a certificate.
 #[rustfmt::skip]

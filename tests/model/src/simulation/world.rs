@@ -128,7 +128,7 @@ impl World {
 
     pub fn trace(&self, event: std::fmt::Arguments) {
         if self.traces {
-            println!("{} {event}", keylet::calendar::timestamp(self.now.seconds()));
+            println!("{} {event}", keylet_kube::calendar::timestamp(self.now.seconds()));
         }
     }
 

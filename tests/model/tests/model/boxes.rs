@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use keylet::config::kubeconfig::Source;
-use keylet::config::write;
-use keylet::pki::Pair;
 use keylet::store::{Generation, Pending, Snapshot, Store, StoreError};
-use keylet::transport::Endpoint;
+use keylet_kube::kubeconfig::{Source, write};
+use keylet_kube::pki::Pair;
+use keylet_kube::transport::Endpoint;
 use keylet_model::disk::{Entry, ModelDisk};
 use keylet_model::fixtures::{Authority, layout, store};
 

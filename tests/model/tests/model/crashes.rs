@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use keylet::config::kubeconfig::Source;
 use keylet::store::{Generation, Recovery, Registration, Store, StoreError};
-use keylet::transport::{Endpoint, Trust};
+use keylet_kube::kubeconfig::Source;
+use keylet_kube::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
 use keylet_model::fixtures::{gw_1, layout, store, token};
 use keylet_platform::disk::Disk;

@@ -4,10 +4,10 @@ use std::io::{self, Read};
 use std::panic;
 
 use fastrand::Rng;
-use keylet::transport::json::{Filter, JsonError, Shape};
 use keylet_core::limits;
-use keylet_model::hostile::http::{Pieces, transcript};
-use keylet_model::hostile::{SECRET, Target, config, http, json, state, words};
+use keylet_kube::json::{Filter, JsonError, Shape};
+use keylet_model::hostile::http::{self, Pieces, transcript};
+use keylet_model::hostile::{SECRET, Target, config, json, state, words};
 use serde_json::Value;
 
 const PUNCTUATION: &[u8] = b"\0\t\r\n \"#%&'*+,-./019:;<>?@[\\]aeu{|}~!\xc3\xff";

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::config::kubeconfig::Source;
-use keylet::pki::Pair;
 use keylet::store::{Generation, Layout, Store};
-use keylet::transport::Trust;
+use keylet_kube::kubeconfig::Source;
+use keylet_kube::pki::Pair;
+use keylet_kube::transport::Trust;
 use keylet_model::disk::{Damage, Entry, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
@@ -115,7 +115,7 @@ fn a_flipped_bit_in_the_signature_is_noticed() {
     let (disk, pair) = (enrolled(2), generation(1, 2).pair);
     let mut der = pair.leaf().der.to_vec();
     *der.last_mut().unwrap() ^= 1;
-    let flipped = Pair::new(vec![keylet::pki::Certificate::from_der(&der).unwrap()], pair.key().clone());
+    let flipped = Pair::new(vec![keylet_kube::pki::Certificate::from_der(&der).unwrap()], pair.key().clone());
     disk.put(&dated_files(&disk)[1], flipped.unwrap().to_pem().expose());
     assert!(identity_in(&load(&disk)) == identity(1, 1));
 }

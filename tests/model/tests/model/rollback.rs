@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::config::Settings;
-use keylet::config::kubeconfig::Source;
+use keylet::settings::Settings;
 use keylet::store::{Generation, Recovery};
 use keylet_core::time::ClusterTime;
+use keylet_kube::kubeconfig::Source;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;

@@ -1,0 +1,209 @@
+//! A compact copy of one collection, kept current by listing it in pages and then watching it.
+
+use std::cell::{Cell, RefCell};
+
+use keylet_core::limits::{self, controller};
+use keylet_kube::api::{ApiError, Client, Verb};
+use keylet_kube::clock::within;
+use keylet_kube::json::{Filter, JsonError, Shape};
+use keylet_kube::observable::Latest;
+use keylet_kube::text::percent_encode;
+use keylet_kube::yaml::{self, Node};
+
+use super::session::{Job, Pass};
+
+/// What to follow.
+pub struct Feed {
+    /// A collection, with any selector as its query.
+    pub path: String,
+    /// It must keep `metadata.name` and `metadata.resourceVersion`.
+    pub shape: Shape<'static>,
+    /// Bounds what `shape` keeps of one object. A larger one is reported, and taken for absent.
+    pub capacity: usize,
+    /// What to remember of an object; `None` for one that is of no interest.
+    pub digest: fn(Node) -> Option<Node>,
+}
+
+#[derive(Default)]
+pub struct Mirror {
+    /// Sorted by name.
+    entries: RefCell<Vec<Entry>>,
+    is_listed: Cell<bool>,
+}
+
+struct Entry {
+    name: String,
+    digest: Node,
+    is_changed: bool,
+}
+
+/// The job that keeps a mirror current.
+pub(super) struct Follow<'a> {
+    pub feed: &'a Feed,
+    pub mirror: &'a Mirror,
+    pub news: &'a Latest<()>,
+    /// Where the next watch starts. After any failure there is none: the store may have been restored.
+    pub version: Option<String>,
+    /// Objects were left out for want of room, so it takes a new list to find them.
+    pub has_overflowed: Cell<bool>,
+}
+
+impl Mirror {
+    pub fn get(&self, name: &str) -> Option<Node> {
+        let entries = self.entries.borrow();
+        Some(entries[find(&entries, name).ok()?].digest.clone())
+    }
+
+    /// In the order of their names.
+    pub fn each(&self, visit: &mut dyn FnMut(&str, &Node)) {
+        self.entries.borrow().iter().for_each(|entry| visit(&entry.name, &entry.digest));
+    }
+
+    /// The objects that have come or changed since the last call.
+    pub fn take_changed(&self) -> Vec<String> {
+        let mut entries = self.entries.borrow_mut();
+        let taken = |entry: &mut Entry| std::mem::take(&mut entry.is_changed).then(|| entry.name.clone());
+        entries.iter_mut().filter_map(taken).collect()
+    }
+
+    /// Has [`Mirror::take_changed`] return `name` once more.
+    pub fn put_back(&self, name: &str) {
+        let mut entries = self.entries.borrow_mut();
+        if let Ok(at) = find(&entries, name) {
+            entries[at].is_changed = true;
+        }
+    }
+
+    pub(super) fn is_listed(&self) -> bool {
+        self.is_listed.get()
+    }
+}
+
+impl Job for Follow<'_> {
+    fn pass<'a>(&'a mut self, client: &'a mut Client) -> Pass<'a> {
+        Box::pin(async move {
+            let version = match self.version.take() {
+                Some(version) => version,
+                None => self.list(client).await?,
+            };
+            let span = controller::WATCH_SPAN + limits::WATCH_SLACK;
+            let followed =
+                within(span, self.watch(client, version)).await.unwrap_or(Err(ApiError::Silence(span)));
+            self.version = match followed {
+                Err(error) if error.is_status(410) => None,
+                followed => followed?,
+            };
+            // A server that ends every watch at once must not be hammered.
+            Ok(Some(if self.version.is_some() { limits::RETRY_GAP } else { limits::RETRY_FIRST }))
+        })
+    }
+}
+
+impl Follow<'_> {
+    /// Anybody who may submit a CSR can make a huge one, so no single object may stop the list.
+    async fn list(&self, client: &mut Client) -> Result<String, ApiError> {
+        const METADATA: Shape =
+            Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
+        let members = [("metadata", METADATA), ("items", self.feed.shape)];
+        let (mut entries, mut next, mut size) = (Vec::new(), String::new(), limits::LIST_PAGE);
+        self.has_overflowed.set(false);
+        loop {
+            let path = self.path(format_args!("limit={}&continue={}", size.max(1), percent_encode(&next)));
+            let shape = Shape::Members(if size == 0 { &members[..1] } else { &members });
+            let capacity = self.feed.capacity + controller::PAGE_BYTES;
+            let page = match client.pick((Verb::Get, &path, &Node::default()), shape, capacity).await {
+                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected)) if size > 0 => {
+                    size = if size > 1 { size.div_ceil(8) } else { 0 };
+                    continue;
+                }
+                page => page?,
+            };
+            if size == 0 {
+                log::warn!("an object in {} is too large to read, and is passed over", self.feed.path);
+            }
+            size = (size * 2).clamp(1, limits::LIST_PAGE);
+            for object in page.get("items").items() {
+                self.store(&mut entries, object, false);
+            }
+            let metadata = page.get("metadata");
+            match metadata.text_at("continue").filter(|token| !token.is_empty() && *token != next) {
+                Some(token) => next = token.to_owned(),
+                None => {
+                    self.mirror.entries.replace(entries);
+                    self.mirror.is_listed.set(true);
+                    self.news.touch();
+                    return Ok(metadata.text_at("resourceVersion").unwrap_or_default().to_owned());
+                }
+            }
+        }
+    }
+
+    /// Returns where to go on from, or `None` if that takes a new list.
+    async fn watch(&self, client: &mut Client, mut version: String) -> Result<Option<String>, ApiError> {
+        let path = self.path(format_args!(
+            "watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
+            controller::WATCH_SPAN.as_secs(),
+            percent_encode(&version)
+        ));
+        let mut reply = client.send(Verb::Get, &path, &[]).await?;
+        let members = [("type", Shape::Message), ("object", self.feed.shape)];
+        let (mut kept, mut has_moved) = (vec![0; self.feed.capacity], false);
+        loop {
+            let mut filter = Filter::new(Shape::Members(&members), &mut kept);
+            match reply.next_value(&mut filter).await {
+                // A reply has a limit too, which a busy watch reaches through no fault of this event.
+                Err(ApiError::Json(JsonError::TooLarge)) => return Ok(has_moved.then_some(version)),
+                read => read?,
+            }
+            if filter.is_untouched() {
+                return reply.finish(&mut |_| Ok(())).await.map(|()| Some(version));
+            }
+            let event = yaml::parse(filter.finish()?).unwrap_or_default();
+            let object = event.get("object");
+            match event.text_at("type") {
+                Some("BOOKMARK") => {}
+                Some(kind @ ("ADDED" | "MODIFIED" | "DELETED")) => {
+                    if self.store(&mut self.mirror.entries.borrow_mut(), object, kind == "DELETED") {
+                        self.news.touch();
+                    }
+                }
+                // An ERROR, which is nearly always 410: the version is too old.
+                _ => return Ok(None),
+            }
+            if self.has_overflowed.get()
+                && self.mirror.entries.borrow().len() < controller::MIRROR_ENTRIES / 2
+            {
+                return Ok(None);
+            }
+            let Some(reached) = object.get("metadata").text_at("resourceVersion") else { return Ok(None) };
+            (version, has_moved) = (reached.to_owned(), true);
+        }
+    }
+
+    /// Returns whether that changed anything.
+    fn store(&self, entries: &mut Vec<Entry>, object: &Node, is_deleted: bool) -> bool {
+        let name = object.get("metadata").text_at("name").unwrap_or_default();
+        let entry = |digest| Entry { name: name.to_owned(), digest, is_changed: true };
+        match (find(entries, name), (self.feed.digest)(object.clone()).filter(|_| !is_deleted)) {
+            (Ok(at), Some(digest)) if entries[at].digest != digest => entries[at] = entry(digest),
+            (Ok(at), None) => drop(entries.remove(at)),
+            (Err(_), Some(_)) if entries.len() >= controller::MIRROR_ENTRIES => {
+                if !self.has_overflowed.replace(true) {
+                    log::warn!("{} has more objects than keylet keeps; the rest must wait", self.feed.path);
+                }
+                return false;
+            }
+            (Err(at), Some(digest)) => entries.insert(at, entry(digest)),
+            _ => return false,
+        }
+        true
+    }
+
+    fn path(&self, query: std::fmt::Arguments) -> String {
+        format!("{}{}{query}", self.feed.path, if self.feed.path.contains('?') { '&' } else { '?' })
+    }
+}
+
+fn find(entries: &[Entry], name: &str) -> Result<usize, usize> {
+    entries.binary_search_by(|entry| entry.name.as_str().cmp(name))
+}

@@ -1,0 +1,92 @@
+//! What a box is given to join with: a command line, or a bootstrap kubeconfig.
+
+use keylet_core::limits;
+use keylet_kube::api::bootstrap_token::Scope;
+use keylet_kube::api::{Client, object};
+use keylet_kube::credential::Credential;
+use keylet_kube::identity::Kind;
+use keylet_kube::kubeconfig::write::{self, User};
+use keylet_kube::pki::{BootstrapToken, CaBundle, sha256};
+use keylet_kube::secret::Secret;
+use keylet_kube::text::hex;
+use keylet_kube::transport::url::ServerUrl;
+use keylet_kube::transport::{Dialer, Endpoint, Trust};
+use keylet_kube::yaml::Quoted;
+
+use crate::{Fault, init};
+
+pub struct Invitation {
+    /// As boxes reach it, and so without the administrator's proxy.
+    endpoint: Endpoint,
+    ca: CaBundle,
+}
+
+impl Invitation {
+    pub async fn prepare(client: &mut Client, server: Option<ServerUrl>) -> Result<Self, Fault> {
+        let ca = init::published_ca(client).await?;
+        let tls_name = client.endpoint.tls_name.clone().filter(|_| server.is_none());
+        let server = server.unwrap_or_else(|| {
+            let own = &client.endpoint.server;
+            if own.address.host.ip().is_some_and(|address| address.is_loopback()) {
+                log::warn!("no other box can reach {own}: give the cluster's address with --server");
+            }
+            own.clone()
+        });
+        Ok(Self { endpoint: Endpoint { server, tls_name, trust: Trust::Roots(ca.clone()), proxy: None }, ca })
+    }
+
+    /// Looks at the cluster as a box without a credential would, to tell which kind of line works.
+    pub async fn command(
+        &self,
+        (admin, dialer): (&Client, &Dialer),
+        token: &BootstrapToken,
+        scope: Option<&Scope>,
+    ) -> Secret {
+        let mut stranger = Client::new(dialer, admin.endpoint.clone(), Credential::default());
+        let (server, token) = (self.endpoint.server.to_string(), token.as_secret().expose());
+        let address = server.trim_start_matches("https://");
+        // A shell would take the brackets of an IPv6 address for a pattern.
+        let is_plain = address.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".:-/_".contains(&byte));
+        let address =
+            if is_plain { address.to_owned() } else { format!("'{}'", address.replace('\'', "'\\''")) };
+        let mut line = format!("keylet join {address} --token ");
+        match stranger.get_bytes("/cacerts", limits::DISCOVERY_BYTES).await {
+            Ok(k3s) if CaBundle::from_pem(&k3s).is_ok() => {
+                line += &format!("K10{}::{token}", hex(&sha256(&k3s)))
+            }
+            _ => {
+                let info = object::version(&mut stranger, keylet_kube::api::cluster_info::PATH).await;
+                if !matches!(info, Ok(Some(_))) {
+                    log::warn!(
+                        "a box cannot read cluster-info here: run `keylet cluster init`, or where anonymous \
+                         requests are off, use --print-bootstrap-kubeconfig"
+                    );
+                }
+                line += token;
+                line.extend(
+                    self.ca
+                        .certificates()
+                        .iter()
+                        .map(|ca| format!(" --discovery-token-ca-cert-hash {}", ca.pin)),
+                );
+            }
+        }
+        line.extend(self.endpoint.tls_name.as_ref().map(|name| format!(" --tls-server-name {name}")));
+        line.extend(scope.and_then(|scope| scope.names.single()).map(|name| format!(" --node-name {name}")));
+        line.extend(
+            scope.filter(|scope| scope.kind != Kind::Node).map(|scope| format!(" --identity {}", scope.kind)),
+        );
+        Secret::new(line + "\n")
+    }
+
+    pub fn kubeconfig(&self, token: &BootstrapToken, scope: Option<&Scope>) -> Secret {
+        let plain = write::kubeconfig(&self.endpoint, None, &User::Token(token));
+        let Some(Scope { names, kind }) = scope else { return plain };
+        let mut extension = format!(
+            "\n    extensions:\n    - name: keylet\n      extension:\n        identity: {}\n",
+            Quoted(&kind.to_string())
+        );
+        extension.extend(names.single().map(|name| format!("        nodeName: \"{name}\"\n")));
+        Secret::new(plain.expose().replace("\ncontexts:", &(extension + "contexts:")))
+    }
+}

@@ -1,0 +1,67 @@
+//! ConfigMaps and Secrets that hold the state of a rollout, and change only by compare-and-swap.
+
+use keylet_core::limits::rollout::BUNDLE_BYTES;
+use keylet_kube::api::rbac::Manifest;
+use keylet_kube::api::{ApiError, Client, Verb, object};
+use keylet_kube::json::Shape;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::yaml::Node;
+
+use crate::{Fault, init};
+
+/// The value of `v` in what this version writes.
+pub const FORMAT: &str = "1";
+
+pub async fn get(client: &mut Client, path: &str) -> Result<Option<Node>, ApiError> {
+    const WHOLE: Shape = Shape::Members(&[
+        ("metadata", Shape::Members(&[("resourceVersion", Shape::Message)])),
+        ("data", Shape::All),
+    ]);
+    object::get(client, path, WHOLE, BUNDLE_BYTES).await
+}
+
+/// Merges `patch` into the object, provided that it is still as `seen`. Otherwise the error is a 409.
+pub async fn swap(client: &mut Client, path: &str, seen: &Node, mut patch: Node) -> Result<(), ApiError> {
+    let mut metadata = patch.get("metadata").clone();
+    metadata.set("resourceVersion", seen.get("metadata").get("resourceVersion").clone());
+    patch.set("metadata", metadata);
+    object::write(client, Verb::Merge, path, &patch).await
+}
+
+/// Makes an object of the core group in keylet's namespace, and that too. What exists stays as it is.
+pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Node) -> Result<(), ApiError> {
+    const SYSTEM: &str = "keylet-system";
+    let object = Manifest::new("v1", kind, SYSTEM, name).with("data", data);
+    for manifest in [Manifest::new("v1", "Namespace", "", SYSTEM), object] {
+        init::apply(client, &manifest).await?;
+    }
+    Ok(())
+}
+
+/// A format that is raised cannot be rewritten safely by this version.
+pub fn check_format(object: &str, version: Option<&str>) -> Result<(), Fault> {
+    match version {
+        None | Some(FORMAT) => Ok(()),
+        Some(other) => Err(Problem::new(
+            Reason::Conflict,
+            format_args!("{object} is in format {other}, and this keylet knows {FORMAT}"),
+            "use the newer keylet that wrote it",
+        )
+        .into()),
+    }
+}
+
+pub fn damaged(object: &str, cause: &dyn std::fmt::Display) -> Fault {
+    let message = format_args!("{object} cannot be used: {cause}");
+    Problem::new(Reason::StateDamaged, message, "correct it with `kubectl edit`, or restore it").into()
+}
+
+pub fn to_problem(fault: Fault, client: &Client) -> Problem {
+    match fault {
+        Fault::Api(error) if error.is_status(409) => {
+            Problem::new(Reason::Conflict, format_args!("others keep changing it: {error}"), "try again")
+        }
+        Fault::Api(error) => crate::explain(&error, client),
+        Fault::Other(problem) => problem,
+    }
+}

@@ -1,0 +1,287 @@
+//! Requests to one server with one credential, over a connection that is kept while it is sound.
+
+use std::time::Duration;
+
+use keylet_core::limits;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use zeroize::Zeroizing;
+
+use super::ApiError;
+use crate::clock::within;
+use crate::credential::Credential;
+use crate::json::{Filter, JsonError, Shape};
+use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
+use crate::transport::{Connection, Dialer, Endpoint, Stream};
+use crate::yaml::Node;
+
+pub type Message = heapless::String<{ limits::MESSAGE_BYTES }>;
+
+pub struct Client {
+    dialer: Dialer,
+    pub endpoint: Endpoint,
+    pub credential: Credential,
+    connection: Option<Connection>,
+}
+
+/// A successful reply whose body is still to be read. Dropping it closes the connection.
+pub struct Reply<'a> {
+    connection: Connection,
+    /// Where the connection goes back to once the body has ended.
+    home: Option<&'a mut Option<Connection>>,
+    /// How much more of the body may come.
+    room: usize,
+}
+
+/// The method of a request, and with it the type of its body.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Get,
+    Post,
+    Delete,
+    /// A JSON merge patch: members that it does not name stay as they are.
+    Merge,
+    /// As `Merge`, but lists are merged by their keys too.
+    MergeLists,
+    /// As `Merge`, with the fewest bytes each way: the reply is protobuf.
+    MergeTersely,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    #[serde(default)]
+    message: Message,
+}
+
+impl Client {
+    pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
+        Self { dialer: dialer.clone(), endpoint, credential, connection: None }
+    }
+
+    /// Succeeds if the server takes the credential for `user`, or for anyone where that is empty.
+    pub async fn authenticate(&mut self, user: &str) -> Result<(), ApiError> {
+        // Every authenticated user may read this and no other may; a bad credential never passes as none.
+        match self.get_bytes("/api", limits::DISCOVERY_BYTES).await {
+            // Where an administrator has taken that right away, the refusal still names the user.
+            Err(ApiError::Status { code: 403, message, .. })
+                if message.contains(&format!("User \"{user}"))
+                    && !message.contains("\"system:anonymous\"") =>
+            {
+                Ok(())
+            }
+            result => result.map(drop),
+        }
+    }
+
+    /// Sends a request, and decodes the `shape` of its reply from at most `capacity` bytes.
+    pub async fn call<T: DeserializeOwned>(
+        &mut self,
+        (verb, path, body): (Verb, &str, &[u8]),
+        shape: Shape<'_>,
+        capacity: usize,
+    ) -> Result<T, ApiError> {
+        let mut kept = vec![0; capacity];
+        let mut filter = Filter::new(shape, &mut kept);
+        self.fetch(verb, path, body, &mut filter).await?;
+        Ok(filter.decode()?)
+    }
+
+    /// As [`Client::call`], for objects of which so little is kept that a type for each would be all cost.
+    pub async fn pick(
+        &mut self,
+        (verb, path, body): (Verb, &str, &Node),
+        shape: Shape<'_>,
+        capacity: usize,
+    ) -> Result<Node, ApiError> {
+        let body = if body.is_null() { String::new() } else { body.to_line() };
+        let mut kept = vec![0; capacity];
+        let mut filter = Filter::new(shape, &mut kept);
+        Box::pin(self.fetch(verb, path, body.as_bytes(), &mut filter)).await?;
+        Ok(crate::yaml::parse(filter.finish()?).map_err(|_| JsonError::Unexpected)?)
+    }
+
+    /// Sends a request, and passes its reply through `filter`.
+    pub async fn fetch(
+        &mut self,
+        verb: Verb,
+        path: &str,
+        body: &[u8],
+        filter: &mut Filter<'_>,
+    ) -> Result<(), ApiError> {
+        let mut reply = self.send(verb, path, body).await?;
+        let read = async {
+            reply.next_value(filter).await?;
+            reply
+                .finish(&mut |rest| rest.trim_ascii().is_empty().then_some(()).ok_or(JsonError::Malformed))
+                .await
+        };
+        in_time(limits::REQUEST_TIMEOUT, read).await
+    }
+
+    pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
+        let mut reply = self.send(Verb::Get, path, &[]).await?;
+        let mut bytes = Vec::new();
+        reply.room = limit;
+        let mut collect = |piece: &[u8]| {
+            bytes.extend_from_slice(piece);
+            Ok(())
+        };
+        in_time(limits::REQUEST_TIMEOUT, reply.finish(&mut collect)).await?;
+        Ok(bytes)
+    }
+
+    /// Any status but 2xx is an error.
+    pub async fn send(&mut self, verb: Verb, path: &str, body: &[u8]) -> Result<Reply<'_>, ApiError> {
+        let (request, method) = (self.request(verb, path, body), verb.method());
+        let exchanged = self.exchange(&request).await;
+        if !matches!(
+            exchanged,
+            Err(ApiError::Dial(_)) | Ok((_, Head { start: StatusLine { code: ..500, .. }, .. }))
+        ) {
+            self.dialer.prefer_another_address();
+        }
+        let (mut connection, head) = exchanged?;
+        let (code, framing) = (head.start.code, head.framing(method)?);
+        log::debug!("{method} {}{path}: {code}", self.endpoint.server);
+        connection.note_reply(&head);
+        connection.reader.begin_body(framing);
+        let is_success = (200..300).contains(&code);
+        // After a failure, a balancer gets the chance to pick another server.
+        let keeps = head.keeps_alive()
+            && framing != Framing::UntilClose
+            && (is_success || matches!(code, 403 | 404 | 409));
+        let reply =
+            Reply { connection, home: keeps.then_some(&mut self.connection), room: limits::REPLY_BYTES };
+        if is_success {
+            return Ok(reply);
+        }
+        let retry_after =
+            head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
+        // Not every failure is JSON, and the status says enough.
+        let status = within(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
+        let mut message =
+            status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
+        if let Some(token) = &self.credential.token {
+            message = message.replace(token.expose(), "<token>");
+        }
+        Err(ApiError::Status { code, message, retry_after })
+    }
+
+    /// All that keylet sends is safe to send twice, so a kept connection that has died costs no failure.
+    async fn exchange(&mut self, request: &[u8]) -> Result<(Connection, Head<StatusLine>), ApiError> {
+        if let Some(mut kept) = self.connection.take()
+            && kept.is_reusable().await
+        {
+            match round_trip(&mut kept.reader, request).await {
+                Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => {}
+                result => return result.map(|head| (kept, head)),
+            }
+        }
+        let mut connection =
+            Box::pin(self.dialer.dial(&self.endpoint, self.credential.pair.as_ref())).await?;
+        round_trip(&mut connection.reader, request).await.map(|head| (connection, head))
+    }
+
+    fn request(&self, verb: Verb, path: &str, body: &[u8]) -> Zeroizing<Vec<u8>> {
+        let server = &self.endpoint.server;
+        let mut head =
+            format!("{} {}{path} HTTP/1.1\r\nHost: {}\r\n", verb.method(), server.prefix(), server.address);
+        head += match verb {
+            Verb::MergeTersely => "Accept: application/vnd.kubernetes.protobuf\r\n",
+            _ => concat!(
+                "User-Agent: keylet/",
+                env!("CARGO_PKG_VERSION"),
+                "\r\nAccept: application/json, */*\r\n"
+            ),
+        };
+        if let Some(kind) = verb.content_type() {
+            head += &format!("Content-Type: application/{kind}\r\nContent-Length: {}\r\n", body.len());
+        }
+        let authorization =
+            self.credential.token.iter().flat_map(|token| ["Authorization: Bearer ", token.expose(), "\r\n"]);
+        let parts =
+            [head.as_str()].into_iter().chain(authorization).chain(["\r\n"]).map(str::as_bytes).chain([body]);
+        Zeroizing::new(parts.collect::<Vec<_>>().concat())
+    }
+}
+
+impl Verb {
+    fn method(self) -> &'static str {
+        match self {
+            Self::Get => "GET",
+            Self::Post => "POST",
+            Self::Delete => "DELETE",
+            Self::Merge | Self::MergeLists | Self::MergeTersely => "PATCH",
+        }
+    }
+
+    fn content_type(self) -> Option<&'static str> {
+        match self {
+            Self::Get => None,
+            Self::Post | Self::Delete => Some("json"),
+            Self::Merge | Self::MergeTersely => Some("merge-patch+json"),
+            Self::MergeLists => Some("strategic-merge-patch+json"),
+        }
+    }
+}
+
+impl Reply<'_> {
+    /// Feeds `filter` until it has one whole value, or the body ends.
+    pub async fn next_value(&mut self, filter: &mut Filter<'_>) -> Result<(), ApiError> {
+        while !filter.is_complete() && self.take(&mut |piece| filter.feed(piece)).await? {}
+        Ok(())
+    }
+
+    /// Reads the rest of the body, and keeps the connection for the next request.
+    pub async fn finish(
+        mut self,
+        sink: &mut dyn FnMut(&[u8]) -> Result<(), JsonError>,
+    ) -> Result<(), ApiError> {
+        while self.take(&mut |piece| sink(piece).map(|()| piece.len())).await? {}
+        if let Some(home) = self.home {
+            *home = Some(self.connection);
+        }
+        Ok(())
+    }
+
+    async fn failure_message(mut self) -> Option<String> {
+        // An escape takes up to six bytes for one.
+        let mut kept = vec![0; 6 * limits::MESSAGE_BYTES + 16];
+        let mut filter = Filter::new(Shape::Members(&[("message", Shape::Message)]), &mut kept);
+        self.next_value(&mut filter).await.ok()?;
+        self.finish(&mut |_| Ok(())).await.ok()?;
+        Some(filter.decode::<Status>().ok()?.message.to_string()).filter(|message| !message.is_empty())
+    }
+
+    /// Offers the next piece to `sink`, which says how much it took. `false` at the end of the body.
+    async fn take(
+        &mut self,
+        sink: &mut dyn FnMut(&[u8]) -> Result<usize, JsonError>,
+    ) -> Result<bool, ApiError> {
+        let piece = self.connection.reader.body().await?;
+        if piece.is_empty() {
+            return Ok(false);
+        }
+        let taken = sink(piece)?;
+        self.room = self.room.checked_sub(taken).ok_or(JsonError::TooLarge)?;
+        self.connection.reader.consume(taken);
+        // A fast sender must not keep the event loop to itself.
+        smol::future::yield_now().await;
+        Ok(true)
+    }
+}
+
+async fn round_trip(reader: &mut Reader<Stream>, request: &[u8]) -> Result<Head<StatusLine>, ApiError> {
+    let exchange = async {
+        reader.stream.send(request).await.map_err(HttpError::Io)?;
+        Ok(reader.response().await?)
+    };
+    in_time(limits::REQUEST_TIMEOUT, exchange).await
+}
+
+pub(super) async fn in_time<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    within(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
+}

@@ -1,0 +1,247 @@
+//! `certificates.k8s.io/v1` CertificateSigningRequests.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use keylet_core::limits;
+use serde::{Deserialize, Serialize};
+
+use super::client::{Message, in_time};
+use super::{ApiError, Client, Verb};
+use crate::clock::within;
+use crate::json::{Filter, JsonError, Shape};
+use crate::pki::{CertificateSpec, RecoveryProof};
+use crate::text::percent_encode;
+
+const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+
+const CONDITION: Shape =
+    Shape::Members(&[("type", Shape::Message), ("reason", Shape::Message), ("message", Shape::Message)]);
+const CSR: Shape = Shape::Members(&[
+    ("metadata", Shape::Members(&[("name", Shape::All), ("resourceVersion", Shape::All)])),
+    ("status", Shape::Members(&[("conditions", CONDITION), ("certificate", Shape::All)])),
+]);
+const EVENT: Shape = Shape::Members(&[("type", Shape::All), ("object", CSR)]);
+
+/// A CSR as the server has it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Csr {
+    pub progress: Progress,
+    pub version: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    Pending,
+    Approved,
+    /// With the certificate chain in PEM.
+    Issued(Vec<u8>),
+    /// With the reason that was given.
+    Denied(String),
+    Failed(String),
+    Deleted,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NewCsr<'a> {
+    api_version: &'a str,
+    kind: &'a str,
+    metadata: NewMetadata<'a>,
+    spec: NewSpec<'a>,
+}
+
+#[derive(Serialize)]
+struct NewMetadata<'a> {
+    name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    annotations: Option<NewAnnotations<'a>>,
+}
+
+#[derive(Serialize)]
+struct NewAnnotations<'a> {
+    /// [`RecoveryProof::ANNOTATION`].
+    #[serde(rename = "keylet/recovery-proof")]
+    proof: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NewSpec<'a> {
+    request: &'a str,
+    signer_name: &'a str,
+    usages: &'a [&'a str],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expiration_seconds: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: Metadata,
+    status: Option<Status>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: heapless::String<253>,
+    #[serde(default)]
+    resource_version: heapless::String<64>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    /// On the heap, like the certificate: the filter's buffer bounds both, and the stack stays small.
+    conditions: Option<Vec<Condition>>,
+    certificate: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    #[serde(rename = "type")]
+    kind: Message,
+    #[serde(default)]
+    reason: Message,
+    #[serde(default)]
+    message: Message,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    #[serde(rename = "type")]
+    kind: heapless::String<16>,
+    object: Object,
+}
+
+pub async fn create(
+    client: &mut Client,
+    name: &str,
+    spec: &CertificateSpec,
+    request_pem: &str,
+    proof: Option<&RecoveryProof>,
+) -> Result<Csr, ApiError> {
+    let proof = proof.map(RecoveryProof::to_string);
+    let csr = NewCsr {
+        api_version: "certificates.k8s.io/v1",
+        kind: "CertificateSigningRequest",
+        metadata: NewMetadata { name, annotations: proof.as_deref().map(|proof| NewAnnotations { proof }) },
+        spec: NewSpec {
+            request: &BASE64_STANDARD.encode(request_pem),
+            signer_name: &spec.signer,
+            usages: &spec.usages.iter().map(|usage| usage.name()).collect::<Vec<_>>(),
+            expiration_seconds: spec.expiration_seconds,
+        },
+    };
+    let mut body = vec![0; limits::REQUEST_BYTES];
+    let length = serde_json_core::to_slice(&csr, &mut body).map_err(|_| JsonError::TooLarge)?;
+    client.call::<Object>((Verb::Post, PATH, &body[..length]), CSR, limits::CSR_BYTES).await?.into_csr(name)
+}
+
+pub async fn get(client: &mut Client, name: &str) -> Result<Csr, ApiError> {
+    let path = format!("{PATH}/{}", percent_encode(name));
+    client.call::<Object>((Verb::Get, &path, &[]), CSR, limits::CSR_BYTES).await?.into_csr(name)
+}
+
+/// Follows a CSR that stands at `last` until it has moved on, for `span` at most, and says where it is.
+///
+/// Without the `version` of a moment ago, the server starts from the object as it has it cached: an old
+/// version would be refused, and none at all needs a newer etcd than many clusters have.
+pub async fn watch(
+    client: &mut Client,
+    name: &str,
+    version: Option<&str>,
+    mut last: Progress,
+    span: Duration,
+) -> Result<Progress, ApiError> {
+    let path = format!(
+        "{PATH}?watch=true&fieldSelector=metadata.name%3D{}&resourceVersion={}&timeoutSeconds={}",
+        percent_encode(name),
+        percent_encode(version.unwrap_or("0")),
+        span.as_secs()
+    );
+    let mut reply = client.send(Verb::Get, &path, &[]).await?;
+    let mut kept = vec![0; limits::CSR_BYTES];
+    let follow = async {
+        let mut grace = None;
+        loop {
+            let mut filter = Filter::new(EVENT, &mut kept);
+            match within(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
+                Some(read) => read?,
+                None => return Ok(last),
+            }
+            if filter.is_untouched() {
+                return reply.finish(&mut |_| Ok(())).await.map(|()| last);
+            }
+            // An ERROR event holds no CSR, so it ends the watch here as the failure that it is.
+            let event: Event = filter.decode()?;
+            match event.object.into_csr(name)?.progress {
+                _ if event.kind == "DELETED" => return Ok(Progress::Deleted),
+                Progress::Pending => {}
+                Progress::Approved if last == Progress::Approved => {}
+                Progress::Approved => (last, grace) = (Progress::Approved, Some(limits::SIGNING_GRACE)),
+                end => return Ok(end),
+            }
+        }
+    };
+    in_time(span + limits::WATCH_SLACK, follow).await
+}
+
+impl Object {
+    fn into_csr(self, name: &str) -> Result<Csr, ApiError> {
+        let Status { conditions, certificate } = self.status.unwrap_or_default();
+        if self.metadata.name != name {
+            return Err(JsonError::Unexpected.into());
+        }
+        let find = |kind: &str| conditions.iter().flatten().find(|condition| condition.kind == kind);
+        let progress = match (find("Denied"), find("Failed"), certificate.filter(|text| !text.is_empty())) {
+            (Some(denied), ..) => Progress::Denied(denied.explanation()),
+            (_, Some(failed), _) => Progress::Failed(failed.explanation()),
+            (.., Some(text)) => {
+                Progress::Issued(BASE64_STANDARD.decode(text).map_err(|_| JsonError::Unexpected)?)
+            }
+            _ if find("Approved").is_some() => Progress::Approved,
+            _ => Progress::Pending,
+        };
+        Ok(Csr { progress, version: self.metadata.resource_version.to_string() })
+    }
+}
+
+impl Condition {
+    fn explanation(&self) -> String {
+        let parts: Vec<_> =
+            [self.reason.as_str(), &self.message].into_iter().filter(|part| !part.is_empty()).collect();
+        if parts.is_empty() { "no reason was given".to_owned() } else { parts.join(": ") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(object: &str) -> Result<Progress, ApiError> {
+        let mut kept = vec![0; limits::CSR_BYTES];
+        let mut filter = Filter::new(EVENT, &mut kept);
+        filter.feed(format!(r#"{{"type":"ADDED","object":{object}}}"#).as_bytes())?;
+        Ok(filter.decode::<Event>()?.object.into_csr("a")?.progress)
+    }
+
+    #[test]
+    fn a_member_of_the_wrong_type_is_an_error_and_no_panic() {
+        let object =
+            r#"{"metadata":{"name":@0},"status":{"conditions":[{"type":@1,"message":@2}],"certificate":@3}}"#;
+        let fill = |values: [&str; 4]| {
+            (0..4).fold(object.to_owned(), |text, at| text.replace(&format!("@{at}"), values[at]))
+        };
+        let sound = [r#""a""#, r#""Denied""#, r#""\u003c\ud83d\ude00""#, r#""""#];
+        assert_eq!(decode(&fill(sound)).unwrap(), Progress::Denied("<😀".into()));
+        for wrong in ["1", "-1e999", "true", "[]", "[[1]]", "{}", r#"{"name":{}}"#] {
+            assert!(decode(wrong).is_err(), "{wrong}");
+            for at in 0..4 {
+                let mut values = sound;
+                values[at] = wrong;
+                assert!(decode(&fill(values)).is_err(), "{wrong} at {at}");
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! How a request fails, for the core and for the operator.
+
+use std::time::Duration;
+
+use keylet_core::protocol::Failure;
+
+use crate::json::JsonError;
+use crate::problem::{Problem, Reason};
+use crate::transport::DialError;
+use crate::transport::http::HttpError;
+use crate::transport::url::ServerUrl;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{0}")]
+    Dial(#[from] DialError),
+    #[error("{0}")]
+    Http(#[from] HttpError),
+    #[error("{0}")]
+    Json(#[from] JsonError),
+    #[error("no whole answer came within {} s", .0.as_secs())]
+    Silence(Duration),
+    #[error("{code} {message}")]
+    Status { code: u16, message: String, retry_after: Option<Duration> },
+}
+
+impl ApiError {
+    pub fn failure(&self) -> Failure {
+        match self {
+            Self::Status { code, retry_after, .. } => {
+                Failure::Status { code: *code, retry_after: *retry_after }
+            }
+            _ => Failure::Network,
+        }
+    }
+
+    pub fn is_status(&self, code: u16) -> bool {
+        self.failure().is(code)
+    }
+
+    pub fn is_distrust(&self) -> bool {
+        matches!(self, Self::Dial(error) if error.is_distrust())
+    }
+
+    pub fn is_distrust_of_proxy(&self) -> bool {
+        matches!(self, Self::Dial(error) if error.distrust_of_proxy().is_some())
+    }
+
+    /// Callers that know more, such as whose credential got a 401, say it themselves.
+    pub fn to_problem(&self, server: &ServerUrl) -> Problem {
+        let (reason, cause, remedy) = match self {
+            Self::Dial(error) => return error.to_problem(),
+            Self::Silence(_) | Self::Http(HttpError::Io(_) | HttpError::Closed | HttpError::Truncated) => (
+                Reason::ServerUnreachable,
+                "broke off:",
+                "check this box's link, and any balancer in front of the API server",
+            ),
+            Self::Http(_) | Self::Json(_) => (
+                Reason::BadReply,
+                "sent a reply that cannot be used:",
+                "check that this is a Kubernetes API server, and what stands in front of it",
+            ),
+            Self::Status { code: 403, .. } => {
+                (Reason::Forbidden, "answered", "grant the right that the message names")
+            }
+            Self::Status { code: 429 | 500.., .. } => {
+                (Reason::ServerError, "answered", "if this lasts, check the API server's load and logs")
+            }
+            Self::Status { .. } => (
+                Reason::BadReply,
+                "answered",
+                "check that this is the API server of Kubernetes 1.22 or later, and see its logs",
+            ),
+        };
+        Problem::new(reason, format_args!("{server} {cause} {self}"), remedy)
+    }
+}

@@ -1,0 +1,87 @@
+//! What a kubeconfig's user comes to.
+
+use std::path::PathBuf;
+
+use base64::Engine;
+use keylet_core::limits;
+
+use crate::pki::{BootstrapToken, Pair};
+use crate::secret::Secret;
+
+/// A token and a certificate may be used together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Credential {
+    pub pair: Option<Pair>,
+    pub token: Option<BearerToken>,
+}
+
+impl Credential {
+    pub fn is_empty(&self) -> bool {
+        self.pair.is_none() && self.token.is_none()
+    }
+
+    /// The Unix time at which a part of it ends, as far as that can be told.
+    pub fn ends_at(&self) -> Option<i64> {
+        let certificate = self.pair.as_ref().map(|pair| pair.leaf().not_after.seconds());
+        certificate.into_iter().chain(self.token.as_ref().and_then(BearerToken::ends_at)).min()
+    }
+}
+
+impl From<Pair> for Credential {
+    fn from(pair: Pair) -> Self {
+        Self { pair: Some(pair), token: None }
+    }
+}
+
+impl From<&BootstrapToken> for Credential {
+    fn from(token: &BootstrapToken) -> Self {
+        Self { pair: None, token: Some(BearerToken(token.as_secret().clone())) }
+    }
+}
+
+/// A token that is safe to put in a header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BearerToken(Secret);
+
+impl BearerToken {
+    /// The error says what is wrong, without repeating the text.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        match text.trim() {
+            "" => Err("the token is empty"),
+            text if text.len() > limits::TOKEN_BYTES => Err("the token is over the limit of 64 KiB"),
+            text if text.contains(['\n', '\r']) => Err("a token is one line, and this is several"),
+            text if !text.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                Err("a token is printable ASCII without spaces, and this is not")
+            }
+            text => Ok(Self(Secret::new(text.to_owned()))),
+        }
+    }
+
+    pub fn expose(&self) -> &str {
+        self.0.expose()
+    }
+
+    /// The `exp` of a JWT. It is not verified, and serves only to come back in time.
+    fn ends_at(&self) -> Option<i64> {
+        let claims = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(self.expose().split('.').nth(1)?).ok()?;
+        crate::yaml::parse(&claims).ok()?.get("exp").integer()
+    }
+}
+
+/// A kubeconfig's `exec`: a program that prints the credential.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Plugin {
+    pub command: PathBuf,
+    pub args: Vec<Secret>,
+    pub env: Vec<(String, Secret)>,
+    pub api_version: String,
+    pub install_hint: Option<String>,
+    /// The value of `KUBERNETES_EXEC_INFO`.
+    pub exec_info: Secret,
+}
+
+impl std::fmt::Debug for Plugin {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "<plugin {}>", self.command.display())
+    }
+}

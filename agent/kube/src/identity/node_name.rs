@@ -1,0 +1,75 @@
+//! The name under which a box enrols.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use super::{Identity, NODE_PREFIX};
+use crate::pki::Subject;
+use crate::problem::{Problem, Reason};
+
+/// A valid Kubernetes node name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeName(String);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NameError {
+    #[error(
+        "`{0}` is not a node name: that is at most 253 letters, digits, `-` and `.`, \
+         with a letter or digit at each end and around each dot"
+    )]
+    Invalid(String),
+    #[error(
+        "the name has `{{{0}}}`, but only {{hostname}}, {{serial}} and {{mac:INTERFACE}} can be filled in"
+    )]
+    UnknownField(String),
+    #[error("the host name `{0}` is one that images come with, so other boxes would have it too")]
+    StockHostName(String),
+    #[error("the name needs {{serial}}, but this box has no hardware serial that keylet can read")]
+    NoSerial,
+    #[error("the name needs the MAC address of {0}, which cannot be read: {1}")]
+    NoMac(String, String),
+}
+
+impl From<NameError> for Problem {
+    fn from(error: NameError) -> Self {
+        let remedy =
+            "give the box its own name with --node-name or `nodeName`, such as gw-{serial} or gw-{mac:eth0}";
+        Self::new(Reason::InvalidName, error, remedy)
+    }
+}
+
+impl NodeName {
+    pub fn of(subject: &Subject) -> Option<Self> {
+        let of_node = subject.common_name.strip_prefix(NODE_PREFIX).and_then(|name| name.parse().ok());
+        of_node.or_else(|| Identity::of(subject).map(|identity| identity.name))
+    }
+
+    /// Stands in for a box that has no name yet, and therefore asks for nothing.
+    pub fn placeholder() -> Self {
+        Self("unnamed".to_owned())
+    }
+}
+
+impl FromStr for NodeName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let name = text.trim().to_ascii_lowercase();
+        let is_label = |label: &str| {
+            !label.is_empty()
+                && label.trim_matches('-') == label
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        };
+        if name.len() <= 253 && name.split('.').all(is_label) {
+            Ok(Self(name))
+        } else {
+            Err(NameError::Invalid(name))
+        }
+    }
+}
+
+impl Display for NodeName {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}

@@ -1,0 +1,56 @@
+//! JSON: writing typed values, reading stored ones, and the bounded filter for a server's replies.
+
+mod filter;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::filter::{Filter, JsonError, Shape, is_number};
+use crate::text;
+
+/// `value` as compact JSON.
+pub fn to_string(value: &impl Serialize) -> String {
+    escape_for_terminal(serde_json::to_string(value))
+}
+
+/// `value` as indented JSON, with a line break at its end.
+pub fn to_pretty(value: &impl Serialize) -> String {
+    escape_for_terminal(serde_json::to_string_pretty(value)) + "\n"
+}
+
+/// Reads JSON that is already in memory, such as a stored file. A server's reply goes through [`Filter`].
+pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    serde_json::from_str(&text::decode(bytes).ok()?).ok()
+}
+
+/// Escapes the characters that JSON allows in a string, but that a terminal or a YAML parser would act on.
+fn escape_for_terminal(json: serde_json::Result<String>) -> String {
+    // Serializing fails only for a map whose keys are not strings, and keylet has none.
+    let json = zeroize::Zeroizing::new(json.unwrap_or_default());
+    let mut escaped = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if c != '\n' && text::is_active(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_comes_back_unchanged_and_cannot_drive_a_terminal() {
+        for text in ["", "null", "a: b # c", "\"\\\n\t\0\x1b\x7f\u{85}\u{2028}\u{202e}\u{feff}é😀", " x "]
+        {
+            let json = to_string(&[text]);
+            assert!(!json.contains(text::is_active), "{json}");
+            assert_eq!(from_bytes(json.as_bytes()), Some([text.to_owned()]));
+            // The first release reads state files with its YAML parser.
+            assert_eq!(crate::yaml::parse(json.as_bytes()).unwrap().items()[0].text(), Some(text));
+        }
+    }
+}

@@ -1,0 +1,313 @@
+//! Kubeconfigs, read to the same result as kubectl reads them.
+
+mod entry;
+mod plugin;
+pub mod write;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use keylet_core::limits;
+use keylet_platform::disk::Disk;
+use zeroize::Zeroizing;
+
+use self::entry::Entry;
+use crate::credential::{Credential, Plugin};
+use crate::identity::Intended;
+use crate::problem::{Problem, Reason};
+use crate::transport::Endpoint;
+use crate::yaml::{self, Node, SyntaxError, Value};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// Where a kubeconfig comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    files: Vec<PathBuf>,
+    /// With kubectl's own search, a pod's service account stands in when no file exists.
+    in_cluster: bool,
+    pub context: Option<String>,
+}
+
+/// A server and the means to authenticate to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub endpoint: Endpoint,
+    pub login: Login,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Login {
+    /// The user's name in the kubeconfig.
+    pub user: String,
+    pub credential: Credential,
+    /// Set only where `credential` is empty: as in kubectl, a static credential turns a plugin off.
+    pub plugin: Option<Plugin>,
+    pub intended: Intended,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum KubeconfigError {
+    #[error("there is no kubeconfig at {0}")]
+    Missing(String),
+    #[error("cannot read {}: {cause}", file.display())]
+    Unreadable { file: PathBuf, cause: std::io::Error },
+    #[error("{}: {cause}", file.display())]
+    Syntax { file: PathBuf, cause: SyntaxError },
+    #[error("{}: line {line}: {cause}", file.display())]
+    Invalid { file: PathBuf, line: usize, cause: String },
+    #[error("{files}: {cause}")]
+    Incomplete { files: String, cause: String },
+}
+
+impl From<KubeconfigError> for Problem {
+    fn from(error: KubeconfigError) -> Self {
+        let remedy = match error {
+            KubeconfigError::Missing(_) => "check the path, or name a file with --kubeconfig",
+            KubeconfigError::Unreadable { ref cause, .. } if cause.kind() == ErrorKind::FileTooLarge => {
+                "make it smaller: `kubectl config view --minify --raw` keeps only the current context"
+            }
+            KubeconfigError::Unreadable { .. } => {
+                "check that the file exists and that keylet's user may read it"
+            }
+            _ => {
+                "correct the file; `kubectl --kubeconfig FILE config view --minify` shows how kubectl reads it"
+            }
+        };
+        Self::new(Reason::BadCredentialFile, error, remedy)
+    }
+}
+
+impl Source {
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self { files: vec![path.into()], in_cluster: false, context: None }
+    }
+
+    /// One file, or several with colons between them, as in `KUBECONFIG`.
+    pub fn list(paths: &Path) -> Self {
+        if paths.exists() {
+            return Self::file(paths);
+        }
+        let files = std::env::split_paths(paths).filter(|path| !path.as_os_str().is_empty()).collect();
+        Self { files, in_cluster: false, context: None }
+    }
+
+    /// kubectl's search: `KUBECONFIG`, else `~/.kube/config`, else a pod's service account.
+    pub fn from_environment() -> Self {
+        let home = || Path::new(&std::env::var_os("HOME").unwrap_or_default()).join(".kube/config");
+        let paths =
+            std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()).map_or_else(home, PathBuf::from);
+        Self { in_cluster: true, ..Self::list(&paths) }
+    }
+
+    /// Reads and merges the files. Every path that is looked at, now or later, is added to `touched`.
+    pub fn open<'a>(
+        &self,
+        disk: &'a dyn Disk,
+        touched: &'a mut Vec<PathBuf>,
+    ) -> Result<Kubeconfig<'a>, KubeconfigError> {
+        touched.extend(self.files.iter().cloned());
+        let mut config = Kubeconfig::empty(self.to_string(), Files { disk, touched });
+        let mut found = false;
+        for file in &self.files {
+            match disk.read(file, limits::FILE_BYTES) {
+                Ok(bytes) => {
+                    config.filled_files += usize::from(!bytes.is_empty());
+                    config.merge(file, &Zeroizing::new(bytes))?
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                Err(cause) => return Err(KubeconfigError::Unreadable { file: file.clone(), cause }),
+            }
+            found = true;
+        }
+        match in_cluster().filter(|_| self.in_cluster && config.clusters.is_empty()) {
+            Some(text) => config.merge(&Path::new(SERVICE_ACCOUNT).join("in-cluster"), text.as_bytes())?,
+            None if !found => return Err(KubeconfigError::Missing(self.to_string())),
+            None => {}
+        }
+        config.context = self.context.clone().or(config.context);
+        Ok(config)
+    }
+
+    pub fn load(&self, disk: &dyn Disk, touched: &mut Vec<PathBuf>) -> Result<Access, KubeconfigError> {
+        self.open(disk, touched)?.access()
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join(":"))
+    }
+}
+
+impl Access {
+    /// Whether `other` differs in nothing but the credential.
+    pub fn is_same_user(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint && self.login.user == other.login.user
+    }
+}
+
+impl Login {
+    pub fn is_anonymous(&self) -> bool {
+        self.credential.is_empty() && self.plugin.is_none()
+    }
+}
+
+/// Merged files. As in kubectl, only the entries that are used are checked.
+pub struct Kubeconfig<'a> {
+    name: String,
+    /// How many of the source's files were there and not empty.
+    pub filled_files: usize,
+    files: Files<'a>,
+    clusters: Vec<Entry>,
+    users: Vec<Entry>,
+    contexts: Vec<Entry>,
+    context: Option<String>,
+}
+
+struct Files<'a> {
+    disk: &'a dyn Disk,
+    touched: &'a mut Vec<PathBuf>,
+}
+
+impl<'a> Kubeconfig<'a> {
+    /// From text that was read already. `file` names it in messages and anchors its relative paths.
+    pub fn parse(
+        file: &Path,
+        bytes: &[u8],
+        disk: &'a dyn Disk,
+        touched: &'a mut Vec<PathBuf>,
+    ) -> Result<Self, KubeconfigError> {
+        let mut config = Self::empty(file.display().to_string(), Files { disk, touched });
+        config.merge(file, bytes).map(|()| config)
+    }
+
+    pub fn access(&mut self) -> Result<Access, KubeconfigError> {
+        // Both are read before either may fail, so that all of their files are followed.
+        let (endpoint, login) = (self.endpoint(), self.login());
+        Ok(Access { endpoint: endpoint?, login: login? })
+    }
+
+    pub fn endpoint(&mut self) -> Result<Endpoint, KubeconfigError> {
+        self.cluster()?.clone().endpoint(&mut self.files)
+    }
+
+    /// For a kubeconfig that came over the network: its server and inline CA, and nothing that could
+    /// point keylet at a local file or a proxy.
+    pub fn published_endpoint(&self) -> Result<Endpoint, KubeconfigError> {
+        self.cluster()?.published_endpoint()
+    }
+
+    /// As [`Kubeconfig::published_endpoint`], where the server is known already.
+    pub fn published_ca(&self) -> Result<crate::pki::CaBundle, KubeconfigError> {
+        self.cluster()?.published_ca()
+    }
+
+    /// A context whose user is not defined has no credential, as in kubectl.
+    pub fn login(&mut self) -> Result<Login, KubeconfigError> {
+        let Some(user) = find(&self.users, self.selected("user")?) else { return Ok(Login::default()) };
+        let credential = user.credential(&mut self.files)?;
+        let plugin = match user.body.get("exec") {
+            exec if exec.is_null() || !credential.is_empty() => None,
+            exec => {
+                let cluster = self.cluster().cloned();
+                Some(plugin::read(user, exec, cluster, &mut self.files)?)
+            }
+        };
+        Ok(Login { user: user.name.clone(), credential, plugin, intended: user.intended()? })
+    }
+
+    /// Where the user's certificate is named by path, that path.
+    pub fn certificate_file(&self) -> Option<PathBuf> {
+        find(&self.users, self.selected("user").ok()?)?.path("client-certificate").ok()?
+    }
+
+    fn empty(name: String, files: Files<'a>) -> Self {
+        Self {
+            filled_files: 0,
+            name,
+            files,
+            clusters: Vec::new(),
+            users: Vec::new(),
+            contexts: Vec::new(),
+            context: None,
+        }
+    }
+
+    /// The first file to define a name supplies that whole entry.
+    fn merge(&mut self, file: &Path, bytes: &[u8]) -> Result<(), KubeconfigError> {
+        let root =
+            yaml::parse(bytes).map_err(|cause| KubeconfigError::Syntax { file: file.to_owned(), cause })?;
+        let top = Entry { name: String::new(), file: file.to_owned(), body: Node::default() };
+        if !matches!(root.value, Value::Map(_) | Value::Null) {
+            return Err(
+                top.invalid(&root, "this is not a kubeconfig, which has `clusters`, `users` and `contexts`")
+            );
+        }
+        for (kind, entries) in
+            [("cluster", &mut self.clusters), ("user", &mut self.users), ("context", &mut self.contexts)]
+        {
+            let list = root.get(&format!("{kind}s"));
+            if !matches!(list.value, Value::List(_) | Value::Null) {
+                return Err(top.invalid(list, format_args!("`{kind}s` must be a list")));
+            }
+            let name_of = |item: &Node| item.text_at("name").unwrap_or_default().to_owned();
+            let mut names: Vec<String> = list.items().iter().map(name_of).collect();
+            names.sort_unstable();
+            if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+                let second = list.items().iter().filter(|item| name_of(item) == *name).nth(1).unwrap_or(list);
+                return Err(top.invalid(second, format_args!("there are two {kind}s named `{name}`")));
+            }
+            for item in list.items() {
+                entries.push(Entry {
+                    name: name_of(item),
+                    file: file.to_owned(),
+                    body: item.get(kind).clone(),
+                });
+            }
+        }
+        let context = root.text_at("current-context").filter(|name| !name.is_empty());
+        self.context = self.context.take().or(context.map(str::to_owned));
+        Ok(())
+    }
+
+    /// Without a context the name is empty, which is what `cluster-info` calls its cluster.
+    fn selected(&self, kind: &str) -> Result<&str, KubeconfigError> {
+        let Some(name) = &self.context else { return Ok("") };
+        let context = find(&self.contexts, name)
+            .ok_or_else(|| self.incomplete(format!("there is no context `{name}`")))?;
+        Ok(context.body.text_at(kind).unwrap_or_default())
+    }
+
+    fn cluster(&self) -> Result<&Entry, KubeconfigError> {
+        let name = self.selected("cluster")?;
+        find(&self.clusters, name).ok_or_else(|| {
+            self.incomplete(match self.context {
+                _ if self.clusters.is_empty() => "it has no `clusters`".to_owned(),
+                None => "`current-context` is not set".to_owned(),
+                Some(_) => format!("there is no cluster `{name}`"),
+            })
+        })
+    }
+
+    fn incomplete(&self, cause: String) -> KubeconfigError {
+        KubeconfigError::Incomplete { files: self.name.clone(), cause }
+    }
+}
+
+fn find<'a>(entries: &'a [Entry], name: &str) -> Option<&'a Entry> {
+    entries.iter().find(|entry| entry.name == name)
+}
+
+/// A pod's configuration, as a kubeconfig that lies beside the service account's files.
+fn in_cluster() -> Option<String> {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+    let server = if host.contains(':') {
+        format!("https://[{host}]:{port}")
+    } else {
+        format!("https://{host}:{port}")
+    };
+    let cluster = format!("{{server: {}, certificate-authority: ca.crt}}", yaml::Quoted(&server));
+    Some(format!("clusters: [{{cluster: {cluster}}}]\nusers: [{{user: {{tokenFile: token}}}}]\n"))
+}

@@ -1,0 +1,53 @@
+//! The kubeconfigs that keylet writes.
+
+use std::path::Path;
+
+use base64::Engine;
+
+use crate::pki::BootstrapToken;
+use crate::secret::Secret;
+use crate::transport::{Endpoint, Trust};
+use crate::yaml::Quoted;
+
+pub enum User<'a> {
+    Files { certificate: &'a Path, key: &'a Path },
+    Token(&'a BootstrapToken),
+    Plugin { command: &'a Path, args: &'a [&'a str] },
+}
+
+/// Names `ca_file` for the endpoint's CAs, or else holds them. The names are the kubelet's.
+pub fn kubeconfig(endpoint: &Endpoint, ca_file: Option<&Path>, user: &User) -> Secret {
+    let line = |key: &str, value: &str| format!("    {key}: {}\n", Quoted(value));
+    let path = |key: &str, path: &Path| line(key, &path.to_string_lossy());
+    let mut text =
+        String::from("apiVersion: v1\nkind: Config\nclusters:\n- name: default-cluster\n  cluster:\n");
+    text += &line("server", &endpoint.server.to_string());
+    match (&endpoint.trust, ca_file) {
+        (Trust::Roots(_), Some(file)) => text += &path("certificate-authority", file),
+        (Trust::Roots(bundle), None) => {
+            text += &line(
+                "certificate-authority-data",
+                &base64::prelude::BASE64_STANDARD.encode(bundle.to_pem()),
+            );
+        }
+        (Trust::System | Trust::Nobody, _) => {}
+    }
+    text.extend(endpoint.tls_name.as_ref().map(|name| line("tls-server-name", &name.to_string())));
+    text.extend(endpoint.proxy.as_ref().map(|proxy| line("proxy-url", proxy.with_password().expose())));
+    text += "users:\n- name: default-auth\n  user:\n";
+    match user {
+        User::Files { certificate, key } => {
+            text.extend([path("client-certificate", certificate), path("client-key", key)])
+        }
+        User::Token(token) => text += &line("token", token.as_secret().expose()),
+        User::Plugin { command, args } => {
+            let args: Vec<_> = args.iter().map(|arg| Quoted(arg).to_string()).collect();
+            text += "    exec:\n      apiVersion: client.authentication.k8s.io/v1\n      interactiveMode: Never\n  ";
+            text += &format!("{}      args: [{}]\n", path("command", command), args.join(", "));
+        }
+    }
+    // `current-context` comes last, so that a file cut short anywhere is not a valid one.
+    text += "contexts:\n- name: default-context\n  context:\n    cluster: default-cluster\n    user: default-auth\n    \
+             namespace: default\ncurrent-context: default-context\n";
+    Secret::new(text)
+}

@@ -1,0 +1,23 @@
+//! A small Kubernetes client. The API is internal to keylet and may change in any release.
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+pub mod api;
+pub mod blocking;
+pub mod calendar;
+pub mod clock;
+pub mod credential;
+pub mod credential_source;
+pub mod exec_plugin;
+pub mod identity;
+pub mod json;
+pub mod kubeconfig;
+pub mod labels;
+pub mod observable;
+pub mod pki;
+pub mod problem;
+pub mod secret;
+pub mod text;
+pub mod transport;
+pub mod warnings;
+pub mod yaml;

@@ -1,0 +1,110 @@
+//! What an identity asks for, and whether a certificate is that.
+
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
+use zeroize::Zeroizing;
+
+use super::{AltNames, Certificate, Pair, PkiError, PrivateKey, Subject, Usage, pem, sha256};
+use crate::identity::Identity;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CertificateSpec {
+    pub subject: Subject,
+    pub signer: String,
+    pub usages: Vec<Usage>,
+    pub alt_names: AltNames,
+    pub expiration_seconds: Option<u32>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("{0}")]
+    Unusable(#[from] PkiError),
+    #[error("it is for {found}, not for {wanted}")]
+    Subject { wanted: Subject, found: Subject },
+    #[error("its names and addresses are not those that were asked for")]
+    AltNames,
+    #[error("it lacks the usage `{0}`")]
+    Usage(Usage),
+    #[error("it is not valid yet")]
+    Early,
+}
+
+impl CertificateSpec {
+    pub const NODE_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
+    pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
+    pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
+
+    /// The client certificate of a box.
+    pub fn of(identity: &Identity, expiration_seconds: Option<u32>) -> Self {
+        let (subject, signer, usages) =
+            (identity.subject(), identity.signer().to_owned(), Usage::CLIENT.to_vec());
+        Self { subject, signer, usages, alt_names: AltNames::default(), expiration_seconds }
+    }
+
+    /// Whether the API server is who the certificate is for, and so who proves it.
+    pub fn is_for_api_server(&self) -> bool {
+        [Self::NODE_SIGNER, Self::CLIENT_SIGNER].contains(&self.signer.as_str())
+    }
+
+    /// Whether a request for one is a request for the other. The lifetime makes no difference.
+    pub fn asks_the_same(&self, other: &Self) -> bool {
+        Self { expiration_seconds: other.expiration_seconds, ..self.clone() } == *other
+    }
+
+    /// The CSR's name. It follows from the key, so a request that is sent again is the same request.
+    pub fn request_name(&self, key: &PrivateKey) -> String {
+        let mut asked = format!("{}\n{}\n{}", key.pin(), self.signer, self.subject);
+        asked.extend(self.usages.iter().map(|usage| format!("\n{usage}")));
+        asked.extend(self.alt_names.dns.iter().map(|name| format!("\n{name}")));
+        asked.extend(self.alt_names.addresses.iter().map(|address| format!("\n{address}")));
+        let hash = sha256(asked.as_bytes());
+        let who = self.subject.common_name.rsplit(':').next().unwrap_or_default().chars();
+        let who: String = who.filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
+        format!("keylet-{}-{}", who.to_ascii_lowercase(), crate::text::hex(&hash[..8]))
+    }
+
+    pub fn request_pem(&self, key: &PrivateKey) -> Result<String, PkiError> {
+        let mut name = DistinguishedName::new();
+        // rcgen holds one value for each type; the same OID under another name makes room for a second.
+        let mut types = [DnType::OrganizationName, DnType::CustomDnType(vec![2, 5, 4, 10])].into_iter();
+        for organization in &self.subject.organizations {
+            name.push(types.next().ok_or(PkiError::Generation)?, organization.as_str());
+        }
+        name.push(DnType::CommonName, self.subject.common_name.as_str());
+        let mut params = CertificateParams::default();
+        params.distinguished_name = name;
+        for name in &self.alt_names.dns {
+            params
+                .subject_alt_names
+                .push(SanType::DnsName(name.as_str().try_into().map_err(|_| PkiError::Generation)?));
+        }
+        params.subject_alt_names.extend(self.alt_names.addresses.iter().copied().map(SanType::IpAddress));
+        let signer = KeyPair::from_pkcs8_der_and_sign_algo(&key.der().into(), &rcgen::PKCS_ECDSA_P256_SHA256);
+        let signer = Zeroizing::new(signer.map_err(|_| PkiError::UnsupportedKey)?);
+        let request = params.serialize_request(&*signer).map_err(|_| PkiError::Generation)?;
+        Ok(pem::encode("CERTIFICATE REQUEST", request.der()))
+    }
+
+    /// Pairs an issued chain with `key`, if it is for that key and what was asked for.
+    ///
+    /// It need not chain to the server's CA: k3s has another for clients. The server is the judge of that.
+    pub fn accept(&self, chain_pem: &[u8], key: &PrivateKey) -> Result<Pair, Mismatch> {
+        let pair = Pair::new(Certificate::chain_from_pem(chain_pem)?, key.clone())?;
+        self.check(pair.leaf()).map(|()| pair)
+    }
+
+    pub fn check(&self, leaf: &Certificate) -> Result<(), Mismatch> {
+        if leaf.subject != self.subject {
+            return Err(Mismatch::Subject { wanted: self.subject.clone(), found: leaf.subject.clone() });
+        }
+        // Other signers may add names. Here one too many is an address that the box has given up.
+        let (found, is_exact) = (&leaf.purpose.alt_names, self.signer == Self::SERVING_SIGNER);
+        if !found.covers(&self.alt_names) || (is_exact && !self.alt_names.covers(found)) {
+            return Err(Mismatch::AltNames);
+        }
+        self.usages
+            .iter()
+            .find(|usage| !leaf.purpose.allows(**usage))
+            .map_or(Ok(()), |usage| Err(Mismatch::Usage(*usage)))
+    }
+}

@@ -1,0 +1,116 @@
+//! What keylet tells an operator when something is wrong: a reason to script against, a cause, a remedy.
+
+use std::fmt::{self, Display};
+
+use crate::calendar::parse_timestamp;
+use crate::yaml::Node;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+    pub remedy: String,
+}
+
+macro_rules! reasons {
+    ($($name:ident),* $(,)?) => {
+        /// The names are part of the interface; `docs/troubleshooting.md` explains each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason { $($name),* }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name)),* }
+            }
+        }
+    };
+}
+
+reasons! {
+    TokenNeeded, TokenRejected, CertificateRejected, CandidateRejected, Forbidden,
+    ServerUnreachable, ServerUntrusted, ServerError, BadReply, ClockWrong, NewServerUnusable,
+    ApprovalPending, NotSigned, RequestDenied, RequestFailed, CertificateUnusable, SignerExpiring,
+    StateUnreadable, StateUnwritable, StateDamaged, VolatileState,
+    BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
+    PluginFailed, OutputFailed, HookFailed, ProxyFailed,
+    TokenRequestFailed, WebhookFailed, TrustNotAdopted, RecoveryUnavailable,
+    CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer,
+    UnknownBox, NotFound, Conflict, NotSafe,
+    NotRunning, Busy, SystemError,
+}
+
+impl Reason {
+    /// Whether a warning belongs in the check-in. These are no fault, or are about the check-in itself.
+    pub fn is_worth_reporting(self) -> bool {
+        !matches!(self, Self::NameChanged | Self::PodRangeUsed | Self::CheckInFailed)
+    }
+
+    /// Whether waiting may be all that it takes, so that a command should go on trying.
+    pub fn may_pass(self) -> bool {
+        matches!(
+            self,
+            Self::ServerUnreachable
+                | Self::ServerError
+                | Self::NewServerUnusable
+                | Self::ApprovalPending
+                | Self::NotSigned
+                | Self::CandidateRejected
+                | Self::CertificateRejected
+        )
+    }
+}
+
+impl Problem {
+    pub fn new(reason: Reason, message: impl Display, remedy: impl Display) -> Self {
+        Self { reason, message: message.to_string(), remedy: remedy.to_string() }
+    }
+
+    /// The kernel refused something that keylet cannot do without.
+    pub fn system(doing: &str, error: std::io::Error) -> Self {
+        let remedy = "check the limits on memory and open files, and any sandbox around keylet";
+        Self::new(Reason::SystemError, format_args!("cannot {doing}: {error}"), remedy)
+    }
+
+    /// Whether `other` says the same but for the times in it, as each retry of one fault may.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let words = |problem: &Self| -> String {
+            problem.message.split([' ', ',']).filter(|word| parse_timestamp(word).is_none()).collect()
+        };
+        self.reason == other.reason && self.remedy == other.remedy && words(self) == words(other)
+    }
+
+    pub fn to_node(&self) -> Node {
+        Node::map([
+            ("reason", self.reason.name().into()),
+            ("message", self.message.as_str().into()),
+            ("remedy", self.remedy.as_str().into()),
+        ])
+    }
+
+    pub fn from_node(node: &Node) -> Option<Self> {
+        let name = node.text_at("reason")?;
+        // The daemon may be a newer keylet than the command that asks it.
+        let reason = Reason::ALL.iter().find(|reason| reason.name() == name).unwrap_or(&Reason::SystemError);
+        Some(Self::new(*reason, node.text_at("message")?, node.text_at("remedy")?))
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}; {}", self.message, self.remedy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_reason_is_in_the_manual() {
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/troubleshooting.md");
+        let page = std::fs::read_to_string(page).unwrap();
+        for reason in super::Reason::ALL {
+            assert!(page.contains(&format!("| `{}` |", reason.name())), "{reason:?}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Everything that it takes to reach one server and know that it is the right one.
+
+use super::url::{Host, ProxyUrl, ServerUrl};
+use crate::pki::{CaBundle, CaPin};
+use crate::yaml::Node;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub server: ServerUrl,
+    /// The name that TLS verifies, where it is not the one that is dialled.
+    pub tls_name: Option<Host>,
+    pub trust: Trust,
+    pub proxy: Option<ProxyUrl>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// These CAs and no others.
+    Roots(CaBundle),
+    /// The system's CAs, else the built-in public ones.
+    System,
+    /// Nobody vouches for the server: it is not verified.
+    Nobody,
+}
+
+impl Trust {
+    pub fn roots(&self) -> Option<&CaBundle> {
+        if let Self::Roots(bundle) = self { Some(bundle) } else { None }
+    }
+
+    /// Whether it has a CA that `other` has, or one of `more`.
+    pub fn overlaps(&self, other: &Self, more: &[CaPin]) -> bool {
+        let (Self::Roots(own), Self::Roots(theirs)) = (self, other) else { return self == other };
+        let mut pins = theirs.certificates().iter().map(|ca| &ca.pin).chain(more);
+        pins.any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
+    }
+}
+
+impl Endpoint {
+    pub fn new(server: ServerUrl, trust: Trust) -> Self {
+        Self { server, tls_name: None, trust, proxy: None }
+    }
+
+    pub fn trusting(&self, trust: Trust) -> Self {
+        Self { trust, ..self.clone() }
+    }
+
+    /// Whether a credential that came with this one may be shown to `other`: they have a server or a CA in
+    /// common, or its CA is one that the cluster has since `replaced`.
+    pub fn is_same_cluster(&self, other: &Self, replaced: &[CaPin]) -> bool {
+        self.server == other.server || self.trust.overlaps(&other.trust, replaced)
+    }
+
+    /// As it is stored. Members of `before` that this version does not know are carried over.
+    pub fn to_node(&self, before: &Node) -> Node {
+        let mut node = before.clone();
+        node.set("server", self.server.to_string().into());
+        node.set("tlsServerName", self.tls_name.as_ref().map(Host::to_string).into());
+        node.set(
+            "proxyUrl",
+            self.proxy.as_ref().map(|proxy| proxy.with_password().expose().to_owned()).into(),
+        );
+        // An unverified endpoint is never stored; if one were, it would come back as a verified one.
+        node.set(
+            "ca",
+            if let Trust::Roots(bundle) = &self.trust { bundle.to_pem() } else { "system".into() }.into(),
+        );
+        node
+    }
+
+    pub fn from_node(node: &Node) -> Option<Self> {
+        Some(Self {
+            server: node.text_at("server")?.parse().ok()?,
+            tls_name: node.text_at("tlsServerName").map(str::parse).transpose().ok()?,
+            proxy: node.text_at("proxyUrl").map(str::parse).transpose().ok()?,
+            trust: match node.text_at("ca")? {
+                "system" => Trust::System,
+                pem => Trust::Roots(CaBundle::from_pem(pem.as_bytes()).ok()?),
+            },
+        })
+    }
+}

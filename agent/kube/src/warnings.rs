@@ -1,0 +1,67 @@
+//! The present problems of the daemon's side tasks, for `status`.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use crate::observable::Latest;
+use crate::problem::Problem;
+
+#[derive(Default)]
+pub struct Complaints {
+    all: RefCell<Vec<Weak<Complaint>>>,
+    changes: Rc<Latest<()>>,
+}
+
+/// One task's problem. It goes when the task does.
+#[derive(Default)]
+pub struct Complaint {
+    problem: RefCell<Option<Problem>>,
+    changes: Rc<Latest<()>>,
+}
+
+impl Complaints {
+    pub fn register(&self) -> Rc<Complaint> {
+        let complaint = Rc::new(Complaint { problem: RefCell::default(), changes: self.changes.clone() });
+        let mut all = self.all.borrow_mut();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Rc::downgrade(&complaint));
+        complaint
+    }
+
+    pub fn all(&self) -> Vec<Problem> {
+        self.all
+            .borrow()
+            .iter()
+            .filter_map(|complaint| complaint.upgrade()?.problem.borrow().clone())
+            .collect()
+    }
+
+    pub async fn changed(&self, seen: &mut Option<u64>) {
+        self.changes.changed(seen).await;
+    }
+}
+
+impl Complaint {
+    pub fn is_set(&self) -> bool {
+        self.problem.borrow().is_some()
+    }
+
+    /// A problem is logged and reported once, however often it recurs.
+    pub fn set(&self, problem: Option<Problem>) {
+        let is_known = match (&*self.problem.borrow(), &problem) {
+            (Some(old), Some(new)) => new.repeats(old),
+            (old, new) => old == new,
+        };
+        if !is_known {
+            self.problem.replace(problem.clone());
+            problem.inspect(|problem| log::warn!("{problem}"));
+            self.changes.touch();
+        }
+    }
+}
+
+impl Drop for Complaint {
+    fn drop(&mut self) {
+        self.set(None);
+    }
+}

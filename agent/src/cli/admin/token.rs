@@ -1,0 +1,256 @@
+//! `keylet token`
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use keylet_cluster::tokens::invitation::Invitation;
+use keylet_cluster::tokens::{self, recovery};
+use keylet_cluster::{Fault, Work};
+use keylet_kube::api::Client;
+use keylet_kube::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, NamePattern, Scope, Token};
+use keylet_kube::calendar::{parse_duration, span, timestamp};
+use keylet_kube::identity::Kind;
+use keylet_kube::pki::{BootstrapToken, JoinToken};
+use keylet_kube::problem::Problem;
+use keylet_kube::transport::Dialer;
+use keylet_kube::transport::url::ServerUrl;
+use keylet_kube::yaml::Node;
+
+use super::{AdminArgs, Format, OutputArgs};
+use crate::cli::{print, print_line, usage};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    admin: AdminArgs,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Tokens are taken as text, because the parser would repeat a value that it refuses.
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Make a token, and print it
+    Create(Box<Create>),
+    /// Show the tokens, without their secrets
+    List(OutputArgs),
+    /// Delete tokens
+    Delete {
+        /// Each by its id, or whole
+        #[arg(value_name = "ID|TOKEN", required = true)]
+        tokens: Vec<String>,
+    },
+    /// Print a random token, and store it nowhere
+    Generate,
+    /// Publish a new recovery token; the old ones go on working
+    Rotate,
+    /// Delete the old recovery tokens, if every box has the new one
+    Prune,
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// The token to store [default: a random one]
+    token: Option<String>,
+    /// How long it lasts; 0 is for ever
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Duration,
+    /// What it is good for
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "signing,authentication")]
+    usages: Vec<String>,
+    /// Its extra groups [default: kubeadm's]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "names")]
+    groups: Vec<String>,
+    /// A note for `list`
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
+    /// Enrol only this name, or each that matches one `*`, and each just once
+    #[arg(long = "for", value_name = "NAME")]
+    names: Option<NamePattern>,
+    /// Enrol as node, device, or a component's user
+    #[arg(long, value_name = "KIND", requires = "names")]
+    identity: Option<Kind>,
+    /// Print the whole line to run on the box
+    #[arg(long)]
+    print_join_command: bool,
+    /// Print a bootstrap kubeconfig, as for an image
+    #[arg(long, conflicts_with = "print_join_command")]
+    print_bootstrap_kubeconfig: bool,
+    /// The address to print [default: the kubeconfig's]
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Option<ServerUrl>,
+    /// Check and print, but store nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Problem> {
+    let work: Work = match args.command {
+        Command::Generate => {
+            return print_line(tokens::generate()?.as_secret().expose()).map(|()| ExitCode::SUCCESS);
+        }
+        Command::Create(create) => {
+            let secret = create.token.as_deref().map_or_else(tokens::generate, whole_token)?;
+            let token = create.describe()?;
+            Box::new(|client, dialer| Box::pin(make(client, dialer, create, secret, token)))
+        }
+        Command::Delete { tokens } => {
+            let ids = tokens.iter().map(|text| id_of(text)).collect::<Result<_, _>>()?;
+            Box::new(|client, _| Box::pin(delete(client, ids)))
+        }
+        command => Box::new(|client, dialer| Box::pin(manage(client, dialer, command))),
+    };
+    keylet_cluster::administer(&args.admin.source(), work).map(|()| ExitCode::SUCCESS)
+}
+
+impl Create {
+    fn describe(&self) -> Result<Token, Problem> {
+        let tidy = |list: &[String]| -> Vec<String> {
+            list.iter().map(|item| item.trim().to_ascii_lowercase()).filter(|item| !item.is_empty()).collect()
+        };
+        let (usages, groups) = (tidy(&self.usages), tidy(&self.groups));
+        let has = |wanted: &str| usages.iter().any(|usage| usage == wanted);
+        let (signs, authenticates) = (has("signing"), has("authentication"));
+        if usages.is_empty() || usages.iter().any(|usage| usage != "signing" && usage != "authentication") {
+            return Err(usage("--usages is not understood", "give signing, authentication, or both"));
+        }
+        if let Some(group) = groups.iter().find(|group| !is_token_group(group)) {
+            let remedy = "a group is system:bootstrappers: and then letters, digits, `:` and `-`; \
+                          keylet's own come with --for and --recovery";
+            return Err(usage(format_args!("a token cannot be put in the group {group}"), remedy));
+        }
+        let is_for_joining =
+            self.names.is_some() || self.print_join_command || self.print_bootstrap_kubeconfig;
+        if (!authenticates && (is_for_joining || !groups.is_empty())) || (!signs && self.print_join_command) {
+            return Err(usage("the token would lack a usage that these flags need", "leave --usages out"));
+        }
+        let groups = match &self.names {
+            Some(_) => NAMED_GROUP.to_owned(),
+            None if self.groups.is_empty() && authenticates => KUBEADM_GROUP.to_owned(),
+            None => groups.join(","),
+        };
+        let scope =
+            self.names.clone().map(|names| Scope { names, kind: self.identity.clone().unwrap_or_default() });
+        let description = self.description.clone().unwrap_or_default();
+        Ok(Token { signs, authenticates, groups, description, scope, ..Token::default() })
+    }
+}
+
+fn is_token_group(group: &str) -> bool {
+    group.strip_prefix("system:bootstrappers:").is_some_and(|rest| {
+        rest.len() <= 256
+            && rest.ends_with(|last: char| last.is_ascii_alphanumeric())
+            && rest.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":-".contains(&byte))
+            && !rest.starts_with("keylet:")
+    })
+}
+
+fn whole_token(text: &str) -> Result<BootstrapToken, Problem> {
+    // Without /proc there is no `ps` to hide from.
+    let _ = keylet_platform::process::hide_argument(text);
+    let token = text.parse::<JoinToken>().map(|token| token.token);
+    token.map_err(|error| {
+        usage(error, "`keylet token generate` prints a token, and `keylet token list` the ids")
+    })
+}
+
+fn id_of(text: &str) -> Result<String, Problem> {
+    let id = text.trim().to_ascii_lowercase();
+    if BootstrapToken::is_id(&id) { Ok(id) } else { Ok(whole_token(text)?.id().to_owned()) }
+}
+
+async fn make(
+    client: &mut Client,
+    dialer: &Dialer,
+    args: Box<Create>,
+    secret: BootstrapToken,
+    mut token: Token,
+) -> Result<(), Fault> {
+    // All that can fail comes first, so that no token is left that nobody has seen.
+    let output = if args.print_join_command || args.print_bootstrap_kubeconfig {
+        let (invitation, scope) = (Invitation::prepare(client, args.server).await?, token.scope.as_ref());
+        match args.print_join_command {
+            true => invitation.command((client, dialer), &secret, scope).await,
+            false => invitation.kubeconfig(&secret, scope),
+        }
+    } else {
+        // Any reply tells the cluster's time, by which the token is to end.
+        client.authenticate("").await?;
+        keylet_kube::secret::Secret::new(format!("{}\n", secret.as_secret().expose()))
+    };
+    token.expires = (!args.ttl.is_zero()).then(|| (dialer.clock.now().cluster + args.ttl).seconds());
+    tokens::check(client, secret.id(), &token).await?;
+    if !args.dry_run {
+        tokens::store(client, &secret, &token).await?;
+    }
+    Ok(print(output.expose())?)
+}
+
+async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), Fault> {
+    // One that is mistyped must not leave the others in force.
+    let mut outcome = Ok(());
+    for id in ids {
+        match tokens::delete(client, &id).await {
+            Ok(()) => print_line(&format!("token {id} deleted"))?,
+            failed => outcome = outcome.and(failed),
+        }
+    }
+    outcome
+}
+
+async fn manage(client: &mut Client, dialer: &Dialer, command: Command) -> Result<(), Fault> {
+    Ok(print(&match command {
+        Command::List(OutputArgs { output }) => {
+            let tokens = tokens::list(client).await?;
+            match output {
+                Format::Json => Node::map([("items", tokens.iter().map(to_node).collect())]).to_indented(),
+                Format::Text => table(&tokens, dialer.clock.now().cluster.seconds()),
+            }
+        }
+        Command::Rotate => format!(
+            "recovery token {} published; once the boxes have checked in, run `keylet token prune`\n",
+            recovery::rotate(client).await?
+        ),
+        _ => match recovery::prune(client).await? {
+            deleted if deleted.is_empty() => "there is no old recovery token\n".to_owned(),
+            deleted => format!("deleted {}\n", deleted.join(", ")),
+        },
+    })?)
+}
+
+fn usages(token: &Token) -> &'static str {
+    match (token.authenticates, token.signs) {
+        (true, true) => "authentication,signing",
+        (true, false) => "authentication",
+        (false, true) => "signing",
+        (false, false) => "",
+    }
+}
+
+fn to_node(token: &Token) -> Node {
+    let list = |text: &str| text.split_terminator(',').map(Node::from).collect();
+    Node::map([
+        ("id", token.id.as_str().into()),
+        ("expires", token.expires.map(timestamp).into()),
+        ("usages", list(usages(token))),
+        ("groups", list(&token.groups)),
+        ("description", token.description.as_str().into()),
+        ("for", token.scope.as_ref().map(|scope| scope.names.to_string()).into()),
+        ("identity", token.scope.as_ref().map(|scope| scope.kind.to_string()).into()),
+    ])
+}
+
+fn table(tokens: &[Token], now: i64) -> String {
+    let row = |token: &Token| {
+        let left = |end: i64| if end > now { span(end.abs_diff(now)) } else { "expired".to_owned() };
+        vec![
+            token.id.clone(),
+            token.expires.map_or("forever".to_owned(), left),
+            usages(token).to_owned(),
+            token.scope.as_ref().map(|scope| format!("{} ({})", scope.names, scope.kind)).unwrap_or_default(),
+            token.groups.clone(),
+            token.description.clone(),
+        ]
+    };
+    super::table(&["ID", "TTL", "USAGES", "FOR", "GROUPS", "DESCRIPTION"], tokens.iter().map(row).collect())
+}

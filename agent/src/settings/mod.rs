@@ -1,0 +1,289 @@
+//! keylet's own configuration file.
+
+mod certificates;
+mod handoff;
+mod name_template;
+mod node;
+mod reader;
+mod tokens;
+mod webhooks;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use keylet_core::limits;
+use keylet_core::schedule::RenewAfter;
+use keylet_kube::calendar::parse_duration;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
+use keylet_kube::yaml;
+use keylet_platform::disk::{Disk, RealDisk};
+
+pub use self::certificates::ExtraCertificate;
+pub use self::handoff::{Listen, LocalProxy, Output};
+pub use self::name_template::NameTemplate;
+pub use self::node::NodeSettings;
+use self::reader::{Fault, Field, Reader};
+pub use self::tokens::TokenFile;
+pub use self::webhooks::Webhook;
+
+pub const DEFAULT_CONFIG: &str = "/etc/keylet/config.yaml";
+pub const DEFAULT_BOOTSTRAP: &str = "/etc/keylet/bootstrap.kubeconfig";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub node_name: NameTemplate,
+    pub bootstrap_kubeconfig: PathBuf,
+    pub servers: Vec<ServerUrl>,
+    pub renew_after: RenewAfter,
+    pub expiration_seconds: Option<u32>,
+    pub check_in: Option<Duration>,
+    pub on_hardware_change: OnHardwareChange,
+    pub metrics_file: Option<PathBuf>,
+    pub node: NodeSettings,
+    pub outputs: Vec<Output>,
+    pub certificates: Vec<ExtraCertificate>,
+    pub tokens: Vec<TokenFile>,
+    pub local_proxy: Option<LocalProxy>,
+    pub service_tunnel: Option<ProxyUrl>,
+    pub webhooks: Vec<Webhook>,
+    /// Keys that this version does not know. The box may have been rolled back.
+    pub unknown_keys: Vec<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnHardwareChange {
+    Warn,
+    Refuse,
+    Enroll,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            node_name: NameTemplate::default(),
+            bootstrap_kubeconfig: DEFAULT_BOOTSTRAP.into(),
+            servers: Vec::new(),
+            renew_after: RenewAfter::default(),
+            expiration_seconds: None,
+            check_in: Some(Duration::from_secs(6 * 3600)),
+            on_hardware_change: OnHardwareChange::Warn,
+            metrics_file: None,
+            node: NodeSettings::default(),
+            outputs: Vec::new(),
+            certificates: Vec::new(),
+            tokens: Vec::new(),
+            local_proxy: None,
+            service_tunnel: None,
+            webhooks: Vec::new(),
+            unknown_keys: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// Reads `path`, or else the default file. Only the default may be missing.
+    pub fn load(path: Option<&Path>) -> Result<Self, Problem> {
+        let file = path.unwrap_or(Path::new(DEFAULT_CONFIG));
+        match RealDisk.read(file, limits::FILE_BYTES) {
+            Ok(bytes) => Self::parse(&bytes, file),
+            Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => Ok(Self::default()),
+            Err(error) => Err(Problem::new(
+                Reason::BadConfiguration,
+                format_args!("cannot read {}: {error}", file.display()),
+                "check the path, and that keylet's user may read the file",
+            )),
+        }
+    }
+
+    /// `file` names the text in messages, and anchors its relative paths.
+    pub fn parse(bytes: &[u8], file: &Path) -> Result<Self, Problem> {
+        let mut reader = Reader { file, unknown_keys: Vec::new(), dirs: Vec::new() };
+        let root = yaml::parse(bytes).map_err(|error| reader.problem(error))?;
+        let settings = reader.settings(Field { key: "the configuration", node: &root });
+        let settings = settings.map_err(|fault| reader.problem(fault))?;
+        Ok(Self { unknown_keys: reader.unknown_keys, ..settings })
+    }
+}
+
+impl Reader<'_> {
+    fn settings(&mut self, root: Field) -> Result<Settings, Fault> {
+        let [
+            name,
+            bootstrap,
+            servers,
+            renew_after,
+            expiration,
+            check_in,
+            hardware,
+            metrics,
+            node,
+            outputs,
+            certificates,
+            tokens,
+            proxy,
+            tunnel,
+            webhooks,
+        ] = self.fields(
+            root,
+            [
+                "nodeName",
+                "bootstrapKubeconfig",
+                "servers",
+                "renewAfter",
+                "expirationSeconds",
+                "checkIn",
+                "onHardwareChange",
+                "metricsFile",
+                "node",
+                "outputs",
+                "certificates",
+                "tokens",
+                "localProxy",
+                "serviceTunnel",
+                "webhooks",
+            ],
+        )?;
+        let default = Settings::default();
+        let (outputs, certificates) = (self.outputs(outputs)?, self.certificates(certificates)?);
+        Ok(Settings {
+            node_name: name.read(str::parse)?.unwrap_or_default(),
+            bootstrap_kubeconfig: self.path(bootstrap)?.unwrap_or(default.bootstrap_kubeconfig),
+            servers: servers.list(str::parse)?,
+            renew_after: renew_after.read(parse_renew_after)?.unwrap_or_default(),
+            expiration_seconds: expiration.read(parse_expiration)?,
+            check_in: match check_in.node.boolean() {
+                Some(false) => None,
+                _ => check_in.read(parse_check_in)?.or(default.check_in),
+            },
+            on_hardware_change: hardware.read(str::parse)?.unwrap_or(default.on_hardware_change),
+            metrics_file: self.path(metrics)?,
+            node: self.node(node)?,
+            tokens: self.tokens(tokens, &certificates)?,
+            service_tunnel: if tunnel.node.boolean() == Some(false) {
+                None
+            } else {
+                tunnel.read(str::parse)?
+            },
+            webhooks: self.webhooks(webhooks)?,
+            outputs,
+            certificates,
+            local_proxy: self.local_proxy(proxy)?,
+            unknown_keys: Vec::new(),
+        })
+    }
+}
+
+fn parse_renew_after(text: &str) -> Result<RenewAfter, &'static str> {
+    let value = match text.strip_suffix('%') {
+        Some(number) => number.trim().parse().ok().and_then(RenewAfter::percent),
+        None => parse_duration(text).ok().and_then(RenewAfter::span),
+    };
+    value.ok_or("expected a whole percentage from 1% to 90%, or a duration such as 7d or 1h30m")
+}
+
+fn parse_expiration(text: &str) -> Result<u32, &'static str> {
+    let seconds = text
+        .replace('_', "")
+        .parse()
+        .ok()
+        .filter(|seconds| (600..=i32::MAX.unsigned_abs()).contains(seconds));
+    seconds.ok_or("expected a whole number of seconds from 600, which is Kubernetes' least, to 2147483647")
+}
+
+fn parse_check_in(text: &str) -> Result<Duration, &'static str> {
+    let span = parse_duration(text).ok().filter(|span| *span >= Duration::from_secs(1));
+    span.ok_or("expected `off`, or a duration of at least 1s, such as 6h")
+}
+
+impl FromStr for OnHardwareChange {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "warn" => Ok(Self::Warn),
+            "refuse" => Ok(Self::Refuse),
+            "enroll" | "enrol" => Ok(Self::Enroll),
+            _ => Err("expected warn, refuse or enroll"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Settings, Problem> {
+        Settings::parse(text.as_bytes(), Path::new("/etc/keylet/config.yaml"))
+    }
+
+    #[test]
+    fn an_untidy_file_means_the_same_as_a_tidy_one() {
+        let tidy = parse("renewAfter: 40%\ncheckIn: off\nonHardwareChange: refuse\nservers: [https://a:1]\n")
+            .unwrap();
+        let untidy = "\u{feff}renewafter: '40 % '\r\nCheckIn: False\r\nonHardwareChange: Refuse \r\nservers: HTTPS://A:1/";
+        assert_eq!(parse(untidy).unwrap(), tidy);
+        assert_eq!((tidy.check_in, tidy.renew_after), (None, RenewAfter::percent(40).unwrap()));
+        assert_eq!(parse("# nothing\n").unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn an_unknown_key_is_named_with_its_line_and_its_neighbour() {
+        let settings = parse("checkIn: 1h\noutputs:\n- dir: out\n  onChnage: [x]\n").unwrap();
+        assert_eq!(settings.outputs[0].dir, Path::new("/etc/keylet/out"));
+        assert!(
+            settings.unknown_keys[0]
+                .message
+                .ends_with("line 4: unknown key `onChnage`; the nearest known key is `onChange`")
+        );
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_line() {
+        for bad in [
+            "renewAfter: 95%",
+            "expirationSeconds: 599",
+            "nodeName: {serial}",
+            "checkIn: 1h",
+            "servers: [http://a]",
+            "localProxy: {listen: '0.0.0.0:1'}",
+            "outputs: [{dir: a}, {dir: ./a}]",
+            "node: {heartbeat: 31s}",
+            "node: {labels: {node-role.kubernetes.io/edge: ''}}",
+            "node: {taints: [a=b]}",
+            "certificates: [{dir: a}]",
+            "certificates: [{dir: a, app: b, commonName: c}]",
+            "certificates: [{dir: a, signerName: example.com/b}]",
+            "certificates: [{dir: a, app: b, usages: [client-auth]}]",
+            "tokens: [{serviceAccount: a/b, file: f}]",
+            "tokens: [{serviceAccount: a, audience: c, file: f}]",
+            "tokens: [{serviceAccount: a/b, audience: c, file: f, app: absent}]",
+            "serviceTunnel: ftp://a",
+            "webhooks: [{url: 'http://example.com/'}]",
+            "webhooks: [{url: 'http://localhost.example.com/'}]",
+            "webhooks: [{url: 'http://localhost@example.com/'}]",
+            "webhooks: [{url: localhost}]",
+            "webhooks: [{url: 'https://a', service: {namespace: a, name: b}}]",
+            "webhooks: [{url: 'https://a', caBundle: AAAA}]",
+            "webhooks: [{service: {name: b}}]",
+            "webhooks: [{service: {namespace: a, name: b, port: 0}}]",
+            "webhooks: [{service: {namespace: a, name: b, path: \"/c\\r\\nX: y\"}}]",
+            "outputs: [{dir: a, onChange: systemctl reload x}]",
+        ] {
+            let problem = parse(&format!("checkIn: 1h\n{bad}\n")).unwrap_err();
+            assert!(problem.message.contains("line 2: "), "{bad}: {problem}");
+        }
+    }
+
+    #[test]
+    fn a_webhook_is_read_to_its_address_and_path_and_lists_have_their_limits() {
+        let text = "webhooks:\n- url: HTTP://LocalHost/a?to=https://b\n- service: {namespace: Ops, name: b, path: c}";
+        let read = |webhook: &Webhook| format!("{webhook} {}", webhook.path);
+        let found: Vec<_> = parse(text).unwrap().webhooks.iter().map(read).collect();
+        assert_eq!(found, ["http://localhost:80 /a?to=https://b", "https://b.ops.svc:443 /c"]);
+        let many = |count| parse(&format!("webhooks:\n{}", "- url: https://a\n".repeat(count)));
+        assert!(many(limits::WEBHOOKS).is_ok() && many(limits::WEBHOOKS + 1).is_err());
+    }
+}

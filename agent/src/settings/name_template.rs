@@ -1,0 +1,115 @@
+//! The `nodeName` template, with which one image gives each box its own name.
+
+use std::str::FromStr;
+
+use keylet_kube::identity::{NameError, NodeName};
+use keylet_platform::machine;
+
+/// Host names that images come with. Many boxes would share one identity's name.
+const STOCK_HOST_NAMES: &str = "localhost raspberrypi raspberry debian ubuntu linux alarm alarmpi archlinux alpine \
+    armbian beaglebone buildroot dietpi fedora localhost-live nixos odroid openwrt orangepi pine64 rock64 \
+    tegra-ubuntu linaro-alip (none)";
+
+/// A name with `{hostname}`, `{serial}` or `{mac:INTERFACE}` in it, or with none of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NameTemplate(String);
+
+enum Field<'a> {
+    HostName,
+    Serial,
+    Mac(&'a str),
+}
+
+impl NameTemplate {
+    /// The name that this box has by the template.
+    pub fn resolve(&self) -> Result<NodeName, NameError> {
+        self.resolve_on(&machine::host_name())
+    }
+
+    fn resolve_on(&self, host_name: &str) -> Result<NodeName, NameError> {
+        let (mut unique, mut stock) = (false, false);
+        let name = self.fill(&mut |field| {
+            unique |= !matches!(field, Field::HostName);
+            match field {
+                Field::HostName => {
+                    let label = host_name.split('.').next().unwrap_or_default();
+                    stock = STOCK_HOST_NAMES.split_whitespace().any(|name| name.eq_ignore_ascii_case(label));
+                    Ok(host_name.to_owned())
+                }
+                Field::Serial => {
+                    let serial = machine::serials().into_iter().next().ok_or(NameError::NoSerial)?.value;
+                    let words =
+                        serial.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+                    Ok(words.collect::<Vec<_>>().join("-"))
+                }
+                Field::Mac(interface) => machine::mac_address(interface)
+                    .map_err(|error| NameError::NoMac(interface.to_owned(), error.to_string())),
+            }
+        });
+        if stock && !unique { Err(NameError::StockHostName(host_name.to_owned())) } else { name }
+    }
+
+    fn fill(&self, value: &mut dyn FnMut(Field) -> Result<String, NameError>) -> Result<NodeName, NameError> {
+        let (mut name, mut rest) = (String::new(), self.0.as_str());
+        while let Some((before, after)) = rest.split_once('{') {
+            let (field, after) = after.split_once('}').ok_or_else(|| NameError::Invalid(self.0.clone()))?;
+            let (kind, interface) = field.split_once(':').unwrap_or((field, ""));
+            let field = match (kind.trim().to_ascii_lowercase().as_str(), interface.trim()) {
+                ("hostname", "") => Field::HostName,
+                ("serial", "") => Field::Serial,
+                ("mac", interface) if !interface.is_empty() && !interface.contains('/') => {
+                    Field::Mac(interface)
+                }
+                _ => return Err(NameError::UnknownField(field.to_owned())),
+            };
+            name.extend([before, &value(field)?]);
+            rest = after;
+        }
+        (name + rest).parse()
+    }
+}
+
+impl FromStr for NameTemplate {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let template = Self(text.trim().to_owned());
+        match template.fill(&mut |_| Ok("x".to_owned())) {
+            Err(NameError::Invalid(_)) => Err(NameError::Invalid(template.0)),
+            result => result.map(|_| template),
+        }
+    }
+}
+
+impl Default for NameTemplate {
+    fn default() -> Self {
+        Self("{hostname}".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(template: &str, host: &str) -> Result<String, NameError> {
+        Ok(template.parse::<NameTemplate>()?.resolve_on(host)?.to_string())
+    }
+
+    #[test]
+    fn names_are_lower_cased_and_validated() {
+        assert_eq!(resolve(" GW-{HostName} ", "Depot-7.example").unwrap(), "gw-depot-7.example");
+        assert!(resolve(&"a".repeat(253), "x").is_ok());
+        for name in ["", "a_b", "-a", "a.", "a..b", "a b", "é", "a{", &"a".repeat(254)] {
+            assert!(matches!(resolve(name, "x"), Err(NameError::Invalid(_))), "{name}");
+        }
+        assert_eq!(resolve("{uuid}", "x"), Err(NameError::UnknownField("uuid".into())));
+    }
+
+    #[test]
+    fn a_stock_host_name_must_be_given_on_purpose() {
+        for host in ["raspberrypi", "RaspberryPi", "localhost.localdomain", "(none)"] {
+            assert_eq!(resolve("gw-{hostname}", host), Err(NameError::StockHostName(host.into())));
+        }
+        assert_eq!(resolve("raspberrypi", "raspberrypi").unwrap(), "raspberrypi");
+    }
+}

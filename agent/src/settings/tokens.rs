@@ -1,0 +1,66 @@
+//! `tokens`: service-account tokens that are kept in files.
+
+use std::path::PathBuf;
+
+use keylet_core::limits;
+use keylet_kube::api::token_request::TokenRequest;
+use keylet_kube::identity::{AppName, NodeName};
+
+use super::reader::{Fault, Field, Reader};
+use super::{ExtraCertificate, parse_expiration};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenFile {
+    pub request: TokenRequest,
+    /// The directory of the entry of `certificates` that asks; `None` for the box itself.
+    pub asker: Option<PathBuf>,
+    pub file: PathBuf,
+    pub group: Option<String>,
+}
+
+impl Reader<'_> {
+    pub fn tokens(
+        &mut self,
+        list: Field,
+        certificates: &[ExtraCertificate],
+    ) -> Result<Vec<TokenFile>, Fault> {
+        let mut tokens: Vec<TokenFile> = Vec::new();
+        for item in list.limited(limits::TOKEN_FILES)? {
+            let keys = ["serviceAccount", "app", "audience", "expirationSeconds", "file", "group"];
+            let [account, app, audience, expiration, file, group] = self.fields(item, keys)?;
+            let audiences = audience.list(|text| Ok::<_, &str>(text.to_owned()))?;
+            let (Some((namespace, account)), Some(path), false) =
+                (account.read(parse_account)?, self.path(file)?, audiences.is_empty())
+            else {
+                return Err(item.fault("each needs `serviceAccount`, `audience` and `file`"));
+            };
+            if tokens.iter().any(|other| other.file == path) {
+                return Err(file.fault("another entry has this file already"));
+            }
+            let find = |name: AppName| {
+                let entry = certificates.iter().find(|entry| entry.app() == Some(&name));
+                entry.map(|entry| entry.output.dir.clone()).ok_or_else(|| {
+                    app.fault(format_args!("`certificates` needs an entry with `app: {name}` and a `dir`"))
+                })
+            };
+            tokens.push(TokenFile {
+                asker: app.read(str::parse)?.map(find).transpose()?,
+                request: TokenRequest {
+                    expiration_seconds: expiration.read(parse_expiration)?.unwrap_or(3600),
+                    namespace,
+                    account,
+                    audiences,
+                },
+                group: group.text()?,
+                file: path,
+            });
+        }
+        Ok(tokens)
+    }
+}
+
+fn parse_account(text: &str) -> Result<(NodeName, NodeName), &'static str> {
+    let parts =
+        text.split_once('/').and_then(|(namespace, name)| namespace.parse().ok().zip(name.parse().ok()));
+    parts.ok_or("expected NAMESPACE/NAME")
+}
