@@ -6,17 +6,17 @@ use keylet_kube::api::{ApiError, Client, access_review};
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::clock::local_time;
 use keylet_kube::credential::Credential;
-use keylet_kube::identity::{Identity, Kind};
-use keylet_kube::kubeconfig::Login;
+use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{self, Dialer, Endpoint, Stage, Way};
+use keylet_kube::transport::{self, Dialer, Endpoint, ResolvedRoute, Stage};
 use keylet_platform::disk;
 
 use crate::daemon::Inputs;
 use crate::handoff::webhooks;
-use crate::renewal::{self, Orders};
+use crate::renewal::{self, ManagerConfig};
 use crate::settings::{Settings, Webhook};
-use crate::store::{self, Generation, Store};
+use crate::store::{self, Store, StoredCertificate};
 
 /// Hears of each step: its name, and what was found or `None` if it failed.
 pub type Tell<'a> = &'a mut dyn FnMut(&str, Option<&str>);
@@ -65,11 +65,11 @@ pub async fn examine(
 
     let now = dialer.clock.now();
     let current =
-        current.filter(|current| !current.term.has_ended(now.cluster) || orders.fallbacks.is_empty());
+        current.filter(|current| !current.validity.has_ended(now.cluster) || orders.fallbacks.is_empty());
     let mut client =
         step(tell, "authentication", authenticate(&dialer, endpoint, current.as_ref(), &orders).await)?;
     // Its rules cannot be asked about, as the stock approver's can.
-    let by_controller = Identity::of(&orders.spec.subject).is_some_and(|own| own.kind != Kind::Node)
+    let by_controller = Identity::of(&orders.spec.subject).is_some_and(|own| own.kind != IdentityKind::Node)
         || (current.is_none()
             && orders.fallbacks.iter().any(|fallback| {
                 fallback.recovery_key.is_some() || fallback.login.intended != Default::default()
@@ -77,10 +77,15 @@ pub async fn examine(
     step(tell, "permission to renew", may_renew(&mut client, current.is_some(), by_controller).await)
 }
 
-fn route_of(webhook: &Webhook, settings: &Settings, home: Option<&Endpoint>) -> Result<String, Problem> {
-    let (destination, endpoint) = webhooks::target(webhook, settings.service_tunnel.as_ref(), home);
+fn route_of(
+    webhook: &Webhook,
+    settings: &Settings,
+    active_endpoint: Option<&Endpoint>,
+) -> Result<String, Problem> {
+    let (destination, endpoint) =
+        webhooks::target(webhook, settings.service_tunnel.as_ref(), active_endpoint);
     let way = match transport::way_to(destination, &endpoint).map_err(|error| error.to_problem())? {
-        Way::Through(proxy) => format!("through {proxy}"),
+        ResolvedRoute::Through(proxy) => format!("through {proxy}"),
         _ => "direct".to_owned(),
     };
     Ok(if destination == Destination::ApiServer {
@@ -94,7 +99,7 @@ fn read_state(
     store: &Store,
     inputs: &mut Inputs,
     dialer: &Dialer,
-) -> Result<((Orders, Option<Generation>), String), Problem> {
+) -> Result<((ManagerConfig, Option<StoredCertificate>), String), Problem> {
     inputs.read(store, true);
     let floor = inputs.snapshot.clone()?.time_floor;
     dialer.clock.with(|clock, _| clock.set_floor(floor));
@@ -165,13 +170,17 @@ fn connection_steps(
 async fn authenticate(
     dialer: &Dialer,
     endpoint: &Endpoint,
-    current: Option<&Generation>,
-    orders: &Orders,
+    current: Option<&StoredCertificate>,
+    orders: &ManagerConfig,
 ) -> Result<(Client, String), Problem> {
-    let mut problem = renewal::no_credential(current.map(|current| current.term.not_after));
-    let own = current.filter(|current| !current.term.has_ended(dialer.clock.now().cluster));
+    let mut problem = renewal::no_credential(current.map(|current| current.validity.not_after));
+    let own = current.filter(|current| !current.validity.has_ended(dialer.clock.now().cluster));
     let own = own.map(|own| {
-        (Auth::Own, Login { credential: own.pair.clone().into(), ..Login::default() }, "the certificate")
+        (
+            Auth::Own,
+            AuthInfo { credential: own.pair.clone().into(), ..AuthInfo::default() },
+            "the certificate",
+        )
     });
     let fallbacks = orders
         .fallbacks

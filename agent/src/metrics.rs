@@ -7,29 +7,29 @@ use std::path::PathBuf;
 use keylet_core::limits;
 use keylet_kube::calendar::parse_timestamp;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::Timer;
 use smol::future::FutureExt;
 
-use crate::daemon::board::Board;
+use crate::daemon::board::SharedStatus;
 
 const STATES: [&str; 6] = ["unenrolled", "enrolling", "valid", "renewing", "expired", "rejected"];
 
 /// Times are timestamps, so an alert goes on firing after one has passed, even from a stale file.
 ///
 /// `is_live` adds what changes without anything happening, and so would wear the disk in a file.
-pub fn render(status: &Node, is_live: bool) -> String {
+pub fn render(status: &Value, is_live: bool) -> String {
     let extras = status
         .get("certificates")
         .items()
         .iter()
         .map(|extra| (extra.text_at("dir").unwrap_or_default(), extra));
     let certificates: Vec<_> = [("box", status)].into_iter().chain(extras).collect();
-    let time = |node: &Node| node.text().and_then(parse_timestamp);
+    let time = |node: &Value| node.text().and_then(parse_timestamp);
     let flag = |key| status.get(key).boolean().map(|truth| (String::new(), i64::from(truth)));
     let of_identity = |member: &str| {
-        let sample = |(name, holder): &(&str, &Node)| {
+        let sample = |(name, holder): &(&str, &Value)| {
             let identity = holder.get("identity");
             Some((
                 labels(&[("certificate", name), ("common_name", identity.text_at("commonName")?)]),
@@ -105,7 +105,7 @@ fn labels(pairs: &[(&str, &str)]) -> String {
 }
 
 /// Keeps `file` current for node_exporter. It is written only when it would change.
-pub async fn keep_file(file: PathBuf, board: &Board) -> Infallible {
+pub async fn keep_file(file: PathBuf, board: &SharedStatus) -> Infallible {
     let (complaint, mut seen, mut retry) = (board.complaints.register(), [None; 4], Timer::never());
     loop {
         board.any_change(&mut seen).or(async { _ = retry.await }).await;

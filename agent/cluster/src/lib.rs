@@ -12,41 +12,44 @@ pub mod trust;
 use std::pin::Pin;
 
 use keylet_kube::api::{ApiError, Client};
-use keylet_kube::kubeconfig::Source;
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Trust};
 use keylet_platform::disk::RealDisk;
 
 /// A failed request, which only its client can explain, or any other problem.
-pub enum Fault {
+pub enum AdminError {
     Api(ApiError),
     Other(Problem),
 }
 
 /// One command's dealings with the cluster.
 pub type Work = Box<
-    dyn for<'a> FnOnce(&'a mut Client, &'a Dialer) -> Pin<Box<dyn Future<Output = Result<(), Fault>> + 'a>>,
+    dyn for<'a> FnOnce(
+        &'a mut Client,
+        &'a Dialer,
+    ) -> Pin<Box<dyn Future<Output = Result<(), AdminError>> + 'a>>,
 >;
 
-pub fn administer(source: &Source, work: Work) -> Result<(), Problem> {
+pub fn administer(source: &KubeconfigSource, work: Work) -> Result<(), Problem> {
     smol::block_on(Box::pin(async {
         let dialer = Dialer::default();
         let mut client = connect(source, &dialer).await?;
         work(&mut client, &dialer).await.map_err(|fault| match fault {
-            Fault::Api(error) if error.is_status(409) => Problem::new(
+            AdminError::Api(error) if error.is_status(409) => Problem::new(
                 Reason::Conflict,
                 error,
                 "something else wrote at the same moment: run this again",
             ),
-            Fault::Api(error) => explain(&error, &client),
-            Fault::Other(problem) => problem,
+            AdminError::Api(error) => explain(&error, &client),
+            AdminError::Other(problem) => problem,
         })
     }))
 }
 
-pub async fn connect(source: &Source, dialer: &Dialer) -> Result<Client, Problem> {
+pub async fn connect(source: &KubeconfigSource, dialer: &Dialer) -> Result<Client, Problem> {
     let access = source.load(&RealDisk, &mut Vec::new())?;
-    if access.endpoint.trust == Trust::Nobody {
+    if access.endpoint.trust == Trust::SkipVerify {
         log::warn!(
             "INSECURE: insecure-skip-tls-verify is set, so whoever answers for {} gets the credential",
             access.endpoint.server
@@ -71,13 +74,13 @@ pub fn explain(error: &ApiError, client: &Client) -> Problem {
     problem
 }
 
-impl From<ApiError> for Fault {
+impl From<ApiError> for AdminError {
     fn from(error: ApiError) -> Self {
         Self::Api(error)
     }
 }
 
-impl From<Problem> for Fault {
+impl From<Problem> for AdminError {
     fn from(problem: Problem) -> Self {
         Self::Other(problem)
     }

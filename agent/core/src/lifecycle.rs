@@ -9,9 +9,9 @@ use core::time::Duration;
 use crate::backoff::Backoff;
 use crate::credentials::Credentials;
 use crate::limits;
-use crate::protocol::{Action, ActionId, Auth, Failure, Outcome, State, Trouble};
+use crate::protocol::{Action, ActionId, Auth, Failure, Outcome, RenewalBlocker, State};
 use crate::request::{Request, Verdict};
-use crate::schedule::{RenewAfter, Term};
+use crate::schedule::{RenewAfter, Validity};
 use crate::time::{BootTime, Now};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +20,6 @@ pub struct Policy {
     pub proof: Proof,
     /// Whether the certificate may ask for its successor. If not, a fallback credential always asks.
     pub renews_itself: bool,
-    /// How often to make sure that the server still accepts the certificate.
-    pub check_every: Option<Duration>,
     pub retry_max: Duration,
 }
 
@@ -37,20 +35,20 @@ pub enum Proof {
 /// What the store held at start.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stored {
-    pub current: Option<Term>,
+    pub current: Option<Validity>,
     pub pending: Option<Pending>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Pending {
     Key,
-    Candidate(Term),
+    Candidate(Validity),
 }
 
 #[derive(Debug)]
 pub struct Lifecycle<Why> {
     policy: Policy,
-    current: Option<Term>,
+    current: Option<Validity>,
     credentials: Credentials,
     request: Option<Request>,
     forced: bool,
@@ -60,7 +58,7 @@ pub struct Lifecycle<Why> {
     checks: Track<Why>,
     check_at: Option<BootTime>,
     /// Whether a check was called for after the last proof began, so that the proof cannot stand for it.
-    doubted: bool,
+    is_check_requested: bool,
     replacements: Backoff,
     /// No new key before this, so that neither refusals nor short lifetimes cause a storm.
     new_key_at: BootTime,
@@ -75,7 +73,7 @@ pub struct Lifecycle<Why> {
 struct Track<Why> {
     backoff: Backoff,
     ready_at: BootTime,
-    trouble: Option<Trouble<Why>>,
+    blocker: Option<RenewalBlocker<Why>>,
     paused_at: BootTime,
 }
 
@@ -98,7 +96,7 @@ impl<Why: Clone> Lifecycle<Why> {
         let mut credentials = Credentials::default();
         credentials.set_fallbacks(fallbacks);
         let request = stored.pending.map(|pending| {
-            let candidate = if let Pending::Candidate(term) = pending { Some(term) } else { None };
+            let candidate = if let Pending::Candidate(validity) = pending { Some(validity) } else { None };
             Request::resumed(candidate, policy.proof == Proof::Server, !seed)
         });
         Self {
@@ -111,7 +109,7 @@ impl<Why: Clone> Lifecycle<Why> {
             renewal: Track::new(seed),
             checks: Track::new(seed.rotate_left(16)),
             check_at: Some(BootTime(0)),
-            doubted: false,
+            is_check_requested: false,
             replacements: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
             new_key_at: BootTime(0),
             quiet_until: BootTime(0),
@@ -125,11 +123,16 @@ impl<Why: Clone> Lifecycle<Why> {
         if self.in_flight.is_some() {
             return None;
         }
-        if self.request.as_ref().and_then(Request::candidate).is_some_and(|term| self.is_stale(&term, now)) {
-            self.abandon(now, Trouble::Stale);
+        if self
+            .request
+            .as_ref()
+            .and_then(Request::candidate)
+            .is_some_and(|validity| self.is_stale(&validity, now))
+        {
+            self.abandon(now, RenewalBlocker::Stale);
         }
         let plan = self.plan(now).filter(|plan| plan.at <= now.boot)?;
-        self.doubted &= plan.action != Action::Prove;
+        self.is_check_requested &= plan.action != Action::Prove;
         self.serial = self.serial.wrapping_add(1);
         let id = ActionId(self.serial);
         self.in_flight = Some(InFlight { id, plan: Plan { at: now.boot, ..plan } });
@@ -138,8 +141,10 @@ impl<Why: Clone> Lifecycle<Why> {
 
     /// When an action falls due or the state changes by itself. Ask again after any event or clock step.
     pub fn wake_at(&self, now: Now) -> Option<BootTime> {
-        let expiry =
-            self.current.filter(|term| !term.has_ended(now.cluster)).map(|term| now.when(term.not_after));
+        let expiry = self
+            .current
+            .filter(|validity| !validity.has_ended(now.cluster))
+            .map(|validity| now.when(validity.not_after));
         let action = self.plan(now).filter(|_| self.in_flight.is_none()).map(|plan| plan.at);
         expiry.into_iter().chain(action).min()
     }
@@ -163,7 +168,9 @@ impl<Why: Clone> Lifecycle<Why> {
     pub fn renew_now(&mut self, now: Now) {
         self.forced = true;
         self.new_key_at = now.boot;
-        self.renewal.trouble.take_if(|trouble| !matches!(trouble, Trouble::Pending | Trouble::Unsigned));
+        self.renewal
+            .blocker
+            .take_if(|blocker| !matches!(blocker, RenewalBlocker::Pending | RenewalBlocker::Unsigned));
         self.network_changed(now);
     }
 
@@ -181,22 +188,22 @@ impl<Why: Clone> Lifecycle<Why> {
         if let Some(request) = self.request.as_mut().filter(|_| self.in_flight.is_none()) {
             request.forget_proof();
         }
-        self.doubt(now);
+        self.request_check(now);
         self.new_key_at = self.new_key_at.min(now.boot + limits::REPLACE_FIRST);
         self.network_changed(now);
     }
 
     /// Someone else got a 401 with the certificate.
-    pub fn doubt(&mut self, now: Now) {
+    pub fn request_check(&mut self, now: Now) {
         self.check_at = Some(now.boot);
-        self.doubted = true;
+        self.is_check_requested = true;
     }
 
     pub fn state(&self, now: Now) -> State {
         match self.current {
             None if self.credentials.has_fallback() || self.has_candidate() => State::Enrolling,
             None => State::Unenrolled,
-            Some(term) if term.has_ended(now.cluster) => State::Expired,
+            Some(validity) if validity.has_ended(now.cluster) => State::Expired,
             Some(_) if self.credentials.is_rejected() => State::Rejected,
             Some(_) if self.is_wanted(now) || self.request.as_ref().is_some_and(Request::is_live) => {
                 State::Renewing
@@ -205,11 +212,11 @@ impl<Why: Clone> Lifecycle<Why> {
         }
     }
 
-    pub fn trouble(&self, now: Now) -> Option<Trouble<Why>> {
+    pub fn blocker(&self, now: Now) -> Option<RenewalBlocker<Why>> {
         if self.asker(now).is_none() && !self.has_candidate() {
-            return Some(Trouble::NoCredential);
+            return Some(RenewalBlocker::NoCredential);
         }
-        self.renewal.trouble.as_ref().or(self.checks.trouble.as_ref()).cloned()
+        self.renewal.blocker.as_ref().or(self.checks.blocker.as_ref()).cloned()
     }
 
     /// Whether a key is waiting for its certificate.
@@ -234,20 +241,21 @@ impl<Why: Clone> Lifecycle<Why> {
     /// ask before a candidate that no server will judge replaces a certificate.
     fn must_ask_the_time(&self, now: Now) -> bool {
         let candidate = self.request.as_ref().and_then(Request::candidate);
-        let looks_dead = self.current.iter().chain(&candidate).any(|term| term.has_ended(now.cluster));
+        let looks_dead =
+            self.current.iter().chain(&candidate).any(|validity| validity.has_ended(now.cluster));
         let goes_unjudged = self.policy.proof == Proof::Contents && self.current.is_some();
         !self.answered && !now.confirmed && (looks_dead || goes_unjudged)
     }
 
     fn plan_check(&self, now: Now, is_renewal_planned: bool) -> Option<Plan> {
-        let term = self.current?;
-        if self.policy.proof == Proof::Server && !has_surely_ended(&term, now) {
+        let validity = self.current?;
+        if self.policy.proof == Proof::Server && !has_surely_ended(&validity, now) {
             // The token may wait days for approval, and meanwhile the server may come to its senses.
             let at = if self.credentials.is_rejected() { now.boot } else { self.check_at? };
             return (!(is_renewal_planned && self.renewal_shows_the_same()))
                 .then(|| self.check(Auth::Own, at));
         }
-        let is_stranded = has_surely_ended(&term, now) && !is_renewal_planned;
+        let is_stranded = has_surely_ended(&validity, now) && !is_renewal_planned;
         let is_unheard = self.policy.proof == Proof::Contents && !self.answered;
         let at = if self.answered { self.checks.paused_at + limits::STRANDED_CHECK } else { now.boot };
         (is_stranded || is_unheard).then(|| self.check(Auth::Anonymous, at))
@@ -256,8 +264,8 @@ impl<Why: Clone> Lifecycle<Why> {
     /// Whether renewal keeps showing the certificate and failing as the check did, which would only double
     /// the traffic.
     fn renewal_shows_the_same(&self) -> bool {
-        match (&self.renewal.trouble, &self.checks.trouble) {
-            (Some(Trouble::Failed(action, renewal, _)), Some(Trouble::Failed(_, check, _))) => {
+        match (&self.renewal.blocker, &self.checks.blocker) {
+            (Some(RenewalBlocker::Failed(action, renewal, _)), Some(RenewalBlocker::Failed(_, check, _))) => {
                 self.policy.renews_itself && action.auth().is_some() && renewal == check
             }
             _ => false,
@@ -274,8 +282,8 @@ impl<Why: Clone> Lifecycle<Why> {
             (Some(request), _) => (request.action(asker)?, now.boot),
             (None, _) if asker.is_none() => return None,
             (None, _) if self.is_wanted(now) => (Action::NewKey, self.new_key_at),
-            (None, Some(term)) if self.answered || now.confirmed => {
-                (Action::NewKey, self.new_key_at.max(now.when(term.renew_at(self.policy.renew_after))))
+            (None, Some(validity)) if self.answered || now.confirmed => {
+                (Action::NewKey, self.new_key_at.max(now.when(validity.renew_at(self.policy.renew_after))))
             }
             (None, _) => return None,
         };
@@ -283,20 +291,20 @@ impl<Why: Clone> Lifecycle<Why> {
     }
 
     fn is_wanted(&self, now: Now) -> bool {
-        let Some(term) = self.current else { return true };
-        let due = now.cluster >= term.renew_at(self.policy.renew_after);
+        let Some(validity) = self.current else { return true };
+        let due = now.cluster >= validity.renew_at(self.policy.renew_after);
         self.forced
             || (due && (self.answered || now.confirmed))
             || (self.credentials.is_rejected() && self.credentials.has_fallback())
     }
 
     fn asker(&self, now: Now) -> Option<Auth> {
-        let alive = self.current.is_some_and(|term| !has_surely_ended(&term, now));
+        let alive = self.current.is_some_and(|validity| !has_surely_ended(&validity, now));
         self.credentials.choose(alive && self.policy.renews_itself)
     }
 
     /// A candidate that ends before it could be renewed must not take the place of the box's only way on.
-    fn is_stale(&self, candidate: &Term, now: Now) -> bool {
+    fn is_stale(&self, candidate: &Validity, now: Now) -> bool {
         let is_fleeting = now.confirmed && candidate.has_ended(now.cluster + limits::RENEWAL_GAP * 2);
         let is_outlasted = self.current.is_some_and(|current| current.not_after > candidate.not_after);
         has_surely_ended(candidate, now) || (is_fleeting && is_outlasted && !self.credentials.has_fallback())
@@ -327,9 +335,9 @@ impl<Why: Clone> Lifecycle<Why> {
         let cap = self.retry_cap(now);
         match outcome {
             Outcome::Failed(failure, why) => {
-                self.checks.retry(now, cap, Trouble::Failed(action, failure, why))
+                self.checks.retry(now, cap, RenewalBlocker::Failed(action, failure, why))
             }
-            Outcome::DoneElsewhere(why) => self.checks.retry(now, cap, Trouble::Elsewhere(why)),
+            Outcome::DoneElsewhere(why) => self.checks.retry(now, cap, RenewalBlocker::Elsewhere(why)),
             Outcome::Done | Outcome::Csr(_) => {
                 self.checks.succeed(None);
                 // However many clients report a 401, the server is not asked faster than this.
@@ -338,7 +346,7 @@ impl<Why: Clone> Lifecycle<Why> {
                     if action == Action::Check(Auth::Own) { limits::RETRY_FIRST } else { Duration::ZERO },
                 );
                 if action == Action::Check(Auth::Own) {
-                    self.check_at = self.policy.check_every.map(|span| now.boot + span);
+                    self.check_at = None;
                 }
                 if self.request.is_none() && !self.is_wanted(now) {
                     self.renewal.succeed(None);
@@ -352,7 +360,7 @@ impl<Why: Clone> Lifecycle<Why> {
         let verdict = match (&mut self.request, outcome) {
             (Some(request), outcome) => request.handle(now, (plan.action, plan.at), outcome, cap),
             (None, Outcome::Failed(failure, why)) => {
-                Verdict::Retry(Trouble::Failed(plan.action, failure, why))
+                Verdict::Retry(RenewalBlocker::Failed(plan.action, failure, why))
             }
             (None, _) => {
                 self.request = Some(Request::fresh(self.policy.proof == Proof::Server, self.serial));
@@ -360,53 +368,53 @@ impl<Why: Clone> Lifecycle<Why> {
             }
         };
         match verdict {
-            Verdict::Go(trouble) => self.renewal.succeed(trouble),
+            Verdict::Go(blocker) => self.renewal.succeed(blocker),
             Verdict::Unchanged => {}
             Verdict::Pause(pause) => self.renewal.pause(now, pause),
-            Verdict::Retry(trouble) => self.renewal.retry(now, cap, trouble),
+            Verdict::Retry(blocker) => self.renewal.retry(now, cap, blocker),
             Verdict::Unsubmitted => {
                 self.renewal.succeed(None);
                 self.request = self.request.take().filter(|_| self.is_wanted(now));
             }
-            Verdict::Abandoned(trouble) => {
+            Verdict::Abandoned(blocker) => {
                 plan.action.auth().into_iter().for_each(|auth| self.credentials.refused(auth));
-                self.abandon(now, trouble);
+                self.abandon(now, blocker);
             }
-            Verdict::Promoted(term) => self.promoted(now, term),
+            Verdict::Promoted(validity) => self.promoted(now, validity),
         }
     }
 
-    fn abandon(&mut self, now: Now, trouble: Trouble<Why>) {
+    fn abandon(&mut self, now: Now, blocker: RenewalBlocker<Why>) {
         let leftover = self.request.take().is_some_and(|request| !request.is_live());
         if leftover && self.forced {
             // Someone has asked anew, and the fate of an earlier request is not their answer.
             return self.renewal.succeed(None);
         }
         self.forced = false;
-        self.renewal.succeed(Some(trouble));
+        self.renewal.succeed(Some(blocker));
         // The wait comes before the new key, so that a crash loop cannot make CSRs any faster.
         let cap = self.retry_cap(now).saturating_mul(12).clamp(limits::REPLACE_FIRST, limits::REPLACE_MAX);
         self.new_key_at = now.boot + self.replacements.next_delay(cap);
     }
 
-    fn promoted(&mut self, now: Now, term: Term) {
-        self.current = Some(term);
+    fn promoted(&mut self, now: Now, validity: Validity) {
+        self.current = Some(validity);
         self.request = None;
         self.forced = false;
         self.credentials.accepted(Auth::Own);
         self.replacements.reset();
         self.new_key_at = now.boot + limits::RENEWAL_GAP;
         self.renewal.succeed(None);
-        if !matches!(self.checks.trouble, Some(Trouble::Elsewhere(_))) {
+        if !matches!(self.checks.blocker, Some(RenewalBlocker::Elsewhere(_))) {
             self.checks.succeed(None);
-            let wait = if self.doubted { Some(Duration::ZERO) } else { self.policy.check_every };
-            self.check_at = wait.map(|span| now.boot + span);
+            self.check_at = self.is_check_requested.then_some(now.boot);
         }
     }
 
     /// Retries come closer together as the certificate's end nears, while there is still time to use it.
     fn retry_cap(&self, now: Now) -> Duration {
-        let left = self.current.map(|term| term.not_after.since(now.cluster)).filter(|left| !left.is_zero());
+        let left =
+            self.current.map(|validity| validity.not_after.since(now.cluster)).filter(|left| !left.is_zero());
         left.map_or(Duration::MAX, |left| (left / 4).max(limits::RETRY_MAX_NEAR_EXPIRY))
             .min(self.policy.retry_max)
     }
@@ -415,18 +423,18 @@ impl<Why: Clone> Lifecycle<Why> {
 impl<Why> Track<Why> {
     fn new(seed: u64) -> Self {
         let backoff = Backoff::new(limits::RETRY_FIRST, seed);
-        Self { backoff, ready_at: BootTime(0), trouble: None, paused_at: BootTime(0) }
+        Self { backoff, ready_at: BootTime(0), blocker: None, paused_at: BootTime(0) }
     }
 
-    fn succeed(&mut self, trouble: Option<Trouble<Why>>) {
+    fn succeed(&mut self, blocker: Option<RenewalBlocker<Why>>) {
         self.backoff.reset();
-        self.trouble = trouble;
+        self.blocker = blocker;
     }
 
-    fn retry(&mut self, now: Now, cap: Duration, trouble: Trouble<Why>) {
+    fn retry(&mut self, now: Now, cap: Duration, blocker: RenewalBlocker<Why>) {
         let pause = self.backoff.next_delay(cap);
         self.pause(now, pause);
-        self.trouble = Some(trouble);
+        self.blocker = Some(blocker);
     }
 
     fn pause(&mut self, now: Now, pause: Duration) {
@@ -442,6 +450,6 @@ impl<Why> Track<Why> {
 }
 
 /// A guessed time is no ground for giving a certificate up: the server is left to judge.
-fn has_surely_ended(term: &Term, now: Now) -> bool {
-    now.confirmed && term.has_ended(now.cluster)
+fn has_surely_ended(validity: &Validity, now: Now) -> bool {
+    now.confirmed && validity.has_ended(now.cluster)
 }

@@ -6,7 +6,7 @@
 
 /// What is known of one verifier: a box, or an API server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sighting {
+pub enum VerifierState {
     /// It was seen to be ready for the step.
     Ready,
     /// It was seen not to be.
@@ -24,18 +24,18 @@ pub enum Step {
 
 /// `at_least` is how many verifiers are known to exist from a source other than `sightings`, or `None` if there may
 /// be any number.
-pub fn next(is_published: bool, at_least: Option<usize>, sightings: &[Sighting]) -> Step {
+pub fn next(is_published: bool, at_least: Option<usize>, sightings: &[VerifierState]) -> Step {
     let is_everyone = at_least.is_some_and(|count| sightings.len() >= count);
     match is_published {
         false => Step::Publish,
-        true if is_everyone && sightings.iter().all(|seen| *seen == Sighting::Ready) => Step::Promote,
+        true if is_everyone && sightings.iter().all(|seen| *seen == VerifierState::Ready) => Step::Promote,
         true => Step::Wait,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Sighting::*;
+    use super::VerifierState::*;
     use super::*;
 
     #[test]

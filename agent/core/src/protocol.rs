@@ -5,7 +5,7 @@
 
 use core::time::Duration;
 
-use crate::schedule::Term;
+use crate::schedule::Validity;
 
 /// Ties a result to its action, so that a late one is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +74,7 @@ pub enum CsrState<Why> {
     /// Approved, but not signed.
     Approved,
     /// Signed, for the right key and subject.
-    Issued(Term),
+    Issued(Validity),
     /// Denied, failed, or signed for something else. Nothing more will come of it.
     Refused(Why),
     Deleted,
@@ -110,7 +110,7 @@ impl Failure {
 
 /// What stands between an identity and good health.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Trouble<Why> {
+pub enum RenewalBlocker<Why> {
     /// There is no credential with which to ask for a certificate.
     NoCredential,
     Failed(Action, Failure, Why),

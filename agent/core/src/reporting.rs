@@ -9,7 +9,7 @@ use crate::time::BootTime;
 
 /// The pace of one recurring report. The first is due at once.
 #[derive(Clone, Debug)]
-pub struct Pace {
+pub struct ReportSchedule {
     due: BootTime,
     /// Not even a change brings a report forward past this.
     earliest: BootTime,
@@ -17,7 +17,7 @@ pub struct Pace {
     jitter: Backoff,
 }
 
-impl Pace {
+impl ReportSchedule {
     pub fn new(seed: u64) -> Self {
         let (backoff, jitter) = (Backoff::new(limits::RETRY_FIRST, seed), Backoff::new(Duration::MAX, !seed));
         Self { due: BootTime(0), earliest: BootTime(0), backoff, jitter }
@@ -63,12 +63,12 @@ impl Pace {
 
 /// Lets a burst of Events through, and then one now and then.
 #[derive(Clone, Debug, Default)]
-pub struct Allowance {
+pub struct RateLimiter {
     /// When all that has been spent is earned back.
     full_at: BootTime,
 }
 
-impl Allowance {
+impl RateLimiter {
     pub fn take(&mut self, now: BootTime) -> bool {
         let after = self.full_at.max(now) + limits::EVENT_GAP;
         let is_allowed = after.since(now) <= limits::EVENT_GAP * limits::EVENT_BURST;
@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn news_brings_a_report_forward_but_not_past_the_gap() {
-        let (mut pace, now) = (Pace::new(1), BootTime::from_seconds(100));
+        let (mut pace, now) = (ReportSchedule::new(1), BootTime::from_seconds(100));
         pace.succeeded(now, HOUR);
         assert!((now + HOUR..=now + HOUR + HOUR / 10).contains(&pace.due()));
         pace.hurry();
@@ -98,7 +98,7 @@ mod tests {
     fn boxes_that_return_together_fill_the_whole_interval() {
         let mut per_second = [0; 15];
         for seed in 0..1300u64 {
-            let mut pace = Pace::new(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+            let mut pace = ReportSchedule::new(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
             pace.succeeded_afresh(BootTime(0), Duration::from_secs(15));
             per_second[pace.due().seconds() as usize] += 1;
         }
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn a_refusal_backs_off_further_than_an_outage() {
         let wait_after_many = |failure| {
-            let mut pace = Pace::new(1);
+            let mut pace = ReportSchedule::new(1);
             (0..30).for_each(|_| pace.failed(BootTime(0), failure, Duration::from_secs(6), HOUR));
             pace.due().seconds()
         };
@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn events_get_a_burst_and_then_a_trickle() {
-        let mut allowance = Allowance::default();
+        let mut allowance = RateLimiter::default();
         let passed = (0..=3600).filter(|second| allowance.take(BootTime::from_seconds(*second))).count();
         assert_eq!(passed, 10 + 12);
     }

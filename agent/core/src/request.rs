@@ -4,8 +4,8 @@ use core::time::Duration;
 
 use crate::backoff::Backoff;
 use crate::limits;
-use crate::protocol::{Action, Auth, CsrState, Failure, Outcome, Trouble};
-use crate::schedule::Term;
+use crate::protocol::{Action, Auth, CsrState, Failure, Outcome, RenewalBlocker};
+use crate::schedule::Validity;
 use crate::time::{BootTime, Now};
 
 #[derive(Clone, Debug)]
@@ -28,25 +28,25 @@ enum Step {
     Watch {
         approved: bool,
     },
-    Stage(Term),
-    Prove(Term),
+    Stage(Validity),
+    Prove(Validity),
     /// The candidate has failed for long. It is given up only if another credential works.
-    Reconsider(Term),
-    Promote(Term),
+    Reconsider(Validity),
+    Promote(Validity),
 }
 
 /// What an outcome means for the lifecycle.
 pub(crate) enum Verdict<Why> {
-    Go(Option<Trouble<Why>>),
+    Go(Option<RenewalBlocker<Why>>),
     /// Go on after a pause; whatever was the trouble still is.
     Pause(Duration),
     /// Go on, with the trouble as it was.
     Unchanged,
-    Retry(Trouble<Why>),
+    Retry(RenewalBlocker<Why>),
     /// A key from an earlier run has no CSR. Submit it only if a certificate is wanted.
     Unsubmitted,
-    Abandoned(Trouble<Why>),
-    Promoted(Term),
+    Abandoned(RenewalBlocker<Why>),
+    Promoted(Validity),
 }
 
 impl Request {
@@ -62,10 +62,10 @@ impl Request {
         }
     }
 
-    pub fn resumed(candidate: Option<Term>, needs_proof: bool, seed: u64) -> Self {
+    pub fn resumed(candidate: Option<Validity>, needs_proof: bool, seed: u64) -> Self {
         let mut request = Self { step: Step::Read, live: false, ..Self::fresh(needs_proof, seed) };
-        if let Some(term) = candidate {
-            request.step = request.proof_of(term);
+        if let Some(validity) = candidate {
+            request.step = request.proof_of(validity);
         }
         request
     }
@@ -74,18 +74,19 @@ impl Request {
         self.live
     }
 
-    pub fn candidate(&self) -> Option<Term> {
+    pub fn candidate(&self) -> Option<Validity> {
         match self.step {
-            Step::Stage(term) | Step::Prove(term) | Step::Reconsider(term) | Step::Promote(term) => {
-                Some(term)
-            }
+            Step::Stage(validity)
+            | Step::Prove(validity)
+            | Step::Reconsider(validity)
+            | Step::Promote(validity) => Some(validity),
             Step::Submit | Step::Read | Step::Watch { .. } => None,
         }
     }
 
     pub fn forget_proof(&mut self) {
-        if let Step::Promote(term) = self.step {
-            self.step = self.proof_of(term);
+        if let Step::Promote(validity) = self.step {
+            self.step = self.proof_of(validity);
         }
     }
 
@@ -114,11 +115,11 @@ impl Request {
         match (outcome, self.candidate()) {
             (Outcome::Csr(state), _) => self.observed(action, now.boot.since(started), state, cap),
             (Outcome::Failed(failure, why), _) => self.failed(now, action, failure, why, cap),
-            (Outcome::Done | Outcome::DoneElsewhere(_), Some(term)) => match action {
-                Action::Stage => self.go(self.proof_of(term)),
-                Action::Prove => self.go(Step::Promote(term)),
-                Action::Promote => Verdict::Promoted(term),
-                _ => self.refused(term),
+            (Outcome::Done | Outcome::DoneElsewhere(_), Some(validity)) => match action {
+                Action::Stage => self.go(self.proof_of(validity)),
+                Action::Prove => self.go(Step::Promote(validity)),
+                Action::Promote => Verdict::Promoted(validity),
+                _ => self.refused(validity),
             },
             (Outcome::Done | Outcome::DoneElsewhere(_), None) => self.read_again(cap),
         }
@@ -134,8 +135,8 @@ impl Request {
         let approved = match state {
             CsrState::Pending => false,
             CsrState::Approved => true,
-            CsrState::Issued(term) => return self.go(Step::Stage(term)),
-            CsrState::Refused(why) => return Verdict::Abandoned(Trouble::Refused(why)),
+            CsrState::Issued(validity) => return self.go(Step::Stage(validity)),
+            CsrState::Refused(why) => return Verdict::Abandoned(RenewalBlocker::Refused(why)),
             CsrState::Deleted => return self.gone(cap),
         };
         self.live = true;
@@ -152,7 +153,7 @@ impl Request {
             return Verdict::Unchanged;
         }
         self.step = Step::Watch { approved };
-        Verdict::Go(Some(if approved { Trouble::Unsigned } else { Trouble::Pending }))
+        Verdict::Go(Some(if approved { RenewalBlocker::Unsigned } else { RenewalBlocker::Pending }))
     }
 
     fn failed<Why>(
@@ -173,29 +174,29 @@ impl Request {
             (Action::Read(_), _) if failure.is(404) => return self.gone(cap),
             // Reading needs fewer rights than watching, and tells whether anything is really wrong.
             (Action::Watch { .. }, _) => return self.read_again(cap),
-            (Action::Prove, Some(term)) => {
+            (Action::Prove, Some(validity)) => {
                 // An issue that lies in the future was dated by a wrong clock, and is no ground to wait.
-                let waited = now.cluster.since(term.issued_at).max(term.issued_at.since(now.cluster));
+                let waited = now.cluster.since(validity.issued_at).max(validity.issued_at.since(now.cluster));
                 let is_busy = matches!(failure, Failure::Status { code: 429 | 500.., .. });
                 let is_suspect = waited >= limits::CANDIDATE_PATIENCE && !is_busy;
-                self.step = if is_suspect { Step::Reconsider(term) } else { Step::Prove(term) };
+                self.step = if is_suspect { Step::Reconsider(validity) } else { Step::Prove(validity) };
             }
             // A proof goes stale while the disk is full.
-            (Action::Check(_) | Action::Promote, Some(term)) => {
+            (Action::Check(_) | Action::Promote, Some(validity)) => {
                 self.refusals = 0;
-                self.step = self.proof_of(term);
+                self.step = self.proof_of(validity);
             }
             _ => {}
         }
-        Verdict::Retry(Trouble::Failed(action, failure, why))
+        Verdict::Retry(RenewalBlocker::Failed(action, failure, why))
     }
 
     /// Once shows nothing: an outage may have ended between the two requests.
-    fn refused<Why>(&mut self, term: Term) -> Verdict<Why> {
+    fn refused<Why>(&mut self, validity: Validity) -> Verdict<Why> {
         self.refusals += 1;
-        self.step = Step::Prove(term);
+        self.step = Step::Prove(validity);
         if self.refusals >= limits::REJECTIONS {
-            Verdict::Abandoned(Trouble::Stale)
+            Verdict::Abandoned(RenewalBlocker::Stale)
         } else {
             Verdict::Unchanged
         }
@@ -222,7 +223,7 @@ impl Request {
         if matches!(step, Step::Promote(_)) { Verdict::Unchanged } else { Verdict::Go(None) }
     }
 
-    fn proof_of(&self, term: Term) -> Step {
-        if self.needs_proof { Step::Prove(term) } else { Step::Promote(term) }
+    fn proof_of(&self, validity: Validity) -> Step {
+        if self.needs_proof { Step::Prove(validity) } else { Step::Promote(validity) }
     }
 }

@@ -7,7 +7,7 @@ use crate::time::ClusterTime;
 
 /// What decisions need to know of a certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Term {
+pub struct Validity {
     pub not_before: ClusterTime,
     pub not_after: ClusterTime,
     /// When the box received it. `not_before` will not do: signers date that back.
@@ -18,9 +18,9 @@ pub struct Term {
     pub capped: bool,
 }
 
-impl Term {
+impl Validity {
     /// The term of a certificate that was received at `received`, to succeed `previous`.
-    pub fn received(self, received: ClusterTime, previous: Option<&Term>) -> Self {
+    pub fn received(self, received: ClusterTime, previous: Option<&Validity>) -> Self {
         let capped = previous.is_some_and(|previous| {
             previous.not_after == self.not_after
                 && (previous.capped || self.not_before.since(previous.not_before) > Duration::from_secs(1))
@@ -101,12 +101,15 @@ impl Default for RenewAfter {
 mod tests {
     use super::*;
 
-    fn term(issued: i64, end: i64, spread: u16) -> Term {
-        Term::from_dates(ClusterTime::from_seconds(issued - 300), ClusterTime::from_seconds(end), spread)
+    fn validity(issued: i64, end: i64, spread: u16) -> Validity {
+        Validity::from_dates(ClusterTime::from_seconds(issued - 300), ClusterTime::from_seconds(end), spread)
     }
 
     fn window(life: i64, after: RenewAfter) -> (i64, i64) {
-        (term(0, life, 0).renew_at(after).seconds(), term(0, life, u16::MAX).renew_at(after).seconds())
+        (
+            validity(0, life, 0).renew_at(after).seconds(),
+            validity(0, life, u16::MAX).renew_at(after).seconds(),
+        )
     }
 
     #[test]
@@ -131,10 +134,10 @@ mod tests {
     #[test]
     fn an_ending_ca_costs_few_renewals_however_eager_the_setting() {
         let (end, eager) = (365 * 86_400, RenewAfter::percent(1).unwrap());
-        let (mut current, mut renewals) = (term(0, end, 0), 0);
+        let (mut current, mut renewals) = (validity(0, end, 0), 0);
         while !current.has_ended(current.renew_at(eager)) {
             let now = current.renew_at(eager);
-            current = term(now.seconds(), end, 0).received(now, Some(&current));
+            current = validity(now.seconds(), end, 0).received(now, Some(&current));
             renewals += 1;
         }
         assert!(current.capped && renewals < 25, "{renewals} renewals");
@@ -142,7 +145,7 @@ mod tests {
 
     #[test]
     fn two_renewals_within_a_second_do_not_look_like_an_ending_ca() {
-        let first = term(0, 1000, 0);
+        let first = validity(0, 1000, 0);
         assert!(!first.received(first.issued_at, Some(&first)).capped);
     }
 

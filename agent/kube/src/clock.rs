@@ -27,7 +27,7 @@ pub fn local_time() -> LocalTime {
 }
 
 /// The result of `work`, or `None` if it takes longer than `limit`.
-pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub async fn with_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     let overrun = async {
         Timer::after(limit).await;
         None

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use base64::Engine;
 use keylet_core::limits;
 
-use crate::pki::{BootstrapToken, Pair};
+use crate::pki::{BootstrapToken, CertifiedKey};
 use crate::secret::Secret;
 
 /// A token and a certificate may be used together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Credential {
-    pub pair: Option<Pair>,
+    pub pair: Option<CertifiedKey>,
     pub token: Option<BearerToken>,
 }
 
@@ -27,8 +27,8 @@ impl Credential {
     }
 }
 
-impl From<Pair> for Credential {
-    fn from(pair: Pair) -> Self {
+impl From<CertifiedKey> for Credential {
+    fn from(pair: CertifiedKey) -> Self {
         Self { pair: Some(pair), token: None }
     }
 }
@@ -70,7 +70,7 @@ impl BearerToken {
 
 /// A kubeconfig's `exec`: a program that prints the credential.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Plugin {
+pub struct ExecConfig {
     pub command: PathBuf,
     pub args: Vec<Secret>,
     pub env: Vec<(String, Secret)>,
@@ -80,7 +80,7 @@ pub struct Plugin {
     pub exec_info: Secret,
 }
 
-impl std::fmt::Debug for Plugin {
+impl std::fmt::Debug for ExecConfig {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "<plugin {}>", self.command.display())
     }

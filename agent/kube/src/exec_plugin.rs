@@ -7,11 +7,11 @@ use keylet_core::limits;
 use zeroize::Zeroizing;
 
 use crate::calendar;
-use crate::credential::{BearerToken, Credential, Plugin};
-use crate::kubeconfig::Login;
-use crate::pki::{Certificate, Pair, PkiError, PrivateKey};
+use crate::credential::{BearerToken, Credential, ExecConfig};
+use crate::kubeconfig::AuthInfo;
+use crate::pki::{Certificate, CertifiedKey, PkiError, PrivateKey};
 use crate::problem::{Problem, Reason};
-use crate::yaml::{self, Node};
+use crate::yaml::{self, Value};
 
 /// Counts keylets in a chain of plugins, so that a kubeconfig which leads back to itself ends.
 const DEPTH: &str = "KEYLET_PLUGIN_DEPTH";
@@ -19,7 +19,7 @@ const MOST_DEPTH: u8 = 3;
 
 /// A credential, with the Unix time until which it may be used if that is known.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lease {
+pub struct CachedCredential {
     pub credential: Credential,
     pub until: Option<i64>,
 }
@@ -41,9 +41,9 @@ enum PluginError {
 }
 
 /// The credential of `login`, from its plugin if it has one.
-pub async fn obtain(login: &Login) -> Result<Lease, Problem> {
+pub async fn obtain(login: &AuthInfo) -> Result<CachedCredential, Problem> {
     let Some(plugin) = &login.plugin else {
-        return Ok(Lease { credential: login.credential.clone(), until: None });
+        return Ok(CachedCredential { credential: login.credential.clone(), until: None });
     };
     Box::pin(run(plugin)).await.map_err(|error| {
         let is_missing = matches!(&error, PluginError::Run(cause) if cause.kind() == ErrorKind::NotFound);
@@ -56,7 +56,7 @@ pub async fn obtain(login: &Login) -> Result<Lease, Problem> {
     })
 }
 
-async fn run(plugin: &Plugin) -> Result<Lease, PluginError> {
+async fn run(plugin: &ExecConfig) -> Result<CachedCredential, PluginError> {
     let depth: u8 = std::env::var(DEPTH).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
     if depth >= MOST_DEPTH {
         return Err(PluginError::Loop);
@@ -82,14 +82,14 @@ async fn run(plugin: &Plugin) -> Result<Lease, PluginError> {
     let until = status.text_at("expirationTimestamp").map(calendar::parse_timestamp);
     let until = until
         .map(|time| time.ok_or(PluginError::Unusable("its expirationTimestamp is not an RFC 3339 time")));
-    Ok(Lease { credential: read_credential(status)?, until: until.transpose()? })
+    Ok(CachedCredential { credential: read_credential(status)?, until: until.transpose()? })
 }
 
 /// The members of an ExecCredential's `status` that hold a credential.
-pub fn credential_node(credential: &Credential) -> Node {
-    let mut status = Node::default();
+pub fn credential_node(credential: &Credential) -> Value {
+    let mut status = Value::default();
     status.set("token", credential.token.as_ref().map(BearerToken::expose).into());
-    status.set("clientCertificateData", credential.pair.as_ref().map(Pair::chain_pem).into());
+    status.set("clientCertificateData", credential.pair.as_ref().map(CertifiedKey::chain_pem).into());
     status.set(
         "clientKeyData",
         credential.pair.as_ref().map(|pair| pair.key().to_pem().expose().to_owned()).into(),
@@ -97,14 +97,14 @@ pub fn credential_node(credential: &Credential) -> Node {
     status
 }
 
-pub fn credential_from_node(status: &Node) -> Option<Credential> {
+pub fn credential_from_node(status: &Value) -> Option<Credential> {
     read_credential(status).ok()
 }
 
-fn read_credential(status: &Node) -> Result<Credential, PluginError> {
+fn read_credential(status: &Value) -> Result<Credential, PluginError> {
     let member = |key| status.text_at(key).filter(|text| !text.is_empty());
     let pair = match (member("clientCertificateData"), member("clientKeyData")) {
-        (Some(chain), Some(key)) => Some(Pair::new(
+        (Some(chain), Some(key)) => Some(CertifiedKey::new(
             Certificate::chain_from_pem(chain.as_bytes())?,
             PrivateKey::from_pem(key.as_bytes())?,
         )?),

@@ -5,13 +5,13 @@ use std::cell::{Cell, RefCell};
 use event_listener::Event;
 
 #[derive(Default)]
-pub struct Latest<T> {
+pub struct Observable<T> {
     value: RefCell<T>,
     version: Cell<u64>,
     changed: Event,
 }
 
-impl<T: Clone + PartialEq> Latest<T> {
+impl<T: Clone + PartialEq> Observable<T> {
     pub fn get(&self) -> T {
         self.value.borrow().clone()
     }

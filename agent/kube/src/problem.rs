@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use crate::calendar::parse_timestamp;
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
@@ -81,15 +81,15 @@ impl Problem {
         self.reason == other.reason && self.remedy == other.remedy && words(self) == words(other)
     }
 
-    pub fn to_node(&self) -> Node {
-        Node::map([
+    pub fn to_node(&self) -> Value {
+        Value::map([
             ("reason", self.reason.name().into()),
             ("message", self.message.as_str().into()),
             ("remedy", self.remedy.as_str().into()),
         ])
     }
 
-    pub fn from_node(node: &Node) -> Option<Self> {
+    pub fn from_node(node: &Value) -> Option<Self> {
         let name = node.text_at("reason")?;
         // The daemon may be a newer keylet than the command that asks it.
         let reason = Reason::ALL.iter().find(|reason| reason.name() == name).unwrap_or(&Reason::SystemError);

@@ -3,25 +3,25 @@
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
-use crate::observable::Latest;
+use crate::observable::Observable;
 use crate::problem::Problem;
 
 #[derive(Default)]
-pub struct Complaints {
-    all: RefCell<Vec<Weak<Complaint>>>,
-    changes: Rc<Latest<()>>,
+pub struct Warnings {
+    all: RefCell<Vec<Weak<WarningSlot>>>,
+    changes: Rc<Observable<()>>,
 }
 
 /// One task's problem. It goes when the task does.
 #[derive(Default)]
-pub struct Complaint {
+pub struct WarningSlot {
     problem: RefCell<Option<Problem>>,
-    changes: Rc<Latest<()>>,
+    changes: Rc<Observable<()>>,
 }
 
-impl Complaints {
-    pub fn register(&self) -> Rc<Complaint> {
-        let complaint = Rc::new(Complaint { problem: RefCell::default(), changes: self.changes.clone() });
+impl Warnings {
+    pub fn register(&self) -> Rc<WarningSlot> {
+        let complaint = Rc::new(WarningSlot { problem: RefCell::default(), changes: self.changes.clone() });
         let mut all = self.all.borrow_mut();
         all.retain(|other| other.strong_count() > 0);
         all.push(Rc::downgrade(&complaint));
@@ -41,7 +41,7 @@ impl Complaints {
     }
 }
 
-impl Complaint {
+impl WarningSlot {
     pub fn is_set(&self) -> bool {
         self.problem.borrow().is_some()
     }
@@ -60,7 +60,7 @@ impl Complaint {
     }
 }
 
-impl Drop for Complaint {
+impl Drop for WarningSlot {
     fn drop(&mut self) {
         self.set(None);
     }

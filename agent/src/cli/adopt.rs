@@ -9,9 +9,9 @@ use super::attend::{ask, attend};
 use crate::daemon::requests::Request;
 
 pub fn run(common: &Common) -> Result<(), Problem> {
-    let (settings, site) = (common.settings()?, common.site()?);
-    site.enter()?;
+    let (settings, state_dir) = (common.settings()?, common.state_dir()?);
+    state_dir.enter()?;
     attend(limits::RETRY_MAX, async |notes| {
-        ask(common, (&site, settings, Dialer::default()), Request::Adopt, notes).await
+        ask(common, (&state_dir, settings, Dialer::default()), Request::Adopt, notes).await
     })
 }

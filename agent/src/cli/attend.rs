@@ -4,23 +4,23 @@ use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_kube::calendar;
-use keylet_kube::clock::{local_time, within};
+use keylet_kube::clock::{local_time, with_timeout};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 use smol::Timer;
 use smol::channel::Sender;
 use smol::future::FutureExt;
 
 use super::Common;
 use crate::daemon::requests::{Note, Request};
-use crate::daemon::{Agent, Site, control};
+use crate::daemon::{Agent, StateDir, control};
 use crate::settings::Settings;
 
 /// Shows the notes of `work`, and prints its result. After `timeout` the error is what it last waited for.
 pub fn attend(
     timeout: Duration,
-    work: impl AsyncFnOnce(&Sender<Note>) -> Result<Node, Problem>,
+    work: impl AsyncFnOnce(&Sender<Note>) -> Result<Value, Problem>,
 ) -> Result<(), Problem> {
     let (notes, inbox) = Note::channel();
     let mut waiting = None;
@@ -41,7 +41,7 @@ pub fn attend(
         }
     };
     let limit = if timeout.is_zero() { Duration::MAX } else { timeout };
-    let result = smol::block_on(within(limit, Box::pin(work(&notes)).or(shown)));
+    let result = smol::block_on(with_timeout(limit, Box::pin(work(&notes)).or(shown)));
     std::iter::from_fn(|| inbox.try_recv().ok()).for_each(show);
     let result = result.unwrap_or_else(|| {
         let silent = || {
@@ -63,26 +63,26 @@ pub fn attend(
 /// Has the running daemon serve `request`, or else an agent in this process.
 pub async fn ask(
     common: &Common,
-    (site, settings, dialer): (&Site, Settings, Dialer),
+    (state_dir, settings, dialer): (&StateDir, Settings, Dialer),
     request: Request,
     notes: &Sender<Note>,
-) -> Result<Node, Problem> {
+) -> Result<Value, Problem> {
     // A daemon that is starting has the directory a moment before it listens.
     let deadline = local_time().boot + limits::CONTROL_TIMEOUT;
-    let tenancy = loop {
-        if let Some(daemon) = control::connect(&site.dir) {
+    let locked = loop {
+        if let Some(daemon) = control::connect(&state_dir.dir) {
             let _ = notes.force_send(Note::Step("handing over to the running keylet".to_owned()));
             return daemon.ask(&request, notes).await;
         }
-        match site.occupy()? {
-            Some(tenancy) => break tenancy,
+        match state_dir.occupy()? {
+            Some(locked) => break locked,
             None if local_time().boot > deadline => {
-                return Err(site.busy("wait for that command to end, and try again"));
+                return Err(state_dir.busy("wait for that command to end, and try again"));
             }
             None => drop(Timer::after(limits::RETRY_GAP).await),
         }
     };
-    let (agent, handle) = Agent::new(tenancy.store.clone(), dialer, common.options(), settings)?;
+    let (agent, handle) = Agent::new(locked.store.clone(), dialer, common.options(), settings)?;
     // The request is queued first, so the agent does nothing else before it.
     handle.serve(request, false, notes).or(async { match Box::new(agent).run(false).await {} }).await
 }

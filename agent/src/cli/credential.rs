@@ -3,11 +3,11 @@
 use keylet_core::limits;
 use keylet_core::time::WallTime;
 use keylet_kube::calendar::timestamp;
-use keylet_kube::clock::{local_time, within};
-use keylet_kube::exec_plugin::{self, Lease};
-use keylet_kube::kubeconfig::{Login, Source};
+use keylet_kube::clock::{local_time, with_timeout};
+use keylet_kube::exec_plugin::{self, CachedCredential};
+use keylet_kube::kubeconfig::{AuthInfo, KubeconfigSource};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 use keylet_platform::disk::RealDisk;
 use zeroize::Zeroizing;
 
@@ -22,13 +22,16 @@ pub struct Args {
 }
 
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
-    let Lease { credential, until } = match args.source.source(common)? {
+    let CachedCredential { credential, until } = match args.source.source(common)? {
         Some(source) => {
             let lease = match read_whole(&source)? {
-                Login { plugin: None, credential, .. } => Lease { credential, until: None },
+                AuthInfo { plugin: None, credential, .. } => CachedCredential { credential, until: None },
                 login => smol::block_on(exec_plugin::obtain(&login))?,
             };
-            Lease { until: lease.until.into_iter().chain(lease.credential.ends_at()).min(), ..lease }
+            CachedCredential {
+                until: lease.until.into_iter().chain(lease.credential.ends_at()).min(),
+                ..lease
+            }
         }
         None => own(common)?,
     };
@@ -37,7 +40,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let expiry = end.into_iter().fold(now + limits::CREDENTIAL_LEASE, WallTime::min).max(now);
     let mut status = exec_plugin::credential_node(&credential);
     status.set("expirationTimestamp", timestamp(expiry.seconds()).into());
-    let reply = Node::map([
+    let reply = Value::map([
         ("kind", "ExecCredential".into()),
         ("apiVersion", api_version().into()),
         ("status", status),
@@ -46,7 +49,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
 }
 
 /// This process has no last good to keep, so it waits a moment for a writer to finish.
-fn read_whole(source: &Source) -> Result<Login, Problem> {
+fn read_whole(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
     let deadline = local_time().boot + limits::CREDENTIAL_PATIENCE;
     loop {
         let login = source
@@ -70,21 +73,21 @@ fn read_whole(source: &Source) -> Result<Login, Problem> {
 }
 
 /// The box's certificate, with its end on the local clock.
-fn own(common: &Common) -> Result<Lease, Problem> {
-    let (settings, site) = (common.settings().unwrap_or_default(), common.site()?);
-    site.enter()?;
+fn own(common: &Common) -> Result<CachedCredential, Problem> {
+    let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
+    state_dir.enter()?;
     let unusable = |cause: String| Problem::new(Reason::TokenNeeded, cause, "see `keylet status`");
-    let current = site.store()?.load()?.current;
+    let current = state_dir.store()?.load()?.current;
     let current =
-        current.ok_or_else(|| unusable(format!("there is no identity in {}", site.dir.display())))?;
+        current.ok_or_else(|| unusable(format!("there is no identity in {}", state_dir.dir.display())))?;
     if let Some(refusal) = daemon::hardware_refusal(&current, settings.on_hardware_change) {
         return Err(refusal);
     }
-    let (now, mut end) = (local_time().wall.seconds(), current.term.not_after.seconds());
+    let (now, mut end) = (local_time().wall.seconds(), current.validity.not_after.seconds());
     if end <= now {
         // The clock may be ahead, and a running daemon knows by how much.
-        let status = control::connect(&site.dir).and_then(|daemon| {
-            smol::block_on(within(
+        let status = control::connect(&state_dir.dir).and_then(|daemon| {
+            smol::block_on(with_timeout(
                 limits::CONTROL_TIMEOUT,
                 daemon.ask(&Request::Status { wait: false }, &Note::channel().0),
             ))?
@@ -95,13 +98,13 @@ fn own(common: &Common) -> Result<Lease, Problem> {
         );
     }
     if end <= now {
-        let ended = timestamp(current.term.not_after.seconds());
+        let ended = timestamp(current.validity.not_after.seconds());
         return Err(unusable(format!(
             "the certificate expired {ended}, and this box's clock says {}",
             timestamp(now)
         )));
     }
-    Ok(Lease { credential: current.pair.into(), until: Some(end) })
+    Ok(CachedCredential { credential: current.pair.into(), until: Some(end) })
 }
 
 /// A client accepts only the version that it asked for.

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use keylet_core::limits;
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::ProxyVariables;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::{Common, print_line};
 use crate::daemon::requests::{Note, Request};
-use crate::daemon::{Inputs, Site, control};
+use crate::daemon::{Inputs, StateDir, control};
 use crate::doctor::{examine, step};
 
 pub fn run(common: &Common) -> Result<(), Problem> {
@@ -24,19 +24,24 @@ pub fn run(common: &Common) -> Result<(), Problem> {
         None => Ok((settings, "valid".to_owned())),
     });
     let settings = step(&mut tell, "configuration", settings)?;
-    let site = common.site().and_then(|site| site.enter().map(|()| site));
+    let state_dir = common.state_dir().and_then(|state_dir| state_dir.enter().map(|()| state_dir));
     smol::block_on(Box::pin(async {
         let mut options = common.options();
         // A shell has neither the service's proxy nor its credentials.
-        if let Some(environment) = daemons_environment(site.as_ref().ok()).await {
+        if let Some(environment) = daemons_environment(state_dir.as_ref().ok()).await {
             ProxyVariables::take_from(&environment);
             options.credentials = environment.text_at("credentials").map(PathBuf::from);
         }
-        examine(site.and_then(|site| Ok(site.store()?)), Inputs::new(options, settings), &mut tell).await
+        examine(
+            state_dir.and_then(|state_dir| Ok(state_dir.store()?)),
+            Inputs::new(options, settings),
+            &mut tell,
+        )
+        .await
     }))
 }
 
-async fn daemons_environment(site: Option<&Site>) -> Option<Node> {
-    let daemon = control::connect(&site?.dir)?;
-    within(limits::CONTROL_TIMEOUT, daemon.ask(&Request::Environment, &Note::channel().0)).await?.ok()
+async fn daemons_environment(state_dir: Option<&StateDir>) -> Option<Value> {
+    let daemon = control::connect(&state_dir?.dir)?;
+    with_timeout(limits::CONTROL_TIMEOUT, daemon.ask(&Request::Environment, &Note::channel().0)).await?.ok()
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::credential::Credential;
-use keylet_kube::identity::{Identity, Intended, Kind};
-use keylet_kube::kubeconfig::{Access, Login, Source};
+use keylet_kube::identity::{Identity, IdentityKind, IntendedIdentity};
+use keylet_kube::kubeconfig::{AuthInfo, ClientConfig, KubeconfigSource};
 use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, JoinToken};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{Host, ProxyUrl, ServerUrl};
@@ -19,7 +19,7 @@ use zeroize::Zeroizing;
 use super::attend::{ask, attend};
 use super::{Common, usage};
 use crate::daemon::requests::{JoinRequest, Note, Request};
-use crate::daemon::{self, Site};
+use crate::daemon::{self, StateDir};
 use crate::join::{Anchor, discover, fetch_discovery_file};
 use crate::settings::NameTemplate;
 use crate::store;
@@ -62,7 +62,7 @@ pub struct Args {
     node_name: Option<NameTemplate>,
     /// What to be, as the token decides: node, device, or a component's user name [default: node]
     #[arg(long, value_name = "KIND")]
-    identity: Option<Kind>,
+    identity: Option<IdentityKind>,
     /// The name to verify in the server's certificate, if it is not HOST
     #[arg(long, value_name = "NAME")]
     tls_server_name: Option<Host>,
@@ -81,7 +81,7 @@ pub struct Args {
 struct Given<'a> {
     args: &'a Args,
     discovery_token: Option<JoinToken>,
-    login: Login,
+    login: AuthInfo,
     ca: Option<CaBundle>,
     local_file: Option<Endpoint>,
     proxy: Option<ProxyUrl>,
@@ -97,17 +97,17 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         // Without /proc there is no `ps` to hide from.
         let _ = keylet_platform::process::hide_argument(secret);
     }
-    let (settings, site, given) = (common.settings()?, common.site()?, Given::read(args)?);
+    let (settings, state_dir, given) = (common.settings()?, common.state_dir()?, Given::read(args)?);
     settings.unknown_keys.iter().for_each(|problem| log::warn!("{}", problem.message));
     let by_template = args.node_name.as_ref().unwrap_or(&settings.node_name).resolve();
 
-    site.enter()?;
-    let snapshot = site.store()?.load()?;
+    state_dir.enter()?;
+    let snapshot = state_dir.store()?.load()?;
     let is_refused = snapshot
         .current
         .as_ref()
         .is_some_and(|current| daemon::hardware_refusal(current, settings.on_hardware_change).is_some());
-    let Intended { kind, name: fixed } = given.login.intended.clone();
+    let IntendedIdentity { kind, name: fixed } = given.login.intended.clone();
     let name_was_given =
         args.node_name.is_some() || fixed.is_some() || (snapshot.name_was_given && !is_refused);
     let enrolled = snapshot.identity.map(|identity| identity.name).filter(|_| !is_refused);
@@ -115,22 +115,22 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         kind: args.identity.clone().or(kind).unwrap_or_default(),
         name: fixed.or(enrolled).filter(|_| args.node_name.is_none()).map_or(by_template, Ok)?,
     };
-    ensure_writable(&site)?;
+    ensure_writable(&state_dir)?;
     let dialer = Dialer::default();
     dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
     attend(args.timeout, async |notes| {
         let request = Request::Join(Box::new(
             Box::pin(given.into_request((identity, name_was_given), &dialer, notes)).await?,
         ));
-        ask(common, (&site, settings, dialer), request, notes).await
+        ask(common, (&state_dir, settings, dialer), request, notes).await
     })
 }
 
 /// Before the network is used, so that the plainest fault comes first.
-fn ensure_writable(site: &Site) -> Result<(), Problem> {
-    let checked =
-        disk::ensure_dir(&RealDisk, &site.dir, 0o755).and_then(|()| disk::check_writable(&site.dir));
-    Ok(checked.map_err(store::cannot_write(&site.dir))?)
+fn ensure_writable(state_dir: &StateDir) -> Result<(), Problem> {
+    let checked = disk::ensure_dir(&RealDisk, &state_dir.dir, 0o755)
+        .and_then(|()| disk::check_writable(&state_dir.dir));
+    Ok(checked.map_err(store::cannot_write(&state_dir.dir))?)
 }
 
 impl<'a> Given<'a> {
@@ -152,10 +152,12 @@ impl<'a> Given<'a> {
             CaBundle::from_pem(read_text(file)?.as_bytes()).map_err(wrong)
         });
         let local = args.discovery_file.as_deref().filter(|file| !file.contains("://"));
-        let local = local.map(|file| Source::file(file).load(&RealDisk, &mut Vec::new())).transpose()?;
-        let (local_file, local_login) = local.map(|Access { endpoint, login }| (endpoint, login)).unzip();
-        let login =
-            tls_token.map(|given| Login { credential: Credential::from(&given.token), ..Login::default() });
+        let local =
+            local.map(|file| KubeconfigSource::file(file).load(&RealDisk, &mut Vec::new())).transpose()?;
+        let (local_file, local_login) =
+            local.map(|ClientConfig { endpoint, login }| (endpoint, login)).unzip();
+        let login = tls_token
+            .map(|given| AuthInfo { credential: Credential::from(&given.token), ..AuthInfo::default() });
         let login = login.or(local_login).filter(|login| !login.is_anonymous());
         let proxy = args.proxy_url.as_deref().map(str::parse).transpose();
         let given = Self {
@@ -222,8 +224,10 @@ impl<'a> Given<'a> {
             }
             None => self.local_file,
         };
-        let typed =
-            args.server.clone().map(|server| Endpoint::new(server, own_ca.clone().unwrap_or(Trust::Nobody)));
+        let typed = args
+            .server
+            .clone()
+            .map(|server| Endpoint::new(server, own_ca.clone().unwrap_or(Trust::SkipVerify)));
         let has_ca = from_file.is_some() || own_ca.is_some();
         let mut endpoint =
             from_file.or(typed).ok_or_else(|| usage("the server is not known", "give HOST:PORT"))?;

@@ -21,12 +21,12 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use keylet_core::limits;
-use keylet_kube::kubeconfig::Source;
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
 
 use self::admin::{controller, fleet, init, signing_key, token, trust};
-use crate::daemon::{Options, Site};
+use crate::daemon::{Options, StateDir};
 use crate::settings::Settings;
 
 /// Gives this box a Kubernetes identity, and keeps it valid
@@ -137,8 +137,8 @@ impl Common {
         Settings::load(self.config.as_deref())
     }
 
-    fn site(&self) -> Result<Site, Problem> {
-        Site::find(self.state_dir.as_deref())
+    fn state_dir(&self) -> Result<StateDir, Problem> {
+        StateDir::find(self.state_dir.as_deref())
     }
 
     /// For a command that a person waits for.
@@ -156,14 +156,14 @@ impl Common {
 
 impl SourceArgs {
     /// `None` for the box's own identity. Only a machine that has no state directory gets kubectl's search.
-    fn source(&self, common: &Common) -> Result<Option<Source>, Problem> {
+    fn source(&self, common: &Common) -> Result<Option<KubeconfigSource>, Problem> {
         let mut source = match &self.kubeconfig {
-            Some(paths) => Source::list(paths),
-            None if common.state_dir.is_some() || common.site()?.dir.exists() => {
+            Some(paths) => KubeconfigSource::list(paths),
+            None if common.state_dir.is_some() || common.state_dir()?.dir.exists() => {
                 let misplaced = |_| usage("--context needs a kubeconfig", "name one with --kubeconfig");
                 return self.context.as_ref().map(misplaced).map_or(Ok(None), Err);
             }
-            None => Source::from_environment(),
+            None => KubeconfigSource::from_environment(),
         };
         source.context = self.context.clone();
         Ok(Some(source))

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use keylet_kube::credential_source::{Follower, Supply};
-use keylet_kube::kubeconfig::Source;
+use keylet_kube::credential_source::{CredentialSource, KubeconfigReloader};
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
@@ -38,8 +38,8 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
     };
     let (reload, reloads) = smol::channel::bounded(1);
     let work = async {
-        let supply = Rc::new(Supply::default());
-        let follower = Follower::start(source, &supply).await?;
+        let supply = Rc::new(CredentialSource::default());
+        let follower = KubeconfigReloader::start(source, &supply).await?;
         let listener = Listener::bind(&config)?;
         keylet_platform::systemd::ready();
         match follower.run(&supply, reloads).or(listener.serve(supply.clone(), dialer)).await {}
@@ -48,13 +48,13 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
     smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))
 }
 
-fn own_kubeconfig(common: &Common, dialer: &Dialer) -> Result<Source, Problem> {
-    let (settings, site) = (common.settings()?, common.site()?);
-    site.enter()?;
-    let store = site.store()?;
+fn own_kubeconfig(common: &Common, dialer: &Dialer) -> Result<KubeconfigSource, Problem> {
+    let (settings, state_dir) = (common.settings()?, common.state_dir()?);
+    state_dir.enter()?;
+    let store = state_dir.store()?;
     let snapshot = store.load()?;
     dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
     let refusal =
         snapshot.current.and_then(|current| daemon::hardware_refusal(&current, settings.on_hardware_change));
-    refusal.map_or(Ok(Source::file(&store.layout().kubeconfig)), Err)
+    refusal.map_or(Ok(KubeconfigSource::file(&store.layout().kubeconfig)), Err)
 }

@@ -21,10 +21,10 @@ pub struct Args {
 }
 
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
-    let (settings, site) = (common.settings()?, common.site()?);
-    site.enter()?;
+    let (settings, state_dir) = (common.settings()?, common.state_dir()?);
+    state_dir.enter()?;
     attend(args.timeout, async |notes| {
         let request = if args.recovery_key { Request::RotateRecoveryKey } else { Request::Rotate };
-        ask(common, (&site, settings, Dialer::default()), request, notes).await
+        ask(common, (&state_dir, settings, Dialer::default()), request, notes).await
     })
 }

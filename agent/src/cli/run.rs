@@ -41,7 +41,7 @@ pub struct Args {
 
 pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
     let settings = common.settings()?;
-    let site = common.site()?.with_paths(args.cert_dir.as_deref(), args.kubeconfig.as_deref())?;
+    let state_dir = common.state_dir()?.with_paths(args.cert_dir.as_deref(), args.kubeconfig.as_deref())?;
     let options = Options {
         node_name: args.node_name,
         bootstrap_kubeconfig: args.bootstrap_kubeconfig,
@@ -54,6 +54,6 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
         retry_max: limits::RETRY_MAX,
         ..common.options()
     };
-    site.enter()?;
-    smol::block_on(daemon::serve(&site, options, settings))
+    state_dir.enter()?;
+    smol::block_on(daemon::serve(&state_dir, options, settings))
 }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_kube::calendar::{parse_duration, span};
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::{Common, print};
 use crate::daemon::requests::{Note, Request};
-use crate::daemon::{Agent, Site, control};
+use crate::daemon::{Agent, StateDir, control};
 use crate::settings::Settings;
 
 /// The width of a serial console.
@@ -44,19 +44,22 @@ enum Format {
 
 pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     // A broken configuration shows among the warnings.
-    let (settings, site) = (common.settings().unwrap_or_default(), common.site()?);
-    site.enter()?;
+    let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
+    state_dir.enter()?;
     let status = smol::block_on(async {
         let wait = async {
-            while !fetch(common, &site, &settings, true).await.is_ok_and(|status| is_usable(&status)) {
+            while !fetch(common, &state_dir, &settings, true).await.is_ok_and(|status| is_usable(&status)) {
                 smol::Timer::after(limits::RETRY_GAP * 2).await;
             }
         };
         if args.wait {
-            within(args.timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX), Box::pin(wait))
-                .await;
+            with_timeout(
+                args.timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX),
+                Box::pin(wait),
+            )
+            .await;
         }
-        within(limits::CONTROL_TIMEOUT, Box::pin(fetch(common, &site, &settings, false)))
+        with_timeout(limits::CONTROL_TIMEOUT, Box::pin(fetch(common, &state_dir, &settings, false)))
             .await
             .unwrap_or_else(|| {
                 Err(Problem::new(
@@ -75,25 +78,30 @@ pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
 }
 
 /// From the daemon, which can wait; else from the files, at once.
-async fn fetch(common: &Common, site: &Site, settings: &Settings, wait: bool) -> Result<Node, Problem> {
+async fn fetch(
+    common: &Common,
+    state_dir: &StateDir,
+    settings: &Settings,
+    wait: bool,
+) -> Result<Value, Problem> {
     let notes = Note::channel().0;
-    if let Some(daemon) = control::connect(&site.dir) {
+    if let Some(daemon) = control::connect(&state_dir.dir) {
         match daemon.ask(&Request::Status { wait }, &notes).await {
             Err(problem) if problem.reason == Reason::NotRunning => {}
             result => return result,
         }
     }
     let (mut agent, handle) =
-        Agent::new(Arc::new(site.store()?), Dialer::default(), common.options(), settings.clone())?;
+        Agent::new(Arc::new(state_dir.store()?), Dialer::default(), common.options(), settings.clone())?;
     agent.glance().await;
     handle.serve(Request::Status { wait: false }, false, &notes).await
 }
 
-fn is_usable(status: &Node) -> bool {
+fn is_usable(status: &Value) -> bool {
     matches!(status.text_at("state"), Some("valid" | "renewing"))
 }
 
-fn render(status: &Node) -> String {
+fn render(status: &Value) -> String {
     let (identity, mut text) = (status.get("identity"), String::new());
     let mut row = |label: &str, value: Option<&str>| text.extend(value.map(|value| wrap(label, value)));
     let running = if status.get("running").boolean() == Some(true) { "running" } else { "not running" };

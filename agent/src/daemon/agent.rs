@@ -8,7 +8,7 @@ use keylet_core::lifecycle::Lifecycle;
 use keylet_core::limits;
 use keylet_core::protocol::State;
 use keylet_kube::identity::Identity;
-use keylet_kube::observable::Latest;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint};
 use keylet_platform::clock::ClockSteps;
@@ -19,20 +19,20 @@ use smol::channel::{self, Receiver, Sender};
 use smol::future::{self, FutureExt};
 
 use super::Change;
-use super::board::Board;
+use super::board::SharedStatus;
 use super::inputs::{Inputs, Options};
-use super::report::Report;
+use super::report::IdentityStatus;
 use super::requests::{JoinRequest, Note};
-use crate::renewal::Keeper;
+use crate::renewal::CertificateManager;
 use crate::settings::Settings;
-use crate::store::{Generation, Recovery, Store, StoreError};
+use crate::store::{Recovery, Store, StoreError, StoredCertificate};
 
 pub struct Agent {
     pub(super) store: Arc<Store>,
     pub(super) dialer: Dialer,
     pub(super) inputs: Inputs,
-    pub(super) board: Rc<Board>,
-    keeper: Keeper,
+    pub(super) board: Rc<SharedStatus>,
+    keeper: CertificateManager,
     obstacle: Option<Problem>,
     warnings: Vec<Problem>,
     /// What was found damaged. It shows until the next certificate, since it is soon mended.
@@ -49,7 +49,7 @@ pub struct Agent {
 /// How other tasks reach the agent.
 #[derive(Clone)]
 pub struct Handle {
-    pub board: Rc<Board>,
+    pub board: Rc<SharedStatus>,
     pub(super) commands: Sender<Command>,
     reloads: Sender<()>,
     doubts: Sender<()>,
@@ -87,11 +87,11 @@ impl Agent {
         options: Options,
         settings: Settings,
     ) -> Result<(Self, Handle), Problem> {
-        let board = Rc::new(Board {
-            report: Latest::default(),
-            settings: Latest::default(),
-            network: Latest::default(),
-            extras: Latest::default(),
+        let board = Rc::new(SharedStatus {
+            report: Observable::default(),
+            settings: Observable::default(),
+            network: Observable::default(),
+            extras: Observable::default(),
             state_dir: store.layout().state_dir.clone(),
             complaints: Default::default(),
             last_heard: Default::default(),
@@ -106,7 +106,7 @@ impl Agent {
         let handle =
             Handle { board: board.clone(), commands: commands.0, reloads: reloads.0, doubts: doubts.0 };
         let agent = Self {
-            keeper: Keeper::new(store.clone(), dialer.clone(), nothing.orders, nothing.held)?,
+            keeper: CertificateManager::new(store.clone(), dialer.clone(), nothing.orders, nothing.held)?,
             obstacle: None,
             warnings: Vec::new(),
             damage: None,
@@ -162,7 +162,7 @@ impl Agent {
                     self.keeper.tell(Lifecycle::network_changed);
                     self.board.network.touch();
                 }
-                Event::Doubt => self.keeper.tell(Lifecycle::doubt),
+                Event::Doubt => self.keeper.tell(Lifecycle::request_check),
                 Event::Command(command) => Box::pin(self.obey(command)).await,
             }
         }
@@ -241,15 +241,19 @@ impl Agent {
             }
             // What is in memory is the last good: damage on the disk does not displace it.
             let is_stale = inputs.warnings.iter().any(|warning| warning.reason == Reason::StateUnreadable);
-            let pair = |current: &Option<Generation>| current.as_ref().map(|current| current.pair.clone());
+            let pair =
+                |current: &Option<StoredCertificate>| current.as_ref().map(|current| current.pair.clone());
             let is_unsound = snapshot.current.is_none() || snapshot.current_is_damaged || is_stale;
-            let is_lost =
-                (is_unsound && pair(&snapshot.current) != pair(&held.current)) || snapshot.home.is_none();
-            if let (Some(current), Some(home), true) = (held.current, held.home, is_lost) {
+            let is_lost = (is_unsound && pair(&snapshot.current) != pair(&held.current))
+                || snapshot.active_endpoint.is_none();
+            if let (Some(current), Some(active_endpoint), true) =
+                (held.current, held.active_endpoint, is_lost)
+            {
                 snapshot.identity = Identity::held_by(&current.pair.leaf().subject);
-                snapshot.time_floor = Some(current.term.not_before);
-                (snapshot.current, snapshot.home) = (Some(current.clone()), Some(home.clone()));
-                lost = Some((current, home));
+                snapshot.time_floor = Some(current.validity.not_before);
+                (snapshot.current, snapshot.active_endpoint) =
+                    (Some(current.clone()), Some(active_endpoint.clone()));
+                lost = Some((current, active_endpoint));
             }
             if snapshot.recovery.is_none() {
                 lost_recovery = self.inputs.snapshot.as_ref().ok().and_then(|last| last.recovery.clone());
@@ -296,11 +300,11 @@ impl Agent {
 
     async fn mend(
         &self,
-        lost: Option<(Generation, Endpoint)>,
+        lost: Option<(StoredCertificate, Endpoint)>,
         recovery: Option<Recovery>,
     ) -> Result<(), Problem> {
         self.write(move |store| {
-            lost.iter().try_for_each(|(current, home)| store.promote(current, home))?;
+            lost.iter().try_for_each(|(current, active_endpoint)| store.promote(current, active_endpoint))?;
             recovery.iter().try_for_each(|recovery| store.save_recovery(recovery))?;
             store.repair()
         })
@@ -341,14 +345,14 @@ impl Agent {
         Ok(crate::renewal::write(&self.store, Box::new(change)).await?)
     }
 
-    pub(super) fn report(&self) -> Report {
+    pub(super) fn report(&self) -> IdentityStatus {
         let warnings = self.warnings.iter().chain(&self.damage).cloned().collect();
         let snapshot = self.inputs.snapshot.as_ref().ok();
-        Report {
+        IdentityStatus {
             recovery: self.inputs.own_recovery(self.keeper.orders()),
             own_cas: snapshot.map(|snapshot| snapshot.own_cas.clone()).unwrap_or_default(),
             is_edited: snapshot.is_some_and(|snapshot| !snapshot.offered.is_empty()),
-            ..Report::of(&self.keeper, self.obstacle.as_ref(), warnings)
+            ..IdentityStatus::of(&self.keeper, self.obstacle.as_ref(), warnings)
         }
     }
 }

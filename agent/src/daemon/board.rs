@@ -7,25 +7,25 @@ use keylet_core::limits;
 use keylet_core::time::BootTime;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::clock::{Clock, local_time};
-use keylet_kube::observable::Latest;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::warnings::Complaints;
-use keylet_kube::yaml::Node;
+use keylet_kube::warnings::Warnings;
+use keylet_kube::yaml::Value;
 use smol::future::FutureExt;
 
-use super::report::Report;
+use super::report::IdentityStatus;
 use crate::settings::Settings;
 
-pub struct Board {
+pub struct SharedStatus {
     /// `None` until the state has been looked at.
-    pub report: Latest<Option<Report>>,
-    pub settings: Latest<Settings>,
+    pub report: Observable<Option<IdentityStatus>>,
+    pub settings: Observable<Settings>,
     /// Of outputs, hooks and the proxy.
-    pub complaints: Complaints,
+    pub complaints: Warnings,
     /// Where each entry of `certificates` stands, by its directory.
-    pub extras: Latest<Vec<(PathBuf, Report)>>,
+    pub extras: Observable<Vec<(PathBuf, IdentityStatus)>>,
     /// Touched when links, routes or addresses may have changed.
-    pub network: Latest<()>,
+    pub network: Observable<()>,
     /// When a check-in or a heartbeat was last answered. Not in the report, where it would wake every reader.
     pub last_heard: Cell<Option<BootTime>>,
     pub clock: Clock,
@@ -33,9 +33,9 @@ pub struct Board {
     pub cert_dir: PathBuf,
 }
 
-impl Board {
+impl SharedStatus {
     /// The first report that `accept` makes something of.
-    pub async fn wait_for<T>(&self, mut accept: impl FnMut(Report) -> Option<T>) -> T {
+    pub async fn wait_for<T>(&self, mut accept: impl FnMut(IdentityStatus) -> Option<T>) -> T {
         let mut seen = None;
         loop {
             if let Some(found) = self.report.next(&mut seen).await.and_then(&mut accept) {
@@ -45,7 +45,7 @@ impl Board {
     }
 
     /// State that cannot be read is an error, so that nobody takes the box for unenrolled.
-    pub async fn status(&self, running: bool, wait: bool) -> Result<Node, Problem> {
+    pub async fn status(&self, running: bool, wait: bool) -> Result<Value, Problem> {
         let mut report =
             self.wait_for(|report| Some(report).filter(|report| !wait || report.state.is_usable())).await;
         if let Some(problem) = report.problem.take_if(|problem| problem.reason == Reason::StateUnreadable) {
@@ -89,7 +89,7 @@ impl Board {
 
     /// All that is wrong beside the box's own identity.
     pub fn other_problems(&self) -> Vec<Problem> {
-        let of_extra = |(dir, report): (PathBuf, Report)| {
+        let of_extra = |(dir, report): (PathBuf, IdentityStatus)| {
             report.problem.map(|problem| Problem {
                 message: format!("{}: {}", dir.display(), problem.message),
                 ..problem

@@ -29,10 +29,10 @@ impl Agent {
         let report = self.report();
         let recovery = match (change, report.current) {
             (Change::Trust { from, next, published }, Some(current))
-                if report.home.as_ref() == Some(&from) && !report.is_edited =>
+                if report.active_endpoint.as_ref() == Some(&from) && !report.is_edited =>
             {
-                let home = from.trusting(Trust::Roots(next));
-                self.write(move |store| store.adopt_cas(&current.pair, &home, &published)).await?;
+                let active_endpoint = from.trusting(Trust::Roots(next));
+                self.write(move |store| store.adopt_cas(&current.pair, &active_endpoint, &published)).await?;
                 return Ok(String::new());
             }
             (Change::Recovery { from, to }, _) if from == report.recovery => to,

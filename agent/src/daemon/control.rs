@@ -8,9 +8,9 @@ use std::path::Path;
 
 use async_io::Async;
 use keylet_core::limits;
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 use keylet_platform::{account, socket};
 use smol::channel::Sender;
 use smol::future::FutureExt;
@@ -45,7 +45,8 @@ fn abstract_name(dir: &Path) -> io::Result<SocketAddr> {
 /// Answers one command.
 pub async fn answer(stream: Async<UnixStream>, handle: Handle) -> io::Result<()> {
     let mut peer = Peer::new(stream).ok_or(ErrorKind::PermissionDenied)?;
-    let message = within(limits::CONTROL_TIMEOUT, peer.receive()).await.ok_or(ErrorKind::TimedOut)??;
+    let message =
+        with_timeout(limits::CONTROL_TIMEOUT, peer.receive()).await.ok_or(ErrorKind::TimedOut)??;
     let (notes, outbox) = Note::channel();
     let serve = async {
         let result = match Request::from_node(&message) {
@@ -79,7 +80,7 @@ impl Peer {
     }
 
     /// Has the daemon serve `request`. The notes on the way go to `notes`.
-    pub async fn ask(mut self, request: &Request, notes: &Sender<Note>) -> Result<Node, Problem> {
+    pub async fn ask(mut self, request: &Request, notes: &Sender<Note>) -> Result<Value, Problem> {
         let lost = |error| {
             let cause = format_args!("the running keylet stopped answering: {error}");
             Problem::new(Reason::NotRunning, cause, "see `systemctl status keylet`, and try again")
@@ -95,12 +96,14 @@ impl Peer {
         }
     }
 
-    async fn send(&self, message: &Node) -> io::Result<()> {
+    async fn send(&self, message: &Value) -> io::Result<()> {
         let (line, mut stream) = (Zeroizing::new(message.to_line()), self.0.get_ref());
-        within(limits::CONTROL_TIMEOUT, stream.write_all(line.as_bytes())).await.ok_or(ErrorKind::TimedOut)?
+        with_timeout(limits::CONTROL_TIMEOUT, stream.write_all(line.as_bytes()))
+            .await
+            .ok_or(ErrorKind::TimedOut)?
     }
 
-    async fn receive(&mut self) -> io::Result<Node> {
+    async fn receive(&mut self) -> io::Result<Value> {
         let mut line = Zeroizing::new(Vec::new());
         (&mut self.0).take(limits::CONTROL_MESSAGE_BYTES as u64).read_until(b'\n', &mut line).await?;
         if !line.ends_with(b"\n") {

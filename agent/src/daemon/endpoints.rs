@@ -4,12 +4,12 @@ use keylet_kube::pki::CaPin;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 
-/// Also returns how many of the first are wanted in place of `home`.
+/// Also returns how many of the first are wanted in place of `active_endpoint`.
 ///
 /// `offered` are an operator's edits of the state directory. `spare` come with bootstrap credentials and
 /// may be years old, so they count only once everything else has failed, and their `retired` CAs never.
 pub fn rank(
-    home: Option<&Endpoint>,
+    active_endpoint: Option<&Endpoint>,
     offered: &[Endpoint],
     servers: &[ServerUrl],
     spare: &[Endpoint],
@@ -22,14 +22,16 @@ pub fn rank(
     };
     let mut ranked = Vec::new();
     add(&mut ranked, offered.iter().cloned());
-    if let Some(home) = home.filter(|home| !servers.contains(&home.server)) {
-        add(&mut ranked, moved(home));
+    if let Some(active_endpoint) =
+        active_endpoint.filter(|active_endpoint| !servers.contains(&active_endpoint.server))
+    {
+        add(&mut ranked, moved(active_endpoint));
     }
     let wanted = ranked.len();
-    if let Some(home) = home {
-        add(&mut ranked, [home.clone()].into_iter().chain(moved(home)));
+    if let Some(active_endpoint) = active_endpoint {
+        add(&mut ranked, [active_endpoint.clone()].into_iter().chain(moved(active_endpoint)));
         // The CAs that work now go before a spare's own, which may be older.
-        add(&mut ranked, spare.iter().map(|spare| spare.trusting(home.trust.clone())));
+        add(&mut ranked, spare.iter().map(|spare| spare.trusting(active_endpoint.trust.clone())));
     }
     for spare in spare {
         let trust = match &spare.trust {
@@ -40,7 +42,9 @@ pub fn rank(
         // Public CAs never stand in for a cluster's own.
         add(
             &mut ranked,
-            home.filter(|_| spare.trust != Trust::System).map(|home| home.trusting(spare.trust.clone())),
+            active_endpoint
+                .filter(|_| spare.trust != Trust::System)
+                .map(|active_endpoint| active_endpoint.trusting(spare.trust.clone())),
         );
         add(&mut ranked, moved(&spare).into_iter().chain([spare]));
     }
@@ -59,10 +63,11 @@ fn add(ranked: &mut Vec<Endpoint>, endpoints: impl IntoIterator<Item = Endpoint>
 mod tests {
     use super::*;
 
-    fn ranked(home: Option<&str>, servers: &[&str], spare: &str) -> (String, usize) {
+    fn ranked(active_endpoint: Option<&str>, servers: &[&str], spare: &str) -> (String, usize) {
         let endpoint = |host: &str| Endpoint::new(host.parse().unwrap(), Trust::System);
         let servers: Vec<_> = servers.iter().map(|host| host.parse().unwrap()).collect();
-        let (ranked, wanted) = rank(home.map(endpoint).as_ref(), &[], &servers, &[endpoint(spare)], &[]);
+        let (ranked, wanted) =
+            rank(active_endpoint.map(endpoint).as_ref(), &[], &servers, &[endpoint(spare)], &[]);
         (ranked.iter().map(|endpoint| endpoint.server.address.host.to_string()).collect(), wanted)
     }
 

@@ -9,8 +9,8 @@ use keylet_core::limits;
 use keylet_core::protocol::State;
 use keylet_kube::clock::sleep_until;
 use keylet_kube::identity::NodeName;
-use keylet_kube::kubeconfig::Access;
-use keylet_kube::observable::Latest;
+use keylet_kube::kubeconfig::ClientConfig;
+use keylet_kube::observable::Observable;
 use keylet_kube::pki::{self, AltNames};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
@@ -20,20 +20,20 @@ use smol::Timer;
 use smol::future::FutureExt;
 
 use super::addresses::SteadyAddresses;
-use super::board::Board;
+use super::board::SharedStatus;
 use super::hardware;
-use super::report::Report;
+use super::report::IdentityStatus;
 use crate::handoff::outputs;
-use crate::renewal::{Fallback, Held, Keeper, Orders};
+use crate::renewal::{CertificateManager, CurrentIdentity, Fallback, ManagerConfig};
 use crate::settings::ExtraCertificate;
-use crate::store::{Generation, Layout, Store};
+use crate::store::{Layout, Store, StoredCertificate};
 
 /// Holds the store of each entry.
 pub fn extra_store_root(state_dir: &Path) -> PathBuf {
     state_dir.join("certificates")
 }
 
-pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Infallible {
+pub async fn keep(entry: ExtraCertificate, board: &SharedStatus, dialer: Dialer) -> Infallible {
     let (store, complaint) = (Arc::new(store_of(&entry, board)), board.complaints.register());
     let posting = Posting { board, dir: &entry.output.dir };
     let (mut keeper, mut addresses, mut in_use) = loop {
@@ -49,15 +49,15 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
     };
     drop(complaint);
     let (identity, is_for_api) =
-        (Latest::<Option<Access>>::default(), keeper.orders().spec.is_for_api_server());
+        (Observable::<Option<ClientConfig>>::default(), keeper.orders().spec.is_for_api_server());
     let renew = async {
         let (mut seen_report, mut seen_settings, mut seen_network, mut followed) = (None, None, None, None);
         let mut addresses_due = addresses.wake_at();
         loop {
             in_use = keeper.held().current.clone().or(in_use.take());
             let report = report_of(&keeper, in_use.as_ref());
-            let home = keeper.orders().endpoints.first().cloned();
-            identity.set(Report { home, ..report.clone() }.access(board.clock.now()));
+            let active_endpoint = keeper.orders().endpoints.first().cloned();
+            identity.set(IdentityStatus { active_endpoint, ..report.clone() }.access(board.clock.now()));
             posting.post(report);
             let inputs = async {
                 let changed =
@@ -107,7 +107,7 @@ pub async fn keep(entry: ExtraCertificate, board: &Board, dialer: Dialer) -> Inf
 }
 
 /// Where each entry stands by its files, for `status` where no daemon runs.
-pub fn glance(board: &Board) -> Vec<(PathBuf, Report)> {
+pub fn glance(board: &SharedStatus) -> Vec<(PathBuf, IdentityStatus)> {
     let look = |entry: ExtraCertificate| {
         let store = Arc::new(store_of(&entry, board));
         let (own, held) = (board.report.get()?, load(&store).ok()?);
@@ -120,26 +120,26 @@ pub fn glance(board: &Board) -> Vec<(PathBuf, Report)> {
 /// With the addresses to ask for and the stored certificate. `None` while the box has no identity.
 fn start(
     entry: &ExtraCertificate,
-    own: &Report,
-    board: &Board,
+    own: &IdentityStatus,
+    board: &SharedStatus,
     (store, dialer): (&Arc<Store>, &Dialer),
-    held: Held,
-) -> Result<Option<(Keeper, SteadyAddresses, Option<Generation>)>, Problem> {
+    held: CurrentIdentity,
+) -> Result<Option<(CertificateManager, SteadyAddresses, Option<StoredCertificate>)>, Problem> {
     let stored = held.current.clone();
     let kept = stored.as_ref().map(|stored| stored.pair.leaf().purpose.alt_names.addresses.clone());
     let mut addresses = SteadyAddresses::new(kept.unwrap_or_default());
     let Some(orders) = orders(entry, own, board, &mut addresses) else { return Ok(None) };
     let held = fitting(held, &orders);
-    Ok(Some((Keeper::new(store.clone(), dialer.clone(), orders, held)?, addresses, stored)))
+    Ok(Some((CertificateManager::new(store.clone(), dialer.clone(), orders, held)?, addresses, stored)))
 }
 
 /// `None` while the box has no identity.
 fn orders(
     entry: &ExtraCertificate,
-    report: &Report,
-    board: &Board,
+    report: &IdentityStatus,
+    board: &SharedStatus,
     addresses: &mut SteadyAddresses,
-) -> Option<Orders> {
+) -> Option<ManagerConfig> {
     let (settings, own) = (board.settings.get(), report.current.as_ref()?);
     let name = NodeName::of(&own.pair.leaf().subject)?;
     let spec = entry.spec(&name, || {
@@ -152,12 +152,11 @@ fn orders(
         AltNames { dns, addresses: addresses.follow(found, board.clock.now().boot) }
     });
     let access = report.access(board.clock.now()).filter(|_| report.state.is_usable());
-    Some(Orders {
+    Some(ManagerConfig {
         policy: Policy {
             renew_after: entry.renew_after.unwrap_or(settings.renew_after),
             proof: if spec.is_for_api_server() { Proof::Server } else { Proof::Contents },
             renews_itself: false,
-            check_every: None,
             retry_max: limits::RETRY_MAX,
         },
         fallbacks: access
@@ -169,20 +168,24 @@ fn orders(
                 recovery_key: None,
             })
             .collect(),
-        endpoints: vec![report.home.clone()?],
+        endpoints: vec![report.active_endpoint.clone()?],
         wanted: 0,
         hardware: own.hardware.clone(),
         spec,
     })
 }
 
-fn load(store: &Store) -> Result<Held, Problem> {
+fn load(store: &Store) -> Result<CurrentIdentity, Problem> {
     let snapshot = store.load()?;
-    Ok(Held { current: snapshot.current, pending: snapshot.pending, home: snapshot.home })
+    Ok(CurrentIdentity {
+        current: snapshot.current,
+        pending: snapshot.pending,
+        active_endpoint: snapshot.active_endpoint,
+    })
 }
 
 /// Leaves out what was made for other names, or on other hardware than the box's own identity.
-fn fitting(mut held: Held, orders: &Orders) -> Held {
+fn fitting(mut held: CurrentIdentity, orders: &ManagerConfig) -> CurrentIdentity {
     held.current.take_if(|current| {
         orders.spec.check(current.pair.leaf()).is_err() || is_moved(current.hardware.as_ref(), orders)
     });
@@ -193,34 +196,37 @@ fn fitting(mut held: Held, orders: &Orders) -> Held {
     held
 }
 
-fn is_moved(recorded: Option<&Serial>, orders: &Orders) -> bool {
+fn is_moved(recorded: Option<&Serial>, orders: &ManagerConfig) -> bool {
     hardware::other(recorded, orders.hardware.as_slice()).is_some()
 }
 
 /// While a certificate for new names or addresses is awaited, the one `in_use` is still served, and can expire.
-fn report_of(keeper: &Keeper, in_use: Option<&Generation>) -> Report {
+fn report_of(keeper: &CertificateManager, in_use: Option<&StoredCertificate>) -> IdentityStatus {
     let obstacle =
         Problem::new(Reason::TokenNeeded, "the box has no usable identity to ask with", "mend that first");
     // The box's own report has the time of contact, which would make this one new at every request.
-    let report =
-        Report { last_contact: None, setbacks: 0, ..Report::of(keeper, Some(&obstacle), Vec::new()) };
+    let report = IdentityStatus {
+        last_contact: None,
+        setbacks: 0,
+        ..IdentityStatus::of(keeper, Some(&obstacle), Vec::new())
+    };
     let orders = keeper.orders();
-    let is_outgoing = |old: &&Generation| {
+    let is_outgoing = |old: &&StoredCertificate| {
         report.current.is_none()
             && old.pair.leaf().subject == orders.spec.subject
             && !is_moved(old.hardware.as_ref(), orders)
     };
     let Some(old) = in_use.filter(is_outgoing) else { return report };
-    Report {
-        state: if old.term.has_ended(keeper.now().cluster) { State::Expired } else { State::Renewing },
-        renew_at: Some(old.term.renew_at(orders.policy.renew_after)),
+    IdentityStatus {
+        state: if old.validity.has_ended(keeper.now().cluster) { State::Expired } else { State::Renewing },
+        renew_at: Some(old.validity.renew_at(orders.policy.renew_after)),
         current: Some(old.clone()),
         ..report
     }
 }
 
 /// Named after the entry's directory, which is what tells one entry from another.
-fn store_of(entry: &ExtraCertificate, board: &Board) -> Store {
+fn store_of(entry: &ExtraCertificate, board: &SharedStatus) -> Store {
     let hash = pki::sha256(entry.output.dir.as_os_str().as_encoded_bytes());
     let dir = extra_store_root(&board.state_dir).join(keylet_kube::text::hex(&hash[..8]));
     Store::new(Arc::new(RealDisk), Layout { prefix: "certificate", ..Layout::in_dir(&dir) })
@@ -228,13 +234,13 @@ fn store_of(entry: &ExtraCertificate, board: &Board) -> Store {
 
 /// An entry's place on the board, which goes when its task does.
 struct Posting<'a> {
-    board: &'a Board,
+    board: &'a SharedStatus,
     dir: &'a Path,
 }
 
 impl Posting<'_> {
     /// Logs what is new in it, too.
-    fn post(&self, report: Report) {
+    fn post(&self, report: IdentityStatus) {
         let mut extras = self.board.extras.get();
         let (dir, last) =
             (self.dir.display(), extras.iter().find(|(dir, _)| dir == self.dir).map(|(_, last)| last));

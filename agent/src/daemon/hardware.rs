@@ -4,7 +4,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::machine::Serial;
 
 use crate::settings::OnHardwareChange;
-use crate::store::Generation;
+use crate::store::StoredCertificate;
 
 /// This box's serial, if it shows that `recorded` was another's. One that cannot be read shows nothing.
 pub fn other<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a Serial> {
@@ -15,7 +15,7 @@ pub fn other<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a
         .filter(|serial| serial.value != recorded.value)
 }
 
-pub fn change(current: &Generation, present: &[Serial], policy: OnHardwareChange) -> Option<Problem> {
+pub fn change(current: &StoredCertificate, present: &[Serial], policy: OnHardwareChange) -> Option<Problem> {
     let (now, before) =
         (&other(current.hardware.as_ref(), present)?.value, &current.hardware.as_ref()?.value);
     let consequence = match policy {
@@ -31,6 +31,6 @@ pub fn change(current: &Generation, present: &[Serial], policy: OnHardwareChange
 }
 
 /// Why `current` must not be used on this hardware, if it must not.
-pub fn refusal(current: &Generation, policy: OnHardwareChange) -> Option<Problem> {
+pub fn refusal(current: &StoredCertificate, policy: OnHardwareChange) -> Option<Problem> {
     change(current, &keylet_platform::machine::serials(), policy).filter(|_| policy != OnHardwareChange::Warn)
 }

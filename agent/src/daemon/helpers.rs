@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use keylet_kube::credential_source::Supply;
-use keylet_kube::kubeconfig::Access;
-use keylet_kube::observable::Latest;
+use keylet_kube::credential_source::CredentialSource;
+use keylet_kube::kubeconfig::ClientConfig;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
@@ -30,7 +30,8 @@ enum Helper {
 
 pub async fn run(handle: &Handle, dialer: Dialer) -> Infallible {
     let board = &*handle.board;
-    let (identity, supply) = (Latest::<Option<Access>>::default(), Rc::new(Supply::default()));
+    let (identity, supply) =
+        (Observable::<Option<ClientConfig>>::default(), Rc::new(CredentialSource::default()));
     let feed = async {
         let (mut seen, mut last) = (None, None);
         loop {
@@ -53,7 +54,7 @@ pub async fn run(handle: &Handle, dialer: Dialer) -> Infallible {
     };
     let doubts = async {
         loop {
-            drop(supply.next_doubt().await);
+            drop(supply.next_reload_request().await);
             handle.doubt();
         }
     };

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use keylet_core::lifecycle::{Policy, Proof};
 use keylet_kube::credential::Credential;
-use keylet_kube::identity::{Identity, Intended, NodeName};
-use keylet_kube::kubeconfig::{Access, KubeconfigError, Login, Source};
+use keylet_kube::identity::{Identity, IntendedIdentity, NodeName};
+use keylet_kube::kubeconfig::{AuthInfo, ClientConfig, KubeconfigError, KubeconfigSource};
 use keylet_kube::labels::{Label, Taint};
 use keylet_kube::pki::CertificateSpec;
 use keylet_kube::problem::{Problem, Reason};
@@ -17,9 +17,9 @@ use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::machine::{self, Serial};
 
 use super::{endpoints, hardware};
-use crate::renewal::{Fallback, Held, Orders};
+use crate::renewal::{CurrentIdentity, Fallback, ManagerConfig};
 use crate::settings::{DEFAULT_CONFIG, NameTemplate, OnHardwareChange, Settings};
-use crate::store::{self, Recovery, Snapshot, Store};
+use crate::store::{self, Recovery, Store, StoredState};
 
 /// What the command line says. A flag beats the file.
 #[derive(Clone, Debug)]
@@ -45,9 +45,9 @@ pub struct NodeFlags {
 pub struct Inputs {
     options: Options,
     pub settings: Settings,
-    bootstraps: Vec<(PathBuf, Access)>,
+    bootstraps: Vec<(PathBuf, ClientConfig)>,
     /// An error until the store has been read once.
-    pub snapshot: Result<Snapshot, Problem>,
+    pub snapshot: Result<StoredState, Problem>,
     serials: Vec<Serial>,
     name: Option<Result<NodeName, Problem>>,
     /// What the last reading had to pass over.
@@ -58,8 +58,8 @@ pub struct Inputs {
 
 /// What the inputs come to for the box's identity.
 pub struct Assignment {
-    pub orders: Orders,
-    pub held: Held,
+    pub orders: ManagerConfig,
+    pub held: CurrentIdentity,
     /// Why nothing can be asked for, where that is not simply the lack of a token.
     pub obstacle: Option<Problem>,
     pub warnings: Vec<Problem>,
@@ -131,8 +131,8 @@ impl Inputs {
             .chain([store.layout().kept_token()])
             .chain(own.cloned())
         {
-            let problem = match Source::file(&file).load(&RealDisk, &mut self.touched) {
-                Ok(access) if access.endpoint.trust == Trust::Nobody => unfit(
+            let problem = match KubeconfigSource::file(&file).load(&RealDisk, &mut self.touched) {
+                Ok(access) if access.endpoint.trust == Trust::SkipVerify => unfit(
                     &file,
                     "has insecure-skip-tls-verify, and keylet never enrols with a server that it cannot verify",
                     "give it the cluster's CA as certificate-authority-data",
@@ -163,10 +163,10 @@ impl Inputs {
     }
 
     pub fn assignment(&self) -> Assignment {
-        let Snapshot {
+        let StoredState {
             mut current,
             pending,
-            home,
+            active_endpoint,
             offered,
             identity,
             name_was_given,
@@ -214,8 +214,8 @@ impl Inputs {
         let bootstraps = if may_ask { &self.bootstraps[..] } else { &[] };
         let spare: Vec<_> = bootstraps.iter().map(|(_, access)| access.endpoint.clone()).collect();
         let (endpoints, wanted) =
-            endpoints::rank(home.as_ref(), &offered, &settings.servers, &spare, &retired_cas);
-        let fallback = |(file, access): &(PathBuf, Access)| Fallback {
+            endpoints::rank(active_endpoint.as_ref(), &offered, &settings.servers, &spare, &retired_cas);
+        let fallback = |(file, access): &(PathBuf, ClientConfig)| Fallback {
             label: format!("the credential in {}", file.display()),
             login: access.login.clone(),
             endpoints: endpoints
@@ -225,7 +225,7 @@ impl Inputs {
                 .collect(),
             recovery_key: None,
         };
-        let mut orders = Orders {
+        let mut orders = ManagerConfig {
             policy: self.policy(),
             fallbacks: bootstraps.iter().map(fallback).collect(),
             // The tie to other hardware stays until it is adopted; one that cannot be checked stays too.
@@ -237,31 +237,33 @@ impl Inputs {
             endpoints,
             wanted,
         };
-        if let (Some(recovery), Some(home), true) = (self.own_recovery(&orders), &home, may_ask) {
+        if let (Some(recovery), Some(active_endpoint), true) =
+            (self.own_recovery(&orders), &active_endpoint, may_ask)
+        {
             let mut ways = orders.endpoints.clone();
-            ways.retain(|to| home.is_same_cluster(to, &replaced_cas));
+            ways.retain(|to| active_endpoint.is_same_cluster(to, &replaced_cas));
             // Last, since a token that works needs no controller.
             orders.fallbacks.extend(recovery_fallbacks(recovery, &identity, &ways));
         }
         let pending = pending.filter(|pending| may_ask && self.is_own(pending, &orders));
-        Assignment { orders, held: Held { current, pending, home }, obstacle, warnings }
+        Assignment { orders, held: CurrentIdentity { current, pending, active_endpoint }, obstacle, warnings }
     }
 
     /// Whether a pending key was made here, and for what is asked for now.
-    pub fn is_own(&self, pending: &store::Pending, orders: &Orders) -> bool {
+    pub fn is_own(&self, pending: &store::PendingKey, orders: &ManagerConfig) -> bool {
         let is_moved = hardware::other(pending.hardware.as_ref(), &self.serials).is_some();
         (!is_moved || pending.hardware == orders.hardware)
             && pending.candidate.as_ref().is_none_or(|(pair, _)| pair.leaf().subject == orders.spec.subject)
     }
 
     /// The recovery key, unless it was made on other hardware than the identity is tied to.
-    pub fn own_recovery(&self, orders: &Orders) -> Option<Recovery> {
+    pub fn own_recovery(&self, orders: &ManagerConfig) -> Option<Recovery> {
         let recovery = self.snapshot.as_ref().ok()?.recovery.as_ref()?;
         let is_moved = hardware::other(recovery.hardware.as_ref(), &self.serials).is_some();
         (!is_moved || recovery.hardware == orders.hardware).then(|| recovery.clone())
     }
 
-    fn intended(&self) -> Intended {
+    fn intended(&self) -> IntendedIdentity {
         self.bootstraps.first().map(|(_, access)| access.login.intended.clone()).unwrap_or_default()
     }
 
@@ -274,8 +276,6 @@ impl Inputs {
             renew_after: self.settings.renew_after,
             proof: Proof::Server,
             renews_itself: true,
-            // Each check-in shows whether the certificate is accepted, and raises a doubt if not.
-            check_every: None,
             retry_max: self.options.retry_max,
         }
     }
@@ -302,7 +302,7 @@ fn recovery_fallbacks(recovery: Recovery, identity: &Identity, endpoints: &[Endp
     };
     let fallback = |key| Fallback {
         label: format!("the fleet's recovery token {}", held.token.id()),
-        login: Login { credential: Credential::from(&held.token), ..Login::default() },
+        login: AuthInfo { credential: Credential::from(&held.token), ..AuthInfo::default() },
         endpoints: endpoints.to_vec(),
         recovery_key: Some(key),
     };

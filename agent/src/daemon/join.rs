@@ -5,7 +5,7 @@ use keylet_core::limits;
 use keylet_core::time::BootTime;
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::clock::local_time;
-use keylet_kube::kubeconfig::Login;
+use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{BootstrapToken, CertificateSpec};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Trust;
@@ -15,11 +15,11 @@ use smol::channel::Sender;
 use smol::future::FutureExt;
 
 use super::Agent;
-use super::report::Report;
+use super::report::IdentityStatus;
 use super::requests::{JoinRequest, Note};
-use crate::join::{Hitch, patiently};
-use crate::renewal::{self, Fallback, Held, Keeper, Orders};
-use crate::store::{self, Generation, Recovery};
+use crate::join::{AttemptError, patiently};
+use crate::renewal::{self, CertificateManager, CurrentIdentity, Fallback, ManagerConfig};
+use crate::store::{self, Recovery, StoredCertificate};
 
 impl Agent {
     pub(super) async fn join(
@@ -28,11 +28,12 @@ impl Agent {
         notes: &Sender<Note>,
     ) -> Result<String, Problem> {
         let started = local_time().boot;
-        let Held { current, home, .. } = self.inputs.assignment().held;
+        let CurrentIdentity { current, active_endpoint, .. } = self.inputs.assignment().held;
         // A script that joins again with the CA that it has always had must not take a newer one away.
-        if let (Some(held), Some(given)) =
-            (home.as_ref().and_then(|home| home.trust.roots()), request.endpoint.trust.roots())
-            && given.certificates().iter().all(|ca| held.certificates().contains(ca))
+        if let (Some(held), Some(given)) = (
+            active_endpoint.as_ref().and_then(|active_endpoint| active_endpoint.trust.roots()),
+            request.endpoint.trust.roots(),
+        ) && given.certificates().iter().all(|ca| held.certificates().contains(ca))
         {
             request.endpoint.trust = Trust::Roots(held.clone());
         }
@@ -49,8 +50,8 @@ impl Agent {
             && self.attended(notes, started, self.is_accepted(current, &request, notes)).await?
         {
             let (pair, endpoint) = (current.pair.clone(), request.endpoint.clone());
-            if home.as_ref() != Some(&endpoint) {
-                self.write(move |store| store.move_home(&pair, &endpoint)).await?;
+            if active_endpoint.as_ref() != Some(&endpoint) {
+                self.write(move |store| store.set_active_endpoint(&pair, &endpoint)).await?;
             }
             self.remember(keep.as_ref(), &request).await?;
             return Ok(format!("already joined as {}", self.report().identity_line().unwrap_or_default()));
@@ -60,8 +61,8 @@ impl Agent {
             // With this a daemon can finish a join whose approval outlasts the command.
             self.remember(keep.as_ref(), &request).await?;
         }
-        let login = Login { credential: request.credential.clone(), ..Login::default() };
-        let orders = Orders {
+        let login = AuthInfo { credential: request.credential.clone(), ..AuthInfo::default() };
+        let orders = ManagerConfig {
             spec: CertificateSpec::of(&request.identity, self.inputs.settings.expiration_seconds),
             policy: Policy { retry_max: limits::RETRY_MAX_ATTENDED, ..self.inputs.policy() },
             fallbacks: vec![Fallback {
@@ -74,17 +75,18 @@ impl Agent {
             wanted: 0,
             hardware: self.inputs.serials().first().cloned(),
         };
-        let held = Held {
+        let held = CurrentIdentity {
             pending: pending.filter(|pending| self.inputs.is_own(pending, &orders)),
-            ..Held::default()
+            ..CurrentIdentity::default()
         };
-        let mut keeper = Keeper::new(self.store.clone(), self.dialer.clone(), orders, held)?;
+        let mut keeper = CertificateManager::new(self.store.clone(), self.dialer.clone(), orders, held)?;
         let enrolled = self.attended(notes, started, self.enrol(&mut keeper, notes)).await;
         keeper.settle().await;
         let line = enrolled?;
 
         // A token of the cluster that was left must not take the box back there.
-        let has_left = home.is_some_and(|home| home.trust != request.endpoint.trust);
+        let has_left =
+            active_endpoint.is_some_and(|active_endpoint| active_endpoint.trust != request.endpoint.trust);
         let recovery = self.inputs.snapshot.clone()?.recovery.filter(|_| has_left);
         self.write(move |store| {
             // The key stays: this may be the same cluster under a new CA.
@@ -114,39 +116,43 @@ impl Agent {
         let verified = patiently(notes, async || match client.authenticate("").await {
             Err(ApiError::Status { code: 401, .. }) => {
                 let problem = renewal::rejected_fallback(&request.endpoint, label);
-                Err(if local_time().boot < grace { Hitch::Quiet } else { Hitch::Final(problem) })
+                Err(if local_time().boot < grace {
+                    AttemptError::Quiet
+                } else {
+                    AttemptError::Final(problem)
+                })
             }
-            result => result.map_err(|error| Hitch::of(&error, &request.endpoint)),
+            result => result.map_err(|error| AttemptError::of(&error, &request.endpoint)),
         });
         verified.await
     }
 
     async fn is_accepted(
         &self,
-        current: &Generation,
+        current: &StoredCertificate,
         request: &JoinRequest,
         notes: &Sender<Note>,
     ) -> Result<bool, Problem> {
         let now = self.dialer.clock.now();
-        if now.confirmed && current.term.has_ended(now.cluster) {
+        if now.confirmed && current.validity.has_ended(now.cluster) {
             return Ok(false);
         }
         let mut client = Client::new(&self.dialer, request.endpoint.clone(), current.pair.clone().into());
         let user = &current.pair.leaf().subject.common_name;
         let accepted = patiently(notes, async || match client.authenticate(user).await {
             Err(ApiError::Status { code: 401 | 403, .. }) => Ok(false),
-            result => result.map(|()| true).map_err(|error| Hitch::of(&error, &request.endpoint)),
+            result => result.map(|()| true).map_err(|error| AttemptError::of(&error, &request.endpoint)),
         });
         accepted.await
     }
 
-    async fn enrol(&self, keeper: &mut Keeper, notes: &Sender<Note>) -> Result<String, Problem> {
+    async fn enrol(&self, keeper: &mut CertificateManager, notes: &Sender<Note>) -> Result<String, Problem> {
         let is_usable = self.report().state.is_usable();
         let (mut announced, mut candidate_seen) = (None, false);
         keeper.tell(Lifecycle::renew_now);
         loop {
             keeper.step().await;
-            let report = Report::of(keeper, None, Vec::new());
+            let report = IdentityStatus::of(keeper, None, Vec::new());
             if let Some(line) = report.identity_line() {
                 return Ok(line);
             }

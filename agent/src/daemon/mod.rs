@@ -14,7 +14,7 @@ mod join;
 pub mod report;
 pub mod requests;
 mod serve;
-mod site;
+mod state_dir;
 
 pub use agent::{Agent, Handle};
 pub use change::Change;
@@ -22,4 +22,4 @@ pub use extra::extra_store_root;
 pub use hardware::refusal as hardware_refusal;
 pub use inputs::{Inputs, NodeFlags, Options};
 pub use serve::{serve, until_stopped};
-pub use site::Site;
+pub use state_dir::StateDir;

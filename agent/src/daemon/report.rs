@@ -6,20 +6,20 @@ use keylet_core::protocol::State;
 use keylet_core::time::{BootTime, ClusterTime, Now};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::clock::local_time;
-use keylet_kube::kubeconfig::{Access, Login};
+use keylet_kube::kubeconfig::{AuthInfo, ClientConfig};
 use keylet_kube::pki::{CaPin, Certificate};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use crate::renewal::Keeper;
-use crate::store::{Generation, Recovery, Registration};
+use crate::renewal::CertificateManager;
+use crate::store::{Recovery, Registration, StoredCertificate};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Report {
+pub struct IdentityStatus {
     pub state: State,
-    pub current: Option<Generation>,
-    pub home: Option<Endpoint>,
+    pub current: Option<StoredCertificate>,
+    pub active_endpoint: Option<Endpoint>,
     pub renew_at: Option<ClusterTime>,
     pub pending_request: Option<String>,
     pub way_back: bool,
@@ -31,12 +31,12 @@ pub struct Report {
     pub last_contact: Option<BootTime>,
     pub problem: Option<Problem>,
     pub warnings: Vec<Problem>,
-    /// See [`Keeper::setbacks`].
+    /// See [`CertificateManager::setbacks`].
     pub setbacks: u64,
 }
 
-impl Report {
-    pub fn of(keeper: &Keeper, obstacle: Option<&Problem>, mut warnings: Vec<Problem>) -> Self {
+impl IdentityStatus {
+    pub fn of(keeper: &CertificateManager, obstacle: Option<&Problem>, mut warnings: Vec<Problem>) -> Self {
         let (held, orders) = (keeper.held(), keeper.orders());
         let mut problem = keeper.problem();
         let mut state = keeper.state();
@@ -48,20 +48,23 @@ impl Report {
                 state = State::Rejected;
             }
         }
-        if let Some(current) = held.current.as_ref().filter(|current| current.term.capped) {
+        if let Some(current) = held.current.as_ref().filter(|current| current.validity.capped) {
             warnings.push(Problem::new(
                 Reason::SignerExpiring,
                 format_args!(
                     "renewing does not extend the certificate past {}, where the signer's CA ends",
-                    timestamp(current.term.not_after.seconds())
+                    timestamp(current.validity.not_after.seconds())
                 ),
                 "replace the cluster's signing CA before then",
             ));
         }
         Self {
             current: held.current.clone(),
-            home: held.home.clone().or(orders.endpoints.first().cloned()),
-            renew_at: held.current.as_ref().map(|current| current.term.renew_at(orders.policy.renew_after)),
+            active_endpoint: held.active_endpoint.clone().or(orders.endpoints.first().cloned()),
+            renew_at: held
+                .current
+                .as_ref()
+                .map(|current| current.validity.renew_at(orders.policy.renew_after)),
             pending_request: keeper.request_name(),
             // A token that says whom it is for enrols only once.
             way_back: orders
@@ -98,32 +101,32 @@ impl Report {
     }
 
     /// The certificate with its server, unless it is known to have ended.
-    pub fn access(&self, now: Now) -> Option<Access> {
+    pub fn access(&self, now: Now) -> Option<ClientConfig> {
         let current = self
             .current
             .as_ref()
-            .filter(|current| !(now.confirmed && current.term.has_ended(now.cluster)))?;
-        let login = Login { credential: current.pair.clone().into(), ..Login::default() };
-        Some(Access { endpoint: self.home.clone()?, login })
+            .filter(|current| !(now.confirmed && current.validity.has_ended(now.cluster)))?;
+        let login = AuthInfo { credential: current.pair.clone().into(), ..AuthInfo::default() };
+        Some(ClientConfig { endpoint: self.active_endpoint.clone()?, login })
     }
 
     /// Which of the home's CAs issued the certificate. This takes a signature check.
     pub fn issuer(&self) -> Option<CaPin> {
-        let cas = self.home.as_ref()?.trust.roots()?;
+        let cas = self.active_endpoint.as_ref()?.trust.roots()?;
         let chain = Certificate::chain_from_pem(self.current.as_ref()?.pair.chain_pem().as_bytes()).ok()?;
         chain.iter().find_map(|link| cas.issuer_of(link)).map(|ca| ca.pin)
     }
 
     /// For an entry of `certificates`: its CA, if that is one that the box trusts and not that of its `own`.
     pub fn other_issuer(&self, own: &Self) -> Option<CaPin> {
-        let issuer = Self { home: own.home.clone(), ..self.clone() }.issuer()?;
+        let issuer = Self { active_endpoint: own.active_endpoint.clone(), ..self.clone() }.issuer()?;
         (Some(issuer) != own.issuer()).then_some(issuer)
     }
 
     /// For an entry of `certificates`: whether the box has renewed its `own` since, during a change of CA, and
     /// the two differ in their issuer.
     pub fn may_be_of_old_ca(&self, own: &Self) -> bool {
-        let cas = own.home.as_ref().and_then(|home| home.trust.roots());
+        let cas = own.active_endpoint.as_ref().and_then(|active_endpoint| active_endpoint.trust.roots());
         self.is_older_than(own)
             && cas.is_some_and(|cas| cas.certificates().len() > 1)
             && self.other_issuer(own).is_some()
@@ -131,7 +134,7 @@ impl Report {
 
     /// For an entry of `certificates`: whether it dates from a cluster that has no CA in common with the box's.
     pub fn is_of_former_cluster(&self, own: &Self) -> bool {
-        let homes = self.home.as_ref().zip(own.home.as_ref());
+        let homes = self.active_endpoint.as_ref().zip(own.active_endpoint.as_ref());
         self.is_older_than(own)
             && homes.is_some_and(|(mine, theirs)| !mine.trust.overlaps(&theirs.trust, &[]))
     }
@@ -140,7 +143,7 @@ impl Report {
         self.current
             .as_ref()
             .zip(other.current.as_ref())
-            .is_some_and(|(own, other)| own.term.issued_at < other.term.issued_at)
+            .is_some_and(|(own, other)| own.validity.issued_at < other.validity.issued_at)
     }
 
     /// What the box would recover with.
@@ -150,8 +153,8 @@ impl Report {
     }
 
     /// For an entry of `certificates`.
-    pub fn to_entry_node(&self, dir: &Path) -> Node {
-        Node::map([
+    pub fn to_entry_node(&self, dir: &Path) -> Value {
+        Value::map([
             ("dir", dir.display().to_string().into()),
             ("state", self.state_name().into()),
             ("identity", self.identity_node()),
@@ -160,10 +163,10 @@ impl Report {
         ])
     }
 
-    pub fn identity_node(&self) -> Node {
+    pub fn identity_node(&self) -> Value {
         let identity = self.current.as_ref().map(|current| {
             let leaf = current.pair.leaf();
-            Node::map([
+            Value::map([
                 ("commonName", leaf.subject.common_name.as_str().into()),
                 ("serial", leaf.serial.as_str().into()),
                 ("notBefore", time(leaf.not_before)),
@@ -175,19 +178,25 @@ impl Report {
         identity.into()
     }
 
-    pub fn to_node(&self, running: bool, now: Now) -> Node {
+    pub fn to_node(&self, running: bool, now: Now) -> Value {
         let left = self
             .current
             .as_ref()
-            .map(|current| (current.term.not_after.seconds() - now.cluster.seconds()).max(0));
+            .map(|current| (current.validity.not_after.seconds() - now.cluster.seconds()).max(0));
         let offset = now.confirmed.then(|| local_time().wall.0.saturating_sub(now.cluster.0) / 1000);
-        Node::map([
+        Value::map([
             ("state", self.state_name().into()),
             ("running", running.into()),
             ("identity", self.identity_node()),
             ("problem", self.problem.as_ref().map(Problem::to_node).into()),
             ("warnings", self.warnings.iter().map(Problem::to_node).collect()),
-            ("server", self.home.as_ref().map(|home| home.server.to_string()).into()),
+            (
+                "server",
+                self.active_endpoint
+                    .as_ref()
+                    .map(|active_endpoint| active_endpoint.server.to_string())
+                    .into(),
+            ),
             ("pendingRequest", self.pending_request.clone().into()),
             ("offlineSeconds", left.into()),
             ("wayBack", self.way_back.into()),
@@ -198,6 +207,6 @@ impl Report {
     }
 }
 
-fn time(time: ClusterTime) -> Node {
+fn time(time: ClusterTime) -> Value {
     timestamp(time.seconds()).into()
 }

@@ -7,7 +7,7 @@ use keylet_kube::exec_plugin::{credential_from_node, credential_node};
 use keylet_kube::identity::Identity;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Endpoint, ProxyVariables};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 use smol::channel::{self, Sender};
 
 use super::Change;
@@ -39,7 +39,7 @@ pub enum Note {
     Step(String),
     Waiting(Problem),
     /// The last note is one of these two.
-    Done(Node),
+    Done(Value),
     Failed(Problem),
 }
 
@@ -50,7 +50,7 @@ impl Handle {
         request: Request,
         running: bool,
         notes: &Sender<Note>,
-    ) -> Result<Node, Problem> {
+    ) -> Result<Value, Problem> {
         match request {
             Request::Status { wait } => self.board.status(running, wait).await,
             Request::Environment => {
@@ -72,7 +72,7 @@ impl Handle {
         self.command(|replies| Command::Change(Box::new(change), replies), &Note::channel().0).await.map(drop)
     }
 
-    async fn rotate_recovery_key(&self, running: bool, notes: &Sender<Note>) -> Result<Node, Problem> {
+    async fn rotate_recovery_key(&self, running: bool, notes: &Sender<Note>) -> Result<Value, Problem> {
         if !running || self.board.settings.get().check_in.is_none() {
             let cause = "a recovery key is registered at a check-in, and this box is making none";
             return Err(Problem::new(Reason::NotRunning, cause, "start keylet, with `checkIn` on"));
@@ -93,7 +93,7 @@ impl Handle {
         &self,
         command: impl FnOnce(Sender<Note>) -> Command,
         notes: &Sender<Note>,
-    ) -> Result<Node, Problem> {
+    ) -> Result<Value, Problem> {
         let (sender, replies) = Note::channel();
         let _ = self.commands.send(command(sender)).await;
         loop {
@@ -112,7 +112,7 @@ impl Handle {
         }
     }
 
-    async fn rotate(&self, notes: &Sender<Note>) -> Result<Node, Problem> {
+    async fn rotate(&self, notes: &Sender<Note>) -> Result<Value, Problem> {
         self.command(Command::Rotate, notes).await?;
         let before = self.board.wait_for(Some).await;
         let outcome = self.board.wait_for(|report| {
@@ -138,17 +138,17 @@ impl Handle {
 }
 
 impl Request {
-    pub fn to_node(&self) -> Node {
+    pub fn to_node(&self) -> Value {
         let command = |name: &str| ("command", name.into());
         match self {
-            Self::Status { wait } => Node::map([command("status"), ("wait", (*wait).into())]),
-            Self::Rotate => Node::map([command("rotate")]),
-            Self::RotateRecoveryKey => Node::map([command("rotateRecoveryKey")]),
-            Self::Environment => Node::map([command("environment")]),
-            Self::Adopt => Node::map([command("adopt")]),
-            Self::Join(join) => Node::map([
+            Self::Status { wait } => Value::map([command("status"), ("wait", (*wait).into())]),
+            Self::Rotate => Value::map([command("rotate")]),
+            Self::RotateRecoveryKey => Value::map([command("rotateRecoveryKey")]),
+            Self::Environment => Value::map([command("environment")]),
+            Self::Adopt => Value::map([command("adopt")]),
+            Self::Join(join) => Value::map([
                 command("join"),
-                ("cluster", join.endpoint.to_node(&Node::default())),
+                ("cluster", join.endpoint.to_node(&Value::default())),
                 ("credential", credential_node(&join.credential)),
                 ("nodeName", join.identity.name.to_string().into()),
                 ("identity", join.identity.kind.to_string().into()),
@@ -158,7 +158,7 @@ impl Request {
         }
     }
 
-    pub fn from_node(node: &Node) -> Option<Self> {
+    pub fn from_node(node: &Value) -> Option<Self> {
         Some(match node.text_at("command")? {
             "status" => Self::Status { wait: node.get("wait").boolean()? },
             "rotate" => Self::Rotate,
@@ -186,8 +186,8 @@ impl Note {
         channel::bounded(limits::NOTES)
     }
 
-    pub fn to_node(&self) -> Node {
-        Node::map([match self {
+    pub fn to_node(&self) -> Value {
+        Value::map([match self {
             Self::Step(text) => ("step", text.as_str().into()),
             Self::Waiting(problem) => ("waiting", problem.to_node()),
             Self::Done(result) => ("done", result.clone()),
@@ -195,7 +195,7 @@ impl Note {
         }])
     }
 
-    pub fn from_node(node: &Node) -> Option<Self> {
+    pub fn from_node(node: &Value) -> Option<Self> {
         let (kind, body) = node.members().first()?;
         match kind.as_str() {
             "step" => body.text().map(|text| Self::Step(text.to_owned())),

@@ -12,20 +12,20 @@ use keylet_platform::systemd;
 use smol::future::FutureExt;
 use smol::{LocalExecutor, Timer};
 
-use super::board::Board;
-use super::report::Report;
-use super::site::Tenancy;
-use super::{Agent, Handle, Options, Site, control};
+use super::board::SharedStatus;
+use super::report::IdentityStatus;
+use super::state_dir::LockedStore;
+use super::{Agent, Handle, Options, StateDir, control};
 use crate::handoff;
 use crate::settings::Settings;
 
 /// Runs until it is told to stop. It fails only where another keylet has the state directory.
-pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<(), Problem> {
+pub async fn serve(state_dir: &StateDir, options: Options, settings: Settings) -> Result<(), Problem> {
     let handle = std::cell::OnceCell::<Handle>::new();
     let work = async {
-        let mut tenancy = occupy(site).await?;
+        let mut locked = occupy(state_dir).await?;
         let dialer = Dialer::default();
-        let (agent, agent_handle) = Agent::new(tenancy.store.clone(), dialer.clone(), options, settings)?;
+        let (agent, agent_handle) = Agent::new(locked.store.clone(), dialer.clone(), options, settings)?;
         let handle = handle.get_or_init(|| agent_handle);
         let executor = LocalExecutor::new();
         let _tasks = [
@@ -37,10 +37,10 @@ pub async fn serve(site: &Site, options: Options, settings: Settings) -> Result<
         systemd::ready();
         let hold = async {
             loop {
-                let replaced = handle.board.wait_for(|_| (!tenancy.is_intact()).then_some(()));
-                replaced.or(async { match answer_commands(site, handle).await {} }).await;
-                drop(tenancy);
-                tenancy = occupy(site).await?;
+                let replaced = handle.board.wait_for(|_| (!locked.is_intact()).then_some(()));
+                replaced.or(async { match answer_commands(state_dir, handle).await {} }).await;
+                drop(locked);
+                locked = occupy(state_dir).await?;
             }
         };
         // As a task, so that a busy one beside it cannot keep commands waiting.
@@ -75,13 +75,13 @@ pub async fn until_stopped(
 }
 
 /// The directory may be on a disk that is mounted, or mended, later.
-async fn occupy(site: &Site) -> Result<Tenancy, Problem> {
+async fn occupy(state_dir: &StateDir) -> Result<LockedStore, Problem> {
     let (mut backoff, mut reported) = (Backoff::new(limits::RETRY_FIRST, keylet_kube::clock::seed()), None);
     loop {
-        let problem = match site.occupy() {
-            Ok(tenancy) => {
-                return tenancy
-                    .ok_or_else(|| site.busy("stop that one, or give this one its own --state-dir"));
+        let problem = match state_dir.occupy() {
+            Ok(locked) => {
+                return locked
+                    .ok_or_else(|| state_dir.busy("stop that one, or give this one its own --state-dir"));
             }
             Err(error) => Problem::from(error),
         };
@@ -91,15 +91,15 @@ async fn occupy(site: &Site) -> Result<Tenancy, Problem> {
             systemd::ready();
         }
         Timer::after(backoff.next_delay(limits::REREAD_MAX)).await;
-        site.enter()?;
+        state_dir.enter()?;
     }
 }
 
-async fn answer_commands(site: &Site, handle: &Handle) -> Infallible {
+async fn answer_commands(state_dir: &StateDir, handle: &Handle) -> Infallible {
     let listener = loop {
-        match control::listen(&site.dir) {
+        match control::listen(&state_dir.dir) {
             Ok(listener) => break listener,
-            Err(error) => log::error!("cannot listen for commands in {}: {error}", site.dir.display()),
+            Err(error) => log::error!("cannot listen for commands in {}: {error}", state_dir.dir.display()),
         }
         Timer::after(limits::RETRY_MAX).await;
     };
@@ -111,12 +111,13 @@ async fn answer_commands(site: &Site, handle: &Handle) -> Infallible {
 }
 
 /// Logs each change once, and keeps the line of `systemctl status` true.
-async fn announce(board: &Board) -> Infallible {
-    let (mut seen, mut last, mut line): (_, Option<Report>, _) = (None, None, String::new());
+async fn announce(board: &SharedStatus) -> Infallible {
+    let (mut seen, mut last, mut line): (_, Option<IdentityStatus>, _) = (None, None, String::new());
     loop {
         let Some(report) = board.report.next(&mut seen).await else { continue };
-        let serial =
-            |report: &Report| report.current.as_ref().map(|current| current.pair.leaf().serial.clone());
+        let serial = |report: &IdentityStatus| {
+            report.current.as_ref().map(|current| current.pair.leaf().serial.clone())
+        };
         if let Some(identity) =
             report.identity_line().filter(|_| last.as_ref().and_then(serial) != serial(&report))
         {
@@ -133,11 +134,18 @@ async fn announce(board: &Board) -> Infallible {
         let is_known = |new: &Problem| {
             known.iter().any(|old| new.repeats(old) || (old.reason == new.reason && varies(new.reason)))
         };
-        let former = last.as_ref().filter(|last| last.current.is_some()).and_then(|last| last.home.as_ref());
-        if let Some(home) = report.home.as_ref().filter(|home| former.is_some_and(|former| former != *home)) {
+        let former = last
+            .as_ref()
+            .filter(|last| last.current.is_some())
+            .and_then(|last| last.active_endpoint.as_ref());
+        if let Some(active_endpoint) = report
+            .active_endpoint
+            .as_ref()
+            .filter(|active_endpoint| former.is_some_and(|former| former != *active_endpoint))
+        {
             log::info!(
                 "the identity works at {} with the CAs now in ca.crt, so that is its home",
-                home.server
+                active_endpoint.server
             );
         }
         for problem in report.problem.iter().chain(&report.warnings).filter(|problem| !is_known(problem)) {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use keylet_kube::kubeconfig::write::{self, User};
-use keylet_kube::pki::Pair;
+use keylet_kube::pki::CertifiedKey;
 use keylet_kube::secret::Secret;
 use keylet_kube::transport::{Endpoint, Trust};
 use keylet_platform::account;
@@ -48,7 +48,7 @@ pub fn clear(dir: &Path) -> io::Result<()> {
 
 impl OutputDir {
     /// Makes the files say `pair` and `endpoint`, unless they do. Returns whether the hook is due. This blocks.
-    pub fn publish(&self, pair: &Pair, endpoint: &Endpoint, keylet: &Path) -> io::Result<bool> {
+    pub fn publish(&self, pair: &CertifiedKey, endpoint: &Endpoint, keylet: &Path) -> io::Result<bool> {
         let files = self.contents(pair, endpoint, keylet);
         let is_stale = !self.holds(&files);
         if is_stale {
@@ -61,7 +61,12 @@ impl OutputDir {
         disk::remove_if_present(&RealDisk, &self.path.join(HOOK_DUE))
     }
 
-    fn contents(&self, pair: &Pair, endpoint: &Endpoint, keylet: &Path) -> Vec<(&'static str, Secret)> {
+    fn contents(
+        &self,
+        pair: &CertifiedKey,
+        endpoint: &Endpoint,
+        keylet: &Path,
+    ) -> Vec<(&'static str, Secret)> {
         let [certificate, key, ca, kubeconfig] =
             ["tls.crt", "tls.key", "ca.crt", "kubeconfig"].map(|name| self.path.join(name));
         let plugin = User::Plugin {

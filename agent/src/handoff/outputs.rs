@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_kube::clock::seed;
-use keylet_kube::kubeconfig::Access;
-use keylet_kube::observable::Latest;
+use keylet_kube::kubeconfig::ClientConfig;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::warnings::{Complaint, Complaints};
+use keylet_kube::warnings::{WarningSlot, Warnings};
 use keylet_platform::{account, process};
 use smol::Timer;
 use smol::channel::{self, Receiver};
@@ -29,8 +29,8 @@ static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
 pub async fn keep(
     output: Output,
     has_kubeconfigs: bool,
-    identity: &Latest<Option<Access>>,
-    complaints: &Complaints,
+    identity: &Observable<Option<ClientConfig>>,
+    complaints: &Warnings,
 ) -> Infallible {
     let (files, hook) = (complaints.register(), complaints.register());
     let (hook_due, hook_runs) = channel::bounded(1);
@@ -67,7 +67,7 @@ pub async fn keep(
 async fn publish(
     output: &Output,
     has_kubeconfigs: bool,
-    access: Access,
+    access: ClientConfig,
 ) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
     let published = keylet_kube::blocking::unblock(move || {
@@ -95,7 +95,7 @@ async fn publish(
     published.await
 }
 
-async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &Complaint) -> Infallible {
+async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &WarningSlot) -> Infallible {
     let mut backoff = Backoff::new(limits::RETRY_FIRST, seed());
     let mut failed = None;
     loop {

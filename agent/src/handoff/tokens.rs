@@ -12,8 +12,8 @@ use keylet_core::schedule::token_renewal;
 use keylet_core::time::ClusterTime;
 use keylet_kube::api::{Client, token_request};
 use keylet_kube::clock::{seed, sleep_until};
-use keylet_kube::identity::{Identity, Kind};
-use keylet_kube::kubeconfig::Access;
+use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use keylet_kube::yaml;
@@ -21,10 +21,10 @@ use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::future::FutureExt;
 
-use crate::daemon::board::Board;
+use crate::daemon::board::SharedStatus;
 use crate::settings::TokenFile;
 
-pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallible {
+pub async fn keep(wanted: TokenFile, board: &SharedStatus, dialer: Dialer) -> Infallible {
     let (complaint, clock) = (board.complaints.register(), &board.clock);
     let target = wanted.clone();
     let stored = keylet_kube::blocking::unblock(move || {
@@ -39,7 +39,7 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
     // certificate may be of another cluster.
     let stored = stored.and_then(|bytes| term_of(&bytes, &wanted));
     let mut renew_at = stored
-        .filter(|(issued, _)| *issued + limits::RENEWAL_GAP >= own.term.issued_at)
+        .filter(|(issued, _)| *issued + limits::RENEWAL_GAP >= own.validity.issued_at)
         .map(|(issued, end)| token_renewal(issued, end));
     let (mut backoff, mut ready_at) = (Backoff::new(limits::RETRY_FIRST, seed()), clock.now().boot);
     let (mut seen, mut seen_network, mut last, mut cluster) = ([None; 4], None, None, None);
@@ -49,7 +49,7 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
             renew_at = None;
         }
         let access = asker(&wanted, board);
-        if let Some(Access { endpoint, .. }) = &access {
+        if let Some(ClientConfig { endpoint, .. }) = &access {
             let former = cluster.replace(endpoint.trust.clone());
             let has_left = |former| !endpoint.trust.overlaps(former, &[]);
             renew_at.take_if(|_| former.as_ref().is_some_and(has_left));
@@ -81,24 +81,24 @@ pub async fn keep(wanted: TokenFile, board: &Board, dialer: Dialer) -> Infallibl
 }
 
 /// `None` while that identity is not to be had, which its own report explains.
-fn asker(wanted: &TokenFile, board: &Board) -> Option<Access> {
+fn asker(wanted: &TokenFile, board: &SharedStatus) -> Option<ClientConfig> {
     let own = board.report.get()?;
     let report = match &wanted.asker {
         Some(asker) => board.extras.get().into_iter().find(|(dir, _)| dir == asker)?.1,
         None => own.clone(),
     };
     let login = report.access(board.clock.now()).filter(|_| report.state.is_usable())?.login;
-    Some(Access { endpoint: own.home?, login })
+    Some(ClientConfig { endpoint: own.active_endpoint?, login })
 }
 
-async fn renew(wanted: &TokenFile, access: Access, dialer: &Dialer) -> Result<ClusterTime, Problem> {
+async fn renew(wanted: &TokenFile, access: ClientConfig, dialer: &Dialer) -> Result<ClusterTime, Problem> {
     let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
         let message = format_args!("cannot renew the token in {}: {cause}", wanted.file.display());
         Problem::new(Reason::TokenRequestFailed, message, remedy)
     };
     let asker =
         access.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
-    if asker.is_some_and(|asker| asker.kind == Kind::Node) {
+    if asker.is_some_and(|asker| asker.kind == IdentityKind::Node) {
         return Err(failed(
             &"Kubernetes gives a node tokens only for its pods, whatever RBAC says",
             "name an app identity with `app`, or join this box as a device",

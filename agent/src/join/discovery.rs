@@ -12,7 +12,7 @@ use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
 use smol::channel::Sender;
 
-use super::{Hitch, patiently};
+use super::{AttemptError, patiently};
 use crate::daemon::requests::Note;
 
 const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-join-command`";
@@ -56,7 +56,7 @@ pub async fn discover(
 ) -> Result<CaBundle, Problem> {
     let step = |text: String| drop(notes.force_send(Note::Step(text)));
     step(format!("fetching the cluster's CA from {}", endpoint.server));
-    let mut unverified = Client::new(dialer, endpoint.trusting(Trust::Nobody), Credential::default());
+    let mut unverified = Client::new(dialer, endpoint.trusting(Trust::SkipVerify), Credential::default());
     let mut suspicions = 0;
     let found = patiently(notes, async || {
         let checked = async {
@@ -71,16 +71,16 @@ pub async fn discover(
             Ok(bundle)
         };
         checked.await.map_err(|stop| match stop {
-            Stop::Api(error) => Hitch::of(&error, endpoint),
-            Stop::Discovery(error @ DiscoveryError::Unsigned(_)) => Hitch::Passing(error.into(), None),
+            Stop::Api(error) => AttemptError::of(&error, endpoint),
+            Stop::Discovery(error @ DiscoveryError::Unsigned(_)) => AttemptError::Passing(error.into(), None),
             // After an edit of cluster-info, its signatures lag by some milliseconds.
             Stop::Discovery(DiscoveryError::WrongSignature(_) | DiscoveryError::Changed)
                 if suspicions < 2 =>
             {
                 suspicions += 1;
-                Hitch::Quiet
+                AttemptError::Quiet
             }
-            Stop::Discovery(error) => Hitch::Final(error.into()),
+            Stop::Discovery(error) => AttemptError::Final(error.into()),
         })
     });
     let bundle = found.await?;
@@ -106,13 +106,13 @@ pub async fn fetch_discovery_file(
     let fetched = patiently(notes, async || match client.get_bytes(path, limits::DISCOVERY_BYTES).await {
         Err(error @ ApiError::Status { code: 300..=428, .. }) => {
             let cause = format_args!("cannot fetch the discovery file from {}: {error}", host.server);
-            Err(Hitch::Final(Problem::new(
+            Err(AttemptError::Final(Problem::new(
                 Reason::BadReply,
                 cause,
                 "check its URL; redirects are not followed",
             )))
         }
-        result => result.map_err(|error| Hitch::of(&error, host)),
+        result => result.map_err(|error| AttemptError::of(&error, host)),
     });
     Ok(read_published("the discovery file", &fetched.await?, |config| config.published_endpoint())?)
 }

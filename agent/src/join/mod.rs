@@ -4,4 +4,4 @@ mod discovery;
 mod patience;
 
 pub use discovery::{Anchor, discover, fetch_discovery_file};
-pub use patience::{Hitch, patiently};
+pub use patience::{AttemptError, patiently};

@@ -13,7 +13,7 @@ use smol::channel::Sender;
 
 use crate::daemon::requests::Note;
 
-pub enum Hitch {
+pub enum AttemptError {
     /// Too early to mention.
     Quiet,
     /// With the pause that the server asked for.
@@ -21,7 +21,7 @@ pub enum Hitch {
     Final(Problem),
 }
 
-impl Hitch {
+impl AttemptError {
     pub fn of(error: &ApiError, endpoint: &Endpoint) -> Self {
         let pause =
             if let Failure::Status { retry_after, .. } = error.failure() { retry_after } else { None };
@@ -34,15 +34,15 @@ impl Hitch {
 
 pub async fn patiently<T>(
     notes: &Sender<Note>,
-    mut attempt: impl AsyncFnMut() -> Result<T, Hitch>,
+    mut attempt: impl AsyncFnMut() -> Result<T, AttemptError>,
 ) -> Result<T, Problem> {
     let mut backoff = Backoff::new(limits::RETRY_GAP, keylet_kube::clock::seed());
     loop {
         let asked = match attempt().await {
             Ok(value) => return Ok(value),
-            Err(Hitch::Final(problem)) => return Err(problem),
-            Err(Hitch::Quiet) => None,
-            Err(Hitch::Passing(problem, pause)) => {
+            Err(AttemptError::Final(problem)) => return Err(problem),
+            Err(AttemptError::Quiet) => None,
+            Err(AttemptError::Passing(problem, pause)) => {
                 let _ = notes.force_send(Note::Waiting(problem));
                 pause
             }

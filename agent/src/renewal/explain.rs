@@ -1,39 +1,41 @@
 //! The cause and the remedy of each way in which an identity can be held up.
 
-use keylet_core::protocol::{Auth, Trouble};
+use keylet_core::protocol::{Auth, RenewalBlocker};
 use keylet_core::time::{ClusterTime, Now};
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
-use keylet_kube::pki::{CertificateSpec, Mismatch};
+use keylet_kube::pki::{CertificateSpec, MismatchError};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 
-use super::{Keeper, Orders};
+use super::{CertificateManager, ManagerConfig};
 
 const NEW_TOKEN: &str = "run the line that `keylet token create --print-join-command` prints (or kubeadm's, with \
                          `keylet` as its first word), or put the token in the bootstrap kubeconfig";
 
-pub(super) fn trouble(trouble: Trouble<Problem>, keeper: &Keeper, now: Now) -> Problem {
+pub(super) fn blocker(blocker: RenewalBlocker<Problem>, keeper: &CertificateManager, now: Now) -> Problem {
     let (name, signer) = (keeper.request_name().unwrap_or_default(), &keeper.orders.spec.signer);
-    match trouble {
-        Trouble::Failed(_, _, problem) | Trouble::Refused(problem) | Trouble::Elsewhere(problem) => problem,
-        Trouble::NoCredential => {
-            let ended = keeper.held.current.as_ref().map(|current| current.term.not_after);
+    match blocker {
+        RenewalBlocker::Failed(_, _, problem)
+        | RenewalBlocker::Refused(problem)
+        | RenewalBlocker::Elsewhere(problem) => problem,
+        RenewalBlocker::NoCredential => {
+            let ended = keeper.held.current.as_ref().map(|current| current.validity.not_after);
             no_credential(ended.filter(|ended| *ended <= now.cluster))
         }
-        Trouble::Pending => Problem::new(
+        RenewalBlocker::Pending => Problem::new(
             Reason::ApprovalPending,
             format_args!("the request {name} is waiting for approval"),
             format_args!(
                 "approve it with `kubectl certificate approve {name}`, or set up automatic approval"
             ),
         ),
-        Trouble::Unsigned => Problem::new(
+        RenewalBlocker::Unsigned => Problem::new(
             Reason::NotSigned,
             format_args!("the request {name} is approved, but its signer {signer} has not signed it"),
             "check that kube-controller-manager runs with its signing CA, and that this CA has not expired",
         ),
-        Trouble::Stale => Problem::new(
+        RenewalBlocker::Stale => Problem::new(
             Reason::CertificateUnusable,
             format_args!(
                 "the certificate from {signer} ended, or was refused for an hour, before it could be used"
@@ -53,7 +55,12 @@ pub fn no_credential(ended: Option<ClusterTime>) -> Problem {
 }
 
 /// `auth` is `None` for a candidate.
-pub fn failed_request(error: &ApiError, endpoint: &Endpoint, auth: Option<Auth>, orders: &Orders) -> Problem {
+pub fn failed_request(
+    error: &ApiError,
+    endpoint: &Endpoint,
+    auth: Option<Auth>,
+    orders: &ManagerConfig,
+) -> Problem {
     let (server, problem) = (&endpoint.server, error.to_problem(&endpoint.server));
     match (error, auth) {
         (ApiError::Status { code: 401, .. }, Some(Auth::Fallback(index))) => rejected_fallback(
@@ -115,7 +122,7 @@ pub(super) fn failed(name: &str, spec: &CertificateSpec, why: &str) -> Problem {
     Problem::new(Reason::RequestFailed, cause, "see the signer's logs; a running keylet asks again by itself")
 }
 
-pub(super) fn mismatch(name: &str, spec: &CertificateSpec, mismatch: &Mismatch) -> Problem {
+pub(super) fn mismatch(name: &str, spec: &CertificateSpec, mismatch: &MismatchError) -> Problem {
     let cause = format_args!("the certificate issued for {name} cannot be used: {mismatch}");
     Problem::new(Reason::CertificateUnusable, cause, format_args!("check what signs for {}", spec.signer))
 }

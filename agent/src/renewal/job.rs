@@ -10,19 +10,19 @@ use keylet_core::protocol::{Action, Auth, CsrState, Failure, Outcome};
 use keylet_kube::api::csr::{self, Progress};
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::credential::Credential;
-use keylet_kube::pki::{CaPin, Claim, Mismatch, Pair, PrivateKey, RecoveryProof};
+use keylet_kube::pki::{CaPin, CertifiedKey, MismatchError, PrivateKey, RecoveryClaim, RecoveryProof};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint};
 
-use super::{Held, Orders, explain};
-use crate::store::{Generation, Pending, Store, StoreError};
+use super::{CurrentIdentity, ManagerConfig, explain};
+use crate::store::{PendingKey, Store, StoreError, StoredCertificate};
 
 /// It works on copies, so that one which is dropped midway leaves its keeper as it was.
 pub(super) struct Job {
     pub store: Arc<Store>,
     pub dialer: Dialer,
-    pub orders: Rc<Orders>,
-    pub held: Held,
+    pub orders: Rc<ManagerConfig>,
+    pub held: CurrentIdentity,
     pub link: Link,
 }
 
@@ -83,10 +83,10 @@ impl Job {
             return Ok(Outcome::Done);
         };
         let is_wanted = orders.endpoints.iter().take(orders.wanted).any(|wanted| *wanted == endpoint);
-        if self.held.home.as_ref() != Some(&endpoint) {
-            let home = endpoint.clone();
-            self.write(move |store| store.move_home(&pair, &home)).await?;
-            self.held.home = Some(endpoint);
+        if self.held.active_endpoint.as_ref() != Some(&endpoint) {
+            let active_endpoint = endpoint.clone();
+            self.write(move |store| store.set_active_endpoint(&pair, &active_endpoint)).await?;
+            self.held.active_endpoint = Some(endpoint);
         }
         Ok(match passed_over.filter(|_| orders.wanted > 0 && !is_wanted) {
             Some(problem) => Outcome::DoneElsewhere(explain::unusable_endpoint(&problem)),
@@ -96,7 +96,7 @@ impl Job {
 
     async fn new_key(&mut self) -> Result<Outcome<Problem>, Setback> {
         let key = PrivateKey::generate().map_err(internal)?;
-        let before = self.held.pending.replace(Pending {
+        let before = self.held.pending.replace(PendingKey {
             key,
             candidate: None,
             hardware: self.orders.hardware.clone(),
@@ -131,29 +131,35 @@ impl Job {
             Progress::Issued(chain) => match self.accept(&chain, &key) {
                 Err(mismatch) => CsrState::Refused(explain::mismatch(name, &orders.spec, &mismatch)),
                 Ok(pair) => {
-                    let (term, clock) = (pair.leaf().term(), &self.dialer.clock);
-                    clock.with(|clock, local| clock.observe_issued(local, term.not_before, term.not_after));
-                    let term = term.received(
+                    let (validity, clock) = (pair.leaf().validity(), &self.dialer.clock);
+                    clock.with(|clock, local| {
+                        clock.observe_issued(local, validity.not_before, validity.not_after)
+                    });
+                    let validity = validity.received(
                         clock.now().cluster,
-                        self.held.current.as_ref().map(|current| &current.term),
+                        self.held.current.as_ref().map(|current| &current.validity),
                     );
-                    self.held.pending = Some(Pending {
+                    self.held.pending = Some(PendingKey {
                         key,
-                        candidate: Some((pair, term)),
+                        candidate: Some((pair, validity)),
                         hardware: orders.hardware.clone(),
                     });
-                    CsrState::Issued(term)
+                    CsrState::Issued(validity)
                 }
             },
         };
         Ok(Outcome::Csr(state))
     }
 
-    fn accept(&self, chain: &[u8], key: &PrivateKey) -> Result<Pair, Mismatch> {
+    fn accept(&self, chain: &[u8], key: &PrivateKey) -> Result<CertifiedKey, MismatchError> {
         let (pair, now) = (self.orders.spec.accept(chain, key)?, self.dialer.clock.now());
         // No server will be asked about this one, so its start is checked here.
         let is_early = now.confirmed && pair.leaf().not_before > now.cluster + limits::RENEWAL_GAP;
-        if is_early && self.orders.policy.proof == Proof::Contents { Err(Mismatch::Early) } else { Ok(pair) }
+        if is_early && self.orders.policy.proof == Proof::Contents {
+            Err(MismatchError::Early)
+        } else {
+            Ok(pair)
+        }
     }
 
     async fn prove(&mut self) -> Result<Outcome<Problem>, Setback> {
@@ -164,9 +170,14 @@ impl Job {
 
     async fn promote(&mut self) -> Result<Outcome<Problem>, Setback> {
         let generation = self.candidate()?;
-        let home = self.link.endpoint.as_ref().or(self.held.home.as_ref()).or(self.orders.endpoints.first());
-        let home = home.cloned().ok_or_else(|| internal("there is no server"))?;
-        let (promoted, at) = (generation.clone(), home.clone());
+        let active_endpoint = self
+            .link
+            .endpoint
+            .as_ref()
+            .or(self.held.active_endpoint.as_ref())
+            .or(self.orders.endpoints.first());
+        let active_endpoint = active_endpoint.cloned().ok_or_else(|| internal("there is no server"))?;
+        let (promoted, at) = (generation.clone(), active_endpoint.clone());
         self.write(move |store| {
             store.promote(&promoted, &at)?;
             // The certificate is in place whatever becomes of this. The next look at the store reports it.
@@ -175,9 +186,13 @@ impl Job {
         })
         .await?;
         if self.orders.policy.renews_itself {
-            self.dialer.clock.with(|clock, _| clock.set_floor(Some(generation.term.not_before)));
+            self.dialer.clock.with(|clock, _| clock.set_floor(Some(generation.validity.not_before)));
         }
-        self.held = Held { current: Some(generation), pending: None, home: Some(home) };
+        self.held = CurrentIdentity {
+            current: Some(generation),
+            pending: None,
+            active_endpoint: Some(active_endpoint),
+        };
         self.link.hang_up();
         Ok(Outcome::Done)
     }
@@ -227,17 +242,19 @@ impl Job {
                     (Some(endpoint.clone()), auth.map(|auth| (auth, client)));
                 return Err(this);
             }
-            let home = self.held.home.as_ref();
+            let active_endpoint = self.held.active_endpoint.as_ref();
             // Any refusal by another server than the home may be that server's own fault.
-            if !this.0.is_worth_another_server() && home == Some(endpoint) {
+            if !this.0.is_worth_another_server() && active_endpoint == Some(endpoint) {
                 setback = Some(this);
                 break;
             }
-            dead.extend(Some(endpoint).filter(|_| !error.is_distrust() && !error.is_distrust_of_proxy()));
+            dead.extend(Some(endpoint).filter(|_| !error.is_untrusted() && !error.is_proxy_untrusted()));
             // A server that answered says more than one that did not. But another cluster's 401 says nothing
             // of the certificate, and must not pull the box over there during an outage.
             let is_foreign = auth == Some(Auth::Own)
-                && home.is_some_and(|home| home.server != endpoint.server && home.trust != endpoint.trust);
+                && active_endpoint.is_some_and(|active_endpoint| {
+                    active_endpoint.server != endpoint.server && active_endpoint.trust != endpoint.trust
+                });
             let says_more = this.0 != Failure::Network && !is_foreign;
             setback = setback.filter(|earlier| earlier.0 != Failure::Network || !says_more).or(Some(this));
         }
@@ -245,7 +262,7 @@ impl Job {
         Err(setback.unwrap_or_else(|| Setback(Failure::Network, explain::no_server())))
     }
 
-    /// A call that is not about a CSR gives `Pending`, which nobody reads.
+    /// A call that is not about a CSR gives `PendingKey`, which nobody reads.
     async fn make(&mut self, call: &Call<'_>, client: &mut Client) -> Result<Progress, ApiError> {
         let version = self.link.version.take();
         match *call {
@@ -261,7 +278,7 @@ impl Job {
                     client.authenticate("").await?;
                 }
                 let (spec, now) = (&self.orders.spec, self.dialer.clock.now().cluster.seconds());
-                let claim = Claim { signer: &spec.signer, subject: &spec.subject, key };
+                let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key };
                 let proof = recovery_key.and_then(|own| RecoveryProof::sign(own, claim, now).ok());
                 let created = csr::create(client, name, spec, pem, proof.as_ref()).await?;
                 self.link.version = Some(created.version).filter(|version| !version.is_empty());
@@ -305,14 +322,14 @@ impl Job {
         written.map(|()| Outcome::Done).map_err(|error| Setback(Failure::Disk, error.into()))
     }
 
-    fn pending(&self) -> Result<&Pending, Setback> {
+    fn pending(&self) -> Result<&PendingKey, Setback> {
         self.held.pending.as_ref().ok_or_else(|| internal("there is no pending key"))
     }
 
-    fn candidate(&self) -> Result<Generation, Setback> {
-        let (pair, term) =
+    fn candidate(&self) -> Result<StoredCertificate, Setback> {
+        let (pair, validity) =
             self.pending()?.candidate.clone().ok_or_else(|| internal("there is no candidate"))?;
-        Ok(Generation { pair, term, hardware: self.orders.hardware.clone() })
+        Ok(StoredCertificate { pair, validity, hardware: self.orders.hardware.clone() })
     }
 }
 

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use keylet_core::lifecycle::{self, Lifecycle, Policy, Stored};
 use keylet_core::limits;
-use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Outcome, State, Trouble};
+use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Outcome, RenewalBlocker, State};
 use keylet_core::time::{BootTime, Now};
-use keylet_kube::kubeconfig::Login;
+use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{CertificateSpec, PrivateKey};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::{Dialer, Endpoint};
@@ -21,11 +21,11 @@ use smol::future::{self, FutureExt};
 
 pub use self::explain::{failed_request, no_credential, no_server, rejected_fallback};
 use self::job::{Job, Link};
-use crate::store::{Generation, Pending, Store, StoreError};
+use crate::store::{PendingKey, Store, StoreError, StoredCertificate};
 
 /// What is asked for, where, and with which means.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Orders {
+pub struct ManagerConfig {
     pub spec: CertificateSpec,
     pub policy: Policy,
     /// Credentials to ask with when the identity's own will not do.
@@ -42,7 +42,7 @@ pub struct Orders {
 pub struct Fallback {
     /// Names it in messages: "the credential in FILE".
     pub label: String,
-    pub login: Login,
+    pub login: AuthInfo,
     /// Those of the orders' endpoints that it may be shown to.
     pub endpoints: Vec<Endpoint>,
     /// With the fleet's recovery token, the key that vouches for each request.
@@ -51,17 +51,17 @@ pub struct Fallback {
 
 /// What the identity has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Held {
-    pub current: Option<Generation>,
-    pub pending: Option<Pending>,
-    pub home: Option<Endpoint>,
+pub struct CurrentIdentity {
+    pub current: Option<StoredCertificate>,
+    pub pending: Option<PendingKey>,
+    pub active_endpoint: Option<Endpoint>,
 }
 
-pub struct Keeper {
+pub struct CertificateManager {
     store: Arc<Store>,
     dialer: Dialer,
-    orders: Rc<Orders>,
-    held: Held,
+    orders: Rc<ManagerConfig>,
+    held: CurrentIdentity,
     lifecycle: Lifecycle<Problem>,
     /// `None` while a job has it.
     link: Option<Link>,
@@ -79,14 +79,19 @@ struct Running {
     job: Pin<Box<dyn Future<Output = (Job, Outcome<Problem>)>>>,
 }
 
-impl Orders {
+impl ManagerConfig {
     fn fallback(&self, auth: Option<Auth>) -> Option<&Fallback> {
         if let Some(Auth::Fallback(index)) = auth { self.fallbacks.get(index) } else { None }
     }
 }
 
-impl Keeper {
-    pub fn new(store: Arc<Store>, dialer: Dialer, orders: Orders, held: Held) -> Result<Self, Problem> {
+impl CertificateManager {
+    pub fn new(
+        store: Arc<Store>,
+        dialer: Dialer,
+        orders: ManagerConfig,
+        held: CurrentIdentity,
+    ) -> Result<Self, Problem> {
         Ok(Self {
             lifecycle: start(&orders, &held),
             orders: Rc::new(orders),
@@ -156,8 +161,8 @@ impl Keeper {
     }
 
     /// Takes new orders, and what the store holds now. Unchanged ones cause nothing. Call `settle` first.
-    pub fn update(&mut self, orders: Orders, held: Held) {
-        let key = |held: &Held| held.pending.as_ref().map(|pending| pending.key.pin());
+    pub fn update(&mut self, orders: ManagerConfig, held: CurrentIdentity) {
+        let key = |held: &CurrentIdentity| held.pending.as_ref().map(|pending| pending.key.pin());
         // A key that has gone from the disk is still good in memory.
         let has_new_key = key(&held).is_some_and(|new| Some(new) != key(&self.held));
         if held.current != self.held.current || has_new_key || !orders.spec.asks_the_same(&self.orders.spec) {
@@ -165,7 +170,7 @@ impl Keeper {
             self.held = held;
         } else if orders != *self.orders {
             self.lifecycle.reloaded(self.now(), orders.policy, orders.fallbacks.len());
-            self.held.home = held.home;
+            self.held.active_endpoint = held.active_endpoint;
         } else {
             return;
         }
@@ -179,11 +184,11 @@ impl Keeper {
         event(&mut self.lifecycle, self.dialer.clock.now());
     }
 
-    pub fn held(&self) -> &Held {
+    pub fn held(&self) -> &CurrentIdentity {
         &self.held
     }
 
-    pub fn orders(&self) -> &Orders {
+    pub fn orders(&self) -> &ManagerConfig {
         &self.orders
     }
 
@@ -199,13 +204,13 @@ impl Keeper {
 
     pub fn problem(&self) -> Option<Problem> {
         let now = self.now();
-        match self.lifecycle.trouble(now)? {
-            Trouble::Pending
+        match self.lifecycle.blocker(now)? {
+            RenewalBlocker::Pending
                 if self.submitted_at.is_some_and(|at| now.boot < at + limits::APPROVAL_GRACE) =>
             {
                 None
             }
-            trouble => Some(explain::trouble(trouble, self, now)),
+            blocker => Some(explain::blocker(blocker, self, now)),
         }
     }
 
@@ -250,11 +255,11 @@ pub async fn write(store: &Arc<Store>, change: Change) -> Result<(), StoreError>
     written.await
 }
 
-fn start(orders: &Orders, held: &Held) -> Lifecycle<Problem> {
+fn start(orders: &ManagerConfig, held: &CurrentIdentity) -> Lifecycle<Problem> {
     let pending = held.pending.as_ref().map(|pending| match &pending.candidate {
-        Some((_, term)) => lifecycle::Pending::Candidate(*term),
+        Some((_, validity)) => lifecycle::Pending::Candidate(*validity),
         None => lifecycle::Pending::Key,
     });
-    let stored = Stored { current: held.current.as_ref().map(|current| current.term), pending };
+    let stored = Stored { current: held.current.as_ref().map(|current| current.validity), pending };
     Lifecycle::new(orders.policy, stored, orders.fallbacks.len(), keylet_kube::clock::seed())
 }

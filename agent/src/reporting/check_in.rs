@@ -4,22 +4,22 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use keylet_core::limits;
-use keylet_core::reporting::Pace;
+use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::BootTime;
 use keylet_kube::api::lease::{self, CheckIn, Rotation};
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::identity::Identity;
 use keylet_kube::problem::Reason;
-use keylet_kube::warnings::Complaint;
+use keylet_kube::warnings::WarningSlot;
 
 use super::{complaint, reportable};
 use crate::daemon::Handle;
-use crate::daemon::report::Report;
-use crate::store::Generation;
+use crate::daemon::report::IdentityStatus;
+use crate::store::StoredCertificate;
 
 pub struct Reporter<'a> {
     handle: &'a Handle,
-    pace: Pace,
+    pace: ReportSchedule,
     /// What was last said or tried, without its time, and of which certificates.
     last: Option<(CheckIn, String)>,
     is_failing: bool,
@@ -29,13 +29,14 @@ pub struct Reporter<'a> {
     /// The request that has been heard, and when to act on it if that is still to come.
     rotation: Option<(Rotation, Option<BootTime>)>,
     /// The certificate that the box had when it last acted on one.
-    renewed_from: Option<Generation>,
-    complaint: Rc<Complaint>,
+    renewed_from: Option<StoredCertificate>,
+    complaint: Rc<WarningSlot>,
 }
 
 impl<'a> Reporter<'a> {
     pub fn new(handle: &'a Handle) -> Self {
-        let (pace, complaint) = (Pace::new(keylet_kube::clock::seed()), handle.board.complaints.register());
+        let (pace, complaint) =
+            (ReportSchedule::new(keylet_kube::clock::seed()), handle.board.complaints.register());
         Self {
             handle,
             pace,
@@ -75,7 +76,7 @@ impl<'a> Reporter<'a> {
         &mut self,
         client: &mut Client,
         identity: &Identity,
-        report: &Report,
+        report: &IdentityStatus,
         every: Option<Duration>,
     ) -> Option<BootTime> {
         let clock = &self.handle.board.clock;
@@ -125,17 +126,17 @@ impl<'a> Reporter<'a> {
         self.rotation.and_then(|(_, at)| at).into_iter().chain([self.pace.due()]).min()
     }
 
-    fn news(&self, report: &Report, current: &Generation, every: Duration) -> CheckIn {
+    fn news(&self, report: &IdentityStatus, current: &StoredCertificate, every: Duration) -> CheckIn {
         let others = report.warnings.iter().cloned().chain(self.handle.board.other_problems());
         let mut problems =
             reportable(report).into_iter().chain(others.filter(|other| other.reason.is_worth_reporting()));
         let problem =
             problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
-        let cas = report.home.as_ref().and_then(|home| home.trust.roots());
+        let cas = report.active_endpoint.as_ref().and_then(|active_endpoint| active_endpoint.trust.roots());
         CheckIn {
             at: 0,
             every_seconds: i64::try_from(every.as_secs()).unwrap_or(i64::MAX),
-            not_after: current.term.not_after.seconds(),
+            not_after: current.validity.not_after.seconds(),
             renew_at: report.renew_at.map_or(0, |time| time.seconds()),
             way_back: report.way_back,
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -151,8 +152,8 @@ impl<'a> Reporter<'a> {
         &mut self,
         client: &mut Client,
         identity: &Identity,
-        report: &Report,
-        current: &Generation,
+        report: &IdentityStatus,
+        current: &StoredCertificate,
     ) -> Result<(), ApiError> {
         let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
         // Not part of the news, which is worked out at every heartbeat: this takes a signature check.
@@ -170,7 +171,7 @@ impl<'a> Reporter<'a> {
             self.handle.board.report.get().is_some_and(|latest| latest.current != self.renewed_from);
         match lease.rotation {
             Some(rotation)
-                if rotation.asked_at <= current.term.issued_at
+                if rotation.asked_at <= current.validity.issued_at
                     || (has_renewed && self.rotation == Some((rotation, None))) =>
             {
                 self.rotation = None;
@@ -184,7 +185,7 @@ impl<'a> Reporter<'a> {
             }
             Some(rotation) => {
                 let now = clock.now();
-                let wait = rotation.spread / 65536 * u32::from(current.term.spread);
+                let wait = rotation.spread / 65536 * u32::from(current.validity.spread);
                 self.rotation = Some((rotation, Some(now.when(rotation.asked_at) + wait)));
             }
             None => self.rotation = None,

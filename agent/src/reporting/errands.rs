@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
-use keylet_core::reporting::Pace;
+use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::BootTime;
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::identity::Identity;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
-use keylet_kube::warnings::Complaint;
+use keylet_kube::warnings::WarningSlot;
 
 use super::trust::Follower;
 use super::{complaint, recovery};
 use crate::daemon::Handle;
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 
 /// Why an errand is not done.
 pub enum Setback {
@@ -29,17 +29,17 @@ pub enum Setback {
     Refused(Problem),
 }
 
-pub struct Errands<'a> {
+pub struct CheckInTasks<'a> {
     handle: &'a Handle,
     dialer: &'a Dialer,
     follower: Follower,
     /// Set while something is to be tried again before the next check-in.
-    retry: Option<Pace>,
-    complaints: [Rc<Complaint>; 2],
+    retry: Option<ReportSchedule>,
+    complaints: [Rc<WarningSlot>; 2],
     had_next_key: bool,
 }
 
-impl<'a> Errands<'a> {
+impl<'a> CheckInTasks<'a> {
     pub fn new(handle: &'a Handle, dialer: &'a Dialer) -> Self {
         let complaints = [(); 2].map(|()| handle.board.complaints.register());
         Self { handle, dialer, follower: Follower::default(), retry: None, complaints, had_next_key: false }
@@ -50,7 +50,7 @@ impl<'a> Errands<'a> {
         &mut self,
         client: &mut Client,
         identity: &Identity,
-        report: &Report,
+        report: &IdentityStatus,
         every: Option<Duration>,
         has_checked_in: bool,
     ) -> Option<BootTime> {
@@ -60,7 +60,7 @@ impl<'a> Errands<'a> {
         };
         let has_next_key = report.recovery.as_ref().is_some_and(|recovery| recovery.next_key.is_some());
         let is_asked = !std::mem::replace(&mut self.had_next_key, has_next_key) && has_next_key;
-        let due = self.retry.as_ref().map(Pace::due);
+        let due = self.retry.as_ref().map(ReportSchedule::due);
         if !has_checked_in && !is_asked && due.is_none_or(|due| due > self.dialer.clock.now().boot) {
             return due;
         }
@@ -85,7 +85,8 @@ impl<'a> Errands<'a> {
             });
         }
         self.retry = must_retry.then(|| {
-            let mut pace = self.retry.take().unwrap_or_else(|| Pace::new(keylet_kube::clock::seed()));
+            let mut pace =
+                self.retry.take().unwrap_or_else(|| ReportSchedule::new(keylet_kube::clock::seed()));
             // Neither is urgent, so the pause grows to that of the check-ins.
             pace.failed(
                 self.dialer.clock.now().boot,
@@ -95,7 +96,7 @@ impl<'a> Errands<'a> {
             );
             pace
         });
-        self.retry.as_ref().map(Pace::due)
+        self.retry.as_ref().map(ReportSchedule::due)
     }
 }
 

@@ -14,22 +14,22 @@ use std::net::IpAddr;
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
 use keylet_kube::api::{ApiError, Client};
-use keylet_kube::identity::{Identity, Kind};
+use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
 
 use self::check_in::Reporter;
-use self::errands::{Errands, Setback};
+use self::errands::{CheckInTasks, Setback};
 use self::node::Registrar;
 use crate::daemon::Handle;
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 use crate::settings::NodeSettings;
 
 pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
     let board = &*handle.board;
     let (mut reporter, mut registrar) = (Reporter::new(handle), Registrar::new(handle));
-    let (mut errands, misfit) = (Errands::new(handle, &dialer), board.complaints.register());
+    let (mut errands, misfit) = (CheckInTasks::new(handle, &dialer), board.complaints.register());
     let (mut client, mut seen, mut seen_network): (Option<Client>, _, _) = (None, [None; 4], None);
     loop {
         let (report, mut settings) = (board.report.get(), board.settings.get());
@@ -40,7 +40,8 @@ pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
         let identity = report
             .as_ref()
             .and_then(|report| Identity::held_by(&report.current.as_ref()?.pair.leaf().subject));
-        let is_misfit = settings.node.register && identity.as_ref().is_some_and(|own| own.kind != Kind::Node);
+        let is_misfit =
+            settings.node.register && identity.as_ref().is_some_and(|own| own.kind != IdentityKind::Node);
         settings.node.register &= !is_misfit;
         misfit.set(is_misfit.then(|| {
             let remedy = "turn `node.register` off, or join as a node";
@@ -91,7 +92,7 @@ pub fn own_addresses(node: &NodeSettings) -> Vec<IpAddr> {
 }
 
 /// The problem that the cluster should hear of. That it could not be reached is old news once it hears.
-fn reportable(report: &Report) -> Option<Problem> {
+fn reportable(report: &IdentityStatus) -> Option<Problem> {
     report.problem.clone().filter(|problem| problem.reason != Reason::ServerUnreachable)
 }
 

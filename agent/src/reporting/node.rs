@@ -4,26 +4,26 @@ use std::rc::Rc;
 
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
-use keylet_core::reporting::{Allowance, Pace};
+use keylet_core::reporting::{RateLimiter, ReportSchedule};
 use keylet_core::time::{BootTime, ClusterTime};
 use keylet_kube::api::event::{self, Event};
 use keylet_kube::api::node::{self, Found, Times, Wanted};
 use keylet_kube::api::{ApiError, Client, lease};
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::identity::NodeName;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::warnings::Complaint;
+use keylet_kube::warnings::WarningSlot;
 use keylet_platform::machine::{self, Description};
 
 use super::check_in::Reporter;
 use super::{complaint, own_addresses, reportable};
 use crate::daemon::Handle;
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 use crate::settings::NodeSettings;
 
 pub struct Registrar<'a> {
     handle: &'a Handle,
-    pace: Pace,
+    pace: ReportSchedule,
     wanted: Option<Wanted>,
     /// Whether the addresses may have changed since they were looked up.
     has_new_addresses: bool,
@@ -32,11 +32,11 @@ pub struct Registrar<'a> {
     last_beat: Option<(BootTime, ClusterTime)>,
     ready_since: Option<ClusterTime>,
     problem_since: Option<ClusterTime>,
-    noticed: Option<Report>,
+    noticed: Option<IdentityStatus>,
     events: Vec<Event>,
-    allowance: Allowance,
+    allowance: RateLimiter,
     /// For failures, for the pod range, and for taints.
-    complaints: [Rc<Complaint>; 3],
+    complaints: [Rc<WarningSlot>; 3],
 }
 
 enum Setback {
@@ -55,7 +55,7 @@ impl<'a> Registrar<'a> {
     pub fn new(handle: &'a Handle) -> Self {
         Self {
             handle,
-            pace: Pace::new(keylet_kube::clock::seed()),
+            pace: ReportSchedule::new(keylet_kube::clock::seed()),
             wanted: None,
             has_new_addresses: true,
             resync_at: None,
@@ -64,7 +64,7 @@ impl<'a> Registrar<'a> {
             problem_since: None,
             noticed: None,
             events: Vec::new(),
-            allowance: Allowance::default(),
+            allowance: RateLimiter::default(),
             complaints: std::array::from_fn(|_| handle.board.complaints.register()),
         }
     }
@@ -77,7 +77,7 @@ impl<'a> Registrar<'a> {
     }
 
     /// Turns what has happened to the identity into Events, which wait until they can be sent.
-    pub fn notice(&mut self, report: Option<&Report>, settings: &NodeSettings) {
+    pub fn notice(&mut self, report: Option<&IdentityStatus>, settings: &NodeSettings) {
         if !settings.register {
             if self.noticed.is_some() {
                 *self = Self::new(self.handle);
@@ -93,7 +93,7 @@ impl<'a> Registrar<'a> {
         }) {
             self.queue(false, if before.state.is_usable() { "Rotated" } else { "Enrolled" }, line);
         }
-        let reason = |report: &Report| report.problem.as_ref().map(|problem| problem.reason);
+        let reason = |report: &IdentityStatus| report.problem.as_ref().map(|problem| problem.reason);
         if let Some(problem) = report.problem.as_ref().filter(|_| reason(report) != reason(&before)) {
             self.queue(true, problem.reason.name(), problem.to_string());
         }
@@ -104,7 +104,7 @@ impl<'a> Registrar<'a> {
         &mut self,
         client: &mut Client,
         name: &NodeName,
-        report: &Report,
+        report: &IdentityStatus,
         settings: &NodeSettings,
         reporter: &mut Reporter<'_>,
     ) -> Option<BootTime> {
@@ -118,7 +118,8 @@ impl<'a> Registrar<'a> {
             let (now, failure) = (clock.now().boot, &self.complaints[0]);
             match result {
                 Ok(()) => {
-                    let succeeded = if is_afresh { Pace::succeeded_afresh } else { Pace::succeeded };
+                    let succeeded =
+                        if is_afresh { ReportSchedule::succeeded_afresh } else { ReportSchedule::succeeded };
                     succeeded(&mut self.pace, now, settings.heartbeat);
                     self.handle.board.last_heard.set(Some(now));
                     failure.set(None);
@@ -143,7 +144,7 @@ impl<'a> Registrar<'a> {
         Some(self.pace.due())
     }
 
-    fn want(&mut self, name: &NodeName, report: &Report, settings: &NodeSettings) -> Wanted {
+    fn want(&mut self, name: &NodeName, report: &IdentityStatus, settings: &NodeSettings) -> Wanted {
         let known = self
             .wanted
             .as_ref()
@@ -181,7 +182,7 @@ impl<'a> Registrar<'a> {
         if self.resync_at.is_some_and(|at| at > now.boot) {
             let time = self.beat_time();
             let beat = lease::beat(client, &wanted.name, &holder, time, reporter.known_rotation());
-            let echo = within(limits::HEARTBEAT_TIMEOUT, beat).await;
+            let echo = with_timeout(limits::HEARTBEAT_TIMEOUT, beat).await;
             let echo = echo.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))?;
             if echo.has_new_rotation {
                 reporter.rotation_seen();
@@ -211,7 +212,7 @@ impl<'a> Registrar<'a> {
         reporter: &mut Reporter<'_>,
     ) -> Result<(), Setback> {
         let name = &wanted.name;
-        let found = within(limits::HEARTBEAT_TIMEOUT, node::get(client, name)).await;
+        let found = with_timeout(limits::HEARTBEAT_TIMEOUT, node::get(client, name)).await;
         let found = found.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))?;
         if found.as_ref().is_some_and(|found| !found.is_keylets()) {
             let remedy = format_args!(
@@ -263,7 +264,7 @@ impl<'a> Registrar<'a> {
                     self.queue(
                         false,
                         "Enrolled",
-                        self.noticed.as_ref().and_then(Report::identity_line).unwrap_or_default(),
+                        self.noticed.as_ref().and_then(IdentityStatus::identity_line).unwrap_or_default(),
                     );
                 }
                 (created, limits::POD_RANGE_WAIT)

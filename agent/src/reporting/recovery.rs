@@ -4,12 +4,12 @@ use keylet_kube::api::csr::{self, Progress};
 use keylet_kube::api::{Client, registry};
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CertificateSpec, Claim, PkiError, PrivateKey, RecoveryKey, RecoveryProof};
+use keylet_kube::pki::{CertificateSpec, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 
 use super::Setback;
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 use crate::daemon::{Change, Handle};
 use crate::store::{Recovery, Registration};
 
@@ -18,7 +18,7 @@ pub async fn provide(
     (handle, dialer): (&Handle, &Dialer),
     client: &mut Client,
     identity: &Identity,
-    report: &Report,
+    report: &IdentityStatus,
 ) -> Result<(), Setback> {
     let Some(token) = registry::recovery_token(client).await? else { return Ok(()) };
     let record = registry::get(client, &identity.name).await?;
@@ -83,7 +83,7 @@ async fn register(
     let now = dialer.clock.now().cluster.seconds();
     // A CSR that has been answered lingers for a day, and must not stand in for a new one that long.
     let name = format!("{}-{}", spec.request_name(key), now / 3600);
-    let claim = Claim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
+    let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
     let proof = replaces.map(|old| RecoveryProof::sign(old, claim, now)).transpose()?;
     let request = match csr::create(client, &name, &spec, &spec.request_pem(key)?, proof.as_ref()).await {
         Err(error) if error.is_status(409) => csr::get(client, &name).await?,

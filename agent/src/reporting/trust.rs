@@ -14,7 +14,7 @@ use keylet_kube::transport::{Dialer, Trust, proxy_for};
 use keylet_platform::disk::RealDisk;
 
 use super::Setback;
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 use crate::daemon::{Change, Handle};
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ impl Follower {
         &mut self,
         (handle, dialer): (&Handle, &Dialer),
         client: &mut Client,
-        report: &Report,
+        report: &IdentityStatus,
         every: Duration,
     ) -> Result<(), Setback> {
         self.read(dialer, client, every).await?;
@@ -57,7 +57,7 @@ impl Follower {
         let trial =
             client.endpoint.trusting(Trust::Roots(if has_tls_hop { &next } else { &published }.clone()));
         match Client::new(dialer, trial, client.credential.clone()).authenticate("").await {
-            Err(error) if error.is_distrust() => {
+            Err(error) if error.is_untrusted() => {
                 return Err(refuse(format_args!("do not verify it: {error}")));
             }
             result => result?,

@@ -7,7 +7,7 @@ use keylet_core::schedule::RenewAfter;
 use keylet_kube::identity::{AppName, Identity, NodeName};
 use keylet_kube::pki::{AltNames, CertificateSpec, Subject, Usage};
 
-use super::reader::{Fault, Field, Reader};
+use super::reader::{Field, FieldError, Reader};
 use super::{Output, parse_expiration, parse_renew_after};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,11 +52,11 @@ impl ExtraCertificate {
 }
 
 impl Reader<'_> {
-    pub fn certificates(&mut self, list: Field) -> Result<Vec<ExtraCertificate>, Fault> {
+    pub fn certificates(&mut self, list: Field) -> Result<Vec<ExtraCertificate>, FieldError> {
         list.limited(limits::EXTRA_CERTIFICATES)?.map(|item| self.certificate(item)).collect()
     }
 
-    fn certificate(&mut self, item: Field) -> Result<ExtraCertificate, Fault> {
+    fn certificate(&mut self, item: Field) -> Result<ExtraCertificate, FieldError> {
         let keys = [
             "dir",
             "group",

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::reader::{Fault, Field, Reader};
+use super::reader::{Field, FieldError, Reader};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Output {
@@ -29,7 +29,7 @@ pub enum Listen {
 }
 
 impl Reader<'_> {
-    pub fn outputs(&mut self, list: Field) -> Result<Vec<Output>, Fault> {
+    pub fn outputs(&mut self, list: Field) -> Result<Vec<Output>, FieldError> {
         let mut outputs = Vec::new();
         for item in list.items() {
             let fields = self.fields(item, ["dir", "group", "onChange"])?;
@@ -38,7 +38,7 @@ impl Reader<'_> {
         Ok(outputs)
     }
 
-    pub fn output(&mut self, item: Field, [dir, group, on_change]: [Field; 3]) -> Result<Output, Fault> {
+    pub fn output(&mut self, item: Field, [dir, group, on_change]: [Field; 3]) -> Result<Output, FieldError> {
         let path = self.path(dir)?.ok_or_else(|| item.fault("each needs a `dir`"))?;
         if self.dirs.contains(&path) {
             return Err(dir.fault("another entry has this directory already"));
@@ -47,7 +47,7 @@ impl Reader<'_> {
         Ok(Output { dir: path, group: group.text()?, on_change: self.command(on_change)? })
     }
 
-    fn command(&self, field: Field) -> Result<Vec<String>, Fault> {
+    fn command(&self, field: Field) -> Result<Vec<String>, FieldError> {
         if field.node.boolean() == Some(false) {
             return Ok(Vec::new());
         }
@@ -64,7 +64,7 @@ impl Reader<'_> {
         Ok(words)
     }
 
-    pub fn local_proxy(&mut self, field: Field) -> Result<Option<LocalProxy>, Fault> {
+    pub fn local_proxy(&mut self, field: Field) -> Result<Option<LocalProxy>, FieldError> {
         if field.node.is_null() || field.node.boolean() == Some(false) {
             return Ok(None);
         }

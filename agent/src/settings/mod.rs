@@ -25,7 +25,7 @@ pub use self::certificates::ExtraCertificate;
 pub use self::handoff::{Listen, LocalProxy, Output};
 pub use self::name_template::NameTemplate;
 pub use self::node::NodeSettings;
-use self::reader::{Fault, Field, Reader};
+use self::reader::{Field, FieldError, Reader};
 pub use self::tokens::TokenFile;
 pub use self::webhooks::Webhook;
 
@@ -109,7 +109,7 @@ impl Settings {
 }
 
 impl Reader<'_> {
-    fn settings(&mut self, root: Field) -> Result<Settings, Fault> {
+    fn settings(&mut self, root: Field) -> Result<Settings, FieldError> {
         let [
             name,
             bootstrap,

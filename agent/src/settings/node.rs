@@ -7,7 +7,7 @@ use keylet_core::limits;
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::labels::{Label, Taint};
 
-use super::reader::{Fault, Field, Reader};
+use super::reader::{Field, FieldError, Reader};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeSettings {
@@ -27,7 +27,7 @@ impl Default for NodeSettings {
 }
 
 impl Reader<'_> {
-    pub fn node(&mut self, field: Field) -> Result<NodeSettings, Fault> {
+    pub fn node(&mut self, field: Field) -> Result<NodeSettings, FieldError> {
         let [register, heartbeat, labels, taints] =
             self.fields(field, ["register", "heartbeat", "labels", "taints"])?;
         let default = NodeSettings::default();
@@ -39,7 +39,7 @@ impl Reader<'_> {
             register: register.flag()?,
             heartbeat: heartbeat.read(parse_heartbeat)?.unwrap_or(default.heartbeat),
             labels: match &labels.node.value {
-                keylet_kube::yaml::Value::Map(members) => {
+                keylet_kube::yaml::Data::Map(members) => {
                     members.iter().map(label).collect::<Result<_, _>>()?
                 }
                 _ => labels.list(str::parse)?,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{Node, Value};
+use keylet_kube::yaml::{Data, Value};
 use keylet_platform::disk;
 
 pub(super) struct Reader<'a> {
@@ -17,12 +17,12 @@ pub(super) struct Reader<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Field<'a> {
     pub key: &'a str,
-    pub node: &'a Node,
+    pub node: &'a Value,
 }
 
 #[derive(thiserror::Error, Debug)]
 #[error("line {line}: {key}: {cause}")]
-pub(super) struct Fault {
+pub(super) struct FieldError {
     line: usize,
     key: String,
     cause: String,
@@ -34,13 +34,13 @@ impl Reader<'_> {
         &mut self,
         map: Field<'a>,
         keys: [&'a str; N],
-    ) -> Result<[Field<'a>; N], Fault> {
+    ) -> Result<[Field<'a>; N], FieldError> {
         let mut fields = keys.map(|key| Field { key, node: map.node.get("") });
         self.fill(map, &mut fields).map(|()| fields)
     }
 
-    fn fill<'a>(&mut self, map: Field<'a>, fields: &mut [Field<'a>]) -> Result<(), Fault> {
-        if !matches!(map.node.value, Value::Map(_) | Value::Null) {
+    fn fill<'a>(&mut self, map: Field<'a>, fields: &mut [Field<'a>]) -> Result<(), FieldError> {
+        if !matches!(map.node.value, Data::Map(_) | Data::Null) {
             return Err(map.fault("expected `key: value` lines, with a space after each colon"));
         }
         for (key, node) in map.node.members() {
@@ -72,7 +72,7 @@ impl Reader<'_> {
         }
     }
 
-    pub fn path(&self, field: Field) -> Result<Option<PathBuf>, Fault> {
+    pub fn path(&self, field: Field) -> Result<Option<PathBuf>, FieldError> {
         Ok(field.text()?.map(|text| self.anchor(Path::new(&text))))
     }
 
@@ -97,40 +97,40 @@ impl Reader<'_> {
 
 impl Field<'_> {
     /// An empty value is the same as none.
-    pub fn read<T, E: Display>(self, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>, Fault> {
+    pub fn read<T, E: Display>(self, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>, FieldError> {
         self.text()?.map(|text| parse(&text).map_err(|cause| self.fault(cause))).transpose()
     }
 
-    pub fn text(self) -> Result<Option<String>, Fault> {
+    pub fn text(self) -> Result<Option<String>, FieldError> {
         match &self.node.value {
-            Value::Map(_) => Err(self.fault("expected one value; put one that starts with `{` in quotes")),
-            Value::List(_) => Err(self.fault("expected one value, not a list")),
+            Data::Map(_) => Err(self.fault("expected one value; put one that starts with `{` in quotes")),
+            Data::List(_) => Err(self.fault("expected one value, not a list")),
             _ => Ok(self.node.text().map(str::trim).filter(|text| !text.is_empty()).map(str::to_owned)),
         }
     }
 
-    pub fn list<T, E: Display>(self, parse: impl Fn(&str) -> Result<T, E>) -> Result<Vec<T>, Fault> {
+    pub fn list<T, E: Display>(self, parse: impl Fn(&str) -> Result<T, E>) -> Result<Vec<T>, FieldError> {
         self.items().filter_map(|item| item.read(&parse).transpose()).collect()
     }
 
-    pub fn flag(self) -> Result<bool, Fault> {
+    pub fn flag(self) -> Result<bool, FieldError> {
         Ok(self.read(|_| self.node.boolean().ok_or("expected true or false"))? == Some(true))
     }
 
     /// One value stands for a list of one.
     pub fn items(self) -> impl Iterator<Item = Self> {
-        let single = Some(self.node).filter(|node| !matches!(node.value, Value::List(_) | Value::Null));
+        let single = Some(self.node).filter(|node| !matches!(node.value, Data::List(_) | Data::Null));
         self.node.items().iter().chain(single).map(move |node| Self { node, ..self })
     }
 
-    pub fn limited(self, most: usize) -> Result<impl Iterator<Item = Self>, Fault> {
+    pub fn limited(self, most: usize) -> Result<impl Iterator<Item = Self>, FieldError> {
         if self.items().count() > most {
             return Err(self.fault(format_args!("the limit is {most} entries")));
         }
         Ok(self.items())
     }
 
-    pub fn fault(self, cause: impl Display) -> Fault {
-        Fault { line: self.node.line, key: self.key.to_owned(), cause: cause.to_string() }
+    pub fn fault(self, cause: impl Display) -> FieldError {
+        FieldError { line: self.node.line, key: self.key.to_owned(), cause: cause.to_string() }
     }
 }

@@ -6,7 +6,7 @@ use keylet_core::limits;
 use keylet_kube::api::token_request::TokenRequest;
 use keylet_kube::identity::{AppName, NodeName};
 
-use super::reader::{Fault, Field, Reader};
+use super::reader::{Field, FieldError, Reader};
 use super::{ExtraCertificate, parse_expiration};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Reader<'_> {
         &mut self,
         list: Field,
         certificates: &[ExtraCertificate],
-    ) -> Result<Vec<TokenFile>, Fault> {
+    ) -> Result<Vec<TokenFile>, FieldError> {
         let mut tokens: Vec<TokenFile> = Vec::new();
         for item in list.limited(limits::TOKEN_FILES)? {
             let keys = ["serviceAccount", "app", "audience", "expirationSeconds", "file", "group"];

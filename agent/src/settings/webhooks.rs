@@ -11,7 +11,7 @@ use keylet_kube::pki::CaBundle;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 
-use super::reader::{Fault, Field, Reader};
+use super::reader::{Field, FieldError, Reader};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Webhook {
@@ -24,7 +24,7 @@ pub struct Webhook {
 }
 
 impl Reader<'_> {
-    pub fn webhooks(&mut self, list: Field) -> Result<Vec<Webhook>, Fault> {
+    pub fn webhooks(&mut self, list: Field) -> Result<Vec<Webhook>, FieldError> {
         let mut webhooks = Vec::new();
         for item in list.limited(limits::WEBHOOKS)? {
             let [url, service, ca_bundle] = self.fields(item, ["url", "service", "caBundle"])?;
@@ -40,7 +40,7 @@ impl Reader<'_> {
         Ok(webhooks)
     }
 
-    fn service(&mut self, service: Field) -> Result<(ServerUrl, String, bool), Fault> {
+    fn service(&mut self, service: Field) -> Result<(ServerUrl, String, bool), FieldError> {
         let [namespace, name, port, path] = self.fields(service, ["namespace", "name", "port", "path"])?;
         let (Some(namespace), Some(name)) = (namespace.read(parse_label)?, name.read(parse_label)?) else {
             return Err(service.fault("it needs `namespace` and `name`"));

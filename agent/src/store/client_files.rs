@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use keylet_kube::kubeconfig::{KubeconfigError, Source, write};
+use keylet_kube::kubeconfig::{KubeconfigError, KubeconfigSource, write};
 use keylet_kube::pki::CaBundle;
 use keylet_kube::transport::{Endpoint, Trust};
 
@@ -20,7 +20,7 @@ impl Store {
     /// `known` are the endpoints that keylet may have written, so that a mix of them is a crash's doing.
     pub(super) fn read_client_files(
         &self,
-        home: Option<&Endpoint>,
+        active_endpoint: Option<&Endpoint>,
         known: &[Endpoint],
     ) -> Result<ClientFiles, StoreError> {
         let mut named_files = Vec::new();
@@ -33,35 +33,39 @@ impl Store {
             known.iter().any(|own| own.trust == endpoint.trust)
                 && known.iter().any(|own| own.trusting(endpoint.trust.clone()) == *endpoint)
         };
-        let with_ca = home.zip(ca.clone()).map(|(home, ca)| home.trusting(ca));
+        let with_ca =
+            active_endpoint.zip(ca.clone()).map(|(active_endpoint, ca)| active_endpoint.trusting(ca));
         let mut offered: Vec<_> =
             named.iter().chain(&with_ca).filter(|endpoint| !is_own(endpoint)).cloned().collect();
         offered.dedup();
 
-        let home = home.or(named.as_ref());
-        let ca_is_right = home.is_some_and(|home| match home.trust {
+        let active_endpoint = active_endpoint.or(named.as_ref());
+        let ca_is_right = active_endpoint.is_some_and(|active_endpoint| match active_endpoint.trust {
             Trust::System => !known.iter().any(|own| Some(&own.trust) == ca.as_ref()),
-            _ => Some(&home.trust) == ca.as_ref(),
+            _ => Some(&active_endpoint.trust) == ca.as_ref(),
         });
-        let is_right = names_current && ca_is_right && named.as_ref() == home;
+        let is_right = names_current && ca_is_right && named.as_ref() == active_endpoint;
         // An operator's edit stays in place until it has been seen to work.
-        let is_edited = offered.iter().any(|endpoint| Some(endpoint) != home);
+        let is_edited = offered.iter().any(|endpoint| Some(endpoint) != active_endpoint);
         Ok(ClientFiles { offered, is_stale: !is_right && !is_edited, named_files })
     }
 
-    pub(super) fn write_client_files(&self, home: &Endpoint) -> Result<(), StoreError> {
+    pub(super) fn write_client_files(&self, active_endpoint: &Endpoint) -> Result<(), StoreError> {
         let (ca, current) = (self.layout.ca(), self.layout.current());
-        match &home.trust {
+        match &active_endpoint.trust {
             Trust::Roots(bundle) => self.write(&ca, bundle.to_pem().as_bytes(), 0o644)?,
             _ => keylet_platform::disk::remove_if_present(&*self.disk, &ca)
                 .map_err(super::cannot_write(&ca))?,
         }
         // A kubeconfig that says the same is left as its author wrote it.
-        if self.read_kubeconfig(&mut Vec::new())? == (Some(home.clone()), true) {
+        if self.read_kubeconfig(&mut Vec::new())? == (Some(active_endpoint.clone()), true) {
             return Ok(());
         }
-        let text =
-            write::kubeconfig(home, Some(&ca), &write::User::Files { certificate: &current, key: &current });
+        let text = write::kubeconfig(
+            active_endpoint,
+            Some(&ca),
+            &write::User::Files { certificate: &current, key: &current },
+        );
         self.write(&self.layout.kubeconfig, text.expose().as_bytes(), PRIVATE)
     }
 
@@ -69,13 +73,14 @@ impl Store {
     fn read_kubeconfig(&self, touched: &mut Vec<PathBuf>) -> Result<(Option<Endpoint>, bool), StoreError> {
         let read = self.insist(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
             touched.clear();
-            let named =
-                Source::file(&self.layout.kubeconfig).open(&*self.disk, touched).and_then(|mut config| {
+            let named = KubeconfigSource::file(&self.layout.kubeconfig).open(&*self.disk, touched).and_then(
+                |mut config| {
                     Ok((config.endpoint()?, config.certificate_file() == Some(self.layout.current())))
-                });
+                },
+            );
             match named {
                 Err(KubeconfigError::Unreadable { cause, .. }) => Err(cause),
-                named => Ok(named.ok().filter(|(endpoint, _)| endpoint.trust != Trust::Nobody)),
+                named => Ok(named.ok().filter(|(endpoint, _)| endpoint.trust != Trust::SkipVerify)),
             }
         });
         Ok(or_absent(read)?

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use keylet_core::time::ClusterTime;
 use keylet_kube::calendar;
-use keylet_kube::pki::Pair;
+use keylet_kube::pki::CertifiedKey;
 use keylet_platform::disk;
 
 use super::files::persist;
-use super::{Generation, PRIVATE, Record, Store, StoreError, cannot_write};
+use super::{PRIVATE, Record, Store, StoreError, StoredCertificate, cannot_write};
 
 impl Store {
     /// The current pair, else the newest that is whole, with its file if the link should move there.
@@ -17,11 +17,11 @@ impl Store {
         &self,
         record: &Record,
         damage: &mut Vec<String>,
-    ) -> Result<(Option<Pair>, Option<PathBuf>), StoreError> {
+    ) -> Result<(Option<CertifiedKey>, Option<PathBuf>), StoreError> {
         let link = self.layout.current();
         let mut unread = Vec::new();
         let bytes = self.read(&link, &mut unread)?;
-        let current = bytes.as_ref().map(|bytes| Pair::from_pem(bytes));
+        let current = bytes.as_ref().map(|bytes| CertifiedKey::from_pem(bytes));
         let suspect = match current {
             Some(Ok(pair)) if !record.contradicts(&pair) => return Ok((Some(pair), None)),
             Some(Ok(pair)) => Some(pair),
@@ -47,7 +47,11 @@ impl Store {
     }
 
     /// The pair to keep beside `next`. An interrupted promotion may have made `next` current already.
-    pub(super) fn predecessor(&self, record: &Record, next: &Pair) -> Result<Option<Pair>, StoreError> {
+    pub(super) fn predecessor(
+        &self,
+        record: &Record,
+        next: &CertifiedKey,
+    ) -> Result<Option<CertifiedKey>, StoreError> {
         let mut files = self.dated_files()?.into_iter().map(|(_, file)| file).chain([self.layout.current()]);
         while let Some(file) = files.next_back() {
             if let Some(pair) =
@@ -60,7 +64,11 @@ impl Store {
     }
 
     /// A durable dated file that holds `pair`.
-    pub(super) fn ensure_dated_file(&self, pair: &Pair, now: ClusterTime) -> Result<PathBuf, StoreError> {
+    pub(super) fn ensure_dated_file(
+        &self,
+        pair: &CertifiedKey,
+        now: ClusterTime,
+    ) -> Result<PathBuf, StoreError> {
         let files = self.dated_files()?;
         for (_, file) in files.iter().rev() {
             if self.read_pair(file)?.as_ref() == Some(pair) {
@@ -87,7 +95,7 @@ impl Store {
         &self,
         keep: &[PathBuf],
         record: &Record,
-        own: &Generation,
+        own: &StoredCertificate,
     ) -> Result<(), StoreError> {
         let mut old = self.leftovers()?;
         for (_, file) in self.dated_files()?.into_iter().filter(|(_, file)| !keep.contains(file)) {
@@ -127,7 +135,7 @@ impl Store {
         }
     }
 
-    fn read_pair(&self, file: &Path) -> Result<Option<Pair>, StoreError> {
-        Ok(self.read(file, &mut Vec::new())?.and_then(|bytes| Pair::from_pem(&bytes).ok()))
+    fn read_pair(&self, file: &Path) -> Result<Option<CertifiedKey>, StoreError> {
+        Ok(self.read(file, &mut Vec::new())?.and_then(|bytes| CertifiedKey::from_pem(&bytes).ok()))
     }
 }

@@ -16,18 +16,18 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use keylet_core::schedule::Term;
+use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::write;
-use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, Pair};
+use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, CertifiedKey};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
 
 pub use self::layout::Layout;
-pub use self::pending::Pending;
+pub use self::pending::PendingKey;
 use self::record::Record;
 pub use self::recovery::{Recovery, Registration};
 
@@ -42,18 +42,18 @@ pub struct Store {
 
 /// A proven certificate, with what was known when it was promoted.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Generation {
-    pub pair: Pair,
-    pub term: Term,
+pub struct StoredCertificate {
+    pub pair: CertifiedKey,
+    pub validity: Validity,
     pub hardware: Option<Serial>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Snapshot {
-    pub current: Option<Generation>,
-    pub pending: Option<Pending>,
+pub struct StoredState {
+    pub current: Option<StoredCertificate>,
+    pub pending: Option<PendingKey>,
     /// Where the current certificate was last seen to work.
-    pub home: Option<Endpoint>,
+    pub active_endpoint: Option<Endpoint>,
     /// Other endpoints that the files name, as after an operator's edit. None is proven.
     pub offered: Vec<Endpoint>,
     /// The CAs that the home has had and has no longer, oldest first.
@@ -123,7 +123,7 @@ impl Store {
 
     /// Writes nothing. It fails only if the files may be sound: this user may not read them, or the
     /// whole disk is away.
-    pub fn load(&self) -> Result<Snapshot, StoreError> {
+    pub fn load(&self) -> Result<StoredState, StoreError> {
         let _busy = self.lock();
         let snapshot = self.inspect()?.snapshot;
         if snapshot.pending.is_some() {
@@ -133,27 +133,31 @@ impl Store {
         Ok(snapshot)
     }
 
-    /// Makes `generation`, which has been proven at `home`, the current one. [`Store::repair`] must follow,
+    /// Makes `generation`, which has been proven at `active_endpoint`, the current one. [`Store::repair`] must follow,
     /// to bring the kubeconfig in line; a failure there does not undo the promotion.
-    pub fn promote(&self, generation: &Generation, home: &Endpoint) -> Result<(), StoreError> {
+    pub fn promote(
+        &self,
+        generation: &StoredCertificate,
+        active_endpoint: &Endpoint,
+    ) -> Result<(), StoreError> {
         let _busy = self.lock();
         let mut record = self.read_record(&mut Vec::new())?;
         let previous = self.predecessor(&record, &generation.pair)?;
-        if record.endpoints(previous.as_ref()).iter().any(|known| known != home)
-            || record.home(None).is_none()
+        if record.endpoints(previous.as_ref()).iter().any(|known| known != active_endpoint)
+            || record.active_endpoint(None).is_none()
         {
-            record = self.record_for_move(home)?;
+            record = self.record_for_move(active_endpoint)?;
         }
-        if record.is_another_cluster(home) {
+        if record.is_another_cluster(active_endpoint) {
             // It must not be shown to the next cluster, but a fault here must not keep the box from getting there.
             let _ = self.drop_recovery_token();
         }
         // The record goes first: a certificate is no use without the address of its cluster.
-        record.promote(generation, home, previous.as_ref());
+        record.promote(generation, active_endpoint, previous.as_ref());
         self.write_record(&mut record)?;
         let mut keep = Vec::new();
         for pair in previous.iter().chain([&generation.pair]) {
-            keep.push(self.ensure_dated_file(pair, generation.term.issued_at)?);
+            keep.push(self.ensure_dated_file(pair, generation.validity.issued_at)?);
         }
         self.link_current(&keep[keep.len() - 1])?;
         // What is left over is harmless, and goes at the next promotion.
@@ -168,28 +172,37 @@ impl Store {
         self.bring_in_line()
     }
 
-    /// Records that the current certificate has been seen to work at `home`.
-    pub fn move_home(&self, current: &Pair, home: &Endpoint) -> Result<(), StoreError> {
+    /// Records that the current certificate has been seen to work at `active_endpoint`.
+    pub fn set_active_endpoint(
+        &self,
+        current: &CertifiedKey,
+        active_endpoint: &Endpoint,
+    ) -> Result<(), StoreError> {
         let _busy = self.lock();
         // The record changes at one stroke. The two client files cannot, so they follow it.
-        let mut record = self.record_for_move(home)?;
-        record.move_home(current, home);
+        let mut record = self.record_for_move(active_endpoint)?;
+        record.set_active_endpoint(current, active_endpoint);
         self.write_record(&mut record)?;
         self.bring_in_line()
     }
 
-    /// As [`Store::move_home`], to CAs that the cluster has `published` and any that the operator gave.
-    pub fn adopt_cas(&self, current: &Pair, home: &Endpoint, published: &CaBundle) -> Result<(), StoreError> {
+    /// As [`Store::set_active_endpoint`], to CAs that the cluster has `published` and any that the operator gave.
+    pub fn adopt_cas(
+        &self,
+        current: &CertifiedKey,
+        active_endpoint: &Endpoint,
+        published: &CaBundle,
+    ) -> Result<(), StoreError> {
         let _busy = self.lock();
-        let mut record = self.record_for_move(home)?;
-        record.move_home(current, home);
+        let mut record = self.record_for_move(active_endpoint)?;
+        record.set_active_endpoint(current, active_endpoint);
         record.note_published(published);
         self.write_record(&mut record)?;
         self.bring_in_line()
     }
 
     /// Ties the current certificate to other hardware.
-    pub fn set_hardware(&self, generation: &Generation) -> Result<(), StoreError> {
+    pub fn set_hardware(&self, generation: &StoredCertificate) -> Result<(), StoreError> {
         let _busy = self.lock();
         self.change_record(|record| record.describe(generation))
     }
@@ -248,8 +261,10 @@ impl Store {
         if let Some(file) = &found.relink {
             self.link_current(file)?;
         }
-        if let Some(home) = found.snapshot.home.as_ref().filter(|_| found.stale_client_files) {
-            self.write_client_files(home)?;
+        if let Some(active_endpoint) =
+            found.snapshot.active_endpoint.as_ref().filter(|_| found.stale_client_files)
+        {
+            self.write_client_files(active_endpoint)?;
         }
         if found.stale_record {
             found.record.restore(&found.snapshot);
@@ -259,13 +274,13 @@ impl Store {
         Ok(())
     }
 
-    /// The record, noting that what the client files name now is to give way to `home`.
-    fn record_for_move(&self, home: &Endpoint) -> Result<Record, StoreError> {
+    /// The record, noting that what the client files name now is to give way to `active_endpoint`.
+    fn record_for_move(&self, active_endpoint: &Endpoint) -> Result<Record, StoreError> {
         let Inspection { mut record, snapshot, .. } = self.inspect()?;
         record.restore(&snapshot);
         let mut leaving = Vec::new();
-        for endpoint in record.leaving().into_iter().chain(snapshot.home).chain(snapshot.offered) {
-            if endpoint != *home && !leaving.contains(&endpoint) {
+        for endpoint in record.leaving().into_iter().chain(snapshot.active_endpoint).chain(snapshot.offered) {
+            if endpoint != *active_endpoint && !leaving.contains(&endpoint) {
                 leaving.push(endpoint);
             }
         }
@@ -281,18 +296,18 @@ impl Store {
         let current_is_damaged = damage.len() > before;
         let pending = self.read_pending(&mut damage)?;
         // A crash just after a promotion leaves its key behind.
-        let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(Pair::key));
-        let recorded = record.home(pair.as_ref());
+        let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(CertifiedKey::key));
+        let recorded = record.active_endpoint(pair.as_ref());
         let files = self.read_client_files(recorded.as_ref(), &record.endpoints(pair.as_ref()))?;
-        let home = recorded.clone().or(files.offered.first().cloned());
+        let active_endpoint = recorded.clone().or(files.offered.first().cloned());
         let mut offered = files.offered;
-        offered.extend(record.home(None));
-        offered.retain(|endpoint| Some(endpoint) != home.as_ref());
-        let is_enrolled = pair.is_some() && home.is_some();
+        offered.extend(record.active_endpoint(None));
+        offered.retain(|endpoint| Some(endpoint) != active_endpoint.as_ref());
+        let is_enrolled = pair.is_some() && active_endpoint.is_some();
         let stale_client_files = is_enrolled && files.is_stale;
         let moved = record.layout(&self.layout.state_dir) != self.layout;
         let stale_record = moved || (is_enrolled && (recorded.is_none() || !record.leaving().is_empty()));
-        let snapshot = Snapshot {
+        let snapshot = StoredState {
             identity: pair
                 .as_ref()
                 .and_then(|pair| Identity::held_by(&pair.leaf().subject))
@@ -300,13 +315,13 @@ impl Store {
             recovery: self.read_recovery(&mut damage)?,
             own_cas: record.own_cas(),
             current: pair.map(|pair| record.generation(pair)),
-            retired_cas: record.retired_cas(home.as_ref()),
-            replaced_cas: record.replaced_cas(home.as_ref()),
+            retired_cas: record.retired_cas(active_endpoint.as_ref()),
+            replaced_cas: record.replaced_cas(active_endpoint.as_ref()),
             name_was_given: record.name_was_given(),
             time_floor: record.time_floor(),
             needs_repair: relink.is_some() || stale_client_files || stale_record,
             pending,
-            home,
+            active_endpoint,
             offered,
             damage,
             current_is_damaged,
@@ -327,7 +342,7 @@ impl Store {
 }
 
 struct Inspection {
-    snapshot: Snapshot,
+    snapshot: StoredState,
     record: Record,
     /// The file that `current` should point at, if it does not.
     relink: Option<PathBuf>,

@@ -4,27 +4,27 @@
 
 use std::path::Path;
 
-use keylet_core::schedule::Term;
+use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
-use keylet_kube::identity::{Identity, Kind};
-use keylet_kube::pki::{CaBundle, CaPin, Pair};
+use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::pki::{CaBundle, CaPin, CertifiedKey};
 use keylet_kube::transport::{Endpoint, Trust};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 use keylet_platform::machine::Serial;
 
-use super::{Generation, Layout, PRIVATE, Snapshot, Store, StoreError};
+use super::{Layout, PRIVATE, Store, StoreError, StoredCertificate, StoredState};
 
 pub(super) const VERSION: i64 = 1;
 
 /// More changes of CA than a box lives to see.
 const RETIRED_CAS: usize = 16;
 
-pub(super) struct Record(Node);
+pub(super) struct Record(Value);
 
 impl Store {
     pub(super) fn read_record(&self, damage: &mut Vec<String>) -> Result<Record, StoreError> {
         let file = self.layout.record();
-        let fresh = || Record(Node::map([("version", VERSION.into())]));
+        let fresh = || Record(Value::map([("version", VERSION.into())]));
         let Some(bytes) = self.read(&file, damage)? else { return Ok(fresh()) };
         match yaml::parse(&bytes) {
             Ok(node) if node.get("version").integer().is_some() => Ok(Record(node)),
@@ -38,7 +38,7 @@ impl Store {
     pub(super) fn write_record(&self, Record(node): &mut Record) -> Result<(), StoreError> {
         let (layout, usual) = (&self.layout, Layout::in_dir(&self.layout.state_dir));
         let unusual = |path: &Path, usual: &Path| {
-            Node::from((path != usual).then(|| path.to_string_lossy().into_owned()))
+            Value::from((path != usual).then(|| path.to_string_lossy().into_owned()))
         };
         node.set("certDir", unusual(&layout.cert_dir, &usual.cert_dir));
         node.set("kubeconfig", unusual(&layout.kubeconfig, &usual.kubeconfig));
@@ -57,7 +57,7 @@ impl Record {
     }
 
     pub fn identity(&self) -> Option<Identity> {
-        let kind = self.0.text_at("identity").map_or(Ok(Kind::Node), str::parse).ok()?;
+        let kind = self.0.text_at("identity").map_or(Ok(IdentityKind::Node), str::parse).ok()?;
         Some(Identity { kind, name: self.0.text_at("nodeName")?.parse().ok()? })
     }
 
@@ -74,7 +74,7 @@ impl Record {
     }
 
     /// Where `pair` works. A certificate from before a change of cluster keeps its own.
-    pub fn home(&self, pair: Option<&Pair>) -> Option<Endpoint> {
+    pub fn active_endpoint(&self, pair: Option<&CertifiedKey>) -> Option<Endpoint> {
         let own = pair
             .and_then(|pair| self.entry(pair))
             .and_then(|entry| Endpoint::from_node(entry.get("cluster")));
@@ -82,7 +82,7 @@ impl Record {
     }
 
     /// Every endpoint that keylet may itself have left in the client files, while `current` is current.
-    pub fn endpoints(&self, current: Option<&Pair>) -> Vec<Endpoint> {
+    pub fn endpoints(&self, current: Option<&CertifiedKey>) -> Vec<Endpoint> {
         let holders = current.and_then(|pair| self.entry(pair)).into_iter().chain([&self.0]);
         holders
             .filter_map(|holder| Endpoint::from_node(holder.get("cluster")))
@@ -96,19 +96,20 @@ impl Record {
     }
 
     pub fn set_leaving(&mut self, endpoints: &[Endpoint]) {
-        let nodes = || endpoints.iter().map(|endpoint| endpoint.to_node(&Node::default())).collect::<Node>();
+        let nodes =
+            || endpoints.iter().map(|endpoint| endpoint.to_node(&Value::default())).collect::<Value>();
         self.0.set("leaving", (!endpoints.is_empty()).then(nodes).into());
     }
 
-    /// Those of `home` are left out: a box can fall back to a certificate from before a move.
-    pub fn retired_cas(&self, home: Option<&Endpoint>) -> Vec<CaPin> {
-        let in_use = pins(home);
+    /// Those of `active_endpoint` are left out: a box can fall back to a certificate from before a move.
+    pub fn retired_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<CaPin> {
+        let in_use = pins(active_endpoint);
         self.pin_list("retiredCas").into_iter().filter(|pin| !in_use.contains(pin)).collect()
     }
 
-    pub fn replaced_cas(&self, home: Option<&Endpoint>) -> Vec<CaPin> {
+    pub fn replaced_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<CaPin> {
         let foreign = self.pin_list("foreignCas");
-        self.retired_cas(home).into_iter().filter(|pin| !foreign.contains(pin)).collect()
+        self.retired_cas(active_endpoint).into_iter().filter(|pin| !foreign.contains(pin)).collect()
     }
 
     pub fn own_cas(&self) -> Vec<CaPin> {
@@ -122,30 +123,35 @@ impl Record {
         self.set_pin_list("ownCas", &own);
     }
 
-    pub fn generation(&self, pair: Pair) -> Generation {
+    pub fn generation(&self, pair: CertifiedKey) -> StoredCertificate {
         let entry = self.entry(&pair).cloned().unwrap_or_default();
-        Generation { term: read_term(&entry, &pair), hardware: read_hardware(&entry), pair }
+        StoredCertificate { validity: read_term(&entry, &pair), hardware: read_hardware(&entry), pair }
     }
 
     /// Whether this key was promoted with other bytes. A flipped bit in a signature shows in no other way.
-    pub fn contradicts(&self, pair: &Pair) -> bool {
+    pub fn contradicts(&self, pair: &CertifiedKey) -> bool {
         let serial = self.entry(pair).and_then(|entry| entry.text_at("sha256"));
         serial.is_some_and(|recorded| recorded != pair.leaf().fingerprint())
     }
 
     /// Whether `pair` was made on other hardware than `own` was.
-    pub fn is_foreign(&self, pair: &Pair, own: &Generation) -> bool {
+    pub fn is_foreign(&self, pair: &CertifiedKey, own: &StoredCertificate) -> bool {
         self.entry(pair).is_some_and(|entry| is_foreign(entry, own))
     }
 
-    pub fn is_another_cluster(&self, home: &Endpoint) -> bool {
-        self.home(None).is_some_and(|former| !former.is_same_cluster(home, &[]))
+    pub fn is_another_cluster(&self, active_endpoint: &Endpoint) -> bool {
+        self.active_endpoint(None).is_some_and(|former| !former.is_same_cluster(active_endpoint, &[]))
     }
 
-    pub fn promote(&mut self, generation: &Generation, home: &Endpoint, previous: Option<&Pair>) {
+    pub fn promote(
+        &mut self,
+        generation: &StoredCertificate,
+        active_endpoint: &Endpoint,
+        previous: Option<&CertifiedKey>,
+    ) {
         let kept = previous.map(|pair| {
             let mut entry = self.entry_or_new(pair);
-            let former = self.home(Some(pair)).filter(|former| former != home);
+            let former = self.active_endpoint(Some(pair)).filter(|former| former != active_endpoint);
             entry.set("cluster", former.map(|former| former.to_node(entry.get("cluster"))).into());
             entry
         });
@@ -154,26 +160,28 @@ impl Record {
         let foreign: Vec<_> = foreign.filter(|entry| entry.text_at("key") != kept_key).cloned().collect();
         self.0.set("certificates", foreign.into_iter().chain(kept).collect());
         self.describe(generation);
-        let has_left = self.is_another_cluster(home);
-        self.move_home(&generation.pair, home);
+        let has_left = self.is_another_cluster(active_endpoint);
+        self.set_active_endpoint(&generation.pair, active_endpoint);
         if has_left {
-            self.set_pin_list("foreignCas", &self.retired_cas(Some(home)));
+            self.set_pin_list("foreignCas", &self.retired_cas(Some(active_endpoint)));
         }
         self.set_identity(Identity::held_by(&generation.pair.leaf().subject).as_ref());
-        self.0.set("timeFloor", generation.term.not_before.seconds().into());
+        self.0.set("timeFloor", generation.validity.not_before.seconds().into());
     }
 
     /// Fills a lost record in from the other files.
-    pub fn restore(&mut self, snapshot: &Snapshot) {
-        if let (Some(current), Some(home), None) = (&snapshot.current, &snapshot.home, self.home(None)) {
-            self.move_home(&current.pair, home);
+    pub fn restore(&mut self, snapshot: &StoredState) {
+        if let (Some(current), Some(active_endpoint), None) =
+            (&snapshot.current, &snapshot.active_endpoint, self.active_endpoint(None))
+        {
+            self.set_active_endpoint(&current.pair, active_endpoint);
             self.set_identity(snapshot.identity.as_ref());
         }
     }
 
-    pub fn move_home(&mut self, current: &Pair, home: &Endpoint) {
-        let (mut retired, in_use) = (self.retired_cas(Some(home)), pins(Some(home)));
-        let (before, own) = (pins(self.home(None).as_ref()), self.own_cas());
+    pub fn set_active_endpoint(&mut self, current: &CertifiedKey, active_endpoint: &Endpoint) {
+        let (mut retired, in_use) = (self.retired_cas(Some(active_endpoint)), pins(Some(active_endpoint)));
+        let (before, own) = (pins(self.active_endpoint(None).as_ref()), self.own_cas());
         for pin in &before {
             if !in_use.contains(pin) && !retired.contains(pin) {
                 retired.push(*pin);
@@ -183,22 +191,22 @@ impl Record {
         // A lone CA has verified the server, so it is the cluster's. Of several, any may be meant for later.
         let is_own = |pin: &&CaPin| in_use.len() > 1 && (own.contains(pin) || !before.contains(pin));
         self.set_pin_list("ownCas", &in_use.iter().filter(is_own).copied().collect::<Vec<_>>());
-        self.0.set("cluster", home.to_node(self.0.get("cluster")));
-        self.change_entry(current, |entry| entry.set("cluster", Node::default()));
+        self.0.set("cluster", active_endpoint.to_node(self.0.get("cluster")));
+        self.change_entry(current, |entry| entry.set("cluster", Value::default()));
     }
 
-    pub fn describe(&mut self, generation: &Generation) {
+    pub fn describe(&mut self, generation: &StoredCertificate) {
         self.change_entry(&generation.pair, |entry| {
             entry.set("sha256", generation.pair.leaf().fingerprint().into());
-            write_term(entry, &generation.term);
+            write_term(entry, &generation.validity);
             entry.set("hardware", hardware_node(entry.get("hardware"), generation.hardware.as_ref()));
         });
     }
 
     pub fn set_identity(&mut self, identity: Option<&Identity>) {
         self.0.set("nodeName", identity.map(|identity| identity.name.to_string()).into());
-        let kind = identity.map(|identity| &identity.kind).filter(|kind| **kind != Kind::Node);
-        self.0.set("identity", kind.map(Kind::to_string).into());
+        let kind = identity.map(|identity| &identity.kind).filter(|kind| **kind != IdentityKind::Node);
+        self.0.set("identity", kind.map(IdentityKind::to_string).into());
     }
 
     fn pin_list(&self, member: &str) -> Vec<CaPin> {
@@ -206,11 +214,11 @@ impl Record {
     }
 
     fn set_pin_list(&mut self, member: &str, pins: &[CaPin]) {
-        let list: Node = pins.iter().map(|pin| Node::from(pin.to_string())).collect();
+        let list: Value = pins.iter().map(|pin| Value::from(pin.to_string())).collect();
         self.0.set(member, (!pins.is_empty()).then_some(list).into());
     }
 
-    fn change_entry(&mut self, pair: &Pair, change: impl FnOnce(&mut Node)) {
+    fn change_entry(&mut self, pair: &CertifiedKey, change: impl FnOnce(&mut Value)) {
         let mut entry = self.entry_or_new(pair);
         change(&mut entry);
         let others = self.entries().iter().filter(|other| other.text_at("key") != entry.text_at("key"));
@@ -218,22 +226,24 @@ impl Record {
         self.0.set("certificates", others.into_iter().chain([entry]).collect());
     }
 
-    fn entry_or_new(&self, pair: &Pair) -> Node {
-        self.entry(pair).cloned().unwrap_or_else(|| Node::map([("key", pair.key().pin().to_string().into())]))
+    fn entry_or_new(&self, pair: &CertifiedKey) -> Value {
+        self.entry(pair)
+            .cloned()
+            .unwrap_or_else(|| Value::map([("key", pair.key().pin().to_string().into())]))
     }
 
-    fn entry(&self, pair: &Pair) -> Option<&Node> {
+    fn entry(&self, pair: &CertifiedKey) -> Option<&Value> {
         let key = pair.key().pin().to_string();
         self.entries().iter().find(|entry| entry.text_at("key") == Some(&key))
     }
 
-    fn entries(&self) -> &[Node] {
+    fn entries(&self) -> &[Value] {
         self.0.get("certificates").items()
     }
 }
 
 /// Whether a state file is from a newer keylet.
-pub(super) fn is_newer(node: &Node) -> bool {
+pub(super) fn is_newer(node: &Value) -> bool {
     node.get("version").integer() > Some(VERSION)
 }
 
@@ -244,34 +254,34 @@ fn pins(endpoint: Option<&Endpoint>) -> Vec<CaPin> {
     }
 }
 
-fn is_foreign(entry: &Node, own: &Generation) -> bool {
+fn is_foreign(entry: &Value, own: &StoredCertificate) -> bool {
     let serials = read_hardware(entry).zip(own.hardware.as_ref());
     serials.is_some_and(|(serial, own)| serial.source == own.source && serial.value != own.value)
 }
 
-pub(super) fn read_term(holder: &Node, pair: &Pair) -> Term {
-    let term = pair.leaf().term();
+pub(super) fn read_term(holder: &Value, pair: &CertifiedKey) -> Validity {
+    let validity = pair.leaf().validity();
     let issued_at =
-        holder.get("issuedAtMillis").integer().map(ClusterTime).filter(|time| *time <= term.not_after);
-    Term {
-        issued_at: issued_at.unwrap_or(term.issued_at),
+        holder.get("issuedAtMillis").integer().map(ClusterTime).filter(|time| *time <= validity.not_after);
+    Validity {
+        issued_at: issued_at.unwrap_or(validity.issued_at),
         capped: holder.get("capped").boolean() == Some(true),
-        ..term
+        ..validity
     }
 }
 
-pub(super) fn write_term(holder: &mut Node, term: &Term) {
-    holder.set("issuedAtMillis", term.issued_at.0.into());
-    holder.set("capped", term.capped.then_some(true).into());
+pub(super) fn write_term(holder: &mut Value, validity: &Validity) {
+    holder.set("issuedAtMillis", validity.issued_at.0.into());
+    holder.set("capped", validity.capped.then_some(true).into());
 }
 
-pub(super) fn read_hardware(holder: &Node) -> Option<Serial> {
+pub(super) fn read_hardware(holder: &Value) -> Option<Serial> {
     let node = holder.get("hardware");
     Some(Serial { source: node.text_at("source")?.to_owned(), value: node.text_at("serial")?.to_owned() })
 }
 
-pub(super) fn hardware_node(before: &Node, serial: Option<&Serial>) -> Node {
-    let Some(serial) = serial else { return Node::default() };
+pub(super) fn hardware_node(before: &Value, serial: Option<&Serial>) -> Value {
+    let Some(serial) = serial else { return Value::default() };
     let mut node = before.clone();
     node.set("source", serial.source.as_str().into());
     node.set("serial", serial.value.as_str().into());

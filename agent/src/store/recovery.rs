@@ -2,7 +2,7 @@
 
 use keylet_kube::identity::Identity;
 use keylet_kube::pki::{BootstrapToken, PrivateKey};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 use keylet_platform::machine::Serial;
 use zeroize::Zeroizing;
 
@@ -47,7 +47,7 @@ impl Store {
                 let cause = std::io::Error::other("it is from a newer keylet");
                 return Err(StoreError::Write { path: file, cause });
             }
-            node = Node::map([("version", VERSION.into())]);
+            node = Value::map([("version", VERSION.into())]);
         }
         let registration = recovery.registration.as_ref();
         for (member, text) in [
@@ -72,12 +72,12 @@ impl Store {
         Ok(recovery)
     }
 
-    fn recovery_node(&self, damage: &mut Vec<String>) -> Result<Option<Node>, StoreError> {
+    fn recovery_node(&self, damage: &mut Vec<String>) -> Result<Option<Value>, StoreError> {
         Ok(self.read(&self.layout.recovery(), damage)?.map(|bytes| yaml::parse(&bytes).unwrap_or_default()))
     }
 }
 
-fn parse(node: &Node) -> Option<Recovery> {
+fn parse(node: &Value) -> Option<Recovery> {
     let key = |member| PrivateKey::from_pem(node.text_at(member)?.as_bytes()).ok();
     let registration = || {
         let (kind, name) = (node.text_at("identity")?.parse().ok()?, node.text_at("nodeName")?.parse().ok()?);

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::store::{Generation, Layout, Store};
+use keylet::store::{Layout, Store, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, Pair, PrivateKey};
+use keylet_kube::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, CertifiedKey, PrivateKey};
 use keylet_kube::transport::{Endpoint, Trust};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use time::OffsetDateTime;
@@ -71,13 +71,13 @@ impl Authority {
     }
 
     /// A year's certificate that is issued `number` half years after the epoch.
-    pub fn generation(&self, number: u64) -> Generation {
+    pub fn generation(&self, number: u64) -> StoredCertificate {
         let start = EPOCH.seconds() + number as i64 * YEAR_SECONDS / 2;
         let validity = ClusterTime::from_seconds(start)..ClusterTime::from_seconds(start + YEAR_SECONDS);
         let chain = Certificate::chain_from_pem(self.issue(number, validity).as_bytes()).unwrap();
-        let pair = Pair::new(chain, key(number)).unwrap();
-        let term = pair.leaf().term().received(ClusterTime::from_seconds(start + 1234), None);
-        Generation { pair, term, hardware: None }
+        let pair = CertifiedKey::new(chain, key(number)).unwrap();
+        let validity = pair.leaf().validity().received(ClusterTime::from_seconds(start + 1234), None);
+        StoredCertificate { pair, validity, hardware: None }
     }
 }
 

@@ -4,9 +4,9 @@ use keylet_kube::api::bootstrap_token::Token;
 use keylet_kube::api::{Client, object};
 use keylet_kube::clock::Clock;
 use keylet_kube::text::percent_encode;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use super::{Mirror, Pass, Reconciler, Session, Task, token_feed};
+use super::{Pass, Reconciler, Reflector, Session, Task, token_feed};
 
 struct Cleaner;
 
@@ -14,13 +14,18 @@ pub fn start(session: &Session) -> Task<'_> {
     session.run("tokencleaner", vec![token_feed(digest)], Box::new(Cleaner))
 }
 
-fn digest(secret: Node) -> Option<Node> {
+fn digest(secret: Value) -> Option<Value> {
     let version = object::metadata(&secret, "resourceVersion").into();
-    Some(Node::map([("end", Token::from_node(&secret).expires?.into()), ("version", version)]))
+    Some(Value::map([("end", Token::from_node(&secret).expires?.into()), ("version", version)]))
 }
 
 impl Reconciler for Cleaner {
-    fn reconcile<'a>(&'a mut self, client: &'a mut Client, seen: &'a [Mirror], clock: &'a Clock) -> Pass<'a> {
+    fn reconcile<'a>(
+        &'a mut self,
+        client: &'a mut Client,
+        seen: &'a [Reflector],
+        clock: &'a Clock,
+    ) -> Pass<'a> {
         Box::pin(async move {
             let (now, mut expired, mut soonest) = (clock.now().cluster.seconds(), Vec::new(), None::<i64>);
             seen[0].each(&mut |name, token| match token.get("end").integer().map(|end| end - now) {

@@ -4,16 +4,16 @@ use std::cell::{Cell, RefCell};
 
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::{ApiError, Client, Verb};
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::json::{Filter, JsonError, Shape};
-use keylet_kube::observable::Latest;
+use keylet_kube::observable::Observable;
 use keylet_kube::text::percent_encode;
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 
 use super::session::{Job, Pass};
 
 /// What to follow.
-pub struct Feed {
+pub struct ListWatch {
     /// A collection, with any selector as its query.
     pub path: String,
     /// It must keep `metadata.name` and `metadata.resourceVersion`.
@@ -21,11 +21,11 @@ pub struct Feed {
     /// Bounds what `shape` keeps of one object. A larger one is reported, and taken for absent.
     pub capacity: usize,
     /// What to remember of an object; `None` for one that is of no interest.
-    pub digest: fn(Node) -> Option<Node>,
+    pub digest: fn(Value) -> Option<Value>,
 }
 
 #[derive(Default)]
-pub struct Mirror {
+pub struct Reflector {
     /// Sorted by name.
     entries: RefCell<Vec<Entry>>,
     is_listed: Cell<bool>,
@@ -33,29 +33,29 @@ pub struct Mirror {
 
 struct Entry {
     name: String,
-    digest: Node,
+    digest: Value,
     is_changed: bool,
 }
 
 /// The job that keeps a mirror current.
 pub(super) struct Follow<'a> {
-    pub feed: &'a Feed,
-    pub mirror: &'a Mirror,
-    pub news: &'a Latest<()>,
+    pub feed: &'a ListWatch,
+    pub mirror: &'a Reflector,
+    pub news: &'a Observable<()>,
     /// Where the next watch starts. After any failure there is none: the store may have been restored.
     pub version: Option<String>,
     /// Objects were left out for want of room, so it takes a new list to find them.
     pub has_overflowed: Cell<bool>,
 }
 
-impl Mirror {
-    pub fn get(&self, name: &str) -> Option<Node> {
+impl Reflector {
+    pub fn get(&self, name: &str) -> Option<Value> {
         let entries = self.entries.borrow();
         Some(entries[find(&entries, name).ok()?].digest.clone())
     }
 
     /// In the order of their names.
-    pub fn each(&self, visit: &mut dyn FnMut(&str, &Node)) {
+    pub fn each(&self, visit: &mut dyn FnMut(&str, &Value)) {
         self.entries.borrow().iter().for_each(|entry| visit(&entry.name, &entry.digest));
     }
 
@@ -66,7 +66,7 @@ impl Mirror {
         entries.iter_mut().filter_map(taken).collect()
     }
 
-    /// Has [`Mirror::take_changed`] return `name` once more.
+    /// Has [`Reflector::take_changed`] return `name` once more.
     pub fn put_back(&self, name: &str) {
         let mut entries = self.entries.borrow_mut();
         if let Ok(at) = find(&entries, name) {
@@ -88,7 +88,7 @@ impl Job for Follow<'_> {
             };
             let span = controller::WATCH_SPAN + limits::WATCH_SLACK;
             let followed =
-                within(span, self.watch(client, version)).await.unwrap_or(Err(ApiError::Silence(span)));
+                with_timeout(span, self.watch(client, version)).await.unwrap_or(Err(ApiError::Silence(span)));
             self.version = match followed {
                 Err(error) if error.is_status(410) => None,
                 followed => followed?,
@@ -111,7 +111,7 @@ impl Follow<'_> {
             let path = self.path(format_args!("limit={}&continue={}", size.max(1), percent_encode(&next)));
             let shape = Shape::Members(if size == 0 { &members[..1] } else { &members });
             let capacity = self.feed.capacity + controller::PAGE_BYTES;
-            let page = match client.pick((Verb::Get, &path, &Node::default()), shape, capacity).await {
+            let page = match client.pick((Verb::Get, &path, &Value::default()), shape, capacity).await {
                 Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected)) if size > 0 => {
                     size = if size > 1 { size.div_ceil(8) } else { 0 };
                     continue;
@@ -181,7 +181,7 @@ impl Follow<'_> {
     }
 
     /// Returns whether that changed anything.
-    fn store(&self, entries: &mut Vec<Entry>, object: &Node, is_deleted: bool) -> bool {
+    fn store(&self, entries: &mut Vec<Entry>, object: &Value, is_deleted: bool) -> bool {
         let name = object.get("metadata").text_at("name").unwrap_or_default();
         let entry = |digest| Entry { name: name.to_owned(), digest, is_changed: true };
         match (find(entries, name), (self.feed.digest)(object.clone()).filter(|_| !is_deleted)) {

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::{ApiError, bootstrap_token};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 pub use approver::{Policy, release};
-pub use mirror::{Feed, Mirror};
+pub use mirror::{ListWatch, Reflector};
 pub use session::{Pass, Reconciler, Session, Task, both};
 
 /// The names are those of kube-controller-manager, where it has such a controller.
@@ -37,9 +37,9 @@ impl Step {
     }
 }
 
-fn token_feed(digest: fn(Node) -> Option<Node>) -> Feed {
+fn token_feed(digest: fn(Value) -> Option<Value>) -> ListWatch {
     let path = bootstrap_token::ALL.to_owned();
-    Feed { path, shape: bootstrap_token::SHAPE, capacity: limits::OBJECT_BYTES, digest }
+    ListWatch { path, shape: bootstrap_token::SHAPE, capacity: limits::OBJECT_BYTES, digest }
 }
 
 fn sleep_for(seconds: i64) -> Duration {

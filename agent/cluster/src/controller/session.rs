@@ -8,30 +8,35 @@ use keylet_core::backoff::Backoff;
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::Client;
 use keylet_kube::clock::{Clock, seed};
-use keylet_kube::credential_source::Supply;
-use keylet_kube::observable::Latest;
+use keylet_kube::credential_source::CredentialSource;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
 use smol::Timer;
 use smol::future::FutureExt;
 
-use super::mirror::{Feed, Follow, Mirror};
-use crate::Fault;
+use super::mirror::{Follow, ListWatch, Reflector};
+use crate::AdminError;
 
 pub struct Session {
-    pub supply: Supply,
+    pub supply: CredentialSource,
     pub dialer: Dialer,
 }
 
 /// On success, how soon another pass is due even if nothing changes. A fault is logged once and retried
 /// with back-off; a 409 is retried in silence, since somebody else was first.
-pub type Pass<'a> = Pin<Box<dyn Future<Output = Result<Option<Duration>, Fault>> + 'a>>;
+pub type Pass<'a> = Pin<Box<dyn Future<Output = Result<Option<Duration>, AdminError>> + 'a>>;
 /// A controller at work.
 pub type Task<'a> = Pin<Box<dyn Future<Output = Infallible> + 'a>>;
 
 pub trait Reconciler {
     /// Brings the cluster in line with `seen`, one mirror for each feed. They may change at any `await`.
-    fn reconcile<'a>(&'a mut self, client: &'a mut Client, seen: &'a [Mirror], clock: &'a Clock) -> Pass<'a>;
+    fn reconcile<'a>(
+        &'a mut self,
+        client: &'a mut Client,
+        seen: &'a [Reflector],
+        clock: &'a Clock,
+    ) -> Pass<'a>;
 }
 
 pub(super) trait Job {
@@ -40,16 +45,21 @@ pub(super) trait Job {
 
 struct Reconcile<'a> {
     reconciler: Box<dyn Reconciler>,
-    mirrors: &'a [Mirror],
+    mirrors: &'a [Reflector],
     clock: &'a Clock,
 }
 
 impl Session {
     /// Calls `reconciler` once every feed is listed, and again after each change.
-    pub fn run(&self, name: &'static str, feeds: Vec<Feed>, reconciler: Box<dyn Reconciler>) -> Task<'_> {
+    pub fn run(
+        &self,
+        name: &'static str,
+        feeds: Vec<ListWatch>,
+        reconciler: Box<dyn Reconciler>,
+    ) -> Task<'_> {
         Box::pin(async move {
-            let mirrors: Vec<_> = feeds.iter().map(|_| Mirror::default()).collect();
-            let (news, silence) = (Latest::default(), Latest::default());
+            let mirrors: Vec<_> = feeds.iter().map(|_| Reflector::default()).collect();
+            let (news, silence) = (Observable::default(), Observable::default());
             let reconcile = Reconcile { reconciler, mirrors: &mirrors, clock: &self.dialer.clock };
             let mut all = self.persist(name, Box::new(reconcile), &news);
             for (feed, mirror) in feeds.iter().zip(&mirrors) {
@@ -61,7 +71,12 @@ impl Session {
         })
     }
 
-    fn persist<'a>(&'a self, name: &'a str, mut job: Box<dyn Job + 'a>, news: &'a Latest<()>) -> Task<'a> {
+    fn persist<'a>(
+        &'a self,
+        name: &'a str,
+        mut job: Box<dyn Job + 'a>,
+        news: &'a Observable<()>,
+    ) -> Task<'a> {
         Box::pin(async move {
             let (mut backoff, mut link) = (Backoff::new(limits::RETRY_GAP, seed()), None);
             let (mut reported, mut seen) = (None, None);
@@ -122,8 +137,8 @@ impl Session {
                     *link = Some(client);
                     return (Some(due), refusal);
                 }
-                Err(Fault::Other(problem)) => return (None, Some(problem)),
-                Err(Fault::Api(error)) => error,
+                Err(AdminError::Other(problem)) => return (None, Some(problem)),
+                Err(AdminError::Api(error)) => error,
             };
             let problem = (!error.is_status(409)).then(|| crate::explain(&error, &client));
             if !error.is_status(401) {
@@ -144,7 +159,7 @@ pub fn both<'a>(first: Task<'a>, second: Task<'a>) -> Task<'a> {
 
 impl Job for Reconcile<'_> {
     fn pass<'a>(&'a mut self, client: &'a mut Client) -> Pass<'a> {
-        if self.mirrors.iter().all(Mirror::is_listed) {
+        if self.mirrors.iter().all(Reflector::is_listed) {
             self.reconciler.reconcile(client, self.mirrors, self.clock)
         } else {
             Box::pin(std::future::ready(Ok(None)))

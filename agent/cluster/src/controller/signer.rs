@@ -10,10 +10,10 @@ use keylet_kube::api::{Client, Verb, object};
 use keylet_kube::clock::Clock;
 use keylet_kube::json::Shape;
 use keylet_kube::pki::BootstrapToken;
-use keylet_kube::yaml::{Node, Value};
+use keylet_kube::yaml::{Data, Value};
 use zeroize::Zeroizing;
 
-use super::{Feed, Mirror, Pass, Reconciler, Session, Task, token_feed};
+use super::{ListWatch, Pass, Reconciler, Reflector, Session, Task, token_feed};
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-public/configmaps";
 const KEY_PREFIX: &str = "jws-kubeconfig-";
@@ -22,7 +22,7 @@ const TRUCE: i64 = controller::EXPIRY_TRUCE.as_secs() as i64;
 struct Signer;
 
 pub fn start(session: &Session) -> Task<'_> {
-    let info = Feed {
+    let info = ListWatch {
         path: format!("{CONFIG_MAPS}?fieldSelector=metadata.name%3Dcluster-info"),
         shape: Shape::Members(&[("metadata", object::IDENTIFIERS), ("data", Shape::All)]),
         capacity: controller::CONFIG_MAP_BYTES,
@@ -32,7 +32,12 @@ pub fn start(session: &Session) -> Task<'_> {
 }
 
 impl Reconciler for Signer {
-    fn reconcile<'a>(&'a mut self, client: &'a mut Client, seen: &'a [Mirror], clock: &'a Clock) -> Pass<'a> {
+    fn reconcile<'a>(
+        &'a mut self,
+        client: &'a mut Client,
+        seen: &'a [Reflector],
+        clock: &'a Clock,
+    ) -> Pass<'a> {
         Box::pin(async move {
             let Some(info) = seen[1].get("cluster-info") else { return Ok(None) };
             let Some(content) = info.get("data").text_at("kubeconfig") else { return Ok(None) };
@@ -51,10 +56,8 @@ impl Reconciler for Signer {
             }
             if !changes.is_empty() {
                 let count = changes.len();
-                let patch = object::data_patch(
-                    object::metadata(&info, "resourceVersion"),
-                    Value::Map(changes).into(),
-                );
+                let patch =
+                    object::data_patch(object::metadata(&info, "resourceVersion"), Data::Map(changes).into());
                 object::write(client, Verb::Merge, &format!("{CONFIG_MAPS}/cluster-info"), &patch).await?;
                 log::info!("bootstrapsigner: changed {count} of the signatures in cluster-info");
             }
@@ -70,7 +73,7 @@ struct Difference {
 }
 
 /// Also returns how soon a signature will be stale.
-fn compare(data: &Node, content: &str, tokens: &Mirror, now: i64) -> (Vec<Difference>, Option<Duration>) {
+fn compare(data: &Value, content: &str, tokens: &Reflector, now: i64) -> (Vec<Difference>, Option<Duration>) {
     // The server writes the keys in order.
     let mut present: Vec<_> = data
         .members()
@@ -95,13 +98,13 @@ fn compare(data: &Node, content: &str, tokens: &Mirror, now: i64) -> (Vec<Differ
     (differences, soonest.map(super::sleep_for))
 }
 
-fn digest(secret: Node) -> Option<Node> {
+fn digest(secret: Value) -> Option<Value> {
     let token = Token::from_node(&secret);
     let key = secret.get("data").text_at("token-secret").into();
-    (token.signs && !token.id.is_empty()).then(|| Node::map([("key", key), ("end", token.expires.into())]))
+    (token.signs && !token.id.is_empty()).then(|| Value::map([("key", key), ("end", token.expires.into())]))
 }
 
-fn signature(id: &str, token: &Node, content: &str, is_present: bool, now: i64) -> Option<String> {
+fn signature(id: &str, token: &Value, content: &str, is_present: bool, now: i64) -> Option<String> {
     let key = Zeroizing::new(BASE64_STANDARD.decode(token.text_at("key")?).ok()?);
     let now = if is_present { now - TRUCE } else { now + TRUCE };
     token

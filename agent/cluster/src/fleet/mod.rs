@@ -10,9 +10,9 @@ use keylet_kube::api::lease::{self, CheckIn, Lease, Namespace, Rotation};
 use keylet_kube::api::registry::Record;
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::clock::Clock;
-use keylet_kube::identity::{Kind, NodeName};
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::explain;
 pub use names::{Records, Traces, ensure_prepared, traces};
@@ -142,8 +142,8 @@ impl Member {
 
     /// As `--identity` takes it; `None` if its record is missing or damaged.
     pub fn identity(&self) -> Option<String> {
-        let plain = (self.namespace == Namespace::Nodes).then_some(&Kind::Node);
-        self.record.as_ref().map_or(plain, |record| record.kind.as_ref()).map(Kind::to_string)
+        let plain = (self.namespace == Namespace::Nodes).then_some(&IdentityKind::Node);
+        self.record.as_ref().map_or(plain, |record| record.kind.as_ref()).map(IdentityKind::to_string)
     }
 
     /// How it would get a certificate if its own ended.
@@ -156,11 +156,11 @@ impl Member {
         }
     }
 
-    pub fn to_node(&self) -> Node {
+    pub fn to_node(&self) -> Value {
         let problem = |(reason, message): (String, String)| {
-            Node::map([("reason", reason.into()), ("message", message.into())])
+            Value::map([("reason", reason.into()), ("message", message.into())])
         };
-        Node::map([
+        Value::map([
             ("name", self.name.as_str().into()),
             ("notAfter", timestamp(self.check_in.not_after).into()),
             ("renewAt", timestamp(self.check_in.renew_at).into()),

@@ -8,7 +8,7 @@ use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 
-use crate::Fault;
+use crate::AdminError;
 
 /// The signs, beside a record, that a name is in use.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,7 +56,7 @@ pub async fn traces(client: &mut Client, name: &NodeName) -> Result<Traces, ApiE
     Ok(traces)
 }
 
-pub async fn ensure_prepared(client: &mut Client) -> Result<(), Fault> {
+pub async fn ensure_prepared(client: &mut Client) -> Result<(), AdminError> {
     match object::version(client, "/api/v1/namespaces/keylet-fleet").await {
         Ok(None) => {
             let cause = "this cluster has no namespace keylet-fleet";

@@ -10,12 +10,12 @@ use keylet_kube::api::registry::{self, RESERVED_NAME};
 use keylet_kube::api::{ApiError, Client, Verb, approval, bootstrap_token, object};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::clock::Clock;
-use keylet_kube::identity::{Kind, NodeName};
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 
 use super::{Traces, ensure_prepared, traces};
-use crate::{Fault, controller};
+use crate::{AdminError, controller};
 
 const POLICY: &str = "keylet-retired";
 /// The condition picks the retired, by the name in their user or their group, and cannot fail for others.
@@ -28,7 +28,7 @@ matchConditions: [{name: retired, expression: "has(request.userInfo.username) &&
 validations: [{expression: "false", reason: Forbidden, message: this box has been retired}]}"#;
 
 pub struct Outcome {
-    pub kind: Kind,
+    pub kind: IdentityKind,
     pub traces: Traces,
     /// Whether the cluster has admission policies.
     pub is_enforced: bool,
@@ -39,7 +39,7 @@ pub async fn retire(
     name: &NodeName,
     force: bool,
     clock: &Clock,
-) -> Result<Outcome, Fault> {
+) -> Result<Outcome, AdminError> {
     ensure_prepared(client).await?;
     let (traces, record) = (traces(client, name).await?, registry::get(client, name).await?);
     if name.to_string() == RESERVED_NAME || !(record.is_some() || traces.any || force) {
@@ -53,8 +53,8 @@ pub async fn retire(
             let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
             return Err(Problem::new(Reason::NotSafe, cause, "add --force if that is meant").into());
         }
-        let data = Node::map([("retired", timestamp(clock.now().cluster.seconds()).into())]);
-        registry::write(client, name, &Kind::Node, record.as_ref(), data).await?;
+        let data = Value::map([("retired", timestamp(clock.now().cluster.seconds()).into())]);
+        registry::write(client, name, &IdentityKind::Node, record.as_ref(), data).await?;
     }
     let is_enforced = enforce(client).await?;
     // Its Lease stays, to show when its certificate ends.
@@ -73,7 +73,7 @@ pub async fn retire(
 }
 
 /// The record goes last, so that the name is not free while anything else remains.
-pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, Fault> {
+pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, AdminError> {
     let (traces, record) = (traces(client, name).await?, registry::get(client, name).await?);
     let mut paths = rbac::check_in_paths(name);
     if !traces.is_kubelet {
@@ -135,8 +135,8 @@ async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
         let written = match version {
             None => object::write(client, Verb::Post, &policy.collection, &policy.body).await,
             Some(version) => {
-                let metadata = Node::map([("resourceVersion", version.into())]);
-                let patch = Node::map([("metadata", metadata), ("spec", spec)]);
+                let metadata = Value::map([("resourceVersion", version.into())]);
+                let patch = Value::map([("metadata", metadata), ("spec", spec)]);
                 object::write(client, Verb::Merge, &policy.path(), &patch).await
             }
         };
@@ -147,9 +147,9 @@ async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
             written => break written?,
         }
     }
-    let spec = Node::map([
+    let spec = Value::map([
         ("policyName", POLICY.into()),
-        ("validationActions", [Node::from("Deny")].into_iter().collect()),
+        ("validationActions", [Value::from("Deny")].into_iter().collect()),
     ]);
     let binding = manifest("ValidatingAdmissionPolicyBinding").with("spec", spec);
     object::create(client, &binding.collection, &binding.body).await.map(|_| true)
@@ -158,7 +158,7 @@ async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
 /// So that nobody approves one by hand later.
 async fn deny_pending(client: &mut Client, name: &NodeName) -> Result<(), ApiError> {
     let mut names = Vec::new();
-    let mut keep = |csr: &Node| {
+    let mut keep = |csr: &Value| {
         names.extend(approval::is_pending(csr).then(|| object::metadata(csr, "name").to_owned()))
     };
     object::list(client, approval::PATH, approval::OUTLINE, &mut keep).await?;
@@ -174,6 +174,6 @@ async fn deny_pending(client: &mut Client, name: &NodeName) -> Result<(), ApiErr
     Ok(())
 }
 
-fn unknown(name: &NodeName, remedy: &str) -> Fault {
+fn unknown(name: &NodeName, remedy: &str) -> AdminError {
     Problem::new(Reason::UnknownBox, format_args!("the cluster knows no box named {name}"), remedy).into()
 }

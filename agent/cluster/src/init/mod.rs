@@ -15,10 +15,10 @@ use keylet_kube::pki::CaBundle;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Trust;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::{Node, Quoted};
+use keylet_kube::yaml::{Quoted, Value};
 use keylet_platform::disk::RealDisk;
 
-use super::Fault;
+use super::AdminError;
 pub use manifests::RECOVERY_BINDING;
 
 const OWNER: Shape = Shape::Members(&[
@@ -36,7 +36,7 @@ pub async fn manifests(
     client: &mut Client,
     server: Option<&ServerUrl>,
     with_recovery: bool,
-) -> Result<Vec<Manifest>, Fault> {
+) -> Result<Vec<Manifest>, AdminError> {
     let mut all = manifests::rights(with_recovery);
     let ca = published_ca(client).await?.to_pem();
     let kubeconfig = format!(
@@ -48,7 +48,7 @@ pub async fn manifests(
     for (name, key, text) in [("cluster-info", "kubeconfig", kubeconfig), ("keylet-trust", "ca.crt", ca)] {
         let manifest = Manifest::new("v1", "ConfigMap", "kube-public", name);
         match object::get(client, &manifest.path(), PUBLIC, limits::DISCOVERY_BYTES).await? {
-            None => all.push(manifest.with("data", Node::map([(key, text.into())]))),
+            None => all.push(manifest.with("data", Value::map([(key, text.into())]))),
             Some(found) if is_own(&found) => all.push(manifest.with("data", found.get("data").clone())),
             Some(_) => {}
         }
@@ -57,7 +57,7 @@ pub async fn manifests(
 }
 
 /// The CAs in `cluster-info`, or where there is none, those that this client trusts.
-pub async fn published_ca(client: &mut Client) -> Result<CaBundle, Fault> {
+pub async fn published_ca(client: &mut Client) -> Result<CaBundle, AdminError> {
     use keylet_kube::api::cluster_info::PATH;
     let found = match object::get(client, PATH, PUBLIC, limits::DISCOVERY_BYTES).await {
         Err(error) if error.is_status(403) => None,
@@ -97,11 +97,11 @@ pub async fn apply(client: &mut Client, manifest: &Manifest) -> Result<&'static 
     }
     // The server stores nothing, and keeps the version, if a patch changes nothing.
     let (version, mut patch) = (object::metadata(&found, "resourceVersion"), manifest.body.clone());
-    patch.set("metadata", Node::map([("resourceVersion", version.into())]));
+    patch.set("metadata", Value::map([("resourceVersion", version.into())]));
     let after = client.pick((Verb::Merge, &path, &patch), SHAPE, limits::OBJECT_BYTES).await?;
     Ok(if object::metadata(&after, "resourceVersion") == version { "unchanged" } else { "configured" })
 }
 
-fn is_own(object: &Node) -> bool {
+fn is_own(object: &Value) -> bool {
     object.get("metadata").get("labels").text_at(MANAGED_BY.0) == Some(MANAGED_BY.1)
 }

@@ -13,7 +13,7 @@ use keylet_kube::transport::Dialer;
 use super::public::PublicKey;
 use super::server;
 use super::state::State;
-use crate::controller::{Feed, Mirror, Pass, Reconciler, Session, Task};
+use crate::controller::{ListWatch, Pass, Reconciler, Reflector, Session, Task};
 use crate::trust::gate::summary;
 use crate::trust::roster::Roster;
 
@@ -25,7 +25,7 @@ struct Rotator {
 
 pub fn start(session: &Session) -> Task<'_> {
     const VERSION: Shape = Shape::Members(&[("name", Shape::Message), ("resourceVersion", Shape::Message)]);
-    let secret = Feed {
+    let secret = ListWatch {
         path: "/api/v1/namespaces/keylet-system/secrets?fieldSelector=metadata.name%3Dsigning-keys".into(),
         shape: Shape::Members(&[("metadata", VERSION)]),
         capacity: 4 * limits::MESSAGE_BYTES,
@@ -36,7 +36,7 @@ pub fn start(session: &Session) -> Task<'_> {
 }
 
 impl Reconciler for Rotator {
-    fn reconcile<'a>(&'a mut self, client: &'a mut Client, _: &'a [Mirror], _: &'a Clock) -> Pass<'a> {
+    fn reconcile<'a>(&'a mut self, client: &'a mut Client, _: &'a [Reflector], _: &'a Clock) -> Pass<'a> {
         Box::pin(async move {
             let mut state = State::load(client).await?;
             if !state.is_rotating() {

@@ -16,11 +16,11 @@ use base64::prelude::BASE64_STANDARD;
 use keylet_kube::api::{Client, rbac};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::trust::roster::Roster;
 use super::trust::stored::{self, FORMAT};
-use super::{Fault, init};
+use super::{AdminError, init};
 pub use controller::start;
 pub use prune::prune;
 use state::State;
@@ -36,12 +36,12 @@ const GRANTS: [(&str, &str); 3] = [
 ];
 
 /// Makes whatever a rotation needs, and asks the controller for one. Returns what to tell the operator.
-pub async fn rotate(client: &mut Client, dialer: &Dialer) -> Result<&'static str, Fault> {
+pub async fn rotate(client: &mut Client, dialer: &Dialer) -> Result<&'static str, AdminError> {
     Roster::warn_if_short(client).await;
     for (kind, name, data) in [
-        ("ServiceAccount", server::PROBE_ACCOUNT, Node::default()),
-        ("ConfigMap", state::NAME, Node::map([("v", FORMAT.into())])),
-        ("Secret", state::NAME, Node::map([("v", BASE64_STANDARD.encode(FORMAT).into())])),
+        ("ServiceAccount", server::PROBE_ACCOUNT, Value::default()),
+        ("ConfigMap", state::NAME, Value::map([("v", FORMAT.into())])),
+        ("Secret", state::NAME, Value::map([("v", BASE64_STANDARD.encode(FORMAT).into())])),
     ] {
         stored::ensure(client, kind, name, data).await?;
     }

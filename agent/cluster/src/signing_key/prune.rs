@@ -5,12 +5,12 @@ use keylet_kube::api::{Client, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::public;
 use super::server::{self, View};
 use super::state::State;
-use crate::Fault;
+use crate::AdminError;
 use crate::trust::roster::Roster;
 
 /// Drops the key `only`, or else every old one. `confirm` is told which tokens that ends, and may refuse.
@@ -19,7 +19,7 @@ pub async fn prune(
     dialer: &Dialer,
     only: Option<&str>,
     confirm: &dyn Fn(&str) -> Result<(), Problem>,
-) -> Result<&'static str, Fault> {
+) -> Result<&'static str, AdminError> {
     let mut state = State::load(client).await?;
     state.require_set_up()?;
     let going = choose(&state, only)?;
@@ -57,7 +57,7 @@ async fn require_unused(
     dialer: &Dialer,
     state: &State,
     going: &[String],
-) -> Result<(), Fault> {
+) -> Result<(), AdminError> {
     let roster = Roster::load(client).await?;
     let views = server::look_at_all(&roster, client, dialer, true).await;
     let lack = |view: &View| going.contains(&view.signs_with).then_some("it signs with that key");
@@ -66,7 +66,7 @@ async fn require_unused(
 }
 
 /// Tokens in Secrets can be named. Bound ones are stored nowhere.
-async fn consequences(client: &mut Client, going: &[String]) -> Result<String, Fault> {
+async fn consequences(client: &mut Client, going: &[String]) -> Result<String, AdminError> {
     const PATH: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
     // A token's start has its header, and is no secret.
     const SHAPE: Shape = Shape::Members(&[
@@ -78,7 +78,7 @@ async fn consequences(client: &mut Client, going: &[String]) -> Result<String, F
          long they were to last (kubelets and keylet renew theirs within a day)\n",
         going.join(" or ")
     );
-    let mut name = |secret: &Node| {
+    let mut name = |secret: &Value| {
         let token = decoded(secret, "token");
         let note = match public::signer_of(&token) {
             Some(id) if going.contains(&id) => "",

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use keylet_kube::pki::{PkiError, PrivateKey, pem, sha256};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 use rustls::pki_types::pem::SectionKind;
 use x509_cert::der::{AnyRef, Decode, Encode, Tag};
 
@@ -29,7 +29,7 @@ impl PublicKey {
     }
 
     /// `None` unless the key that is rebuilt has the id that the server gave it.
-    pub fn from_jwk(jwk: &Node) -> Option<Self> {
+    pub fn from_jwk(jwk: &Value) -> Option<Self> {
         let bytes = |key| BASE64_URL_SAFE_NO_PAD.decode(jwk.text_at(key)?).ok();
         let wrap = |tag, parts: &[&[u8]]| AnyRef::new(tag, &parts.concat()).ok()?.to_der().ok();
         let unsigned = |key| {

@@ -2,13 +2,13 @@
 
 use keylet_core::limits;
 use keylet_core::limits::rollout::{BUNDLE_BYTES, PROBE_TOKEN_SECONDS};
-use keylet_core::promotion::Sighting;
+use keylet_core::promotion::VerifierState;
 use keylet_kube::api::{Client, Verb, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Dialer, Endpoint};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::public::{self, PublicKey};
 use super::state::State;
@@ -62,9 +62,9 @@ pub async fn look(client: &mut Client, mints: bool) -> Result<View, Problem> {
     }
     // No service takes a token for this audience, and only its start is kept.
     const TOKEN: Shape = Shape::Members(&[("status", Shape::Members(&[("token", Shape::Message)]))]);
-    let audiences = [Node::from(PROBE_ACCOUNT)].into_iter().collect();
-    let spec = Node::map([("audiences", audiences), ("expirationSeconds", PROBE_TOKEN_SECONDS.into())]);
-    let body = Node::map([("spec", spec)]);
+    let audiences = [Value::from(PROBE_ACCOUNT)].into_iter().collect();
+    let spec = Value::map([("audiences", audiences), ("expirationSeconds", PROBE_TOKEN_SECONDS.into())]);
+    let body = Value::map([("spec", spec)]);
     for (namespace, account) in [("keylet-system", PROBE_ACCOUNT), ("default", "default")] {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         match client.pick((Verb::Post, &path, &body), TOKEN, limits::OBJECT_BYTES).await {
@@ -92,14 +92,14 @@ pub fn gate(
     let mut gate = roster.gate();
     for (url, view) in views {
         let (sighting, reason) = match view.as_ref().map(lack) {
-            Ok(None) => (Sighting::Ready, ""),
-            Ok(Some(reason)) => (Sighting::Unready, reason),
-            Err(problem) => (Sighting::Unseen, problem.message.as_str()),
+            Ok(None) => (VerifierState::Ready, ""),
+            Ok(Some(reason)) => (VerifierState::Unready, reason),
+            Err(problem) => (VerifierState::Unseen, problem.message.as_str()),
         };
         gate.see("server", url, sighting, reason);
     }
     if let Some(host) = &state.turn {
-        gate.see("host", host, Sighting::Unseen, "it has the turn, and may yet undo its change");
+        gate.see("host", host, VerifierState::Unseen, "it has the turn, and may yet undo its change");
     }
     gate
 }

@@ -9,10 +9,10 @@ use keylet_kube::api::bootstrap_token::decoded;
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::pki::PrivateKey;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::public::{self, PublicKey};
-use crate::Fault;
+use crate::AdminError;
 use crate::trust::stored::{self, damaged};
 
 pub const NAME: &str = "signing-keys";
@@ -35,18 +35,18 @@ pub struct State {
     pub keys: Vec<PublicKey>,
     /// Ids that stay out of `keys`, though a host may still have them.
     pub pruned: Vec<String>,
-    secret: Node,
-    bundle: Node,
+    secret: Value,
+    bundle: Value,
 }
 
 impl State {
     /// Empty before the first `rotate`.
-    pub async fn load(client: &mut Client) -> Result<Self, Fault> {
+    pub async fn load(client: &mut Client) -> Result<Self, AdminError> {
         let secret = stored::get(client, SECRET_PATH).await?.unwrap_or_default();
         Self::parse(secret, stored::get(client, BUNDLE_PATH).await?.unwrap_or_default())
     }
 
-    fn parse(secret: Node, bundle: Node) -> Result<Self, Fault> {
+    fn parse(secret: Value, bundle: Value) -> Result<Self, AdminError> {
         let (text, data) =
             (|key| Some(decoded(&secret, key)).filter(|text| !text.is_empty()), bundle.get("data"));
         stored::check_format(SECRET, text("v").as_ref().map(|version| version.trim()))?;
@@ -105,7 +105,7 @@ impl State {
     pub async fn store_bundle(&self, client: &mut Client) -> Result<(), ApiError> {
         let data =
             [("keys.pem", public::to_pem(&self.keys).into()), ("pruned", self.pruned.join("\n").into())];
-        stored::swap(client, BUNDLE_PATH, &self.bundle, Node::map([("data", Node::map(data))])).await
+        stored::swap(client, BUNDLE_PATH, &self.bundle, Value::map([("data", Value::map(data))])).await
     }
 
     /// Sets or removes values of the Secret, all at once, unless it has changed since it was read.
@@ -113,8 +113,8 @@ impl State {
         let encode = |(key, value): &(&str, Option<&str>)| {
             ((*key).to_owned(), value.map(|value| BASE64_STANDARD.encode(value)).into())
         };
-        let data = keylet_kube::yaml::Value::Map(values.iter().map(encode).collect());
-        stored::swap(client, SECRET_PATH, &self.secret, Node::map([("data", data.into())])).await
+        let data = keylet_kube::yaml::Data::Map(values.iter().map(encode).collect());
+        stored::swap(client, SECRET_PATH, &self.secret, Value::map([("data", data.into())])).await
     }
 }
 

@@ -1,19 +1,19 @@
 //! Where a rotation stands, and what each server accepts and signs with.
 
-use keylet_core::promotion::{Sighting, Step};
+use keylet_core::promotion::{Step, VerifierState};
 use keylet_kube::api::Client;
 use keylet_kube::problem::Reason;
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::public::PublicKey;
 use super::server::{self, View, Views};
 use super::state::State;
-use crate::Fault;
+use crate::AdminError;
 use crate::trust::roster::Roster;
 
 /// The report that `signing-key status -o json` prints.
-pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Node, Fault> {
+pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Value, AdminError> {
     let (state, roster) = (State::load(client).await?, Roster::load(client).await?);
     let mut views = server::look_at_all(&roster, client, dialer, true).await;
     // Before the first `rotate`, a cluster may have no account to mint for. Its key sets can still be shown.
@@ -28,7 +28,7 @@ pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Node, Fault>
     for (url, view) in &views {
         let accepts = view.as_ref().map_or(&[][..], |view| &view.accepts);
         accepts.iter().for_each(|key| key.add_to(&mut keys));
-        servers.push(Node::map([
+        servers.push(Value::map([
             ("url", url.to_string().into()),
             (
                 "signsWith",
@@ -46,14 +46,14 @@ pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Node, Fault>
             _ if state.current.is_none() => "original",
             _ => "old",
         };
-        Node::map([("id", key.id.as_str().into()), ("role", role.into())])
+        Value::map([("id", key.id.as_str().into()), ("role", role.into())])
     };
     report.set("keys", keys.iter().map(describe).collect());
     report.set("servers", servers.into_iter().collect());
     Ok(report)
 }
 
-fn verdict(state: &State, roster: &Roster, views: &Views) -> Node {
+fn verdict(state: &State, roster: &Roster, views: &Views) -> Value {
     const SYNC: &str = "run `keylet signing-key sync` on the hosts of these servers";
     if state.is_rotating() {
         let mut gate = server::promotion_gate(state, roster, views);
@@ -63,7 +63,7 @@ fn verdict(state: &State, roster: &Roster, views: &Views) -> Node {
             Some(Step::Publish) => "publish",
             None => "generate",
         };
-        gate.see("controller", &"signingkey", Sighting::Unready, "the step is its to take");
+        gate.see("controller", &"signingkey", VerifierState::Unready, "the step is its to take");
         return gate
             .report(step, "see that `keylet controller --controllers signingkey` runs, and read its log");
     }

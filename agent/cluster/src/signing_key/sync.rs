@@ -7,7 +7,7 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_core::limits::rollout::{CONFLICT_ATTEMPTS, LOOK_FIRST};
 use keylet_kube::api::Client;
-use keylet_kube::clock::{local_time, within};
+use keylet_kube::clock::{local_time, with_timeout};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
@@ -21,7 +21,7 @@ use super::server::{self, View};
 use super::state::State;
 use crate::trust::roster::Roster;
 use crate::trust::stored::to_problem;
-use crate::{Fault, explain};
+use crate::{AdminError, explain};
 
 pub struct Host<'a> {
     /// `None` for the kubeconfig's, in a cluster that has no other.
@@ -84,7 +84,7 @@ pub async fn sync(client: &Client, dialer: &Dialer, host: &Host<'_>) -> Result<&
                 ));
             }
             Ok(Progress::TurnOf(holder)) => format!("waiting: it is the turn of {holder}"),
-            Err(Fault::Api(error)) if error.is_status(409) => said.clone(),
+            Err(AdminError::Api(error)) if error.is_status(409) => said.clone(),
             Err(fault) => match to_problem(fault, &sync.client) {
                 problem if host.stays && problem.reason.may_pass() => problem.message,
                 problem => return Err(problem),
@@ -100,7 +100,7 @@ pub async fn sync(client: &Client, dialer: &Dialer, host: &Host<'_>) -> Result<&
 
 impl Run<'_> {
     /// Makes one change at most.
-    async fn pass(&mut self) -> Result<Progress, Fault> {
+    async fn pass(&mut self) -> Result<Progress, AdminError> {
         let lock = DirLock::try_take(disk::parent(&self.files.public.path));
         let Some(_lock) = lock.map_err(|error| Problem::system("lock the keys' directory", error))? else {
             return Ok(Progress::TurnOf("another keylet on this host".into()));
@@ -118,7 +118,7 @@ impl Run<'_> {
     }
 
     /// Takes the turn and writes one file, if any needs it. The next pass finishes the change.
-    async fn begin(&mut self) -> Result<Progress, Fault> {
+    async fn begin(&mut self) -> Result<Progress, AdminError> {
         let contents = self.files.read()?;
         let mut state = State::load(&mut self.client).await?;
         state.require_set_up()?;
@@ -169,7 +169,7 @@ impl Run<'_> {
     }
 
     /// Restarts, and proves the change or undoes it. The turn is kept unless the server is known to be well.
-    async fn finish(&mut self, is_bundle: bool, mut former: Bytes) -> Result<(), Fault> {
+    async fn finish(&mut self, is_bundle: bool, mut former: Bytes) -> Result<(), AdminError> {
         let keys_of = |bytes: &[u8]| PublicKey::all_in_pem(bytes).unwrap_or_default();
         let (written, path) = (self.files.read()?, self.file(is_bundle).path.display().to_string());
         log::info!("{path} has changed; restarting");
@@ -247,12 +247,12 @@ impl Run<'_> {
             }
         };
         let limit = self.host.timeout;
-        within(limit, Box::pin(proof))
+        with_timeout(limit, Box::pin(proof))
             .await
             .ok_or_else(|| format!("the server did not show it within {} s: {lack}", limit.as_secs()))
     }
 
-    async fn release(&mut self) -> Result<(), Fault> {
+    async fn release(&mut self) -> Result<(), AdminError> {
         let mut outcome = Ok(());
         for _ in 0..CONFLICT_ATTEMPTS {
             let state = State::load(&mut self.client).await?;

@@ -4,7 +4,7 @@ use keylet_core::limits;
 use keylet_kube::api::bootstrap_token::Scope;
 use keylet_kube::api::{Client, object};
 use keylet_kube::credential::Credential;
-use keylet_kube::identity::Kind;
+use keylet_kube::identity::IdentityKind;
 use keylet_kube::kubeconfig::write::{self, User};
 use keylet_kube::pki::{BootstrapToken, CaBundle, sha256};
 use keylet_kube::secret::Secret;
@@ -13,7 +13,7 @@ use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_kube::yaml::Quoted;
 
-use crate::{Fault, init};
+use crate::{AdminError, init};
 
 pub struct Invitation {
     /// As boxes reach it, and so without the administrator's proxy.
@@ -22,7 +22,7 @@ pub struct Invitation {
 }
 
 impl Invitation {
-    pub async fn prepare(client: &mut Client, server: Option<ServerUrl>) -> Result<Self, Fault> {
+    pub async fn prepare(client: &mut Client, server: Option<ServerUrl>) -> Result<Self, AdminError> {
         let ca = init::published_ca(client).await?;
         let tls_name = client.endpoint.tls_name.clone().filter(|_| server.is_none());
         let server = server.unwrap_or_else(|| {
@@ -74,7 +74,9 @@ impl Invitation {
         line.extend(self.endpoint.tls_name.as_ref().map(|name| format!(" --tls-server-name {name}")));
         line.extend(scope.and_then(|scope| scope.names.single()).map(|name| format!(" --node-name {name}")));
         line.extend(
-            scope.filter(|scope| scope.kind != Kind::Node).map(|scope| format!(" --identity {}", scope.kind)),
+            scope
+                .filter(|scope| scope.kind != IdentityKind::Node)
+                .map(|scope| format!(" --identity {}", scope.kind)),
         );
         Secret::new(line + "\n")
     }

@@ -8,14 +8,14 @@ use keylet_kube::api::{ApiError, Client, access_review, object, registry};
 use keylet_kube::pki::BootstrapToken;
 use keylet_kube::problem::{Problem, Reason};
 
-use super::{Fault, fleet};
+use super::{AdminError, fleet};
 
 pub fn generate() -> Result<BootstrapToken, Problem> {
     BootstrapToken::generate().map_err(|error| Problem::system("make a token", std::io::Error::other(error)))
 }
 
 /// Whether the cluster is fit for such a token.
-pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), Fault> {
+pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), AdminError> {
     for group in [NAMED_GROUP, RECOVERY_GROUP].into_iter().filter(|group| token.is_in(group)) {
         ensure_confined(client, id, group).await?;
     }
@@ -37,7 +37,7 @@ pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), F
     Ok(())
 }
 
-pub async fn store(client: &mut Client, secret: &BootstrapToken, token: &Token) -> Result<(), Fault> {
+pub async fn store(client: &mut Client, secret: &BootstrapToken, token: &Token) -> Result<(), AdminError> {
     if bootstrap_token::create(client, secret, token).await? {
         return Ok(());
     }
@@ -46,7 +46,7 @@ pub async fn store(client: &mut Client, secret: &BootstrapToken, token: &Token) 
 }
 
 /// A token that only keylet's approver is meant to answer must get nothing from the stock one.
-pub async fn ensure_confined(client: &mut Client, id: &str, group: &str) -> Result<(), Fault> {
+pub async fn ensure_confined(client: &mut Client, id: &str, group: &str) -> Result<(), AdminError> {
     if !access_review::is_auto_approved(client, id, group).await? {
         return Ok(());
     }
@@ -70,7 +70,7 @@ pub async fn list(client: &mut Client) -> Result<Vec<Token>, ApiError> {
     Ok(tokens)
 }
 
-pub async fn delete(client: &mut Client, id: &str) -> Result<(), Fault> {
+pub async fn delete(client: &mut Client, id: &str) -> Result<(), AdminError> {
     let Some(token) = bootstrap_token::get(client, id).await? else {
         let cause = format_args!("there is no token with the id {id}");
         return Err(Problem::new(Reason::NotFound, cause, "see `keylet token list`").into());

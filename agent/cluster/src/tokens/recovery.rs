@@ -10,9 +10,9 @@ use keylet_kube::api::{ApiError, Client, Verb, lease, object};
 use keylet_kube::json::Shape;
 use keylet_kube::pki::BootstrapToken;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use crate::{Fault, fleet, init};
+use crate::{AdminError, fleet, init};
 
 /// The Secret that boxes read.
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub async fn is_in_force(client: &mut Client) -> Result<bool, ApiError> {
 }
 
 /// Returns the new token's id. The tokens before it go on working.
-pub async fn rotate(client: &mut Client) -> Result<String, Fault> {
+pub async fn rotate(client: &mut Client) -> Result<String, AdminError> {
     if object::version(client, init::RECOVERY_BINDING).await?.is_none() {
         let remedy = "run `keylet cluster init --recovery`";
         return Err(Problem::new(Reason::NotFound, "this cluster offers no recovery", remedy).into());
@@ -64,7 +64,7 @@ pub async fn rotate(client: &mut Client) -> Result<String, Fault> {
 }
 
 /// Deletes the tokens before the present one and returns their ids, unless a box still needs one.
-pub async fn prune(client: &mut Client) -> Result<Vec<String>, Fault> {
+pub async fn prune(client: &mut Client) -> Result<Vec<String>, AdminError> {
     let Published { version, id, previous } = read(client).await?;
     let Some(version) = version.filter(|_| !previous.is_empty()) else { return Ok(Vec::new()) };
     if !is_in_force(client).await? {
@@ -124,8 +124,8 @@ async fn read(client: &mut Client) -> Result<Published, ApiError> {
     }))
 }
 
-fn encoded(values: &[(&str, &str)]) -> Node {
-    let mut data = Node::default();
+fn encoded(values: &[(&str, &str)]) -> Value {
+    let mut data = Value::default();
     values.iter().for_each(|(key, value)| data.set(key, BASE64_STANDARD.encode(value).into()));
     data
 }

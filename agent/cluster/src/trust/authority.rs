@@ -1,6 +1,6 @@
 //! What a rollout needs to know of a CA's certificate, beyond what verifying does.
 
-use keylet_core::promotion::Sighting;
+use keylet_core::promotion::VerifierState;
 use keylet_kube::pki::Certificate;
 use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::{AnyRef, Decode, Encode, Tag, Tagged};
@@ -18,7 +18,7 @@ impl Loaded {
     ///
     /// A server sends one name for each CA that it has, and CAs often share a name. So a name proves nothing, unless
     /// it comes once for every CA that is known by it: then the server has them all.
-    pub fn accepts(&self, ca: &Certificate, names: &[Vec<u8>]) -> Sighting {
+    pub fn accepts(&self, ca: &Certificate, names: &[Vec<u8>]) -> VerifierState {
         let name = subject_der(ca);
         let offered = names.iter().filter(|offered| name.as_ref() == Some(offered)).count();
         let only_proxies = self.for_proxies.iter().filter(|other| !self.for_clients.contains(other));
@@ -28,11 +28,11 @@ impl Loaded {
         let is_same = |other: &Certificate| other.pin == ca.pin && subject_der(other) == name;
         let is_loaded = self.for_clients.iter().any(is_same);
         if offered == 0 || (!is_loaded && !self.for_clients.is_empty()) {
-            Sighting::Unready
+            VerifierState::Unready
         } else if is_loaded && offered == known && !self.for_proxies.iter().any(is_same) {
-            Sighting::Ready
+            VerifierState::Ready
         } else {
-            Sighting::Unseen
+            VerifierState::Unseen
         }
     }
 }
@@ -75,13 +75,13 @@ pub(super) mod tests {
             let loaded = Loaded { for_clients: own(clients), for_proxies: own(proxies) };
             loaded.accepts(&b, &vec![subject_der(&b).unwrap(); offered])
         };
-        assert_eq!(verdict(&[&a, &b], &[], 2), Sighting::Ready);
-        assert_eq!(verdict(&[&a, &b], &[&a], 2), Sighting::Ready);
-        assert_eq!(verdict(&[&a], &[], 1), Sighting::Unready);
-        assert_eq!(verdict(&[&a, &b], &[], 0), Sighting::Unready);
-        assert_eq!(verdict(&[&a, &b], &[], 1), Sighting::Unseen, "another server has loaded it");
-        assert_eq!(verdict(&[&a, &b], &[&c], 2), Sighting::Unseen, "the second may be the proxies'");
-        assert_eq!(verdict(&[&a, &b], &[&b], 2), Sighting::Unseen, "it may be for proxies alone");
-        assert_eq!(verdict(&[], &[], 1), Sighting::Unseen);
+        assert_eq!(verdict(&[&a, &b], &[], 2), VerifierState::Ready);
+        assert_eq!(verdict(&[&a, &b], &[&a], 2), VerifierState::Ready);
+        assert_eq!(verdict(&[&a], &[], 1), VerifierState::Unready);
+        assert_eq!(verdict(&[&a, &b], &[], 0), VerifierState::Unready);
+        assert_eq!(verdict(&[&a, &b], &[], 1), VerifierState::Unseen, "another server has loaded it");
+        assert_eq!(verdict(&[&a, &b], &[&c], 2), VerifierState::Unseen, "the second may be the proxies'");
+        assert_eq!(verdict(&[&a, &b], &[&b], 2), VerifierState::Unseen, "it may be for proxies alone");
+        assert_eq!(verdict(&[], &[], 1), VerifierState::Unseen);
     }
 }

@@ -3,15 +3,15 @@
 use std::fmt::Display;
 
 use keylet_core::limits::rollout::NAMES_SHOWN;
-use keylet_core::promotion::{self, Sighting, Step};
+use keylet_core::promotion::{self, Step, VerifierState};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 pub struct Gate {
     at_least: Option<usize>,
-    sightings: Vec<Sighting>,
+    sightings: Vec<VerifierState>,
     /// Each has `kind`, `name` and `reason`.
-    pub waiting: Vec<Node>,
+    pub waiting: Vec<Value>,
 }
 
 impl Gate {
@@ -21,16 +21,16 @@ impl Gate {
     }
 
     /// `reason` is shown unless the verifier is ready.
-    pub fn see(&mut self, kind: &str, name: &dyn Display, sighting: Sighting, reason: &str) {
+    pub fn see(&mut self, kind: &str, name: &dyn Display, sighting: VerifierState, reason: &str) {
         self.sightings.push(sighting);
-        if sighting != Sighting::Ready {
+        if sighting != VerifierState::Ready {
             self.note(kind, name, reason);
         }
     }
 
     pub fn note(&mut self, kind: &str, name: &dyn Display, reason: &str) {
         let name = name.to_string().into();
-        self.waiting.push(Node::map([("kind", kind.into()), ("name", name), ("reason", reason.into())]));
+        self.waiting.push(Value::map([("kind", kind.into()), ("name", name), ("reason", reason.into())]));
     }
 
     /// Open only when both are.
@@ -57,8 +57,8 @@ impl Gate {
     }
 
     /// The members that both `status` commands print.
-    pub fn report(self, step: &str, advice: &str) -> Node {
-        Node::map([
+    pub fn report(self, step: &str, advice: &str) -> Value {
+        Value::map([
             ("step", step.into()),
             ("safe", self.is_open().into()),
             ("advice", advice.into()),
@@ -67,13 +67,13 @@ impl Gate {
     }
 }
 
-pub fn ready_if(is_ready: bool) -> Sighting {
-    if is_ready { Sighting::Ready } else { Sighting::Unready }
+pub fn ready_if(is_ready: bool) -> VerifierState {
+    if is_ready { VerifierState::Ready } else { VerifierState::Unready }
 }
 
 /// Who is waited for and why, on one line.
-pub fn summary(waiting: &[Node]) -> String {
-    let part = |wait: &Node, key| wait.text_at(key).unwrap_or_default().to_owned();
+pub fn summary(waiting: &[Value]) -> String {
+    let part = |wait: &Value, key| wait.text_at(key).unwrap_or_default().to_owned();
     let words = |wait| format!("{} {} ({})", part(wait, "kind"), part(wait, "name"), part(wait, "reason"));
     some_of(&waiting.iter().map(words).collect::<Vec<_>>())
 }

@@ -16,15 +16,15 @@ use keylet_kube::calendar::timestamp;
 use keylet_kube::pki::Certificate;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use super::Fault;
+use super::AdminError;
 use published::Published;
 pub use survey::Given;
 use survey::Survey;
 
 /// Publishes `cas` beside the others, as the ones to move to. Returns what to tell the operator.
-pub async fn add(client: &mut Client, dialer: &Dialer, cas: &[Certificate]) -> Result<String, Fault> {
+pub async fn add(client: &mut Client, dialer: &Dialer, cas: &[Certificate]) -> Result<String, AdminError> {
     let mut published = Published::load(client).await?;
     let said = include(&mut published, cas, dialer.clock.now().cluster.seconds())?;
     published.store(client).await?;
@@ -90,7 +90,7 @@ fn include(published: &mut Published, cas: &[Certificate], now: i64) -> Result<S
 }
 
 /// The report that `trust status -o json` prints.
-pub async fn status(client: &mut Client, dialer: &Dialer, given: &Given) -> Result<Node, Fault> {
+pub async fn status(client: &mut Client, dialer: &Dialer, given: &Given) -> Result<Value, AdminError> {
     let published = Published::load(client).await?;
     let survey = Box::pin(Survey::take(client, dialer, published, given)).await?;
     let (plan, (new, old)) = (survey.plan(), survey.published.new_and_old());
@@ -99,7 +99,7 @@ pub async fn status(client: &mut Client, dialer: &Dialer, given: &Given) -> Resu
     let describe = |ca: &Certificate| {
         let pin = ca.pin.short();
         let reports = || survey.boxes.iter().flat_map(|member| &member.check_in);
-        let count = |count: usize| Node::from(count as i64);
+        let count = |count: usize| Value::from(count as i64);
         let role = if old.is_empty() {
             "current"
         } else if new.contains(&pin) {
@@ -107,7 +107,7 @@ pub async fn status(client: &mut Client, dialer: &Dialer, given: &Given) -> Resu
         } else {
             "old"
         };
-        Node::map([
+        Value::map([
             ("pin", ca.pin.to_string().into()),
             ("shortPin", pin.as_str().into()),
             ("subject", ca.subject.to_string().into()),
@@ -126,7 +126,7 @@ pub async fn status(client: &mut Client, dialer: &Dialer, given: &Given) -> Resu
     report.set("maySwitchSigner", plan.may_switch_signer.into());
     report.set("boxes", (survey.boxes.len() as i64).into());
     report.set("cas", survey.published.cas.iter().map(describe).collect());
-    report.set("warnings", warnings.into_iter().map(Node::from).collect());
+    report.set("warnings", warnings.into_iter().map(Value::from).collect());
     Ok(report)
 }
 
@@ -136,7 +136,7 @@ pub async fn remove(
     dialer: &Dialer,
     digits: &str,
     given: &Given,
-) -> Result<String, Fault> {
+) -> Result<String, AdminError> {
     let published = Published::load(client).await?;
     let Some(ca) = published.cas.iter().find(|ca| ca.pin.to_string()["sha256:".len()..].starts_with(digits))
     else {

@@ -1,7 +1,7 @@
 //! From the evidence to the step that is safe next. Nothing here does I/O.
 
 use keylet_core::limits::rollout::REPORT_SLACK_SECONDS;
-use keylet_core::promotion::{Sighting, Step};
+use keylet_core::promotion::{Step, VerifierState};
 use keylet_kube::api::lease::CheckIn;
 use keylet_kube::calendar::timestamp;
 
@@ -31,14 +31,14 @@ impl Survey {
         let serves_new = |server: &Server| server.verified_by.iter().any(|pin| !old.contains(pin));
         let has_begun = has_renewed || self.servers.iter().any(serves_new);
         // Once boxes have moved it is too late to ask whether they may, unless a server plainly refuses them.
-        let is_refused = self.servers.iter().any(|server| server.accepts_new == Sighting::Unready);
+        let is_refused = self.servers.iter().any(|server| server.accepts_new == VerifierState::Unready);
         let is_past_asking = has_renewed && !is_refused;
         let (step, advice, gate) = match verdict {
             Step::Publish => {
                 trusted.see(
                     "ConfigMap",
                     &"keylet-trust",
-                    Sighting::Unready,
+                    VerifierState::Unready,
                     "its CAs differ from cluster-info's",
                 );
                 ("publish", "repeat the last `keylet trust add` or `remove`".into(), trusted)
@@ -87,7 +87,9 @@ impl Survey {
         let has_clients = self.is_client_ca(going);
         let needs_new = has_clients && self.published.new_and_old().0.iter().all(|pin| stays(&pin));
         let servers = self.each_server(&|server| match server.accepts_new {
-            Sighting::Unready if needs_new => (Sighting::Unready, "it does not accept clients of the new CA"),
+            VerifierState::Unready if needs_new => {
+                (VerifierState::Unready, "it does not accept clients of the new CA")
+            }
             _ => {
                 (ready_if(server.verified_by.iter().any(|pin| stays(&pin))), "its certificate is of that CA")
             }
@@ -99,15 +101,15 @@ impl Survey {
             };
             match &check_in.issuer {
                 Some(issuer) if going.contains(issuer) => {
-                    (Sighting::Unready, "its certificate is of that CA")
+                    (VerifierState::Unready, "its certificate is of that CA")
                 }
                 _ if check_in.other_issuers.iter().any(|pin| going.contains(pin)) => (
-                    Sighting::Unready,
+                    VerifierState::Unready,
                     "a further certificate of it is of that CA, until `keylet fleet rotate`",
                 ),
                 // A box can name its issuer only among the CAs that it trusts.
                 None if has_clients && going.iter().any(|pin| !check_in.trusts.contains(pin)) => {
-                    (Sighting::Unseen, "it cannot tell who issued its certificate")
+                    (VerifierState::Unseen, "it cannot tell who issued its certificate")
                 }
                 _ => (ready_if(!self.servers.iter().any(is_stranded_by)), "it lacks the CA of a server"),
             }
@@ -119,7 +121,7 @@ impl Survey {
         let is_back = new.iter().any(|pin| rollout.new.contains(pin) && rollout.removed.contains(pin));
         self.each_box(&|check_in| {
             if is_back && check_in.at < rollout.at.saturating_sub(REPORT_SLACK_SECONDS) {
-                (Sighting::Unseen, "it has not reported since the CA was published again")
+                (VerifierState::Unseen, "it has not reported since the CA was published again")
             } else {
                 (ready_if(new.iter().all(|pin| check_in.trusts.contains(pin))), "it lacks the new CA")
             }
@@ -128,8 +130,8 @@ impl Survey {
 
     fn accepted(&self) -> Gate {
         self.each_server(&|server| match server.accepts_new {
-            Sighting::Unseen => (
-                Sighting::Unseen,
+            VerifierState::Unseen => (
+                VerifierState::Unseen,
                 "nothing shows that it accepts clients of the new CA: add that to its --client-ca-file, or if it is \
                  there, prove it with --probe FILE, a client certificate of that CA with its key",
             ),
@@ -156,14 +158,14 @@ impl Survey {
         self.boxes.iter().flat_map(|member| &member.check_in)
     }
 
-    fn each_box<'a>(&'a self, judge: &dyn Fn(&'a CheckIn) -> (Sighting, &'static str)) -> Gate {
+    fn each_box<'a>(&'a self, judge: &dyn Fn(&'a CheckIn) -> (VerifierState, &'static str)) -> Gate {
         let mut gate = Gate::new(Some(0));
         for member in &self.boxes {
             let (sighting, reason) = match &member.check_in {
-                None => (Sighting::Unseen, "it has never checked in".to_owned()),
+                None => (VerifierState::Unseen, "it has never checked in".to_owned()),
                 Some(check_in) => {
                     let (sighting, reason) = match check_in.trusts.is_empty() {
-                        true => (Sighting::Unseen, "it reports no CA"),
+                        true => (VerifierState::Unseen, "it reports no CA"),
                         false => judge(check_in),
                     };
                     (sighting, format!("{reason}, as of {}", timestamp(check_in.at)))
@@ -174,11 +176,11 @@ impl Survey {
         gate
     }
 
-    fn each_server(&self, judge: &dyn Fn(&Server) -> (Sighting, &'static str)) -> Gate {
+    fn each_server(&self, judge: &dyn Fn(&Server) -> (VerifierState, &'static str)) -> Gate {
         let mut gate = self.roster.gate();
         for server in &self.servers {
             let (sighting, reason) =
-                server.fault.as_deref().map_or_else(|| judge(server), |fault| (Sighting::Unseen, fault));
+                server.fault.as_deref().map_or_else(|| judge(server), |fault| (VerifierState::Unseen, fault));
             gate.see("server", &server.url, sighting, reason);
         }
         gate

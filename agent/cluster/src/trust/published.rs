@@ -8,10 +8,10 @@ use keylet_kube::api::{Client, object};
 use keylet_kube::json::Shape;
 use keylet_kube::pki::{CaBundle, Certificate};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 
 use super::stored::{self, damaged};
-use crate::Fault;
+use crate::AdminError;
 
 const COLLECTION: &str = "/api/v1/namespaces/kube-public/configmaps";
 /// Each ConfigMap with its key, in the order of writing: a box that joins never gets less than the fleet has.
@@ -30,7 +30,7 @@ pub struct Published {
 struct Place {
     name: &'static str,
     key: &'static str,
-    object: Node,
+    object: Value,
     /// The part of the key's value that is the bundle.
     encoded: String,
 }
@@ -46,7 +46,7 @@ pub struct Rollout {
 }
 
 impl Published {
-    pub async fn load(client: &mut Client) -> Result<Self, Fault> {
+    pub async fn load(client: &mut Client) -> Result<Self, AdminError> {
         const SHAPE: Shape = Shape::Members(&[
             (
                 "metadata",
@@ -73,7 +73,7 @@ impl Published {
         Ok(published)
     }
 
-    fn read(&mut self, name: &'static str, key: &'static str, object: Node) -> Result<(), Fault> {
+    fn read(&mut self, name: &'static str, key: &'static str, object: Value) -> Result<(), AdminError> {
         let what = format!("ConfigMap kube-public/{name}");
         let mut encoded = object.get("data").text_at(key).unwrap_or_default().to_owned();
         let mut pem = encoded.clone().into_bytes();
@@ -109,15 +109,15 @@ impl Published {
     }
 
     /// Writes `cas` and `rollout` to both ConfigMaps, unless one has changed since it was read.
-    pub async fn store(&self, client: &mut Client) -> Result<(), Fault> {
+    pub async fn store(&self, client: &mut Client) -> Result<(), AdminError> {
         let pem = self.bundle(&|_| true).map(|all| all.to_pem()).unwrap_or_default();
         for Place { name, key, object, encoded } in &self.copies {
             let bundle = if *key == "kubeconfig" { BASE64_STANDARD.encode(&pem) } else { pem.clone() };
             let value = object.get("data").text_at(key).unwrap_or_default().replace(encoded, &bundle);
-            let annotations = Node::map([(ROLLOUT, self.rollout.to_text().into())]);
-            let patch = Node::map([
-                ("metadata", Node::map([("annotations", annotations)])),
-                ("data", Node::map([(key, value.into())])),
+            let annotations = Value::map([(ROLLOUT, self.rollout.to_text().into())]);
+            let patch = Value::map([
+                ("metadata", Value::map([("annotations", annotations)])),
+                ("data", Value::map([(key, value.into())])),
             ]);
             stored::swap(client, &format!("{COLLECTION}/{name}"), object, patch).await?;
         }
@@ -150,7 +150,7 @@ impl Published {
 }
 
 impl Rollout {
-    fn parse(object: &str, text: &str) -> Result<Self, Fault> {
+    fn parse(object: &str, text: &str) -> Result<Self, AdminError> {
         let node = yaml::parse(text.as_bytes()).map_err(|error| damaged(object, &error))?;
         stored::check_format(object, node.text_at("v"))?;
         let pins =
@@ -163,7 +163,7 @@ impl Rollout {
         let (new, removed) = (self.new.join(","), latest.join(","));
         let node =
             [("v", 1.into()), ("new", new.into()), ("at", self.at.into()), ("removed", removed.into())];
-        Node::map(node).to_line().trim_end().to_owned()
+        Value::map(node).to_line().trim_end().to_owned()
     }
 }
 

@@ -6,11 +6,11 @@ use keylet_kube::api::{Client, Verb, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::gate::{Gate, some_of, summary};
 use super::stored::{self, FORMAT};
-use crate::Fault;
+use crate::AdminError;
 
 const NAME: &str = "api-servers";
 const PATH: &str = "/api/v1/namespaces/keylet-system/configmaps/api-servers";
@@ -25,7 +25,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub async fn load(client: &mut Client) -> Result<Self, Fault> {
+    pub async fn load(client: &mut Client) -> Result<Self, AdminError> {
         const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases\
             ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
         const HOST: &str = "kubernetes.io/hostname";
@@ -35,19 +35,19 @@ impl Roster {
         if !is_stored {
             servers.push(client.endpoint.server.clone());
         }
-        let mut keep = |lease: &Node| {
+        let mut keep = |lease: &Value| {
             hosts.push(lease.get("metadata").get("labels").text_at(HOST).unwrap_or("?").to_owned());
         };
         object::list(client, LEASES, Shape::Members(&[("metadata", LABELS)]), &mut keep).await?;
         Ok(Self { servers, is_stored, hosts })
     }
 
-    pub async fn stored(client: &mut Client) -> Result<Vec<ServerUrl>, Fault> {
+    pub async fn stored(client: &mut Client) -> Result<Vec<ServerUrl>, AdminError> {
         parse(stored::get(client, PATH).await?.unwrap_or_default().get("data"))
     }
 
     /// Replaces the stored roster.
-    pub async fn store(client: &mut Client, servers: &[ServerUrl]) -> Result<(), Fault> {
+    pub async fn store(client: &mut Client, servers: &[ServerUrl]) -> Result<(), AdminError> {
         if servers.len() > API_SERVERS {
             let message = format_args!("the limit is {API_SERVERS} API servers");
             return Err(Problem::new(Reason::BadConfiguration, message, "name each server once").into());
@@ -57,11 +57,11 @@ impl Roster {
             log::warn!("{dropped} is no longer in the roster, so no step will wait for it");
         }
         let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
-        let data = Node::map([("v", FORMAT.into()), ("servers", lines.into())]);
+        let data = Value::map([("v", FORMAT.into()), ("servers", lines.into())]);
         stored::ensure(client, "ConfigMap", NAME, data.clone()).await?;
         let seen = stored::get(client, PATH).await?.unwrap_or_default();
         stored::check_format(OBJECT, seen.get("data").text_at("v"))?;
-        Ok(object::write(client, Verb::Merge, PATH, &Node::map([("data", data)])).await?)
+        Ok(object::write(client, Verb::Merge, PATH, &Value::map([("data", data)])).await?)
     }
 
     /// For the start of a rollout. A server that is not named is forgotten an hour after it stops, with its Lease.
@@ -97,7 +97,7 @@ impl Roster {
 }
 
 /// A server that is named twice counts once.
-fn parse(data: &Node) -> Result<Vec<ServerUrl>, Fault> {
+fn parse(data: &Value) -> Result<Vec<ServerUrl>, AdminError> {
     stored::check_format(OBJECT, data.text_at("v"))?;
     let mut servers = Vec::new();
     for word in data.text_at("servers").unwrap_or_default().split_whitespace() {

@@ -5,14 +5,14 @@ use keylet_kube::api::rbac::Manifest;
 use keylet_kube::api::{ApiError, Client, Verb, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use crate::{Fault, init};
+use crate::{AdminError, init};
 
 /// The value of `v` in what this version writes.
 pub const FORMAT: &str = "1";
 
-pub async fn get(client: &mut Client, path: &str) -> Result<Option<Node>, ApiError> {
+pub async fn get(client: &mut Client, path: &str) -> Result<Option<Value>, ApiError> {
     const WHOLE: Shape = Shape::Members(&[
         ("metadata", Shape::Members(&[("resourceVersion", Shape::Message)])),
         ("data", Shape::All),
@@ -21,7 +21,7 @@ pub async fn get(client: &mut Client, path: &str) -> Result<Option<Node>, ApiErr
 }
 
 /// Merges `patch` into the object, provided that it is still as `seen`. Otherwise the error is a 409.
-pub async fn swap(client: &mut Client, path: &str, seen: &Node, mut patch: Node) -> Result<(), ApiError> {
+pub async fn swap(client: &mut Client, path: &str, seen: &Value, mut patch: Value) -> Result<(), ApiError> {
     let mut metadata = patch.get("metadata").clone();
     metadata.set("resourceVersion", seen.get("metadata").get("resourceVersion").clone());
     patch.set("metadata", metadata);
@@ -29,7 +29,7 @@ pub async fn swap(client: &mut Client, path: &str, seen: &Node, mut patch: Node)
 }
 
 /// Makes an object of the core group in keylet's namespace, and that too. What exists stays as it is.
-pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Node) -> Result<(), ApiError> {
+pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Value) -> Result<(), ApiError> {
     const SYSTEM: &str = "keylet-system";
     let object = Manifest::new("v1", kind, SYSTEM, name).with("data", data);
     for manifest in [Manifest::new("v1", "Namespace", "", SYSTEM), object] {
@@ -39,7 +39,7 @@ pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Node) -> 
 }
 
 /// A format that is raised cannot be rewritten safely by this version.
-pub fn check_format(object: &str, version: Option<&str>) -> Result<(), Fault> {
+pub fn check_format(object: &str, version: Option<&str>) -> Result<(), AdminError> {
     match version {
         None | Some(FORMAT) => Ok(()),
         Some(other) => Err(Problem::new(
@@ -51,17 +51,17 @@ pub fn check_format(object: &str, version: Option<&str>) -> Result<(), Fault> {
     }
 }
 
-pub fn damaged(object: &str, cause: &dyn std::fmt::Display) -> Fault {
+pub fn damaged(object: &str, cause: &dyn std::fmt::Display) -> AdminError {
     let message = format_args!("{object} cannot be used: {cause}");
     Problem::new(Reason::StateDamaged, message, "correct it with `kubectl edit`, or restore it").into()
 }
 
-pub fn to_problem(fault: Fault, client: &Client) -> Problem {
+pub fn to_problem(fault: AdminError, client: &Client) -> Problem {
     match fault {
-        Fault::Api(error) if error.is_status(409) => {
+        AdminError::Api(error) if error.is_status(409) => {
             Problem::new(Reason::Conflict, format_args!("others keep changing it: {error}"), "try again")
         }
-        Fault::Api(error) => crate::explain(&error, client),
-        Fault::Other(problem) => problem,
+        AdminError::Api(error) => crate::explain(&error, client),
+        AdminError::Other(problem) => problem,
     }
 }

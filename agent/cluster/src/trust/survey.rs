@@ -1,30 +1,30 @@
 //! Gathers the evidence: what each box last reported, and what each API server shows now.
 
-use keylet_core::promotion::Sighting;
+use keylet_core::promotion::VerifierState;
 use keylet_kube::api::bootstrap_token::{self, Token};
 use keylet_kube::api::lease::{self, CheckIn};
 use keylet_kube::api::{ApiError, Client, object, registry};
 use keylet_kube::calendar::parse_timestamp;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{CaBundle, Pair, Usage};
+use keylet_kube::pki::{CaBundle, CertifiedKey, Usage};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::authority::Loaded;
 use super::gate::some_of;
 use super::published::Published;
 use super::roster::Roster;
 use super::stored;
-use crate::Fault;
+use crate::AdminError;
 
 /// What the operator adds to the evidence.
 #[derive(Default)]
 pub struct Given {
     pub ignore: Vec<NodeName>,
     /// A client certificate of the new CA.
-    pub probe: Option<Pair>,
+    pub probe: Option<CertifiedKey>,
 }
 
 pub struct Survey {
@@ -50,7 +50,7 @@ pub struct Server {
     /// The short pin of each published CA that verifies its certificate alone.
     pub verified_by: Vec<String>,
     /// Whether it takes client certificates of the new CA.
-    pub accepts_new: Sighting,
+    pub accepts_new: VerifierState,
 }
 
 impl Survey {
@@ -59,7 +59,7 @@ impl Survey {
         dialer: &Dialer,
         published: Published,
         given: &Given,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, AdminError> {
         const LOADED: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
         let probe = choose_probe(&published, given, client, dialer)?;
         let roster = Roster::load(client).await?;
@@ -78,10 +78,11 @@ impl Survey {
             Loaded { for_clients: cas("client-ca-file"), for_proxies: cas("requestheader-client-ca-file") };
         let (new, _) = published.new_and_old();
         let judge = |(mut server, names): (Server, Vec<Vec<u8>>)| {
-            if server.accepts_new == Sighting::Unseen && server.fault.is_none() {
+            if server.accepts_new == VerifierState::Unseen && server.fault.is_none() {
                 let new = published.cas.iter().filter(|ca| new.contains(&ca.pin.short()));
                 let mut each = new.map(|ca| loaded.accepts(ca, &names));
-                server.accepts_new = each.find(|seen| *seen != Sighting::Ready).unwrap_or(Sighting::Ready);
+                server.accepts_new =
+                    each.find(|seen| *seen != VerifierState::Ready).unwrap_or(VerifierState::Ready);
             }
             server
         };
@@ -107,7 +108,7 @@ impl Survey {
             ),
         ] {
             let mut names = Vec::new();
-            let mut keep = |object: &Node| {
+            let mut keep = |object: &Value| {
                 let name = object::metadata(object, "name").to_owned();
                 if path == TOKENS {
                     names.extend(shelved_id(object, self.published.rollout.at, now));
@@ -126,7 +127,7 @@ impl Survey {
 }
 
 /// The fleet's recovery token is on no shelf: only boxes that check in have it.
-fn shelved_id(secret: &Node, published_at: i64, now: i64) -> Option<String> {
+fn shelved_id(secret: &Value, published_at: i64, now: i64) -> Option<String> {
     let token = Token::from_node(secret);
     let is_older = parse_timestamp(object::metadata(secret, "creationTimestamp")) <= Some(published_at);
     (is_older && token.is_valid_at(now) && !token.is_in(bootstrap_token::RECOVERY_GROUP)).then_some(token.id)
@@ -161,10 +162,10 @@ fn choose_probe(
     given: &Given,
     client: &Client,
     dialer: &Dialer,
-) -> Result<Option<Pair>, Problem> {
+) -> Result<Option<CertifiedKey>, Problem> {
     let (now, (new, _)) = (dialer.clock.now().cluster, published.new_and_old());
     let new = published.bundle(&|pin| new.contains(pin));
-    let flaw = |pair: &Pair| match pair.leaf() {
+    let flaw = |pair: &CertifiedKey| match pair.leaf() {
         leaf if new.as_ref().and_then(|new| new.issuer_of(leaf)).is_none() => Some("is not of the new CA"),
         leaf if now < leaf.not_before || now > leaf.not_after => Some("is not valid at present"),
         leaf if !leaf.purpose.allows(Usage::CLIENT[2]) => Some("is not for client auth"),
@@ -187,10 +188,10 @@ async fn visit(
     dialer: &Dialer,
     endpoint: Endpoint,
     published: &Published,
-    probe: Option<&Pair>,
+    probe: Option<&CertifiedKey>,
 ) -> (Server, Vec<Vec<u8>>) {
     let url = endpoint.server.clone();
-    let mut server = Server { url, fault: None, verified_by: Vec::new(), accepts_new: Sighting::Unseen };
+    let mut server = Server { url, fault: None, verified_by: Vec::new(), accepts_new: VerifierState::Unseen };
     let (mut names, mut verified, mut distrust) = (Vec::new(), None, None);
     for pin in published.cas.iter().map(|ca| ca.pin.short()) {
         let Some(alone) = published.bundle(&|other| *other == pin) else { continue };
@@ -200,7 +201,7 @@ async fn visit(
                 (names, verified) = (connection.client_ca_names, Some(endpoint));
                 server.verified_by.push(pin);
             }
-            Err(error) if error.is_distrust() => {
+            Err(error) if error.is_untrusted() => {
                 distrust = Some(format!("no published CA verifies it: {error}"))
             }
             Err(error) => {
@@ -213,9 +214,9 @@ async fn visit(
         (None, _) => server.fault = distrust,
         (Some(endpoint), Some(probe)) => {
             match Client::new(dialer, endpoint, probe.clone().into()).authenticate("").await {
-                Ok(()) => server.accepts_new = Sighting::Ready,
+                Ok(()) => server.accepts_new = VerifierState::Ready,
                 // A 403 that gets here is for the anonymous user.
-                Err(ApiError::Status { code: 401 | 403, .. }) => server.accepts_new = Sighting::Unready,
+                Err(ApiError::Status { code: 401 | 403, .. }) => server.accepts_new = VerifierState::Unready,
                 Err(error) => server.fault = Some(error.to_string()),
             }
         }

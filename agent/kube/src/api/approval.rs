@@ -10,7 +10,7 @@ use crate::identity::Identity;
 use crate::json::{JsonError, Shape};
 use crate::pki::{RecoveryProof, Subject};
 use crate::text::percent_encode;
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 pub const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
@@ -62,9 +62,9 @@ impl Pending {
         Identity::of(&Subject { common_name: self.user.clone(), organizations })
     }
 
-    fn from_node(csr: &Node) -> Self {
+    fn from_node(csr: &Value) -> Self {
         let (spec, metadata) = (csr.get("spec"), |key| object::metadata(csr, key).to_owned());
-        let text = |node: &Node| node.text().unwrap_or_default().to_owned();
+        let text = |node: &Value| node.text().unwrap_or_default().to_owned();
         let list = |key| spec.get(key).items().iter().map(text).collect();
         Self {
             name: metadata("name"),
@@ -85,7 +85,7 @@ impl Pending {
     }
 }
 
-pub fn is_pending(csr: &Node) -> bool {
+pub fn is_pending(csr: &Value) -> bool {
     csr.get("status").get("conditions").items().is_empty()
 }
 
@@ -105,18 +105,18 @@ pub async fn get(client: &mut Client, name: &str) -> Result<Option<Pending>, Api
 /// Applies only to the very CSR that was read; anything else is a 409.
 pub async fn rule(client: &mut Client, csr: &Pending, approves: bool, message: &str) -> Result<(), ApiError> {
     let kind = if approves { "Approved" } else { "Denied" };
-    let condition = Node::map([
+    let condition = Value::map([
         ("type", kind.into()),
         ("status", "True".into()),
         ("reason", format!("Keylet{kind}").into()),
         ("message", message.into()),
     ]);
-    let patch = Node::map([
+    let patch = Value::map([
         (
             "metadata",
-            Node::map([("uid", csr.uid.as_str().into()), ("resourceVersion", csr.version.as_str().into())]),
+            Value::map([("uid", csr.uid.as_str().into()), ("resourceVersion", csr.version.as_str().into())]),
         ),
-        ("status", Node::map([("conditions", [condition].into_iter().collect())])),
+        ("status", Value::map([("conditions", [condition].into_iter().collect())])),
     ]);
     object::write(client, Verb::Merge, &format!("{PATH}/{}/approval", percent_encode(&csr.name)), &patch)
         .await

@@ -10,10 +10,10 @@ use zeroize::Zeroizing;
 
 use super::{ApiError, Client, object};
 use crate::calendar::{parse_timestamp, timestamp};
-use crate::identity::{Kind, NodeName};
+use crate::identity::{IdentityKind, NodeName};
 use crate::json::Shape;
 use crate::pki::BootstrapToken;
-use crate::yaml::{self, Node};
+use crate::yaml::{self, Value};
 
 pub const KUBEADM_GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
 /// Of tokens that enrol only certain names. Nothing but keylet's approver answers them.
@@ -63,7 +63,7 @@ pub struct Token {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scope {
     pub names: NamePattern,
-    pub kind: Kind,
+    pub kind: IdentityKind,
 }
 
 /// A name, in which one `*` may stand for anything but a dot, so that nobody can choose a domain.
@@ -71,7 +71,7 @@ pub struct Scope {
 pub struct NamePattern(String);
 
 impl Token {
-    pub fn from_node(secret: &Node) -> Self {
+    pub fn from_node(secret: &Value) -> Self {
         let text = |key| decoded(secret, key).to_string();
         let (id, expiration) = (text("token-id"), text("expiration"));
         let is_sound = BootstrapToken::is_id(&id)
@@ -141,7 +141,7 @@ pub fn path(id: &str) -> String {
     format!("{SECRETS}/{PREFIX}{}", crate::text::percent_encode(id))
 }
 
-pub async fn get_secret(client: &mut Client, id: &str) -> Result<Option<Node>, ApiError> {
+pub async fn get_secret(client: &mut Client, id: &str) -> Result<Option<Value>, ApiError> {
     object::get(client, &path(id), SHAPE, limits::OBJECT_BYTES).await
 }
 
@@ -156,7 +156,7 @@ pub async fn create(client: &mut Client, secret: &BootstrapToken, token: &Token)
         .scope
         .as_ref()
         .map(|Scope { names, kind }| format!(r#"{{"v":1,"for":"{names}","identity":"{kind}"}}"#));
-    let mut data = Node::default();
+    let mut data = Value::default();
     for (key, value) in [
         ("token-id", id),
         ("token-secret", secret),
@@ -169,13 +169,13 @@ pub async fn create(client: &mut Client, secret: &BootstrapToken, token: &Token)
     ] {
         data.set(key, Some(value).filter(|value| !value.is_empty()).into());
     }
-    let metadata = Node::map([("name", format!("{PREFIX}{id}").into())]);
-    let body = Node::map([("metadata", metadata), ("type", TYPE.into()), ("stringData", data)]);
+    let metadata = Value::map([("name", format!("{PREFIX}{id}").into())]);
+    let body = Value::map([("metadata", metadata), ("type", TYPE.into()), ("stringData", data)]);
     object::create(client, SECRETS, &body).await
 }
 
 /// One value of any Secret; empty where there is none.
-pub fn decoded(secret: &Node, key: &str) -> Zeroizing<String> {
+pub fn decoded(secret: &Value, key: &str) -> Zeroizing<String> {
     let bytes = BASE64_STANDARD.decode(secret.get("data").text_at(key).unwrap_or_default());
     Zeroizing::new(String::from_utf8_lossy(&Zeroizing::new(bytes.unwrap_or_default())).into_owned())
 }

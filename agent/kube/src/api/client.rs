@@ -8,12 +8,12 @@ use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
 use super::ApiError;
-use crate::clock::within;
+use crate::clock::with_timeout;
 use crate::credential::Credential;
 use crate::json::{Filter, JsonError, Shape};
 use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 pub type Message = heapless::String<{ limits::MESSAGE_BYTES }>;
 
@@ -89,10 +89,10 @@ impl Client {
     /// As [`Client::call`], for objects of which so little is kept that a type for each would be all cost.
     pub async fn pick(
         &mut self,
-        (verb, path, body): (Verb, &str, &Node),
+        (verb, path, body): (Verb, &str, &Value),
         shape: Shape<'_>,
         capacity: usize,
-    ) -> Result<Node, ApiError> {
+    ) -> Result<Value, ApiError> {
         let body = if body.is_null() { String::new() } else { body.to_line() };
         let mut kept = vec![0; capacity];
         let mut filter = Filter::new(shape, &mut kept);
@@ -158,7 +158,7 @@ impl Client {
         let retry_after =
             head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
         // Not every failure is JSON, and the status says enough.
-        let status = within(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
+        let status = with_timeout(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
         let mut message =
             status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
         if let Some(token) = &self.credential.token {
@@ -283,5 +283,5 @@ pub(super) async fn in_time<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, ApiError>>,
 ) -> Result<T, ApiError> {
-    within(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
+    with_timeout(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
 }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{ApiError, Client, Verb};
 use crate::json::{Filter, Shape};
-use crate::yaml::{self, Node};
+use crate::yaml::{self, Value};
 
 pub const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 /// The annotation in which `keylet trust` keeps the progress of a change of CA.
@@ -43,8 +43,8 @@ pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiEr
         ("metadata", Shape::Members(&[("annotations", Shape::Members(&[(ROLLOUT, Shape::All)]))])),
         ("data", Shape::Members(&[("ca.crt", Shape::All)])),
     ]);
-    let map = client.pick((Verb::Get, PATH, &Node::default()), BUNDLE, limits::DISCOVERY_BYTES).await?;
-    let text = |node: &Node, member| node.text_at(member).unwrap_or_default().to_owned();
+    let map = client.pick((Verb::Get, PATH, &Value::default()), BUNDLE, limits::DISCOVERY_BYTES).await?;
+    let text = |node: &Value, member| node.text_at(member).unwrap_or_default().to_owned();
     let rollout = yaml::parse(text(map.get("metadata").get("annotations"), ROLLOUT).as_bytes());
     Ok((text(map.get("data"), "ca.crt"), text(&rollout.unwrap_or_default(), "removed")))
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{Message, in_time};
 use super::{ApiError, Client, Verb};
-use crate::clock::within;
+use crate::clock::with_timeout;
 use crate::json::{Filter, JsonError, Shape};
 use crate::pki::{CertificateSpec, RecoveryProof};
 use crate::text::percent_encode;
@@ -166,7 +166,7 @@ pub async fn watch(
         let mut grace = None;
         loop {
             let mut filter = Filter::new(EVENT, &mut kept);
-            match within(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
+            match with_timeout(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
                 Some(read) => read?,
                 None => return Ok(last),
             }

@@ -38,12 +38,12 @@ impl ApiError {
         self.failure().is(code)
     }
 
-    pub fn is_distrust(&self) -> bool {
-        matches!(self, Self::Dial(error) if error.is_distrust())
+    pub fn is_untrusted(&self) -> bool {
+        matches!(self, Self::Dial(error) if error.is_untrusted())
     }
 
-    pub fn is_distrust_of_proxy(&self) -> bool {
-        matches!(self, Self::Dial(error) if error.distrust_of_proxy().is_some())
+    pub fn is_proxy_untrusted(&self) -> bool {
+        matches!(self, Self::Dial(error) if error.proxy_verify_error().is_some())
     }
 
     /// Callers that know more, such as whose credential got a 401, say it themselves.

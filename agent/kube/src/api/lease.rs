@@ -9,9 +9,9 @@ use keylet_core::time::ClusterTime;
 
 use super::{ApiError, Client, Verb, object};
 use crate::calendar::{parse_timestamp, precise_timestamp};
-use crate::identity::{Kind, NodeName};
+use crate::identity::{IdentityKind, NodeName};
 use crate::json::Shape;
-use crate::yaml::{self, Node};
+use crate::yaml::{self, Value};
 
 const CHECK_IN: &str = "keylet/check-in";
 const PROBLEM: &str = "keylet/problem";
@@ -88,13 +88,13 @@ pub struct Rotation {
 }
 
 /// What a heartbeat's reply showed.
-pub struct Echo {
+pub struct HeartbeatReply {
     pub is_still_held: bool,
     pub has_new_rotation: bool,
 }
 
 pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Lease>, ApiError> {
-    match send(client, Verb::Get, &path(name), Node::default()).await {
+    match send(client, Verb::Get, &path(name), Value::default()).await {
         Err(error) if error.is_status(404) => Ok(None),
         result => result.map(Some),
     }
@@ -104,7 +104,7 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Lease>, 
 pub async fn list(client: &mut Client) -> Result<Vec<Lease>, ApiError> {
     let mut leases = Vec::new();
     for namespace in [Namespace::Nodes, Namespace::Fleet] {
-        let mut keep = |node: &Node| {
+        let mut keep = |node: &Value| {
             leases.extend(Some(Lease::from_node(node)).filter(|lease| lease.check_in.is_some()))
         };
         object::list(client, &namespace.path(), LEASE, &mut keep).await?;
@@ -118,7 +118,7 @@ pub async fn check_in(
     name: &NodeName,
     report: &CheckIn,
 ) -> Result<Lease, ApiError> {
-    let mut facts = Node::map([
+    let mut facts = Value::map([
         ("v", 1.into()),
         ("at", report.at.into()),
         ("every", report.every_seconds.into()),
@@ -131,8 +131,8 @@ pub async fn check_in(
     facts.set("by", report.issuer.clone().into());
     facts.set("also", Some(report.other_issuers.join(",")).filter(|pins| !pins.is_empty()).into());
     facts.set("rt", report.recovery_token.clone().into());
-    let facts = Node::from(facts.to_line().replace([' ', '\n'], ""));
-    let mut annotations = Node::map([(CHECK_IN, facts), (PROBLEM, report.problem.clone().into())]);
+    let facts = Value::from(facts.to_line().replace([' ', '\n'], ""));
+    let mut annotations = Value::map([(CHECK_IN, facts), (PROBLEM, report.problem.clone().into())]);
     let patch = metadata([("annotations", annotations.clone())]);
     match send(client, Verb::Merge, &namespace.path_of(name), patch).await {
         Err(error) if error.is_status(404) && namespace == Namespace::Nodes => {
@@ -151,12 +151,12 @@ pub async fn ask_rotation(
     rotation: Rotation,
 ) -> Result<(), ApiError> {
     let spread = i64::try_from(rotation.spread.as_secs()).unwrap_or(i64::MAX);
-    let request = Node::map([
+    let request = Value::map([
         ("v", 1.into()),
         ("askedAtMillis", rotation.asked_at.0.into()),
         ("spreadSeconds", spread.into()),
     ]);
-    let annotations = Node::map([(ROTATE, request.to_line().trim_end().into())]);
+    let annotations = Value::map([(ROTATE, request.to_line().trim_end().into())]);
     send(client, Verb::Merge, &namespace.path_of(name), metadata([("annotations", annotations)]))
         .await
         .map(drop)
@@ -166,7 +166,7 @@ pub async fn ask_rotation(
 pub async fn clear_rotation(client: &mut Client, name: &NodeName, lease: &Lease) -> Result<(), ApiError> {
     let patch = metadata([
         ("resourceVersion", lease.version.as_str().into()),
-        ("annotations", Node::map([(ROTATE, Node::default())])),
+        ("annotations", Value::map([(ROTATE, Value::default())])),
     ]);
     match send(client, Verb::Merge, &lease.namespace.path_of(name), patch).await {
         Err(error) if error.is_status(409) => Ok(()),
@@ -182,7 +182,7 @@ pub async fn claim(
     holder: &str,
     now: ClusterTime,
 ) -> Result<(), ApiError> {
-    let spec = Node::map([
+    let spec = Value::map([
         ("holderIdentity", holder.into()),
         ("leaseDurationSeconds", (limits::LEASE_DURATION.as_secs() as i64).into()),
         ("renewTime", precise_timestamp(now).into()),
@@ -198,7 +198,7 @@ pub async fn claim(
     // Without its managedFields, each heartbeat's reply is half the size.
     let mut patch = metadata([
         ("resourceVersion", version.into()),
-        ("managedFields", [Node::map([])].into_iter().collect()),
+        ("managedFields", [Value::map([])].into_iter().collect()),
     ]);
     patch.set("spec", spec);
     send(client, Verb::Merge, &path(name), patch).await.map(drop)
@@ -211,7 +211,7 @@ pub async fn beat(
     holder: &str,
     now: ClusterTime,
     known: Option<Rotation>,
-) -> Result<Echo, ApiError> {
+) -> Result<HeartbeatReply, ApiError> {
     let body = format!(r#"{{"spec":{{"renewTime":"{}"}}}}"#, precise_timestamp(now));
     let reply = client.send(Verb::MergeTersely, &path(name), body.as_bytes()).await?;
     let asked_at = known.map_or(0, |known| known.asked_at.0).to_string();
@@ -226,12 +226,12 @@ pub async fn beat(
     };
     reply.finish(&mut search).await?;
     let [is_still_held, has_rotation, has_its_time] = found;
-    Ok(Echo { is_still_held, has_new_rotation: has_rotation && !(known.is_some() && has_its_time) })
+    Ok(HeartbeatReply { is_still_held, has_new_rotation: has_rotation && !(known.is_some() && has_its_time) })
 }
 
 impl Namespace {
-    pub fn of(kind: &Kind) -> Self {
-        if *kind == Kind::Node { Self::Nodes } else { Self::Fleet }
+    pub fn of(kind: &IdentityKind) -> Self {
+        if *kind == IdentityKind::Node { Self::Nodes } else { Self::Fleet }
     }
 
     pub fn name(self) -> &'static str {
@@ -251,7 +251,7 @@ impl Namespace {
 }
 
 impl Lease {
-    fn from_node(node: &Node) -> Self {
+    fn from_node(node: &Value) -> Self {
         let (metadata, spec) = (node.get("metadata"), node.get("spec"));
         let annotations = metadata.get("annotations");
         let inner =
@@ -293,12 +293,12 @@ impl Lease {
     }
 }
 
-async fn send(client: &mut Client, verb: Verb, path: &str, body: Node) -> Result<Lease, ApiError> {
+async fn send(client: &mut Client, verb: Verb, path: &str, body: Value) -> Result<Lease, ApiError> {
     Ok(Lease::from_node(&client.pick((verb, path, &body), LEASE, limits::OBJECT_BYTES).await?))
 }
 
-fn metadata<const N: usize>(members: [(&str, Node); N]) -> Node {
-    Node::map([("metadata", Node::map(members))])
+fn metadata<const N: usize>(members: [(&str, Value); N]) -> Value {
+    Value::map([("metadata", Value::map(members))])
 }
 
 fn path(name: &NodeName) -> String {

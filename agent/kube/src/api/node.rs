@@ -12,7 +12,7 @@ use crate::identity::NodeName;
 use crate::json::Shape;
 use crate::labels::{Label, Taint};
 use crate::problem::Problem;
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 const PATH: &str = "/api/v1/nodes";
 /// The labels that keylet set, so that it can take away those and no others.
@@ -51,7 +51,7 @@ pub struct Times {
     pub problem_since: ClusterTime,
 }
 
-pub struct Found(Node);
+pub struct Found(Value);
 
 impl Found {
     /// A real kubelet that starts on this Node writes its own version.
@@ -77,7 +77,7 @@ impl Found {
 }
 
 pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Found>, ApiError> {
-    match send(client, Verb::Get, &format!("{PATH}/{name}"), Node::default()).await {
+    match send(client, Verb::Get, &format!("{PATH}/{name}"), Value::default()).await {
         Err(error) if error.is_status(404) => Ok(None),
         result => result.map(Some),
     }
@@ -94,25 +94,25 @@ pub async fn create(
     let others =
         wanted.taints.iter().filter(|taint| (&taint.key, taint.effect) != (&no_pods.key, no_pods.effect));
     let taint = |taint: &Taint| {
-        Node::map([
+        Value::map([
             ("key", taint.key.as_str().into()),
             ("value", taint.value.as_str().into()),
             ("effect", taint.effect.into()),
         ])
     };
     let annotations =
-        Node::map([(OWN_LABELS, label_keys(wanted).into()), (OWN_TAINTS, taint_list(wanted).into())]);
+        Value::map([(OWN_LABELS, label_keys(wanted).into()), (OWN_TAINTS, taint_list(wanted).into())]);
     let name = wanted.name.to_string().into();
-    let body = Node::map([
+    let body = Value::map([
         (
             "metadata",
-            Node::map([
+            Value::map([
                 ("name", name),
                 ("labels", labels(wanted, machine, "")),
                 ("annotations", annotations),
             ]),
         ),
-        ("spec", Node::map([("taints", [&no_pods].into_iter().chain(others).map(taint).collect())])),
+        ("spec", Value::map([("taints", [&no_pods].into_iter().chain(others).map(taint).collect())])),
         ("status", status(wanted, machine, times, false)),
     ]);
     send(client, Verb::Post, PATH, body).await
@@ -125,11 +125,11 @@ pub async fn relabel(
     found: &Found,
 ) -> Result<(), ApiError> {
     let labels = labels(wanted, machine, found.annotation(OWN_LABELS));
-    let metadata = Node::map([
+    let metadata = Value::map([
         ("labels", labels),
-        ("annotations", Node::map([(OWN_LABELS, label_keys(wanted).into())])),
+        ("annotations", Value::map([(OWN_LABELS, label_keys(wanted).into())])),
     ]);
-    send(client, Verb::Merge, &format!("{PATH}/{}", wanted.name), Node::map([("metadata", metadata)]))
+    send(client, Verb::Merge, &format!("{PATH}/{}", wanted.name), Value::map([("metadata", metadata)]))
         .await
         .map(drop)
 }
@@ -140,13 +140,13 @@ pub async fn post_status(
     machine: &Description,
     times: Times,
 ) -> Result<Found, ApiError> {
-    let patch = Node::map([("status", status(wanted, machine, times, true))]);
+    let patch = Value::map([("status", status(wanted, machine, times, true))]);
     send(client, Verb::MergeLists, &format!("{PATH}/{}/status", wanted.name), patch).await
 }
 
 /// `former` are the keys that keylet set before; null takes away those that are no longer wanted.
-fn labels(wanted: &Wanted, machine: &Description, former: &str) -> Node {
-    let mut labels = Node::map([
+fn labels(wanted: &Wanted, machine: &Description, former: &str) -> Value {
+    let mut labels = Value::map([
         ("kubernetes.io/arch", machine.architecture.into()),
         ("node.kubernetes.io/exclude-from-external-load-balancers", "".into()),
         ("node.kubernetes.io/exclude-disruption", "".into()),
@@ -156,13 +156,13 @@ fn labels(wanted: &Wanted, machine: &Description, former: &str) -> Node {
         labels.set(&label.key, label.value.as_str().into());
     }
     let gone = former.split(',').filter(|key| !key.is_empty() && labels.get(key).is_null());
-    let members = gone.map(|key| (key.to_owned(), Node::default())).chain(labels.members().iter().cloned());
-    crate::yaml::Value::Map(members.collect()).into()
+    let members = gone.map(|key| (key.to_owned(), Value::default())).chain(labels.members().iter().cloned());
+    crate::yaml::Data::Map(members.collect()).into()
 }
 
-fn status(wanted: &Wanted, machine: &Description, times: Times, is_patch: bool) -> Node {
+fn status(wanted: &Wanted, machine: &Description, times: Times, is_patch: bool) -> Value {
     let condition = |kind: &str, is_true: bool, reason: &str, message: &str, since: ClusterTime| {
-        Node::map([
+        Value::map([
             ("type", kind.into()),
             ("status", if is_true { "True" } else { "False" }.into()),
             ("reason", reason.into()),
@@ -188,21 +188,21 @@ fn status(wanted: &Wanted, machine: &Description, times: Times, is_patch: bool) 
         condition("CredentialProblem", wanted.problem.is_some(), reason, &message, times.problem_since),
     ];
     let address =
-        |kind: &str, address: String| Node::map([("type", kind.into()), ("address", address.into())]);
+        |kind: &str, address: String| Value::map([("type", kind.into()), ("address", address.into())]);
     let mut addresses: Vec<_> =
         wanted.addresses.iter().map(|own| address("InternalIP", own.to_string())).collect();
     addresses.push(address("Hostname", wanted.name.to_string()));
     if is_patch {
         // In an outage the controller adds these as Unknown. keylet does not measure them, so they go.
-        let delete = |kind: &str| Node::map([("type", kind.into()), ("$patch", "delete".into())]);
+        let delete = |kind: &str| Value::map([("type", kind.into()), ("$patch", "delete".into())]);
         conditions.extend(["MemoryPressure", "DiskPressure", "PIDPressure"].map(delete));
         // Addresses would be merged by their type, of which a box has several.
-        addresses.push(Node::map([("$patch", "replace".into())]));
+        addresses.push(Value::map([("$patch", "replace".into())]));
     }
     let resources = |cpu: String, memory: String| {
-        Node::map([("cpu", cpu.into()), ("memory", memory.into()), ("pods", "0".into())])
+        Value::map([("cpu", cpu.into()), ("memory", memory.into()), ("pods", "0".into())])
     };
-    let info = Node::map([
+    let info = Value::map([
         ("architecture", machine.architecture.into()),
         ("operatingSystem", "linux".into()),
         ("osImage", machine.system.as_str().into()),
@@ -212,7 +212,7 @@ fn status(wanted: &Wanted, machine: &Description, times: Times, is_patch: bool) 
         ("kubeletVersion", format!("v{}{VERSION_SUFFIX}", env!("CARGO_PKG_VERSION")).into()),
         ("containerRuntimeVersion", "none".into()),
     ]);
-    Node::map([
+    Value::map([
         ("capacity", resources(machine.processors.to_string(), format!("{}Ki", machine.memory_bytes / 1024))),
         ("allocatable", resources("0".to_owned(), "0".to_owned())),
         ("conditions", conditions.into_iter().collect()),
@@ -229,6 +229,6 @@ fn taint_list(wanted: &Wanted) -> String {
     wanted.taints.iter().map(Taint::to_string).collect::<Vec<_>>().join(",")
 }
 
-async fn send(client: &mut Client, verb: Verb, path: &str, body: Node) -> Result<Found, ApiError> {
+async fn send(client: &mut Client, verb: Verb, path: &str, body: Value) -> Result<Found, ApiError> {
     client.pick((verb, path, &body), NODE, limits::OBJECT_BYTES).await.map(Found)
 }

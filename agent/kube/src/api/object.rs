@@ -5,7 +5,7 @@ use keylet_core::limits;
 use super::{ApiError, Client, Verb};
 use crate::json::Shape;
 use crate::text::percent_encode;
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 /// The part of `metadata` that tells which object this is.
 pub const IDENTIFIERS: Shape = Shape::Members(&[
@@ -21,20 +21,20 @@ pub async fn get(
     path: &str,
     shape: Shape<'_>,
     capacity: usize,
-) -> Result<Option<Node>, ApiError> {
-    match client.pick((Verb::Get, path, &Node::default()), shape, capacity).await {
+) -> Result<Option<Value>, ApiError> {
+    match client.pick((Verb::Get, path, &Value::default()), shape, capacity).await {
         Err(error) if error.is_status(404) => Ok(None),
         result => result.map(Some),
     }
 }
 
 /// For a write whose reply is of no interest.
-pub async fn write(client: &mut Client, verb: Verb, path: &str, body: &Node) -> Result<(), ApiError> {
+pub async fn write(client: &mut Client, verb: Verb, path: &str, body: &Value) -> Result<(), ApiError> {
     client.pick((verb, path, body), Shape::Members(&[]), 2).await.map(drop)
 }
 
 /// Returns whether it was made; `false` if one of that name is there already.
-pub async fn create(client: &mut Client, collection: &str, body: &Node) -> Result<bool, ApiError> {
+pub async fn create(client: &mut Client, collection: &str, body: &Value) -> Result<bool, ApiError> {
     match write(client, Verb::Post, collection, body).await {
         Err(error) if error.is_status(409) => Ok(false),
         result => result.map(|()| true),
@@ -43,7 +43,7 @@ pub async fn create(client: &mut Client, collection: &str, body: &Node) -> Resul
 
 /// Returns whether there was one. With a `version`, an object that has changed since is a 409.
 pub async fn delete(client: &mut Client, path: &str, version: Option<&str>) -> Result<bool, ApiError> {
-    let options = Node::map([("preconditions", Node::map([("resourceVersion", version.into())]))]);
+    let options = Value::map([("preconditions", Value::map([("resourceVersion", version.into())]))]);
     match write(client, Verb::Delete, path, &options).await {
         Err(error) if error.is_status(404) => Ok(false),
         result => result.map(|()| true),
@@ -57,13 +57,13 @@ pub async fn version(client: &mut Client, path: &str) -> Result<Option<String>, 
 }
 
 /// Empty where `object` lacks it.
-pub fn metadata<'a>(object: &'a Node, key: &str) -> &'a str {
+pub fn metadata<'a>(object: &'a Value, key: &str) -> &'a str {
     object.get("metadata").text_at(key).unwrap_or_default()
 }
 
 /// A merge patch of `data` that applies only to the object as it was at `version`.
-pub fn data_patch(version: &str, data: Node) -> Node {
-    Node::map([("metadata", Node::map([("resourceVersion", version.into())])), ("data", data)])
+pub fn data_patch(version: &str, data: Value) -> Value {
+    Value::map([("metadata", Value::map([("resourceVersion", version.into())])), ("data", data)])
 }
 
 /// Shows each object to `each`, a page at a time, and returns the list's resourceVersion.
@@ -73,14 +73,14 @@ pub async fn list(
     client: &mut Client,
     path: &str,
     shape: Shape<'_>,
-    each: &mut dyn FnMut(&Node),
+    each: &mut dyn FnMut(&Value),
 ) -> Result<String, ApiError> {
     const METADATA: Shape = Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
     let (members, mut next) = ([("metadata", METADATA), ("items", shape)], String::new());
     let joint = if path.contains('?') { '&' } else { '?' };
     loop {
         let path = format!("{path}{joint}limit={}&continue={}", limits::LIST_PAGE, percent_encode(&next));
-        let request = (Verb::Get, path.as_str(), &Node::default());
+        let request = (Verb::Get, path.as_str(), &Value::default());
         let page =
             client.pick(request, Shape::Members(&members), limits::LIST_PAGE * limits::OBJECT_BYTES).await?;
         page.get("items").items().iter().for_each(&mut *each);

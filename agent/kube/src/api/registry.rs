@@ -5,10 +5,10 @@ use keylet_core::limits;
 use super::bootstrap_token::decoded;
 use super::{ApiError, Client, Verb, object};
 use crate::calendar::parse_timestamp;
-use crate::identity::{Kind, NodeName};
+use crate::identity::{IdentityKind, NodeName};
 use crate::json::Shape;
 use crate::pki::{BootstrapToken, RecoveryKey};
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 pub const NAMESPACE: &str = "keylet-fleet";
 /// The ConfigMaps with the label [`LABEL`] are the records, each under its box's name.
@@ -50,7 +50,7 @@ pub const RECORD: Shape = Shape::Members(&[
 pub struct Record {
     pub name: String,
     /// `None` if any part of the record cannot be understood. Nothing is approved for such a name.
-    pub kind: Option<Kind>,
+    pub kind: Option<IdentityKind>,
     pub recovery_key: Option<RecoveryKey>,
     pub is_retired: bool,
     pub version: String,
@@ -68,7 +68,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn from_node(node: &Node) -> Self {
+    pub fn from_node(node: &Value) -> Self {
         let data = node.get("data");
         let text = |key| data.text_at(key).unwrap_or_default().to_owned();
         let key = data.text_at("recoveryKey").map(str::parse).transpose();
@@ -101,7 +101,7 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Record>,
 pub async fn list(client: &mut Client) -> Result<Vec<Record>, ApiError> {
     let (path, mut records) = (format!("{PATH}?labelSelector={LABEL}"), Vec::new());
     // etcd lists in that order, but not every store does.
-    let mut keep = |node: &Node| {
+    let mut keep = |node: &Value| {
         let record = Record::from_node(node);
         records.insert(records.partition_point(|other: &Record| other.name < record.name), record);
     };
@@ -113,11 +113,11 @@ pub async fn list(client: &mut Client) -> Result<Vec<Record>, ApiError> {
 pub async fn write(
     client: &mut Client,
     name: &NodeName,
-    kind: &Kind,
+    kind: &IdentityKind,
     seen: Option<&Record>,
-    mut data: Node,
+    mut data: Value,
 ) -> Result<(), ApiError> {
-    let labels = Node::map([(LABEL, "true".into())]);
+    let labels = Value::map([(LABEL, "true".into())]);
     let (verb, path, metadata) = match seen {
         Some(seen) => (Verb::Merge, format!("{PATH}/{name}"), ("resourceVersion", seen.version.clone())),
         None => {
@@ -126,8 +126,8 @@ pub async fn write(
             (Verb::Post, PATH.to_owned(), ("name", name.to_string()))
         }
     };
-    let metadata = Node::map([(metadata.0, metadata.1.into()), ("labels", labels)]);
-    object::write(client, verb, &path, &Node::map([("metadata", metadata), ("data", data)])).await
+    let metadata = Value::map([(metadata.0, metadata.1.into()), ("labels", labels)]);
+    object::write(client, verb, &path, &Value::map([("metadata", metadata), ("data", data)])).await
 }
 
 /// `None` where the cluster offers no recovery.
@@ -168,7 +168,7 @@ data:
     fn a_record_of_the_first_format_is_read() {
         let record = read(SAMPLE);
         assert!(record.is_retired && record.recovery_key.is_some());
-        assert_eq!((record.kind, record.recoveries), (Some(Kind::Device), 2));
+        assert_eq!((record.kind, record.recoveries), (Some(IdentityKind::Device), 2));
         assert_eq!((record.created, record.recovered), (1_798_761_600, Some(1_830_297_600)));
         assert_eq!(
             [record.token, record.enrolled_key, record.recovered_key],

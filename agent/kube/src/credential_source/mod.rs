@@ -10,38 +10,38 @@ use keylet_core::time::BootTime;
 use smol::channel::{self, Receiver, Sender};
 use smol::lock::Mutex;
 
-pub use self::reloader::Follower;
+pub use self::reloader::KubeconfigReloader;
 use crate::clock::local_time;
-use crate::exec_plugin::{self, Lease};
-use crate::kubeconfig::Access;
+use crate::exec_plugin::{self, CachedCredential};
+use crate::kubeconfig::ClientConfig;
 use crate::problem::{Problem, Reason};
 
-pub struct Supply {
-    access: RefCell<Result<Rc<Access>, Problem>>,
+pub struct CredentialSource {
+    access: RefCell<Result<Rc<ClientConfig>, Problem>>,
     /// Locked while a plugin runs, so that many clients cause one run.
-    current: Mutex<Option<Rc<Grant>>>,
-    last_good: RefCell<Option<Rc<Grant>>>,
+    current: Mutex<Option<Rc<ActiveCredential>>>,
+    last_good: RefCell<Option<Rc<ActiveCredential>>>,
     failure: RefCell<Option<Failure>>,
-    doubts: (Sender<Doubt>, Receiver<Doubt>),
+    doubts: (Sender<ReloadRequest>, Receiver<ReloadRequest>),
 }
 
 /// A plugin's last run. It stands for a moment, or each client that waited for it would start another.
 struct Failure {
-    access: Rc<Access>,
+    access: Rc<ClientConfig>,
     problem: Problem,
     until: BootTime,
 }
 
 /// A server and a credential, ready to use. A connection belongs to one grant, by identity.
-pub struct Grant {
-    pub access: Rc<Access>,
-    pub lease: Lease,
+pub struct ActiveCredential {
+    pub access: Rc<ClientConfig>,
+    pub lease: CachedCredential,
 }
 
 /// A request has failed, and waits until this is dropped for the source to be read again.
-pub struct Doubt(#[expect(dead_code, reason = "its drop is the signal")] Sender<()>);
+pub struct ReloadRequest(#[expect(dead_code, reason = "its drop is the signal")] Sender<()>);
 
-impl Default for Supply {
+impl Default for CredentialSource {
     fn default() -> Self {
         let unread = Problem::new(Reason::TokenNeeded, "no credential has been read yet", "try again");
         Self {
@@ -54,9 +54,9 @@ impl Default for Supply {
     }
 }
 
-impl Supply {
+impl CredentialSource {
     /// Returns whether anything changed. An error says why there is nothing to use.
-    pub fn set(&self, access: Result<Access, Problem>) -> bool {
+    pub fn set(&self, access: Result<ClientConfig, Problem>) -> bool {
         let is_new = self.access.borrow().as_deref() != access.as_ref();
         if is_new {
             drop(self.access.replace(access.map(Rc::new)));
@@ -64,47 +64,55 @@ impl Supply {
         is_new
     }
 
-    pub fn access(&self) -> Result<Rc<Access>, Problem> {
+    pub fn access(&self) -> Result<Rc<ClientConfig>, Problem> {
         self.access.borrow().clone()
     }
 
-    /// For whoever feeds [`Supply::set`].
-    pub async fn next_doubt(&self) -> Option<Doubt> {
+    /// For whoever feeds [`CredentialSource::set`].
+    pub async fn next_reload_request(&self) -> Option<ReloadRequest> {
         self.doubts.1.recv().await.ok()
     }
 
-    pub async fn grant(&self) -> Result<Rc<Grant>, Problem> {
+    pub async fn grant(&self) -> Result<Rc<ActiveCredential>, Problem> {
         self.grant_other_than(None).await
     }
 
     /// Reads the source again after `grant` has failed, and returns what to try next, if anything.
-    pub async fn after_failure(&self, grant: &Rc<Grant>, was_refused: bool) -> Option<Rc<Grant>> {
+    pub async fn after_failure(
+        &self,
+        grant: &Rc<ActiveCredential>,
+        was_refused: bool,
+    ) -> Option<Rc<ActiveCredential>> {
         let (doubt, done) = channel::bounded(1);
-        if self.doubts.0.send(Doubt(doubt)).await.is_ok() {
+        if self.doubts.0.send(ReloadRequest(doubt)).await.is_ok() {
             let _ = done.recv().await;
         }
-        let is_other =
-            |next: &Rc<Grant>| next.access != grant.access || next.lease.credential != grant.lease.credential;
+        let is_other = |next: &Rc<ActiveCredential>| {
+            next.access != grant.access || next.lease.credential != grant.lease.credential
+        };
         let fresh = self.grant_other_than(Some(grant).filter(|_| was_refused)).await.ok().filter(is_other);
         // A new credential displaces the old only once it works. Never across servers, CAs or users:
         // the request would then do what the operator no longer means.
         fresh.or_else(|| self.last_good_for(&grant.access).filter(is_other))
     }
 
-    pub fn worked(&self, grant: &Rc<Grant>) {
+    pub fn worked(&self, grant: &Rc<ActiveCredential>) {
         self.last_good.replace(Some(grant.clone()));
     }
 
     /// The server refused `grant`, so it is nothing to fall back on.
-    pub fn refused(&self, grant: &Rc<Grant>) {
+    pub fn refused(&self, grant: &Rc<ActiveCredential>) {
         self.last_good.borrow_mut().take_if(|good| Rc::ptr_eq(good, grant));
     }
 
-    async fn grant_other_than(&self, refused: Option<&Rc<Grant>>) -> Result<Rc<Grant>, Problem> {
+    async fn grant_other_than(
+        &self,
+        refused: Option<&Rc<ActiveCredential>>,
+    ) -> Result<Rc<ActiveCredential>, Problem> {
         let mut current = self.current.lock().await;
         let access = self.access()?;
         let kept = current.clone().filter(|grant| Rc::ptr_eq(&grant.access, &access));
-        let is_spent = |grant: &Rc<Grant>| {
+        let is_spent = |grant: &Rc<ActiveCredential>| {
             refused.is_some_and(|refused| Rc::ptr_eq(refused, grant))
                 || grant.lease.until.is_some_and(|until| until <= local_time().wall.seconds())
         };
@@ -118,7 +126,7 @@ impl Supply {
         let failure = match recent {
             Some(failure) => failure,
             None => match exec_plugin::obtain(&access.login).await {
-                Ok(lease) => return Ok(current.insert(Rc::new(Grant { access, lease })).clone()),
+                Ok(lease) => return Ok(current.insert(Rc::new(ActiveCredential { access, lease })).clone()),
                 Err(problem) => Failure {
                     access: access.clone(),
                     problem,
@@ -131,7 +139,7 @@ impl Supply {
         self.last_good_for(&access).ok_or(problem)
     }
 
-    fn last_good_for(&self, access: &Access) -> Option<Rc<Grant>> {
+    fn last_good_for(&self, access: &ClientConfig) -> Option<Rc<ActiveCredential>> {
         self.last_good.borrow().clone().filter(|good| good.access.is_same_user(access))
     }
 }

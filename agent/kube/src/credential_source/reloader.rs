@@ -1,4 +1,4 @@
-//! Keeping a [`Supply`] in step with a kubeconfig and all that it names.
+//! Keeping a [`CredentialSource`] in step with a kubeconfig and all that it names.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -10,30 +10,30 @@ use keylet_platform::watch::Watcher;
 use smol::channel::Receiver;
 use smol::future::FutureExt;
 
-use super::Supply;
-use crate::kubeconfig::{Access, KubeconfigError, Source};
+use super::CredentialSource;
+use crate::kubeconfig::{ClientConfig, KubeconfigError, KubeconfigSource};
 use crate::problem::{Problem, Reason};
 use crate::transport::Trust;
-use crate::warnings::Complaint;
+use crate::warnings::WarningSlot;
 
-pub struct Follower {
-    source: Source,
+pub struct KubeconfigReloader {
+    source: KubeconfigSource,
     watcher: Watcher,
     touched: Vec<PathBuf>,
     /// How many of the source's files the set in use came from.
     filled_files: usize,
-    complaint: Complaint,
+    complaint: WarningSlot,
 }
 
 /// With the number of files that it came from.
-type Reading = Result<(Access, usize), KubeconfigError>;
+type Reading = Result<(ClientConfig, usize), KubeconfigError>;
 
-impl Follower {
+impl KubeconfigReloader {
     /// Reads `source` for the first time. A file that is not there yet is waited for; a wrong one is an error.
-    pub async fn start(source: Source, supply: &Supply) -> Result<Self, Problem> {
+    pub async fn start(source: KubeconfigSource, supply: &CredentialSource) -> Result<Self, Problem> {
         let watcher = Watcher::new(limits::POLL_INTERVAL, limits::WRITE_SETTLE);
         let mut follower =
-            Self { source, watcher, touched: Vec::new(), filled_files: 0, complaint: Complaint::default() };
+            Self { source, watcher, touched: Vec::new(), filled_files: 0, complaint: WarningSlot::default() };
         match follower.read().await {
             Err(KubeconfigError::Unreadable { cause, file }) if cause.kind() != ErrorKind::NotFound => {
                 return Err(KubeconfigError::Unreadable { cause, file }.into());
@@ -47,7 +47,7 @@ impl Follower {
     }
 
     /// Reads again at each hint from the files, from `reloads`, or from a request that failed.
-    pub async fn run(mut self, supply: &Supply, reloads: Receiver<()>) -> Infallible {
+    pub async fn run(mut self, supply: &CredentialSource, reloads: Receiver<()>) -> Infallible {
         loop {
             let file = async {
                 self.watcher.changed().await;
@@ -59,7 +59,7 @@ impl Follower {
                 self.filled_files = 0;
                 None
             };
-            let doubt = file.or(signal).or(supply.next_doubt()).await;
+            let doubt = file.or(signal).or(supply.next_reload_request()).await;
             let read = self.read().await;
             // What was read may be half of a write, or one file of two. The hint for the rest is queued.
             if !self.watcher.is_mid_write() && (read.is_ok() || !self.watcher.has_news()) {
@@ -89,7 +89,7 @@ impl Follower {
         }
     }
 
-    fn apply(&mut self, read: Reading, supply: &Supply) {
+    fn apply(&mut self, read: Reading, supply: &CredentialSource) {
         let before = supply.access().ok();
         let read = read.map_err(Problem::from).and_then(|(access, filled_files)| {
             // kubectl writes the users last, so this is what a file that was cut short looks like.
@@ -124,7 +124,7 @@ impl Follower {
         match read {
             Ok(access) => {
                 let (server, is_unverified) =
-                    (access.endpoint.server.clone(), access.endpoint.trust == Trust::Nobody);
+                    (access.endpoint.server.clone(), access.endpoint.trust == Trust::SkipVerify);
                 if supply.set(Ok(access)) {
                     log::info!("using {} for {server}", self.source);
                     if is_unverified {

@@ -17,12 +17,12 @@ const APP_PREFIX: &str = "keylet:app:";
 /// A name stands for one box, whatever its kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
-    pub kind: Kind,
+    pub kind: IdentityKind,
     pub name: NodeName,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub enum IdentityKind {
     #[default]
     Node,
     /// Has no right but to renew and to check in, until it is given one.
@@ -53,8 +53,8 @@ pub enum IdentityError {
 
 /// Whom a bootstrap credential is for, as far as its kubeconfig says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Intended {
-    pub kind: Option<Kind>,
+pub struct IntendedIdentity {
+    pub kind: Option<IdentityKind>,
     pub name: Option<NodeName>,
 }
 
@@ -67,15 +67,15 @@ impl Identity {
     pub fn of(subject: &Subject) -> Option<Self> {
         let user = subject.common_name.as_str();
         let (kind, name) = match (user.strip_prefix(NODE_PREFIX), user.strip_prefix(DEVICE_PREFIX)) {
-            (Some(name), _) => (Kind::Node, name),
-            (_, Some(name)) => (Kind::Device, name),
+            (Some(name), _) => (IdentityKind::Node, name),
+            (_, Some(name)) => (IdentityKind::Device, name),
             _ => (user.parse().ok()?, subject.organizations.first()?.strip_prefix(HOST_PREFIX)?),
         };
         Some(Self { kind, name: name.parse().ok()? }).filter(|identity| identity.subject() == *subject)
     }
 
     pub fn node(name: NodeName) -> Self {
-        Self { kind: Kind::Node, name }
+        Self { kind: IdentityKind::Node, name }
     }
 
     /// As [`Identity::of`], but a node may have further groups, as a certificate that a kubelet left can.
@@ -91,9 +91,9 @@ impl Identity {
     pub fn subject(&self) -> Subject {
         let name = &self.name;
         let (common_name, organizations) = match &self.kind {
-            Kind::Node => (format!("{NODE_PREFIX}{name}"), vec![Self::NODES.to_owned()]),
-            Kind::Device => (format!("{DEVICE_PREFIX}{name}"), vec![Self::DEVICES.to_owned()]),
-            Kind::Component(user) => {
+            IdentityKind::Node => (format!("{NODE_PREFIX}{name}"), vec![Self::NODES.to_owned()]),
+            IdentityKind::Device => (format!("{DEVICE_PREFIX}{name}"), vec![Self::DEVICES.to_owned()]),
+            IdentityKind::Component(user) => {
                 (user.0.clone(), vec![format!("{HOST_PREFIX}{name}"), Self::COMPONENTS.to_owned()])
             }
         };
@@ -102,13 +102,13 @@ impl Identity {
 
     pub fn signer(&self) -> &'static str {
         match self.kind {
-            Kind::Node => CertificateSpec::NODE_SIGNER,
+            IdentityKind::Node => CertificateSpec::NODE_SIGNER,
             _ => CertificateSpec::CLIENT_SIGNER,
         }
     }
 }
 
-impl FromStr for Kind {
+impl FromStr for IdentityKind {
     type Err = IdentityError;
 
     fn from_str(text: &str) -> Result<Self, IdentityError> {
@@ -130,7 +130,7 @@ impl FromStr for Kind {
 }
 
 /// As `--identity` takes it.
-impl Display for Kind {
+impl Display for IdentityKind {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(match self {
             Self::Node => "node",
@@ -210,6 +210,6 @@ mod tests {
             assert_eq!((Identity::of(&wrong), AppName::of(&wrong)), (None, None), "{wrong}");
         }
         assert!(AppName::of(&subject("keylet:app:a:gw-1", &["keylet:apps:a"])).is_some());
-        assert_eq!("devise".parse::<Kind>(), Err(IdentityError::Malformed));
+        assert_eq!("devise".parse::<IdentityKind>(), Err(IdentityError::Malformed));
     }
 }

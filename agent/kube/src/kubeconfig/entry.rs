@@ -11,10 +11,10 @@ use zeroize::Zeroizing;
 
 use super::{Files, KubeconfigError};
 use crate::credential::{BearerToken, Credential};
-use crate::identity::Intended;
-use crate::pki::{CaBundle, Certificate, Pair, PkiError, PrivateKey};
+use crate::identity::IntendedIdentity;
+use crate::pki::{CaBundle, Certificate, CertifiedKey, PkiError, PrivateKey};
 use crate::transport::{Endpoint, Trust};
-use crate::yaml::{Node, Value};
+use crate::yaml::{Data, Value};
 
 /// Ignoring one of these would act as another user than kubectl does.
 const UNSUPPORTED: [&str; 7] =
@@ -24,7 +24,7 @@ const UNSUPPORTED: [&str; 7] =
 pub(super) struct Entry {
     pub name: String,
     pub file: PathBuf,
-    pub body: Node,
+    pub body: Value,
 }
 
 type Result<T> = std::result::Result<T, KubeconfigError>;
@@ -38,7 +38,7 @@ impl Entry {
                     return Err(self.invalid(insecure, "insecure-skip-tls-verify cannot be used with a CA"));
                 }
                 (Some(bundle), false) => Trust::Roots(bundle),
-                (None, true) => Trust::Nobody,
+                (None, true) => Trust::SkipVerify,
                 (None, false) => Trust::System,
             };
         Ok(Endpoint {
@@ -58,7 +58,7 @@ impl Entry {
     }
 
     pub fn credential(&self, files: &mut Files) -> Result<Credential> {
-        let is_set = |node: &Node| {
+        let is_set = |node: &Value| {
             node.text().is_some_and(|text| !text.is_empty()) || node.items().len() + node.members().len() > 0
         };
         if let Some(key) = UNSUPPORTED.iter().find(|key| is_set(self.body.get(key))) {
@@ -77,7 +77,7 @@ impl Entry {
                 let files =
                     format!("certificate: {}; key: {}", place("client-certificate"), place("client-key"));
                 Some(
-                    Pair::new(chain, key)
+                    CertifiedKey::new(chain, key)
                         .map_err(|cause| self.invalid(&self.body, format_args!("{cause} ({files})")))?,
                 )
             }
@@ -87,14 +87,14 @@ impl Entry {
     }
 
     /// What the user's extension `keylet` says.
-    pub fn intended(&self) -> Result<Intended> {
+    pub fn intended(&self) -> Result<IntendedIdentity> {
         let extensions = self.body.get("extensions").items();
         let own = extensions.iter().find(|entry| entry.text_at("name") == Some("keylet"));
         let own = Self {
             body: own.map(|entry| entry.get("extension").clone()).unwrap_or_default(),
             ..self.clone()
         };
-        Ok(Intended { kind: own.parsed("identity")?, name: own.parsed("nodeName")? })
+        Ok(IntendedIdentity { kind: own.parsed("identity")?, name: own.parsed("nodeName")? })
     }
 
     /// The file wins while it holds a token, and the inline token stands in while it does not.
@@ -161,17 +161,17 @@ impl Entry {
     fn text(&self, key: &str) -> Result<Option<&str>> {
         let node = self.body.get(key);
         match node.value {
-            Value::List(_) | Value::Map(_) => Err(self.invalid(node, format_args!("`{key}` must be text"))),
+            Data::List(_) | Data::Map(_) => Err(self.invalid(node, format_args!("`{key}` must be text"))),
             _ => Ok(node.text().map(str::trim).filter(|text| !text.is_empty())),
         }
     }
 
-    pub fn flag(&self, node: &Node) -> Result<bool> {
+    pub fn flag(&self, node: &Value) -> Result<bool> {
         let truth = if node.is_null() { Some(false) } else { node.boolean() };
         truth.ok_or_else(|| self.invalid(node, "expected true or false"))
     }
 
-    pub fn invalid(&self, node: &Node, cause: impl Display) -> KubeconfigError {
+    pub fn invalid(&self, node: &Value, cause: impl Display) -> KubeconfigError {
         KubeconfigError::Invalid { file: self.file.clone(), line: node.line.max(1), cause: cause.to_string() }
     }
 }

@@ -12,17 +12,17 @@ use keylet_platform::disk::Disk;
 use zeroize::Zeroizing;
 
 use self::entry::Entry;
-use crate::credential::{Credential, Plugin};
-use crate::identity::Intended;
+use crate::credential::{Credential, ExecConfig};
+use crate::identity::IntendedIdentity;
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
-use crate::yaml::{self, Node, SyntaxError, Value};
+use crate::yaml::{self, Data, SyntaxError, Value};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Where a kubeconfig comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct KubeconfigSource {
     files: Vec<PathBuf>,
     /// With kubectl's own search, a pod's service account stands in when no file exists.
     in_cluster: bool,
@@ -31,19 +31,19 @@ pub struct Source {
 
 /// A server and the means to authenticate to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Access {
+pub struct ClientConfig {
     pub endpoint: Endpoint,
-    pub login: Login,
+    pub login: AuthInfo,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Login {
+pub struct AuthInfo {
     /// The user's name in the kubeconfig.
     pub user: String,
     pub credential: Credential,
     /// Set only where `credential` is empty: as in kubectl, a static credential turns a plugin off.
-    pub plugin: Option<Plugin>,
-    pub intended: Intended,
+    pub plugin: Option<ExecConfig>,
+    pub intended: IntendedIdentity,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,7 +78,7 @@ impl From<KubeconfigError> for Problem {
     }
 }
 
-impl Source {
+impl KubeconfigSource {
     pub fn file(path: impl Into<PathBuf>) -> Self {
         Self { files: vec![path.into()], in_cluster: false, context: None }
     }
@@ -129,25 +129,25 @@ impl Source {
         Ok(config)
     }
 
-    pub fn load(&self, disk: &dyn Disk, touched: &mut Vec<PathBuf>) -> Result<Access, KubeconfigError> {
+    pub fn load(&self, disk: &dyn Disk, touched: &mut Vec<PathBuf>) -> Result<ClientConfig, KubeconfigError> {
         self.open(disk, touched)?.access()
     }
 }
 
-impl std::fmt::Display for Source {
+impl std::fmt::Display for KubeconfigSource {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(&self.files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join(":"))
     }
 }
 
-impl Access {
+impl ClientConfig {
     /// Whether `other` differs in nothing but the credential.
     pub fn is_same_user(&self, other: &Self) -> bool {
         self.endpoint == other.endpoint && self.login.user == other.login.user
     }
 }
 
-impl Login {
+impl AuthInfo {
     pub fn is_anonymous(&self) -> bool {
         self.credential.is_empty() && self.plugin.is_none()
     }
@@ -182,10 +182,10 @@ impl<'a> Kubeconfig<'a> {
         config.merge(file, bytes).map(|()| config)
     }
 
-    pub fn access(&mut self) -> Result<Access, KubeconfigError> {
+    pub fn access(&mut self) -> Result<ClientConfig, KubeconfigError> {
         // Both are read before either may fail, so that all of their files are followed.
         let (endpoint, login) = (self.endpoint(), self.login());
-        Ok(Access { endpoint: endpoint?, login: login? })
+        Ok(ClientConfig { endpoint: endpoint?, login: login? })
     }
 
     pub fn endpoint(&mut self) -> Result<Endpoint, KubeconfigError> {
@@ -204,8 +204,8 @@ impl<'a> Kubeconfig<'a> {
     }
 
     /// A context whose user is not defined has no credential, as in kubectl.
-    pub fn login(&mut self) -> Result<Login, KubeconfigError> {
-        let Some(user) = find(&self.users, self.selected("user")?) else { return Ok(Login::default()) };
+    pub fn login(&mut self) -> Result<AuthInfo, KubeconfigError> {
+        let Some(user) = find(&self.users, self.selected("user")?) else { return Ok(AuthInfo::default()) };
         let credential = user.credential(&mut self.files)?;
         let plugin = match user.body.get("exec") {
             exec if exec.is_null() || !credential.is_empty() => None,
@@ -214,7 +214,7 @@ impl<'a> Kubeconfig<'a> {
                 Some(plugin::read(user, exec, cluster, &mut self.files)?)
             }
         };
-        Ok(Login { user: user.name.clone(), credential, plugin, intended: user.intended()? })
+        Ok(AuthInfo { user: user.name.clone(), credential, plugin, intended: user.intended()? })
     }
 
     /// Where the user's certificate is named by path, that path.
@@ -238,8 +238,8 @@ impl<'a> Kubeconfig<'a> {
     fn merge(&mut self, file: &Path, bytes: &[u8]) -> Result<(), KubeconfigError> {
         let root =
             yaml::parse(bytes).map_err(|cause| KubeconfigError::Syntax { file: file.to_owned(), cause })?;
-        let top = Entry { name: String::new(), file: file.to_owned(), body: Node::default() };
-        if !matches!(root.value, Value::Map(_) | Value::Null) {
+        let top = Entry { name: String::new(), file: file.to_owned(), body: Value::default() };
+        if !matches!(root.value, Data::Map(_) | Data::Null) {
             return Err(
                 top.invalid(&root, "this is not a kubeconfig, which has `clusters`, `users` and `contexts`")
             );
@@ -248,10 +248,10 @@ impl<'a> Kubeconfig<'a> {
             [("cluster", &mut self.clusters), ("user", &mut self.users), ("context", &mut self.contexts)]
         {
             let list = root.get(&format!("{kind}s"));
-            if !matches!(list.value, Value::List(_) | Value::Null) {
+            if !matches!(list.value, Data::List(_) | Data::Null) {
                 return Err(top.invalid(list, format_args!("`{kind}s` must be a list")));
             }
-            let name_of = |item: &Node| item.text_at("name").unwrap_or_default().to_owned();
+            let name_of = |item: &Value| item.text_at("name").unwrap_or_default().to_owned();
             let mut names: Vec<String> = list.items().iter().map(name_of).collect();
             names.sort_unstable();
             if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {

@@ -4,19 +4,19 @@ use base64::Engine;
 use keylet_platform::disk;
 
 use super::{Entry, Files, KubeconfigError};
-use crate::credential::Plugin;
+use crate::credential::ExecConfig;
 use crate::secret::Secret;
 use crate::transport::Trust;
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 const VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 
 pub(super) fn read(
     user: &Entry,
-    exec: &Node,
+    exec: &Value,
     cluster: Result<Entry, KubeconfigError>,
     files: &mut Files,
-) -> Result<Plugin, KubeconfigError> {
+) -> Result<ExecConfig, KubeconfigError> {
     let command = exec.text_at("command").filter(|command| !command.is_empty());
     let command = command.ok_or_else(|| user.invalid(exec, "exec needs a `command`"))?;
     let Some(api_version) = exec.text_at("apiVersion").filter(|version| VERSIONS.contains(version)) else {
@@ -26,15 +26,15 @@ pub(super) fn read(
         return Err(user
             .invalid(exec, "`interactiveMode: Always` is not supported: keylet gives a plugin no terminal"));
     }
-    let mut spec = Node::map([("interactive", false.into())]);
+    let mut spec = Value::map([("interactive", false.into())]);
     if user.flag(exec.get("provideClusterInfo"))? {
         spec.set("cluster", cluster_info(&cluster?, files)?);
     }
     let exec_info =
-        Node::map([("kind", "ExecCredential".into()), ("apiVersion", api_version.into()), ("spec", spec)]);
-    let secret = |node: &Node| Secret::new(node.text().unwrap_or_default().to_owned());
-    let variable = |item: &Node| Some((item.text_at("name")?.to_owned(), secret(item.get("value"))));
-    Ok(Plugin {
+        Value::map([("kind", "ExecCredential".into()), ("apiVersion", api_version.into()), ("spec", spec)]);
+    let secret = |node: &Value| Secret::new(node.text().unwrap_or_default().to_owned());
+    let variable = |item: &Value| Some((item.text_at("name")?.to_owned(), secret(item.get("value"))));
+    Ok(ExecConfig {
         // A bare name is looked up in PATH.
         command: if command.contains('/') { disk::parent(&user.file).join(command) } else { command.into() },
         args: exec.get("args").items().iter().map(secret).collect(),
@@ -45,8 +45,8 @@ pub(super) fn read(
     })
 }
 
-fn cluster_info(cluster: &Entry, files: &mut Files) -> Result<Node, KubeconfigError> {
-    let mut info = Node::default();
+fn cluster_info(cluster: &Entry, files: &mut Files) -> Result<Value, KubeconfigError> {
+    let mut info = Value::default();
     for key in ["server", "tls-server-name", "proxy-url"] {
         info.set(key, cluster.body.text_at(key).into());
     }

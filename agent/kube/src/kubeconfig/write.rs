@@ -30,7 +30,7 @@ pub fn kubeconfig(endpoint: &Endpoint, ca_file: Option<&Path>, user: &User) -> S
                 &base64::prelude::BASE64_STANDARD.encode(bundle.to_pem()),
             );
         }
-        (Trust::System | Trust::Nobody, _) => {}
+        (Trust::System | Trust::SkipVerify, _) => {}
     }
     text.extend(endpoint.tls_name.as_ref().map(|name| line("tls-server-name", &name.to_string())));
     text.extend(endpoint.proxy.as_ref().map(|proxy| line("proxy-url", proxy.with_password().expose())));

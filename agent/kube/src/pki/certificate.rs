@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use keylet_core::schedule::Term;
+use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
 use rustls::pki_types::CertificateDer;
@@ -87,9 +87,9 @@ impl Certificate {
     }
 
     /// As far as the certificate itself tells.
-    pub fn term(&self) -> Term {
+    pub fn validity(&self) -> Validity {
         let [high, low, ..] = sha256(&self.der);
-        Term::from_dates(self.not_before, self.not_after, u16::from_be_bytes([high, low]))
+        Validity::from_dates(self.not_before, self.not_after, u16::from_be_bytes([high, low]))
     }
 }
 

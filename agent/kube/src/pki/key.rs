@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::SectionKind;
-use rustls::sign::{CertifiedKey, SigningKey};
+use rustls::sign::SigningKey;
 use zeroize::Zeroizing;
 
 use super::{CaPin, Certificate, PkiError, pem};
@@ -102,13 +102,13 @@ impl fmt::Debug for PrivateKey {
 
 /// A certificate, any intermediates, and the key that belongs to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pair {
+pub struct CertifiedKey {
     /// Never empty.
     chain: Arc<[Certificate]>,
     key: PrivateKey,
 }
 
-impl Pair {
+impl CertifiedKey {
     pub fn new(chain: Vec<Certificate>, key: PrivateKey) -> Result<Self, PkiError> {
         if chain.first().ok_or(PkiError::NoCertificate)?.pin != key.pin() {
             return Err(PkiError::KeyMismatch);
@@ -138,8 +138,8 @@ impl Pair {
         Secret::new([&self.chain_pem(), self.key.to_pem().expose()].concat())
     }
 
-    pub fn for_tls(&self) -> CertifiedKey {
-        CertifiedKey::new(
+    pub fn for_tls(&self) -> rustls::sign::CertifiedKey {
+        rustls::sign::CertifiedKey::new(
             self.chain.iter().map(|certificate| certificate.der.clone()).collect(),
             self.key.0.signer.clone(),
         )

@@ -12,12 +12,12 @@ mod submitted;
 mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};
-pub use key::{Pair, PrivateKey};
+pub use key::{CertifiedKey, PrivateKey};
 pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
-pub use recovery::{Claim, RecoveryKey, RecoveryProof};
-pub use request::{CertificateSpec, Mismatch};
-pub use submitted::{Submitted, SubmittedError};
+pub use recovery::{RecoveryClaim, RecoveryKey, RecoveryProof};
+pub use request::{CertificateSpec, MismatchError};
+pub use submitted::{SubmittedError, SubmittedRequest};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

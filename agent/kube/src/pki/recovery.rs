@@ -22,7 +22,7 @@ pub struct RecoveryKey(Vec<u8>);
 ///
 /// The signer keeps a proof for a certificate from passing as one for a new recovery key.
 #[derive(Clone, Copy)]
-pub struct Claim<'a> {
+pub struct RecoveryClaim<'a> {
     pub signer: &'a str,
     pub subject: &'a Subject,
     pub key: CaPin,
@@ -57,14 +57,14 @@ impl RecoveryKey {
         Self::from_spki(&key.spki())
     }
 
-    pub fn has_signed(&self, claim: Claim<'_>, proof: &RecoveryProof) -> bool {
+    pub fn has_signed(&self, claim: RecoveryClaim<'_>, proof: &RecoveryProof) -> bool {
         UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.0[P256_HEADER.len()..])
             .verify(claim.statement(proof.at).as_bytes(), &proof.signature)
             .is_ok()
     }
 }
 
-impl Claim<'_> {
+impl RecoveryClaim<'_> {
     fn statement(&self, at: i64) -> String {
         format!("keylet recovery proof v1\n{}\n{}\n{at}\n{}", self.signer, self.key, self.subject)
     }
@@ -74,7 +74,7 @@ impl RecoveryProof {
     /// The annotation of the CSR that carries it.
     pub const ANNOTATION: &str = "keylet/recovery-proof";
 
-    pub fn sign(recovery_key: &PrivateKey, claim: Claim<'_>, at: i64) -> Result<Self, PkiError> {
+    pub fn sign(recovery_key: &PrivateKey, claim: RecoveryClaim<'_>, at: i64) -> Result<Self, PkiError> {
         Ok(Self { at, signature: recovery_key.sign(claim.statement(at).as_bytes())? })
     }
 }
@@ -120,13 +120,13 @@ mod tests {
         let [own, new, other] = [(); 3].map(|()| PrivateKey::generate().unwrap());
         let named = |name: &str| Subject { common_name: name.to_owned(), organizations: Vec::new() };
         let (subject, stranger) = (named("a"), named("b"));
-        let claim = Claim { signer: "s", subject: &subject, key: new.pin() };
+        let claim = RecoveryClaim { signer: "s", subject: &subject, key: new.pin() };
         let proof: RecoveryProof = RecoveryProof::sign(&own, claim, 7).unwrap().to_string().parse().unwrap();
         let public: RecoveryKey = RecoveryKey::of(&own).unwrap().to_string().parse().unwrap();
         assert!(public.has_signed(claim, &proof));
-        assert!(!public.has_signed(Claim { signer: RecoveryKey::SIGNER, ..claim }, &proof));
-        assert!(!public.has_signed(Claim { subject: &stranger, ..claim }, &proof));
-        assert!(!public.has_signed(Claim { key: other.pin(), ..claim }, &proof));
+        assert!(!public.has_signed(RecoveryClaim { signer: RecoveryKey::SIGNER, ..claim }, &proof));
+        assert!(!public.has_signed(RecoveryClaim { subject: &stranger, ..claim }, &proof));
+        assert!(!public.has_signed(RecoveryClaim { key: other.pin(), ..claim }, &proof));
         assert!(!public.has_signed(claim, &RecoveryProof { at: 8, ..proof.clone() }));
         assert!(!RecoveryKey::of(&other).unwrap().has_signed(claim, &proof));
     }

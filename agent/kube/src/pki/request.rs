@@ -3,7 +3,7 @@
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
 use zeroize::Zeroizing;
 
-use super::{AltNames, Certificate, Pair, PkiError, PrivateKey, Subject, Usage, pem, sha256};
+use super::{AltNames, Certificate, CertifiedKey, PkiError, PrivateKey, Subject, Usage, pem, sha256};
 use crate::identity::Identity;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub struct CertificateSpec {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Mismatch {
+pub enum MismatchError {
     #[error("{0}")]
     Unusable(#[from] PkiError),
     #[error("it is for {found}, not for {wanted}")]
@@ -88,23 +88,23 @@ impl CertificateSpec {
     /// Pairs an issued chain with `key`, if it is for that key and what was asked for.
     ///
     /// It need not chain to the server's CA: k3s has another for clients. The server is the judge of that.
-    pub fn accept(&self, chain_pem: &[u8], key: &PrivateKey) -> Result<Pair, Mismatch> {
-        let pair = Pair::new(Certificate::chain_from_pem(chain_pem)?, key.clone())?;
+    pub fn accept(&self, chain_pem: &[u8], key: &PrivateKey) -> Result<CertifiedKey, MismatchError> {
+        let pair = CertifiedKey::new(Certificate::chain_from_pem(chain_pem)?, key.clone())?;
         self.check(pair.leaf()).map(|()| pair)
     }
 
-    pub fn check(&self, leaf: &Certificate) -> Result<(), Mismatch> {
+    pub fn check(&self, leaf: &Certificate) -> Result<(), MismatchError> {
         if leaf.subject != self.subject {
-            return Err(Mismatch::Subject { wanted: self.subject.clone(), found: leaf.subject.clone() });
+            return Err(MismatchError::Subject { wanted: self.subject.clone(), found: leaf.subject.clone() });
         }
         // Other signers may add names. Here one too many is an address that the box has given up.
         let (found, is_exact) = (&leaf.purpose.alt_names, self.signer == Self::SERVING_SIGNER);
         if !found.covers(&self.alt_names) || (is_exact && !self.alt_names.covers(found)) {
-            return Err(Mismatch::AltNames);
+            return Err(MismatchError::AltNames);
         }
         self.usages
             .iter()
             .find(|usage| !leaf.purpose.allows(**usage))
-            .map_or(Ok(()), |usage| Err(Mismatch::Usage(*usage)))
+            .map_or(Ok(()), |usage| Err(MismatchError::Usage(*usage)))
     }
 }

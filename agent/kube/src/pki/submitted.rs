@@ -17,7 +17,7 @@ const ORGANIZATION: &[u8] = &[0x55, 4, 10];
 const EXTENSION_REQUEST: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 9, 14];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Submitted {
+pub struct SubmittedRequest {
     pub subject: Subject,
     pub alt_names: AltNames,
     /// The DER of the SubjectPublicKeyInfo.
@@ -34,7 +34,7 @@ pub enum SubmittedError {
     Extension,
 }
 
-impl Submitted {
+impl SubmittedRequest {
     pub fn from_pem(text: &[u8]) -> Result<Self, SubmittedError> {
         let text = str::from_utf8(text).unwrap_or_default().trim_end();
         let der = body(text).filter(|der| pem::encode(LABEL, der).trim_end() == text).unwrap_or_default();
@@ -129,12 +129,13 @@ fn read_attributes(attributes: AnyRef<'_>) -> Option<AltNames> {
 mod tests {
     use super::*;
     use crate::identity::Identity;
-    use crate::identity::Kind;
+    use crate::identity::IdentityKind;
     use crate::pki::CertificateSpec;
     use crate::pki::PrivateKey;
 
     fn sample() -> (CertificateSpec, PrivateKey, String) {
-        let mut spec = CertificateSpec::of(&Identity { kind: Kind::Node, name: "a".parse().unwrap() }, None);
+        let mut spec =
+            CertificateSpec::of(&Identity { kind: IdentityKind::Node, name: "a".parse().unwrap() }, None);
         spec.subject.organizations.insert(0, "another".to_owned());
         spec.alt_names =
             AltNames { dns: vec!["a.example".to_owned()], addresses: vec!["::1".parse().unwrap()] };
@@ -146,7 +147,7 @@ mod tests {
     #[test]
     fn a_request_is_read_as_it_was_made() {
         let (spec, key, text) = sample();
-        let read = Submitted::from_pem(text.as_bytes()).unwrap();
+        let read = SubmittedRequest::from_pem(text.as_bytes()).unwrap();
         assert_eq!((read.pin(), read.subject, read.alt_names), (key.pin(), spec.subject, spec.alt_names));
     }
 
@@ -158,21 +159,21 @@ mod tests {
         for wrong in
             [text.repeat(2), format!(" {text}"), format!("{text}x"), with_header, longer, String::new()]
         {
-            assert_eq!(Submitted::from_pem(wrong.as_bytes()), Err(SubmittedError::Form), "{wrong}");
+            assert_eq!(SubmittedRequest::from_pem(wrong.as_bytes()), Err(SubmittedError::Form), "{wrong}");
         }
     }
 
     #[test]
     fn no_damage_to_the_subject_or_the_names_goes_unseen_or_panics() {
         let (_, _, text) = sample();
-        let (der, sound) = (body(&text).unwrap(), Submitted::from_pem(text.as_bytes()));
+        let (der, sound) = (body(&text).unwrap(), SubmittedRequest::from_pem(text.as_bytes()));
         let place = |part: &[u8]| der.windows(part.len()).position(|found| found == part).unwrap();
         let telling =
             [COMMON_NAME, ORGANIZATION, EXTENSION_REQUEST, &ALT_NAMES, b"system:node:a", b"a.example"];
         for at in 0..der.len() {
             let mut damaged = der.clone();
             damaged[at] ^= 1;
-            let read = Submitted::from_pem(pem::encode(LABEL, &damaged).as_bytes());
+            let read = SubmittedRequest::from_pem(pem::encode(LABEL, &damaged).as_bytes());
             let matters = telling.iter().any(|part| (place(part)..place(part) + part.len()).contains(&at));
             assert!(!matters || read != sound, "byte {at}");
         }

@@ -14,12 +14,12 @@ use keylet_core::time::{BootTime, ClusterTime};
 use smol::future::{self, FutureExt};
 
 use super::http::{Head, Reader, StatusLine};
-use super::tls::{self, Distrust, HandshakeError, Peer};
+use super::tls::{self, HandshakeError, Peer, VerifyError};
 use super::tunnel::{self, TunnelError};
 use super::url::{Address, Host, ProxyKind, ProxyUrl, UrlError};
 use super::{Endpoint, ProxyVariables, Stream, Trust};
-use crate::clock::{Clock, local_time, within};
-use crate::pki::Pair;
+use crate::clock::{Clock, local_time, with_timeout};
+use crate::pki::CertifiedKey;
 use crate::problem::{Problem, Reason};
 
 /// How long one address has to itself before the next is tried beside it.
@@ -53,7 +53,7 @@ pub enum DialError {
     #[error("the TLS handshake with {address} failed: {cause}")]
     Handshake { address: Address, cause: io::Error },
     #[error("{address} is not trusted: {cause}")]
-    Distrust { address: Address, cause: Distrust },
+    Untrusted { address: Address, cause: VerifyError },
     #[error("{0}")]
     Tunnel(TunnelError),
     #[error("cannot reach {target} through the proxy {proxy}: {cause}")]
@@ -70,7 +70,7 @@ pub enum Stage {
 }
 
 /// The route that [`route::choose`] gives.
-pub enum Way {
+pub enum ResolvedRoute {
     Direct,
     Through(ProxyUrl),
     AsApiServer,
@@ -81,7 +81,11 @@ type Hop<'a> = Option<(&'a ProxyUrl, &'a Trust)>;
 
 impl Dialer {
     /// Connects to an API server, presenting `pair` if it asks for a certificate.
-    pub async fn dial(&self, endpoint: &Endpoint, pair: Option<&Pair>) -> Result<Connection, DialError> {
+    pub async fn dial(
+        &self,
+        endpoint: &Endpoint,
+        pair: Option<&CertifiedKey>,
+    ) -> Result<Connection, DialError> {
         self.dial_through(proxy_for(endpoint)?, endpoint, pair).await
     }
 
@@ -90,7 +94,7 @@ impl Dialer {
         &self,
         destination: Destination,
         endpoint: &Endpoint,
-        pair: Option<&Pair>,
+        pair: Option<&CertifiedKey>,
     ) -> Result<Reader<Stream>, DialError> {
         let proxy = way_to(destination, endpoint)?.into_proxy();
         Ok(self.dial_through(proxy, endpoint, pair).await?.reader)
@@ -114,22 +118,22 @@ impl Dialer {
         &self,
         proxy: Option<ProxyUrl>,
         endpoint: &Endpoint,
-        pair: Option<&Pair>,
+        pair: Option<&CertifiedKey>,
     ) -> Result<Connection, DialError> {
         // Discovery verifies no server, but has the proxy's password to protect.
-        let mut trust = if endpoint.trust == Trust::Nobody { &Trust::System } else { &endpoint.trust };
+        let mut trust = if endpoint.trust == Trust::SkipVerify { &Trust::System } else { &endpoint.trust };
         let mut earlier = None;
         loop {
             let result =
                 Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await;
-            let Some(distrust) = result.as_ref().err().and_then(DialError::distrust_of_proxy) else {
+            let Some(distrust) = result.as_ref().err().and_then(DialError::proxy_verify_error) else {
                 return result;
             };
             if *trust == Trust::System {
                 return earlier.unwrap_or(result);
             }
             // CAs that know the certificate have the better explanation.
-            earlier = (*distrust != Distrust::UnknownCa).then_some(result);
+            earlier = (*distrust != VerifyError::UnknownCa).then_some(result);
             trust = &Trust::System;
         }
     }
@@ -138,7 +142,7 @@ impl Dialer {
         &self,
         hop: Hop<'_>,
         endpoint: &Endpoint,
-        pair: Option<&Pair>,
+        pair: Option<&CertifiedKey>,
     ) -> Result<Connection, DialError> {
         let first_hop = hop.map_or(&endpoint.server.address, |(proxy, _)| &proxy.address);
         let mut addresses = resolve(first_hop).await.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
@@ -166,7 +170,7 @@ impl Dialer {
         stream: Result<Stream, DialError>,
         hop: Hop<'_>,
         endpoint: &Endpoint,
-        pair: Option<&Pair>,
+        pair: Option<&CertifiedKey>,
     ) -> Result<Connection, DialError> {
         let address = &endpoint.server.address;
         let stream = match (stream, hop) {
@@ -196,7 +200,7 @@ impl Dialer {
         if proxy.kind == ProxyKind::Https {
             stream = self.secure(stream, &proxy.address, &proxy.address.host, trust, None).await?.0;
         }
-        let opened = within(limits::HANDSHAKE_TIMEOUT, tunnel::open(stream, proxy, target)).await;
+        let opened = with_timeout(limits::HANDSHAKE_TIMEOUT, tunnel::open(stream, proxy, target)).await;
         opened.unwrap_or_else(|| Err(silence(limits::HANDSHAKE_TIMEOUT).into())).map_err(DialError::Tunnel)
     }
 
@@ -206,13 +210,14 @@ impl Dialer {
         address: &Address,
         name: &Host,
         trust: &Trust,
-        pair: Option<&Pair>,
+        pair: Option<&CertifiedKey>,
     ) -> Result<(Stream, Peer), DialError> {
         let handshake =
-            within(limits::HANDSHAKE_TIMEOUT, tls::handshake(stream, name, trust, pair, &self.clock)).await;
+            with_timeout(limits::HANDSHAKE_TIMEOUT, tls::handshake(stream, name, trust, pair, &self.clock))
+                .await;
         handshake.unwrap_or_else(|| Err(HandshakeError::Io(silence(limits::HANDSHAKE_TIMEOUT)))).map_err(
             |error| match error {
-                HandshakeError::Distrust(cause) => DialError::Distrust { address: address.clone(), cause },
+                HandshakeError::Untrusted(cause) => DialError::Untrusted { address: address.clone(), cause },
                 HandshakeError::Io(cause) => DialError::Handshake { address: address.clone(), cause },
             },
         )
@@ -240,13 +245,13 @@ impl Connection {
 }
 
 impl DialError {
-    pub fn is_distrust(&self) -> bool {
-        matches!(self, Self::Distrust { .. })
+    pub fn is_untrusted(&self) -> bool {
+        matches!(self, Self::Untrusted { .. })
     }
 
-    pub fn distrust_of_proxy(&self) -> Option<&Distrust> {
+    pub fn proxy_verify_error(&self) -> Option<&VerifyError> {
         let Self::Proxy { cause, .. } = self else { return None };
-        if let Self::Distrust { cause, .. } = &**cause { Some(cause) } else { None }
+        if let Self::Untrusted { cause, .. } = &**cause { Some(cause) } else { None }
     }
 
     pub fn stage(&self) -> Stage {
@@ -254,7 +259,7 @@ impl DialError {
             Self::Lookup { .. } => Stage::Lookup,
             Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => Stage::Route,
             Self::Connect { .. } => Stage::Tcp,
-            Self::Handshake { .. } | Self::Distrust { .. } => Stage::Tls,
+            Self::Handshake { .. } | Self::Untrusted { .. } => Stage::Tls,
         }
     }
 
@@ -276,20 +281,20 @@ impl DialError {
                 Reason::ServerUnreachable,
                 "check the proxy, and its URL in --proxy-url, `proxy-url` or HTTPS_PROXY",
             ),
-            Self::Distrust { cause, .. } => match cause {
-                Distrust::EndedByOurClock { .. } => (
+            Self::Untrusted { cause, .. } => match cause {
+                VerifyError::EndedByOurClock { .. } => (
                     Reason::ClockWrong,
                     "if the clock is ahead, set it or check time sync; if it is right, renew the server's certificate",
                 ),
-                Distrust::Ended { .. } => (Reason::ServerUntrusted, "renew the server's certificate"),
-                Distrust::WrongName(_) => (
+                VerifyError::Ended { .. } => (Reason::ServerUntrusted, "renew the server's certificate"),
+                VerifyError::WrongName(_) => (
                     Reason::ServerUntrusted,
                     "use a name that the certificate has, or give one with --tls-server-name or `tls-server-name`",
                 ),
-                Distrust::Node => {
+                VerifyError::Node => {
                     (Reason::ServerUntrusted, "check the address, and who controls the way to it")
                 }
-                Distrust::UnknownCa | Distrust::Other(_) => (
+                VerifyError::UnknownCa | VerifyError::Other(_) => (
                     Reason::ServerUntrusted,
                     "check the address and the CA; if the cluster's CA has changed, put the new one in the bootstrap \
                      kubeconfig or in ca.crt, or join again",
@@ -300,7 +305,7 @@ impl DialError {
     }
 }
 
-impl Way {
+impl ResolvedRoute {
     fn into_proxy(self) -> Option<ProxyUrl> {
         if let Self::Through(proxy) = self { Some(proxy) } else { None }
     }
@@ -308,10 +313,10 @@ impl Way {
 
 /// The proxy that an API server is reached through, if any.
 pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
-    way_to(Destination::ApiServer, endpoint).map(Way::into_proxy)
+    way_to(Destination::ApiServer, endpoint).map(ResolvedRoute::into_proxy)
 }
 
-pub fn way_to(destination: Destination, endpoint: &Endpoint) -> Result<Way, DialError> {
+pub fn way_to(destination: Destination, endpoint: &Endpoint) -> Result<ResolvedRoute, DialError> {
     let ProxyVariables { https_proxy, no_proxy } = ProxyVariables::get();
     let configured = endpoint.proxy.as_ref().map(ProxyUrl::with_password);
     let proxies = Proxies {
@@ -321,9 +326,9 @@ pub fn way_to(destination: Destination, endpoint: &Endpoint) -> Result<Way, Dial
     };
     let Address { host, port } = &endpoint.server.address;
     match route::choose(destination, &host.to_string(), *port, proxies) {
-        Route::Direct => Ok(Way::Direct),
-        Route::AsApiServer => Ok(Way::AsApiServer),
-        Route::Proxy(url) => url.parse().map(Way::Through).map_err(DialError::ProxyVariable),
+        Route::Direct => Ok(ResolvedRoute::Direct),
+        Route::AsApiServer => Ok(ResolvedRoute::AsApiServer),
+        Route::Proxy(url) => url.parse().map(ResolvedRoute::Through).map_err(DialError::ProxyVariable),
     }
 }
 
@@ -350,15 +355,16 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
     let lookup = crate::blocking::unblock(move || {
         Ok(name.to_socket_addrs()?.take(limits::ADDRESSES).collect::<Vec<_>>())
     });
-    let found =
-        within(limits::LOOKUP_TIMEOUT, lookup).await.unwrap_or_else(|| Err(silence(limits::LOOKUP_TIMEOUT)));
+    let found = with_timeout(limits::LOOKUP_TIMEOUT, lookup)
+        .await
+        .unwrap_or_else(|| Err(silence(limits::LOOKUP_TIMEOUT)));
     let found =
         found.and_then(|found| if found.is_empty() { Err(ErrorKind::NotFound.into()) } else { Ok(found) });
     found.map_err(|cause| DialError::Lookup { host: address.host.clone(), cause })
 }
 
 async fn connect(address: SocketAddr) -> io::Result<Stream> {
-    let stream = within(limits::CONNECT_TIMEOUT, Async::<TcpStream>::connect(address)).await;
+    let stream = with_timeout(limits::CONNECT_TIMEOUT, Async::<TcpStream>::connect(address)).await;
     let stream = stream.ok_or_else(|| silence(limits::CONNECT_TIMEOUT))??;
     keylet_platform::socket::tune(stream.get_ref())?;
     Ok(Stream::new(stream))
@@ -391,7 +397,7 @@ async fn first_success(attempts: Vec<Attempt<'_>>) -> Result<Connection, DialErr
         // A server that answered says more than one that did not.
         let error = match (result, failure.take()) {
             (Ok(connection), _) => return Ok(connection),
-            (Err(_), Some(earlier)) if earlier.is_distrust() => earlier,
+            (Err(_), Some(earlier)) if earlier.is_untrusted() => earlier,
             (Err(error), _) => error,
         };
         if running.is_empty() && waiting.len() == 0 {

@@ -2,7 +2,7 @@
 
 use super::url::{Host, ProxyUrl, ServerUrl};
 use crate::pki::{CaBundle, CaPin};
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -20,7 +20,7 @@ pub enum Trust {
     /// The system's CAs, else the built-in public ones.
     System,
     /// Nobody vouches for the server: it is not verified.
-    Nobody,
+    SkipVerify,
 }
 
 impl Trust {
@@ -52,7 +52,7 @@ impl Endpoint {
     }
 
     /// As it is stored. Members of `before` that this version does not know are carried over.
-    pub fn to_node(&self, before: &Node) -> Node {
+    pub fn to_node(&self, before: &Value) -> Value {
         let mut node = before.clone();
         node.set("server", self.server.to_string().into());
         node.set("tlsServerName", self.tls_name.as_ref().map(Host::to_string).into());
@@ -68,7 +68,7 @@ impl Endpoint {
         node
     }
 
-    pub fn from_node(node: &Node) -> Option<Self> {
+    pub fn from_node(node: &Value) -> Option<Self> {
         Some(Self {
             server: node.text_at("server")?.parse().ok()?,
             tls_name: node.text_at("tlsServerName").map(str::parse).transpose().ok()?,

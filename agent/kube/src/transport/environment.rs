@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::yaml::Node;
+use crate::yaml::Value;
 
 static IN_USE: OnceLock<ProxyVariables> = OnceLock::new();
 
@@ -23,15 +23,15 @@ impl ProxyVariables {
         })
     }
 
-    pub fn to_node(&self) -> Node {
-        Node::map([
+    pub fn to_node(&self) -> Value {
+        Value::map([
             ("httpsProxy", self.https_proxy.clone().into()),
             ("noProxy", self.no_proxy.clone().into()),
         ])
     }
 
     /// Uses those of another process in place of this one's. It must come before the first route is chosen.
-    pub fn take_from(node: &Node) {
+    pub fn take_from(node: &Value) {
         let text = |member| node.text_at(member).map(str::to_owned);
         let _ = IN_USE.set(Self { https_proxy: text("httpsProxy"), no_proxy: text("noProxy") });
     }

@@ -10,8 +10,8 @@ mod tls;
 mod tunnel;
 pub mod url;
 
-pub use dial::{Connection, DialError, Dialer, Stage, Way, proxy_for, way_to};
+pub use dial::{Connection, DialError, Dialer, ResolvedRoute, Stage, proxy_for, way_to};
 pub use endpoint::{Endpoint, Trust};
 pub use environment::ProxyVariables;
 pub use stream::Stream;
-pub use tls::Distrust;
+pub use tls::VerifyError;

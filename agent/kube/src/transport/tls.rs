@@ -11,7 +11,6 @@ use rustls::client::{
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::sign::CertifiedKey;
 use rustls::time_provider::TimeProvider;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
@@ -19,11 +18,11 @@ use super::url::Host;
 use super::{Stream, Trust, roots};
 use crate::calendar::timestamp;
 use crate::clock::{Clock, local_time};
-use crate::pki::{CaBundle, Certificate, Pair};
+use crate::pki::{CaBundle, Certificate, CertifiedKey};
 
 /// Why a server was not believed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Distrust {
+pub enum VerifyError {
     #[error("its certificate is not signed by a CA that this box trusts")]
     UnknownCa,
     #[error("{0}")]
@@ -39,7 +38,7 @@ pub enum Distrust {
 }
 
 pub enum HandshakeError {
-    Distrust(Distrust),
+    Untrusted(VerifyError),
     Io(std::io::Error),
 }
 
@@ -56,7 +55,7 @@ pub async fn handshake(
     stream: Stream,
     name: &Host,
     trust: &Trust,
-    pair: Option<&Pair>,
+    pair: Option<&CertifiedKey>,
     clock: &Clock,
 ) -> Result<(Stream, Peer), HandshakeError> {
     let provider = provider();
@@ -67,7 +66,7 @@ pub async fn handshake(
             (Some(roots), Some(bundle.clone()))
         }
         Trust::System => (Some(crate::blocking::unblock(roots::system).await), None),
-        Trust::Nobody => (None, None),
+        Trust::SkipVerify => (None, None),
     };
     let algorithms = provider.signature_verification_algorithms;
     let verifier =
@@ -84,7 +83,7 @@ pub async fn handshake(
     let connected =
         futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.0).await;
     match (connected, verifier.verdict.get().cloned().transpose()) {
-        (_, Err(distrust)) => Err(HandshakeError::Distrust(distrust)),
+        (_, Err(distrust)) => Err(HandshakeError::Untrusted(distrust)),
         (Err(error), _) => Err(HandshakeError::Io(error)),
         (Ok(tls), Ok(verified_until)) => {
             let client_ca_names = presenter.asked.get().cloned().unwrap_or_default();
@@ -109,12 +108,12 @@ fn provider() -> CryptoProvider {
 /// Presents the one certificate, whichever CAs the server names.
 #[derive(Debug)]
 struct Presenter {
-    own: Option<Arc<CertifiedKey>>,
+    own: Option<Arc<rustls::sign::CertifiedKey>>,
     asked: OnceLock<Vec<Vec<u8>>>,
 }
 
 impl ResolvesClientCert for Presenter {
-    fn resolve(&self, ca_names: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+    fn resolve(&self, ca_names: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<rustls::sign::CertifiedKey>> {
         if self.own.is_none() {
             let _ = self.asked.set(ca_names.iter().map(|name| name.to_vec()).collect());
         }
@@ -133,7 +132,7 @@ struct Verifier {
     bundle: Option<CaBundle>,
     algorithms: WebPkiSupportedAlgorithms,
     clock: Clock,
-    verdict: OnceLock<Result<ClusterTime, Distrust>>,
+    verdict: OnceLock<Result<ClusterTime, VerifyError>>,
 }
 
 impl Verifier {
@@ -143,8 +142,8 @@ impl Verifier {
         leaf_der: &CertificateDer,
         intermediates: &[CertificateDer],
         name: &ServerName,
-    ) -> Result<ClusterTime, Distrust> {
-        let leaf = Certificate::from_der(leaf_der).map_err(|error| Distrust::Other(error.to_string()))?;
+    ) -> Result<ClusterTime, VerifyError> {
+        let leaf = Certificate::from_der(leaf_der).map_err(|error| VerifyError::Other(error.to_string()))?;
         let parsed = ParsedCertificate::try_from(leaf_der).map_err(|error| self.explain(error))?;
         let time = |start| self.clock.with(|clock, local| clock.verification_time(local, start));
         let verify_at = |at| {
@@ -182,41 +181,43 @@ impl Verifier {
         leaf: &Certificate,
         parsed: &ParsedCertificate,
         name: &ServerName,
-    ) -> Result<ClusterTime, Distrust> {
+    ) -> Result<ClusterTime, VerifyError> {
         // The cluster's CA also signs kubelets' serving certificates, for names that a node picks.
         if leaf.subject.organizations.iter().any(|group| group == "system:nodes") {
-            return Err(Distrust::Node);
+            return Err(VerifyError::Node);
         }
         verify_server_name(parsed, name).map(|()| leaf.not_after).map_err(|error| self.explain(error))
     }
 
-    fn explain(&self, error: rustls::Error) -> Distrust {
+    fn explain(&self, error: rustls::Error) -> VerifyError {
         let rustls::Error::InvalidCertificate(error) = error else {
-            return Distrust::Other(error.to_string());
+            return VerifyError::Other(error.to_string());
         };
         match error {
-            CertificateError::UnknownIssuer | CertificateError::BadSignature => Distrust::UnknownCa,
-            CertificateError::NotValidForNameContext { .. } => Distrust::WrongName(format!("its {error}")),
+            CertificateError::UnknownIssuer | CertificateError::BadSignature => VerifyError::UnknownCa,
+            CertificateError::NotValidForNameContext { .. } => VerifyError::WrongName(format!("its {error}")),
             CertificateError::ExpiredContext { not_after, .. } => {
                 self.ended(ClusterTime(0) + Duration::from_secs(not_after.as_secs()))
             }
             CertificateError::UnsupportedSignatureAlgorithmContext { .. }
-            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => Distrust::Other(
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => VerifyError::Other(
                 "its signature algorithm is not supported; supported are RSA of 2048 bits or more, ECDSA on P-256 and \
                  P-384, and Ed25519, and never SHA-1"
                     .to_owned(),
             ),
             // A release prints the outer variant without its contents.
-            CertificateError::Other(inner) => Distrust::Other(inner.to_string()),
-            error => Distrust::Other(error.to_string()),
+            CertificateError::Other(inner) => VerifyError::Other(inner.to_string()),
+            error => VerifyError::Other(error.to_string()),
         }
     }
 
-    fn ended(&self, ended: ClusterTime) -> Distrust {
+    fn ended(&self, ended: ClusterTime) -> VerifyError {
         let (now, floor) = self.clock.with(|clock, local| (clock.now(local), clock.floor()));
         match floor.max(now.confirmed.then_some(now.cluster)).filter(|known| *known > ended) {
-            Some(known) => Distrust::Ended { ended: ended.seconds(), known: known.seconds() },
-            None => Distrust::EndedByOurClock { ended: ended.seconds(), clock: local_time().wall.seconds() },
+            Some(known) => VerifyError::Ended { ended: ended.seconds(), known: known.seconds() },
+            None => {
+                VerifyError::EndedByOurClock { ended: ended.seconds(), clock: local_time().wall.seconds() }
+            }
         }
     }
 }

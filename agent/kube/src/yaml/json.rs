@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use super::{Node, Value};
+use super::{Data, Value};
 
 /// A string in quotes that JSON and YAML both read back unchanged.
 pub struct Quoted<'a>(pub &'a str);
@@ -22,7 +22,7 @@ impl Display for Quoted<'_> {
     }
 }
 
-impl Node {
+impl Value {
     /// On one line, with a line break at its end.
     pub fn to_line(&self) -> String {
         format!("{}\n", Json { node: self, indent: None })
@@ -34,18 +34,18 @@ impl Node {
 }
 
 struct Json<'a> {
-    node: &'a Node,
+    node: &'a Value,
     indent: Option<usize>,
 }
 
 impl Display for Json<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match &self.node.value {
-            Value::Null => out.write_str("null"),
-            Value::Plain(text) if is_literal(text) => out.write_str(text),
-            Value::Plain(text) | Value::Text(text) => Quoted(text).fmt(out),
-            Value::List(items) => self.group(out, ['[', ']'], &mut items.iter().map(|item| (None, item))),
-            Value::Map(members) => {
+            Data::Null => out.write_str("null"),
+            Data::Plain(text) if is_literal(text) => out.write_str(text),
+            Data::Plain(text) | Data::Text(text) => Quoted(text).fmt(out),
+            Data::List(items) => self.group(out, ['[', ']'], &mut items.iter().map(|item| (None, item))),
+            Data::Map(members) => {
                 self.group(out, ['{', '}'], &mut members.iter().map(|(key, node)| (Some(key.as_str()), node)))
             }
         }
@@ -57,7 +57,7 @@ impl Json<'_> {
         &self,
         out: &mut fmt::Formatter,
         [open, close]: [char; 2],
-        children: &mut dyn Iterator<Item = (Option<&str>, &Node)>,
+        children: &mut dyn Iterator<Item = (Option<&str>, &Value)>,
     ) -> fmt::Result {
         let new_line = |out: &mut fmt::Formatter, indent| match indent {
             Some(width) => write!(out, "\n{:width$}", ""),
@@ -87,14 +87,14 @@ fn is_literal(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::yaml::Node;
+    use crate::yaml::Value;
     use crate::yaml::parse;
 
     #[test]
     fn any_text_comes_back_unchanged() {
         for text in ["", "null", "true", "1", "a: b # c", "\"\\\n\t\0\x7f\u{85}\u{2028}\u{feff}é😀", " x "]
         {
-            let line = Node::map([(text, text.into())]).to_line();
+            let line = Value::map([(text, text.into())]).to_line();
             assert_eq!(parse(line.as_bytes()).unwrap().text_at(text), Some(text));
         }
     }

@@ -11,50 +11,50 @@ pub use json::Quoted;
 pub use parser::{SyntaxError, parse};
 
 #[derive(Clone, PartialEq, Eq, Default)]
-pub struct Node {
+pub struct Value {
     /// Where it was read; zero for a node that was built.
     pub line: usize,
-    pub value: Value,
+    pub value: Data,
 }
 
 #[derive(Clone, PartialEq, Eq, Default)]
-pub enum Value {
+pub enum Data {
     #[default]
     Null,
     /// Unquoted, so it may stand for a number or a boolean.
     Plain(String),
     Text(String),
-    List(Vec<Node>),
+    List(Vec<Value>),
     /// In order of appearance. Of a repeated key the last counts.
-    Map(Vec<(String, Node)>),
+    Map(Vec<(String, Value)>),
 }
 
-static NULL: Node = Node { line: 0, value: Value::Null };
+static NULL: Value = Value { line: 0, value: Data::Null };
 
-impl Node {
-    pub fn map<const N: usize>(members: [(&str, Node); N]) -> Self {
-        Value::Map(members.into_iter().map(|(key, node)| (key.to_owned(), node)).collect()).into()
+impl Value {
+    pub fn map<const N: usize>(members: [(&str, Value); N]) -> Self {
+        Data::Map(members.into_iter().map(|(key, node)| (key.to_owned(), node)).collect()).into()
     }
 
     pub fn is_null(&self) -> bool {
-        self.value == Value::Null
+        self.value == Data::Null
     }
 
     /// The member `key`; null if there is none.
-    pub fn get(&self, key: &str) -> &Node {
+    pub fn get(&self, key: &str) -> &Value {
         self.members().iter().rfind(|(name, _)| name == key).map_or(&NULL, |(_, node)| node)
     }
 
-    pub fn members(&self) -> &[(String, Node)] {
-        if let Value::Map(members) = &self.value { members } else { &[] }
+    pub fn members(&self) -> &[(String, Value)] {
+        if let Data::Map(members) = &self.value { members } else { &[] }
     }
 
-    pub fn items(&self) -> &[Node] {
-        if let Value::List(items) = &self.value { items } else { &[] }
+    pub fn items(&self) -> &[Value] {
+        if let Data::List(items) = &self.value { items } else { &[] }
     }
 
     pub fn text(&self) -> Option<&str> {
-        if let Value::Plain(text) | Value::Text(text) = &self.value { Some(text) } else { None }
+        if let Data::Plain(text) | Data::Text(text) = &self.value { Some(text) } else { None }
     }
 
     pub fn text_at(&self, key: &str) -> Option<&str> {
@@ -75,63 +75,63 @@ impl Node {
     }
 
     /// Sets a member in its place, or removes it if `node` is null. Anything but a map becomes one.
-    pub fn set(&mut self, key: &str, node: Node) {
+    pub fn set(&mut self, key: &str, node: Value) {
         let mut members =
-            if let Value::Map(members) = std::mem::take(&mut self.value) { members } else { Vec::new() };
+            if let Data::Map(members) = std::mem::take(&mut self.value) { members } else { Vec::new() };
         let place = members.iter().position(|(name, _)| name == key).unwrap_or(members.len());
         members.retain(|(name, _)| name != key);
         if !node.is_null() {
             members.insert(place, (key.to_owned(), node));
         }
-        self.value = Value::Map(members);
+        self.value = Data::Map(members);
     }
 }
 
 /// A document may hold a token.
-impl std::fmt::Debug for Node {
+impl std::fmt::Debug for Value {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "<value at line {}>", self.line)
     }
 }
 
-impl From<Value> for Node {
-    fn from(value: Value) -> Self {
+impl From<Data> for Value {
+    fn from(value: Data) -> Self {
         Self { line: 0, value }
     }
 }
 
-impl From<&str> for Node {
+impl From<&str> for Value {
     fn from(text: &str) -> Self {
         text.to_owned().into()
     }
 }
 
-impl From<String> for Node {
+impl From<String> for Value {
     fn from(text: String) -> Self {
-        Value::Text(text).into()
+        Data::Text(text).into()
     }
 }
 
-impl From<i64> for Node {
+impl From<i64> for Value {
     fn from(number: i64) -> Self {
-        Value::Plain(number.to_string()).into()
+        Data::Plain(number.to_string()).into()
     }
 }
 
-impl From<bool> for Node {
+impl From<bool> for Value {
     fn from(truth: bool) -> Self {
-        Value::Plain(truth.to_string()).into()
+        Data::Plain(truth.to_string()).into()
     }
 }
 
-impl<T: Into<Node>> From<Option<T>> for Node {
+impl<T: Into<Value>> From<Option<T>> for Value {
     fn from(value: Option<T>) -> Self {
         value.map(T::into).unwrap_or_default()
     }
 }
 
-impl FromIterator<Node> for Node {
-    fn from_iter<I: IntoIterator<Item = Node>>(items: I) -> Self {
-        Value::List(items.into_iter().collect()).into()
+impl FromIterator<Value> for Value {
+    fn from_iter<I: IntoIterator<Item = Value>>(items: I) -> Self {
+        Data::List(items.into_iter().collect()).into()
     }
 }

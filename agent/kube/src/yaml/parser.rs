@@ -5,7 +5,7 @@ use keylet_core::limits;
 use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
 use zeroize::Zeroizing;
 
-use super::{Node, Value};
+use super::{Data, Value};
 use crate::text::{self, EncodingError};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +22,7 @@ pub enum SyntaxError {
 }
 
 /// Reads the first document, as kubectl does. An empty file is null.
-pub fn parse(bytes: &[u8]) -> Result<Node, SyntaxError> {
+pub fn parse(bytes: &[u8]) -> Result<Value, SyntaxError> {
     let mut text = text::decode(bytes)?;
     let mut result = parse_text(&text);
     // Inside brackets kubectl ignores indentation, and so people put the closing one under its key.
@@ -40,7 +40,7 @@ pub fn parse(bytes: &[u8]) -> Result<Node, SyntaxError> {
     result
 }
 
-fn parse_text(text: &str) -> Result<Node, SyntaxError> {
+fn parse_text(text: &str) -> Result<Value, SyntaxError> {
     let mut builder = Builder::default();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| malformed(error.marker().line(), error.info()))?;
@@ -55,24 +55,24 @@ fn parse_text(text: &str) -> Result<Node, SyntaxError> {
 #[derive(Default)]
 struct Builder {
     open: Vec<Open>,
-    anchors: Vec<(usize, Node)>,
-    root: Node,
+    anchors: Vec<(usize, Value)>,
+    root: Value,
     nodes: usize,
     text_bytes: usize,
 }
 
 struct Open {
-    node: Node,
+    node: Value,
     anchor: usize,
     /// The key whose value is awaited.
-    key: Option<Node>,
+    key: Option<Value>,
 }
 
 impl Builder {
     fn take(&mut self, event: Event, line: usize) -> Result<(), SyntaxError> {
         match event {
             Event::Scalar(text, style, anchor, tag) => {
-                let node = Node { line, value: scalar(text.into_owned(), style, tag.as_deref(), line)? };
+                let node = Value { line, value: scalar(text.into_owned(), style, tag.as_deref(), line)? };
                 self.charge(&node, self.open.len(), line)?;
                 self.finish(node, anchor)
             }
@@ -83,10 +83,10 @@ impl Builder {
                 self.finish(node, 0)
             }
             Event::SequenceStart(anchor, _) => {
-                self.begin(Node { line, value: Value::List(Vec::new()) }, anchor)
+                self.begin(Value { line, value: Data::List(Vec::new()) }, anchor)
             }
             Event::MappingStart(anchor, _) => {
-                self.begin(Node { line, value: Value::Map(Vec::new()) }, anchor)
+                self.begin(Value { line, value: Data::Map(Vec::new()) }, anchor)
             }
             Event::SequenceEnd | Event::MappingEnd => {
                 self.open.pop().map_or(Ok(()), |open| self.finish(open.node, open.anchor))
@@ -95,13 +95,13 @@ impl Builder {
         }
     }
 
-    fn begin(&mut self, node: Node, anchor: usize) -> Result<(), SyntaxError> {
+    fn begin(&mut self, node: Value, anchor: usize) -> Result<(), SyntaxError> {
         self.charge(&node, self.open.len(), node.line)?;
         self.open.push(Open { node, anchor, key: None });
         Ok(())
     }
 
-    fn finish(&mut self, mut node: Node, anchor: usize) -> Result<(), SyntaxError> {
+    fn finish(&mut self, mut node: Value, anchor: usize) -> Result<(), SyntaxError> {
         if anchor != 0 {
             // Finding an anchor walks the list, so each costs more than its size.
             self.nodes += self.anchors.len() / 64;
@@ -113,10 +113,10 @@ impl Builder {
             return Ok(());
         };
         match (&mut parent.node.value, parent.key.take()) {
-            (Value::List(items), _) => items.push(node),
-            (Value::Map(members), Some(key)) => match key.value {
-                Value::Plain(name) if name == "<<" => merge(members, node)?,
-                Value::Plain(name) | Value::Text(name) => {
+            (Data::List(items), _) => items.push(node),
+            (Data::Map(members), Some(key)) => match key.value {
+                Data::Plain(name) if name == "<<" => merge(members, node)?,
+                Data::Plain(name) | Data::Text(name) => {
                     // Messages about a member point at its key.
                     node.line = key.line;
                     members.push((name, node));
@@ -131,13 +131,13 @@ impl Builder {
     }
 
     /// Counts a node that lies `depth` deep against the limits.
-    fn charge(&mut self, node: &Node, depth: usize, line: usize) -> Result<(), SyntaxError> {
+    fn charge(&mut self, node: &Value, depth: usize, line: usize) -> Result<(), SyntaxError> {
         self.nodes += 1;
         self.text_bytes += node.text().map_or(0, str::len);
         if self.nodes > limits::DOCUMENT_NODES || self.text_bytes > limits::DOCUMENT_TEXT_BYTES {
             return Err(SyntaxError::TooLarge(line));
         }
-        if depth >= limits::DOCUMENT_DEPTH && matches!(node.value, Value::List(_) | Value::Map(_)) {
+        if depth >= limits::DOCUMENT_DEPTH && matches!(node.value, Data::List(_) | Data::Map(_)) {
             return Err(SyntaxError::TooDeep(line));
         }
         for (key, member) in node.members() {
@@ -148,27 +148,27 @@ impl Builder {
     }
 }
 
-fn scalar(text: String, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> Result<Value, SyntaxError> {
+fn scalar(text: String, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> Result<Data, SyntaxError> {
     match tag.filter(|tag| tag.is_yaml_core_schema()).map(|tag| tag.suffix.as_str()) {
         // Python writes bytes so.
         Some("binary") => {
             let bytes = base64::prelude::BASE64_STANDARD.decode(text.replace(char::is_whitespace, "")).ok();
             let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            text.map(Value::Text).ok_or_else(|| malformed(line, "a !!binary value must be text in base64"))
+            text.map(Data::Text).ok_or_else(|| malformed(line, "a !!binary value must be text in base64"))
         }
-        Some("null") => Ok(Value::Null),
-        Some("str") => Ok(Value::Text(text)),
-        _ if style != ScalarStyle::Plain => Ok(Value::Text(text)),
-        _ if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL") => Ok(Value::Null),
-        _ => Ok(Value::Plain(text)),
+        Some("null") => Ok(Data::Null),
+        Some("str") => Ok(Data::Text(text)),
+        _ if style != ScalarStyle::Plain => Ok(Data::Text(text)),
+        _ if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL") => Ok(Data::Null),
+        _ => Ok(Data::Plain(text)),
     }
 }
 
 /// `<<`: the members arrive where the key stands, and of several maps the first counts.
-fn merge(members: &mut Vec<(String, Node)>, source: Node) -> Result<(), SyntaxError> {
+fn merge(members: &mut Vec<(String, Value)>, source: Value) -> Result<(), SyntaxError> {
     match source.value {
-        Value::Map(more) => members.extend(more),
-        Value::List(maps) => maps.into_iter().rev().try_for_each(|map| merge(members, map))?,
+        Data::Map(more) => members.extend(more),
+        Data::List(maps) => maps.into_iter().rev().try_for_each(|map| merge(members, map))?,
         _ => return Err(malformed(source.line, "<< takes a map or a list of maps")),
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use keylet_cluster::controller::{Policy, Session, Step, Task, both};
-use keylet_kube::credential_source::Follower;
+use keylet_kube::credential_source::KubeconfigReloader;
 use keylet_kube::problem::Problem;
 
 use super::AdminArgs;
@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
     let (reload, reloads) = smol::channel::bounded(1);
     let session = Session { supply: Default::default(), dialer: Default::default() };
     let work = async {
-        let follower = Follower::start(args.admin.source(), &session.supply).await?;
+        let follower = KubeconfigReloader::start(args.admin.source(), &session.supply).await?;
         let mut all: Task = Box::pin(follower.run(&session.supply, reloads));
         for (at, step) in args.controllers.iter().enumerate() {
             if !args.controllers[..at].contains(step) {

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use keylet_cluster::Fault;
+use keylet_cluster::AdminError;
 use keylet_cluster::fleet::{self, Member, Outcome, Traces};
 use keylet_kube::api::Client;
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::clock::Clock;
-use keylet_kube::identity::{Kind, NodeName};
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::Problem;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line};
@@ -61,13 +61,13 @@ pub fn run(args: Args) -> Result<(), Problem> {
     )
 }
 
-async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result<(), Fault> {
+async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result<(), AdminError> {
     let text = match command {
         Command::List(OutputArgs { output }) => {
             let members = fleet::list(client, clock).await?;
             match output {
                 Format::Json => {
-                    Node::map([("items", members.iter().map(Member::to_node).collect())]).to_indented()
+                    Value::map([("items", members.iter().map(Member::to_node).collect())]).to_indented()
                 }
                 Format::Text if members.is_empty() => "no box has checked in\n".to_owned(),
                 Format::Text => table(&members, clock.now().cluster.seconds()),
@@ -86,7 +86,7 @@ async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result
 fn retired(name: &NodeName, outcome: &Outcome) -> String {
     let (ended, remains) = match (outcome.is_enforced, &outcome.kind) {
         (true, _) => ("renew, recover or write", "read"),
-        (false, Kind::Node) => ("recover", "read and write"),
+        (false, IdentityKind::Node) => ("recover", "read and write"),
         (false, _) => ("renew, recover or check in", "read and write"),
     };
     let mut text = format!(
@@ -97,7 +97,7 @@ fn retired(name: &NodeName, outcome: &Outcome) -> String {
     );
     if !outcome.is_enforced {
         text += "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
-        if outcome.kind == Kind::Node {
+        if outcome.kind == IdentityKind::Node {
             text += "A node can therefore STILL RENEW, for as long as the cluster approves nodes' renewals by itself.\n";
         }
     }
@@ -108,7 +108,7 @@ fn forgotten(name: &NodeName, Outcome { kind, traces, .. }: &Outcome) -> String 
     let state =
         if traces.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
     let renewal = match kind {
-        Kind::Node => "can renew itself",
+        IdentityKind::Node => "can renew itself",
         _ => "can renew once the name is enrolled again. A box that is still in service must join again",
     };
     format!(

@@ -3,12 +3,12 @@
 use std::process::ExitCode;
 
 use keylet_cluster::tokens::{self, recovery};
-use keylet_cluster::{Fault, init};
+use keylet_cluster::{AdminError, init};
 use keylet_kube::api::bootstrap_token::RECOVERY_GROUP;
 use keylet_kube::api::{Client, object};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::AdminArgs;
 use crate::cli::{print, print_line};
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn prepare(client: &mut Client, args: Init) -> Result<(), Fault> {
+async fn prepare(client: &mut Client, args: Init) -> Result<(), AdminError> {
     if args.recovery {
         tokens::ensure_confined(client, tokens::generate()?.id(), RECOVERY_GROUP).await?;
     }
@@ -58,7 +58,7 @@ async fn prepare(client: &mut Client, args: Init) -> Result<(), Fault> {
             );
         }
         let items = manifests.into_iter().map(|manifest| manifest.body).collect();
-        let list = Node::map([("apiVersion", "v1".into()), ("kind", "List".into()), ("items", items)]);
+        let list = Value::map([("apiVersion", "v1".into()), ("kind", "List".into()), ("items", items)]);
         return Ok(print(&list.to_indented())?);
     }
     for manifest in &manifests {

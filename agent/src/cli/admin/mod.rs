@@ -9,7 +9,7 @@ pub mod trust;
 
 use std::path::PathBuf;
 
-use keylet_kube::kubeconfig::Source;
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::text::Printable;
 
 #[derive(clap::Args)]
@@ -37,8 +37,11 @@ pub enum Format {
 }
 
 impl AdminArgs {
-    pub fn source(&self) -> Source {
-        let mut source = self.kubeconfig.as_deref().map_or_else(Source::from_environment, Source::list);
+    pub fn source(&self) -> KubeconfigSource {
+        let mut source = self
+            .kubeconfig
+            .as_deref()
+            .map_or_else(KubeconfigSource::from_environment, KubeconfigSource::list);
         source.context = self.context.clone();
         source
     }

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use keylet_cluster::tokens::invitation::Invitation;
 use keylet_cluster::tokens::{self, recovery};
-use keylet_cluster::{Fault, Work};
+use keylet_cluster::{AdminError, Work};
 use keylet_kube::api::Client;
 use keylet_kube::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, NamePattern, Scope, Token};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
-use keylet_kube::identity::Kind;
+use keylet_kube::identity::IdentityKind;
 use keylet_kube::pki::{BootstrapToken, JoinToken};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line, usage};
@@ -69,7 +69,7 @@ struct Create {
     names: Option<NamePattern>,
     /// Enrol as node, device, or a component's user
     #[arg(long, value_name = "KIND", requires = "names")]
-    identity: Option<Kind>,
+    identity: Option<IdentityKind>,
     /// Print the whole line to run on the box
     #[arg(long)]
     print_join_command: bool,
@@ -165,7 +165,7 @@ async fn make(
     args: Box<Create>,
     secret: BootstrapToken,
     mut token: Token,
-) -> Result<(), Fault> {
+) -> Result<(), AdminError> {
     // All that can fail comes first, so that no token is left that nobody has seen.
     let output = if args.print_join_command || args.print_bootstrap_kubeconfig {
         let (invitation, scope) = (Invitation::prepare(client, args.server).await?, token.scope.as_ref());
@@ -186,7 +186,7 @@ async fn make(
     Ok(print(output.expose())?)
 }
 
-async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), Fault> {
+async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), AdminError> {
     // One that is mistyped must not leave the others in force.
     let mut outcome = Ok(());
     for id in ids {
@@ -198,12 +198,12 @@ async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), Fault> {
     outcome
 }
 
-async fn manage(client: &mut Client, dialer: &Dialer, command: Command) -> Result<(), Fault> {
+async fn manage(client: &mut Client, dialer: &Dialer, command: Command) -> Result<(), AdminError> {
     Ok(print(&match command {
         Command::List(OutputArgs { output }) => {
             let tokens = tokens::list(client).await?;
             match output {
-                Format::Json => Node::map([("items", tokens.iter().map(to_node).collect())]).to_indented(),
+                Format::Json => Value::map([("items", tokens.iter().map(to_node).collect())]).to_indented(),
                 Format::Text => table(&tokens, dialer.clock.now().cluster.seconds()),
             }
         }
@@ -227,9 +227,9 @@ fn usages(token: &Token) -> &'static str {
     }
 }
 
-fn to_node(token: &Token) -> Node {
-    let list = |text: &str| text.split_terminator(',').map(Node::from).collect();
-    Node::map([
+fn to_node(token: &Token) -> Value {
+    let list = |text: &str| text.split_terminator(',').map(Value::from).collect();
+    Value::map([
         ("id", token.id.as_str().into()),
         ("expires", token.expires.map(timestamp).into()),
         ("usages", list(usages(token))),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::process::ExitCode;
 
-use keylet_cluster::Fault;
+use keylet_cluster::AdminError;
 use keylet_cluster::trust::roster::Roster;
 use keylet_cluster::trust::stored::to_problem;
 use keylet_cluster::trust::{self, Given, gate};
@@ -12,11 +12,11 @@ use keylet_core::limits;
 use keylet_core::limits::rollout::{BUNDLE_BYTES, CONFLICT_ATTEMPTS, LOOK_FIRST, LOOK_MAX};
 use keylet_kube::api::Client;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{Certificate, Pair};
+use keylet_kube::pki::{Certificate, CertifiedKey};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 use keylet_platform::disk::{Disk, RealDisk};
 use zeroize::Zeroizing;
 
@@ -83,7 +83,7 @@ pub struct StatusArgs {
     output: OutputArgs,
 }
 
-pub type Work<'a> = Pin<Box<dyn Future<Output = Result<Node, Fault>> + 'a>>;
+pub type Work<'a> = Pin<Box<dyn Future<Output = Result<Value, AdminError>> + 'a>>;
 
 pub trait Action {
     /// Gives a report, or text to print. It starts over if somebody else changes an object under it.
@@ -111,7 +111,9 @@ pub fn run(Args { cluster, command }: Args) -> Result<ExitCode, Problem> {
             cluster.perform(&Task::Add(cas))
         }
         Command::Status { status, ignore: IgnoreArgs { ignore }, probe } => {
-            let pair = |file: PathBuf| Pair::from_pem(&read(&file)?).map_err(|error| unusable(&file, &error));
+            let pair = |file: PathBuf| {
+                CertifiedKey::from_pem(&read(&file)?).map_err(|error| unusable(&file, &error))
+            };
             cluster.report(
                 &Task::Status(Given { ignore, probe: probe.map(pair).transpose()? }),
                 &status,
@@ -128,9 +130,9 @@ impl Action for Task {
     fn attempt<'a>(&'a self, client: &'a mut Client, dialer: &'a Dialer) -> Work<'a> {
         Box::pin(async move {
             match self {
-                Self::Add(cas) => trust::add(client, dialer, cas).await.map(Node::from),
+                Self::Add(cas) => trust::add(client, dialer, cas).await.map(Value::from),
                 Self::Status(given) => trust::status(client, dialer, given).await,
-                Self::Remove(pin, given) => trust::remove(client, dialer, pin, given).await.map(Node::from),
+                Self::Remove(pin, given) => trust::remove(client, dialer, pin, given).await.map(Value::from),
             }
         })
     }
@@ -149,7 +151,7 @@ impl ClusterArgs {
         tables: &[Table],
     ) -> Result<ExitCode, Problem> {
         let (mut roster, mut pause, mut said) = (&self.api_server[..], LOOK_FIRST, String::new());
-        let is_safe = |report: &Node| report.get("safe").boolean() == Some(true);
+        let is_safe = |report: &Value| report.get("safe").boolean() == Some(true);
         let report = loop {
             let news = match self.attempt(action, roster) {
                 Ok(report) if is_safe(&report) || !args.wait => break report,
@@ -171,7 +173,7 @@ impl ClusterArgs {
             .get("warnings")
             .items()
             .iter()
-            .flat_map(Node::text)
+            .flat_map(Value::text)
             .for_each(|warning| log::warn!("{warning}"));
         if args.output.output == Format::Json {
             print(&report.to_indented())?;
@@ -187,7 +189,7 @@ impl ClusterArgs {
     }
 
     /// Reads the kubeconfig each time, since its CAs and credential change in the course of a rollout.
-    fn attempt(&self, action: &dyn Action, roster: &[ServerUrl]) -> Result<Node, Problem> {
+    fn attempt(&self, action: &dyn Action, roster: &[ServerUrl]) -> Result<Value, Problem> {
         let dialer = Dialer::default();
         smol::block_on(Box::pin(async {
             let mut client = keylet_cluster::connect(&self.admin.source(), &dialer).await?;
@@ -197,7 +199,7 @@ impl ClusterArgs {
             let mut attempts = 1;
             loop {
                 match action.attempt(&mut client, &dialer).await {
-                    Err(Fault::Api(error)) if error.is_status(409) && attempts < CONFLICT_ATTEMPTS => {
+                    Err(AdminError::Api(error)) if error.is_status(409) && attempts < CONFLICT_ATTEMPTS => {
                         attempts += 1
                     }
                     result => return result.map_err(|fault| to_problem(fault, &client)),
@@ -213,12 +215,12 @@ pub fn print_lines(text: &str) -> Result<(), Problem> {
 }
 
 /// Empty where there are no rows.
-fn tabulate(report: &Node, (rows, header, members): &Table) -> String {
-    let cell = |node: &Node| match node.items() {
+fn tabulate(report: &Value, (rows, header, members): &Table) -> String {
+    let cell = |node: &Value| match node.items() {
         [] => node.text().unwrap_or("?").to_owned(),
-        items => items.iter().flat_map(Node::text).collect::<Vec<_>>().join(","),
+        items => items.iter().flat_map(Value::text).collect::<Vec<_>>().join(","),
     };
-    let row = |row: &Node| members.iter().map(|member| cell(row.get(member))).collect();
+    let row = |row: &Value| members.iter().map(|member| cell(row.get(member))).collect();
     match report.get(rows).items() {
         [] => String::new(),
         rows => super::table(header, rows.iter().map(row).collect()) + "\n",

@@ -14,10 +14,10 @@ use std::rc::Rc;
 use async_io::Async;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
-use keylet_kube::credential_source::Supply;
+use keylet_kube::credential_source::CredentialSource;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Stream};
-use keylet_kube::warnings::Complaints;
+use keylet_kube::warnings::Warnings;
 use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::{account, socket};
 use smol::future::FutureExt;
@@ -36,9 +36,9 @@ pub enum Listener {
 /// Serves as `config` says, waiting for its address if that cannot be had yet.
 pub async fn keep(
     config: LocalProxy,
-    supply: Rc<Supply>,
+    supply: Rc<CredentialSource>,
     dialer: Dialer,
-    complaints: &Complaints,
+    complaints: &Warnings,
 ) -> Infallible {
     let (complaint, mut backoff) =
         (complaints.register(), Backoff::new(limits::RETRY_FIRST, keylet_kube::clock::seed()));
@@ -82,7 +82,7 @@ impl Listener {
         })
     }
 
-    pub async fn serve(self, supply: Rc<Supply>, dialer: Dialer) -> Infallible {
+    pub async fn serve(self, supply: Rc<CredentialSource>, dialer: Dialer) -> Infallible {
         let upstream = Rc::new(Upstream::new(supply, dialer));
         let accept = async || {
             let (stream, caller) = self.accept().await?;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Write};
 
 use keylet_core::limits;
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::transport::Stream;
 use keylet_kube::transport::http::{HttpError, Reader};
 use smol::future::{self, FutureExt};
@@ -11,7 +11,7 @@ use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Fails if the other side takes nothing for too long.
 pub async fn send(stream: &mut Stream, bytes: &[u8]) -> Result<(), HttpError> {
-    let sent = within(limits::PROXY_CLIENT_IDLE, stream.send(bytes)).await;
+    let sent = with_timeout(limits::PROXY_CLIENT_IDLE, stream.send(bytes)).await;
     sent.unwrap_or_else(|| Err(ErrorKind::TimedOut.into())).map_err(HttpError::Io)
 }
 

@@ -4,7 +4,7 @@ use keylet_kube::problem::Problem;
 use keylet_kube::text::percent_decode;
 use keylet_kube::transport::http::{Fields, Framing, Head, RequestLine};
 use keylet_kube::transport::url::Host;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
 /// These concern one connection, or the framing, which the proxy writes anew.
 const HOP_FIELDS: [&str; 8] =
@@ -117,7 +117,7 @@ impl Refusal {
             502 => ("Bad Gateway", "ServiceUnavailable"),
             _ => ("Service Unavailable", "ServiceUnavailable"),
         };
-        let status = Node::map([
+        let status = Value::map([
             ("kind", "Status".into()),
             ("apiVersion", "v1".into()),
             ("status", "Failure".into()),

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::rc::Rc;
 
 use keylet_core::limits;
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::transport::Stream;
 use keylet_kube::transport::http::{Framing, HttpError, Reader};
 use smol::io::AsyncWriteExt;
@@ -40,12 +40,13 @@ pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
         )
         .await
     };
-    within(limits::RETRY_FIRST, linger).await;
+    with_timeout(limits::RETRY_FIRST, linger).await;
 }
 
 async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstream) -> Result<(), End> {
     rules::admit_caller(caller).map_err(End::With)?;
-    let request = within(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(End::Quietly)??;
+    let request =
+        with_timeout(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(End::Quietly)??;
     let Answer { head, mut connection, grant } = upstream.send(&request, client).await.map_err(End::With)?;
     let unusable = |cause: &dyn std::fmt::Display| {
         End::With(Refusal::new(502, format_args!("the server's reply cannot be used: {cause}")))

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use event_listener::Event;
 use keylet_core::limits;
 use keylet_kube::api::ApiError;
-use keylet_kube::clock::within;
-use keylet_kube::credential_source::{Grant, Supply};
+use keylet_kube::clock::with_timeout;
+use keylet_kube::credential_source::{ActiveCredential, CredentialSource};
 use keylet_kube::transport::http::{Framing, Head, HttpError, Reader, RequestLine, StatusLine};
 use keylet_kube::transport::{Connection, Dialer, Stream};
 use zeroize::Zeroizing;
@@ -18,10 +18,10 @@ use super::relay;
 use super::rules::{self, Refusal};
 
 pub struct Upstream {
-    supply: Rc<Supply>,
+    supply: Rc<CredentialSource>,
     dialer: Dialer,
     /// Oldest first.
-    spare: RefCell<Vec<(Rc<Grant>, Connection)>>,
+    spare: RefCell<Vec<(Rc<ActiveCredential>, Connection)>>,
     has_spare: Event,
 }
 
@@ -37,11 +37,11 @@ pub struct Request {
 pub struct Answer {
     pub head: Head<StatusLine>,
     pub connection: Connection,
-    pub grant: Rc<Grant>,
+    pub grant: Rc<ActiveCredential>,
 }
 
 impl Upstream {
-    pub fn new(supply: Rc<Supply>, dialer: Dialer) -> Self {
+    pub fn new(supply: Rc<CredentialSource>, dialer: Dialer) -> Self {
         Self { supply, dialer, spare: RefCell::default(), has_spare: Event::new() }
     }
 
@@ -62,7 +62,7 @@ impl Upstream {
     }
 
     /// Keeps a connection whose reply has been read to its end.
-    pub fn give_back(&self, grant: Rc<Grant>, connection: Connection) {
+    pub fn give_back(&self, grant: Rc<ActiveCredential>, connection: Connection) {
         let mut spare = self.spare.borrow_mut();
         if spare.len() == limits::PROXY_SPARE_CONNECTIONS {
             spare.remove(0);
@@ -84,7 +84,7 @@ impl Upstream {
 
     async fn attempt(
         &self,
-        grant: &Rc<Grant>,
+        grant: &Rc<ActiveCredential>,
         request: &Request,
         client: &mut Reader<Stream>,
     ) -> Result<Answer, ApiError> {
@@ -121,7 +121,7 @@ impl Upstream {
     }
 
     /// A connection that was made for another grant has shown the server another certificate.
-    async fn take_spare(&self, grant: &Rc<Grant>) -> Option<Connection> {
+    async fn take_spare(&self, grant: &Rc<ActiveCredential>) -> Option<Connection> {
         loop {
             let (owner, mut connection) = self.spare.borrow_mut().pop()?;
             if Rc::ptr_eq(&owner, grant) && connection.is_reusable().await {
@@ -133,7 +133,7 @@ impl Upstream {
 
 async fn exchange(
     server: &mut Reader<Stream>,
-    grant: &Grant,
+    grant: &ActiveCredential,
     request: &Request,
     client: &mut Reader<Stream>,
 ) -> Result<Head<StatusLine>, ApiError> {
@@ -147,14 +147,14 @@ async fn exchange(
     };
     // A server that refuses a request may stop reading it, and its reply is the better explanation.
     let patience = if sent.is_ok() { limits::PROXY_REPLY_TIMEOUT } else { limits::RETRY_FIRST };
-    match (within(patience, server.response()).await, sent) {
+    match (with_timeout(patience, server.response()).await, sent) {
         (Some(Ok(head)), _) => Ok(head),
         (_, Err(error)) | (Some(Err(error)), _) => Err(error.into()),
         (None, Ok(())) => Err(ApiError::Silence(patience)),
     }
 }
 
-fn write_head(grant: &Grant, request: &Request) -> Zeroizing<Vec<u8>> {
+fn write_head(grant: &ActiveCredential, request: &Request) -> Zeroizing<Vec<u8>> {
     let (RequestLine { method, target }, server) = (&request.head.start, &grant.access.endpoint.server);
     let mut out = Zeroizing::new(Vec::with_capacity(512 + request.body.len()));
     // Writing to a vector cannot fail.

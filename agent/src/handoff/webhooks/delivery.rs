@@ -2,30 +2,32 @@
 
 use keylet_core::limits;
 use keylet_core::route::Destination;
-use keylet_kube::clock::within;
+use keylet_kube::clock::with_timeout;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::http::HttpError;
 use keylet_kube::transport::url::ProxyUrl;
-use keylet_kube::transport::{DialError, Dialer, Distrust, Endpoint, Way, way_to};
+use keylet_kube::transport::{DialError, Dialer, Endpoint, ResolvedRoute, VerifyError, way_to};
 
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 use crate::settings::Webhook;
 
-pub struct Undelivered {
+pub struct DeliveryError {
     pub problem: Problem,
     /// The receiver has judged the event itself, so sending it again would only hold the next ones up.
     pub is_final: bool,
 }
 
-/// Where `webhook` is dialled, and as what. The API server's own Service stands for `home`.
+/// Where `webhook` is dialled, and as what. The API server's own Service stands for `active_endpoint`.
 pub fn target(
     webhook: &Webhook,
     tunnel: Option<&ProxyUrl>,
-    home: Option<&Endpoint>,
+    active_endpoint: Option<&Endpoint>,
 ) -> (Destination, Endpoint) {
     let endpoint = Endpoint { proxy: tunnel.cloned(), ..webhook.endpoint.clone() };
-    match (way_to(webhook.destination, &endpoint), home) {
-        (Ok(Way::AsApiServer), Some(home)) => (Destination::ApiServer, home.clone()),
+    match (way_to(webhook.destination, &endpoint), active_endpoint) {
+        (Ok(ResolvedRoute::AsApiServer), Some(active_endpoint)) => {
+            (Destination::ApiServer, active_endpoint.clone())
+        }
         _ => (webhook.destination, endpoint),
     }
 }
@@ -33,11 +35,11 @@ pub fn target(
 pub async fn deliver(
     webhook: &Webhook,
     body: &str,
-    report: &Report,
+    report: &IdentityStatus,
     tunnel: Option<&ProxyUrl>,
     dialer: &Dialer,
-) -> Result<(), Undelivered> {
-    let failed = |cause: &dyn std::fmt::Display, remedy: &str| Undelivered {
+) -> Result<(), DeliveryError> {
+    let failed = |cause: &dyn std::fmt::Display, remedy: &str| DeliveryError {
         problem: Problem::new(
             Reason::WebhookFailed,
             format_args!("cannot deliver events to {webhook}: {cause}"),
@@ -45,7 +47,7 @@ pub async fn deliver(
         ),
         is_final: false,
     };
-    let (destination, endpoint) = target(webhook, tunnel, report.home.as_ref());
+    let (destination, endpoint) = target(webhook, tunnel, report.active_endpoint.as_ref());
     // One that has ended would fail the handshake even with a receiver that does not insist on it.
     let pair = report.access(dialer.clock.now()).and_then(|access| access.login.credential.pair);
     let dialled = match webhook.is_plain {
@@ -68,7 +70,7 @@ pub async fn deliver(
         reader.response().await
     };
     let see_logs = "see the receiver's logs";
-    let reply = within(limits::REQUEST_TIMEOUT, exchange)
+    let reply = with_timeout(limits::REQUEST_TIMEOUT, exchange)
         .await
         .ok_or_else(|| failed(&"it did not answer", see_logs))?;
     match reply.map_err(|error| failed(&error, see_logs))?.start.code {
@@ -77,7 +79,7 @@ pub async fn deliver(
             &format_args!("it answered {code}, and redirects are not followed"),
             "give the final URL",
         )),
-        code => Err(Undelivered {
+        code => Err(DeliveryError {
             is_final: matches!(code, 400 | 413 | 415 | 422),
             ..failed(&format_args!("it answered {code}"), see_logs)
         }),
@@ -86,10 +88,11 @@ pub async fn deliver(
 
 fn remedy(error: &DialError) -> &'static str {
     match error {
-        DialError::Distrust { cause: Distrust::Ended { .. } | Distrust::EndedByOurClock { .. }, .. } => {
-            "renew the receiver's certificate, or set this box's clock if that is ahead"
-        }
-        DialError::Distrust { .. } => {
+        DialError::Untrusted {
+            cause: VerifyError::Ended { .. } | VerifyError::EndedByOurClock { .. },
+            ..
+        } => "renew the receiver's certificate, or set this box's clock if that is ahead",
+        DialError::Untrusted { .. } => {
             "give the receiver's CA as `caBundle`, and check its certificate's name"
         }
         DialError::Proxy { .. } | DialError::ProxyVariable(_) => {

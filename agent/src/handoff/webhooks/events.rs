@@ -7,9 +7,9 @@ use keylet_kube::calendar::timestamp;
 use keylet_kube::pki::sha256;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::hex;
-use keylet_kube::yaml::Node;
+use keylet_kube::yaml::Value;
 
-use crate::daemon::report::Report;
+use crate::daemon::report::IdentityStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -24,12 +24,12 @@ enum Kind {
 pub struct Event {
     pub body: String,
     /// What a receiver has heard, once it has had this one.
-    pub heard: Heard,
+    pub heard: DeliveryState,
 }
 
 /// What a receiver has been told. It is stored, so that a restart neither repeats nor loses an event.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Heard {
+pub struct DeliveryState {
     serial: String,
     /// The events of trouble that this certificate has had, each only once.
     alarms: Vec<String>,
@@ -39,13 +39,17 @@ pub struct Heard {
     round: i64,
 }
 
-impl Heard {
+impl DeliveryState {
     /// The next event that `report` holds for this receiver, if there is one.
-    pub fn next(&mut self, report: &Report, now: Now) -> Option<Event> {
+    pub fn next(&mut self, report: &IdentityStatus, now: Now) -> Option<Event> {
         let (is_confirmed, now) = (now.confirmed, now.cluster);
         let [is_overdue, is_near_end] = deadlines(report)?.map(|at| at <= now);
         let serial = &report.current.as_ref()?.pair.leaf().serial;
-        let cas = report.home.iter().filter_map(|home| home.trust.roots()).flat_map(|cas| cas.certificates());
+        let cas = report
+            .active_endpoint
+            .iter()
+            .filter_map(|active_endpoint| active_endpoint.trust.roots())
+            .flat_map(|cas| cas.certificates());
         let pins: Vec<String> = cas.map(|ca| ca.pin.to_string()).collect();
         let kind = if self.serial != *serial {
             let is_fresh_start = self.serial.is_empty() || self.has_had(Kind::Expired);
@@ -89,7 +93,7 @@ impl Heard {
         self.alarms.iter().any(|name| name == kind.name())
     }
 
-    fn describe(&self, kind: Kind, report: &Report, pins: Vec<String>, now: ClusterTime) -> Node {
+    fn describe(&self, kind: Kind, report: &IdentityStatus, pins: Vec<String>, now: ClusterTime) -> Value {
         let identity = report.identity_node();
         let name = report
             .current
@@ -97,13 +101,13 @@ impl Heard {
             .and_then(|own| keylet_kube::identity::NodeName::of(&own.pair.leaf().subject));
         let count = if matches!(kind, Kind::Enrolled | Kind::Rotated) { 0 } else { self.round };
         let id = sha256(format!("{} {} {count}", kind.name(), self.serial).as_bytes());
-        let data = Node::map([
+        let data = Value::map([
             ("state", report.state_name().into()),
             ("identity", identity.clone()),
             ("problem", report.problem.as_ref().map(Problem::to_node).into()),
-            ("cas", pins.into_iter().map(Node::from).collect()),
+            ("cas", pins.into_iter().map(Value::from).collect()),
         ]);
-        Node::map([
+        Value::map([
             ("specversion", "1.0".into()),
             ("id", hex(&id[..16]).into()),
             ("source", format!("/keylet/{}", name.map(|name| name.to_string()).unwrap_or_default()).into()),
@@ -115,7 +119,7 @@ impl Heard {
         ])
     }
 
-    pub fn from_node(node: &Node) -> Self {
+    pub fn from_node(node: &Value) -> Self {
         let text = |member| node.text_at(member).unwrap_or_default().to_owned();
         Self {
             serial: text("serial"),
@@ -126,7 +130,7 @@ impl Heard {
     }
 
     /// Members of `node` that this version does not know stay.
-    pub fn write_to(&self, node: &mut Node) {
+    pub fn write_to(&self, node: &mut Value) {
         node.set("version", node.get("version").integer().unwrap_or(1).into());
         node.set("serial", self.serial.as_str().into());
         node.set("alarms", self.alarms.join(",").into());
@@ -136,8 +140,8 @@ impl Heard {
 }
 
 /// When the renewal is overdue, and when the certificate is expiring soon. No change of the report tells of these.
-pub fn deadlines(report: &Report) -> Option<[ClusterTime; 2]> {
-    let (renew_at, ends) = (report.renew_at?, report.current.as_ref()?.term.not_after);
+pub fn deadlines(report: &IdentityStatus) -> Option<[ClusterTime; 2]> {
+    let (renew_at, ends) = (report.renew_at?, report.current.as_ref()?.validity.not_after);
     Some([overdue(renew_at, ends), expiry_warning(renew_at, ends)])
 }
 
@@ -162,7 +166,7 @@ mod tests {
     fn version_1_of_the_file_opens_whole() {
         let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","round":2,"later":[1]}"#;
         let mut node = keylet_kube::yaml::parse(sample.as_bytes()).unwrap();
-        let (before, heard) = (node.to_line(), Heard::from_node(&node));
+        let (before, heard) = (node.to_line(), DeliveryState::from_node(&node));
         assert!(heard.has_had(Kind::Expired) && !heard.has_had(Kind::ExpiringSoon));
         assert_eq!((&*heard.serial, &*heard.cas, heard.round), ("5f3a", "sha256:ab", 2));
         heard.write_to(&mut node);

@@ -13,16 +13,16 @@ use std::rc::Rc;
 use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_kube::clock::{seed, sleep_until};
-use keylet_kube::observable::Latest;
+use keylet_kube::observable::Observable;
 use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::{self, Node};
+use keylet_kube::yaml::{self, Value};
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::Timer;
 use smol::future::FutureExt;
 
 pub use self::delivery::target;
-use self::events::{Event, Heard};
-use crate::daemon::board::Board;
+use self::events::{DeliveryState, Event};
+use crate::daemon::board::SharedStatus;
 use crate::settings::Webhook;
 
 /// Holds a file for each receiver, with what it has heard.
@@ -30,12 +30,12 @@ pub fn ledger_dir(state_dir: &Path) -> PathBuf {
     state_dir.join("webhooks")
 }
 
-pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible {
+pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Infallible {
     let hash = keylet_kube::pki::sha256(format!("{webhook}{}", webhook.path).as_bytes());
     let file = ledger_dir(&board.state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
-    let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Latest::<()>::default());
+    let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Observable::<()>::default());
     let source = file.clone();
-    let mut heard = Heard::from_node(&keylet_kube::blocking::unblock(move || read(&source)).await);
+    let mut heard = DeliveryState::from_node(&keylet_kube::blocking::unblock(move || read(&source)).await);
     let collect = async {
         let mut seen = None;
         loop {
@@ -88,12 +88,12 @@ pub async fn keep(webhook: Webhook, board: &Board, dialer: Dialer) -> Infallible
     collect.or(send).await
 }
 
-fn read(file: &Path) -> Node {
+fn read(file: &Path) -> Value {
     let bytes = RealDisk.read(file, limits::DISCOVERY_BYTES).unwrap_or_default();
     yaml::parse(&bytes).unwrap_or_default()
 }
 
-fn write(file: &Path, heard: &Heard) -> std::io::Result<()> {
+fn write(file: &Path, heard: &DeliveryState) -> std::io::Result<()> {
     let mut node = read(file);
     heard.write_to(&mut node);
     disk::ensure_dir(&RealDisk, disk::parent(file), 0o700)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use keylet::settings::Settings;
-use keylet_kube::kubeconfig::{Access, Kubeconfig, KubeconfigError, write};
+use keylet_kube::kubeconfig::{ClientConfig, Kubeconfig, KubeconfigError, write};
 use keylet_kube::transport::Trust;
 use keylet_kube::yaml::{self, Quoted};
 
@@ -37,7 +37,7 @@ fn samples() -> Vec<Vec<u8>> {
     ])
 }
 
-pub fn read(bytes: &[u8]) -> Result<Access, KubeconfigError> {
+pub fn read(bytes: &[u8]) -> Result<ClientConfig, KubeconfigError> {
     let (disk, mut touched) = (ModelDisk::new(), Vec::new());
     disk.put(Path::new("/etc/keylet/token"), SECRET);
     let mut config = Kubeconfig::parse(Path::new(FILE), bytes, &*disk, &mut touched)?;
@@ -45,7 +45,7 @@ pub fn read(bytes: &[u8]) -> Result<Access, KubeconfigError> {
         assert!(published.proxy.is_none() && matches!(published.trust, Trust::Roots(_)));
     }
     let (endpoint, login) = (config.endpoint(), config.login());
-    Ok(Access { endpoint: endpoint?, login: login? })
+    Ok(ClientConfig { endpoint: endpoint?, login: login? })
 }
 
 /// Puts `value` in each field that holds a secret.
@@ -76,7 +76,7 @@ fn check(input: &[u8]) -> bool {
         check_secret_fields(&Quoted(&format!("http://me:{SECRET}@{text}")).to_string());
     }
     let access = read(input);
-    if let Some(access) = access.as_ref().ok().filter(|access| access.endpoint.trust != Trust::Nobody) {
+    if let Some(access) = access.as_ref().ok().filter(|access| access.endpoint.trust != Trust::SkipVerify) {
         access.login.credential.ends_at();
         let written = write::kubeconfig(&access.endpoint, None, &write::User::Token(&fixtures::token()));
         assert_eq!(read(written.expose().as_bytes()).unwrap().endpoint, access.endpoint);

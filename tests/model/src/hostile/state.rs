@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use keylet::store::{Generation, Pending, Recovery, Registration};
+use keylet::store::{PendingKey, Recovery, Registration, StoredCertificate};
 use keylet_core::schedule::RenewAfter;
 use keylet_kube::transport::Endpoint;
 
@@ -19,8 +19,8 @@ pub const TARGET: Target = Target { name: "state", check, samples };
 struct Sound {
     disk: Arc<ModelDisk>,
     files: Vec<PathBuf>,
-    home: Endpoint,
-    next: Generation,
+    active_endpoint: Endpoint,
+    next: StoredCertificate,
 }
 
 static SOUND: LazyLock<Sound> = LazyLock::new(|| {
@@ -34,11 +34,15 @@ static SOUND: LazyLock<Sound> = LazyLock::new(|| {
     let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
     let key = authority.generation(4).pair.key().clone();
     store.save_recovery(&Recovery { key, next_key: None, hardware: None, registration }).unwrap();
-    Sound { files: disk.files().into_keys().collect(), disk, home: authority.endpoint, next }
+    Sound { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }
 });
 
-fn staged(next: &Generation) -> Pending {
-    Pending { key: next.pair.key().clone(), candidate: Some((next.pair.clone(), next.term)), hardware: None }
+fn staged(next: &StoredCertificate) -> PendingKey {
+    PendingKey {
+        key: next.pair.key().clone(),
+        candidate: Some((next.pair.clone(), next.validity)),
+        hardware: None,
+    }
 }
 
 fn samples() -> Vec<Vec<u8>> {
@@ -49,24 +53,27 @@ fn samples() -> Vec<Vec<u8>> {
 
 fn check(input: &[u8]) -> bool {
     let Some((index, contents)) = input.split_first() else { return false };
-    let Sound { disk, files, home, next } = &*SOUND;
+    let Sound { disk, files, active_endpoint, next } = &*SOUND;
     let disk = disk.fork();
     disk.put(&files[usize::from(*index) % files.len()], contents);
     let store = fixtures::store(&disk);
 
     let found = store.load().unwrap();
-    assert!(found.home.is_some());
-    found.current.as_ref().expect("an identity").term.renew_at(RenewAfter::default());
+    assert!(found.active_endpoint.is_some());
+    found.current.as_ref().expect("an identity").validity.renew_at(RenewAfter::default());
     if found.needs_repair {
         store.repair().unwrap();
         let repaired = store.load().unwrap();
         assert!(!repaired.needs_repair, "repair does not converge");
-        assert_eq!((&repaired.current, &repaired.home), (&found.current, &found.home));
+        assert_eq!((&repaired.current, &repaired.active_endpoint), (&found.current, &found.active_endpoint));
     }
 
     store.save_pending(&staged(next)).unwrap();
-    store.promote(next, home).unwrap();
+    store.promote(next, active_endpoint).unwrap();
     let renewed = store.load().unwrap();
-    assert_eq!((renewed.current.as_ref(), renewed.home.as_ref()), (Some(next), Some(home)));
+    assert_eq!(
+        (renewed.current.as_ref(), renewed.active_endpoint.as_ref()),
+        (Some(next), Some(active_endpoint))
+    );
     found.damage.is_empty()
 }

@@ -8,7 +8,7 @@ use keylet::settings::{Listen, NameTemplate};
 use keylet_kube::calendar;
 use keylet_kube::credential::BearerToken;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{CaBundle, CaPin, JoinToken, Pair};
+use keylet_kube::pki::{CaBundle, CaPin, CertifiedKey, JoinToken};
 use keylet_kube::text::{Printable, percent_decode, percent_encode};
 use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 
@@ -49,8 +49,9 @@ fn check_tokens(input: &[u8]) -> bool {
     if let Ok((server, path)) = ServerUrl::parse_file(text) {
         assert!(format!("{server}{path}").bytes().all(|byte| byte.is_ascii_graphic()));
     }
-    let pair = Pair::from_pem(input)
-        .inspect(|pair| assert_eq!(Pair::from_pem(pair.to_pem().expose().as_bytes()).as_ref(), Ok(pair)));
+    let pair = CertifiedKey::from_pem(input).inspect(|pair| {
+        assert_eq!(CertifiedKey::from_pem(pair.to_pem().expose().as_bytes()).as_ref(), Ok(pair))
+    });
     let bundle = CaBundle::from_pem(input)
         .inspect(|bundle| assert_eq!(CaBundle::from_pem(bundle.to_pem().as_bytes()).as_ref(), Ok(bundle)));
     let token = text.parse::<JoinToken>().inspect(|JoinToken { token, .. }| {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use keylet_core::limits;
 use keylet_core::protocol::{Action, CsrState, Failure, Outcome};
 use keylet_core::time::ClusterTime;
-use keylet_kube::pki::{CaPin, Certificate, Pair, PrivateKey};
+use keylet_kube::pki::{CaPin, Certificate, CertifiedKey, PrivateKey};
 
 use super::weather::{DAY, HOUR, Hazard, SECOND, Weather, YEAR, span};
 use crate::fixtures::{self, Authority, EPOCH};
@@ -53,7 +53,7 @@ pub enum Token {
 pub enum Caller<'a> {
     Anonymous,
     Token(Token),
-    Certificate(&'a Pair),
+    Certificate(&'a CertifiedKey),
 }
 
 #[derive(Debug)]
@@ -105,7 +105,7 @@ impl Cluster {
     }
 
     /// Whether `pair` authenticates, the weather aside.
-    pub fn accepts(&self, pair: &Pair, now: ClusterTime) -> bool {
+    pub fn accepts(&self, pair: &CertifiedKey, now: ClusterTime) -> bool {
         now < pair.leaf().not_after && self.standing(pair) == Standing::Trusted
     }
 
@@ -240,7 +240,7 @@ impl Cluster {
         }
     }
 
-    fn standing(&self, pair: &Pair) -> Standing {
+    fn standing(&self, pair: &CertifiedKey) -> Standing {
         let issued = self.issued.iter().rfind(|(certificate, _)| certificate.der == pair.leaf().der);
         issued.map_or(Standing::Foreign, |(_, standing)| *standing)
     }

@@ -1,6 +1,6 @@
 //! One run of keylet's process: the real lifecycle, clock and store, driven as the daemon drives them.
 
-use keylet::store::{Generation, Pending, Store, StoreError};
+use keylet::store::{PendingKey, Store, StoreError, StoredCertificate};
 use keylet_core::cluster_time::ClusterClock;
 use keylet_core::lifecycle::{self, Lifecycle, Policy, Stored};
 use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Failure, Outcome};
@@ -14,8 +14,8 @@ use crate::fixtures;
 pub struct Daemon {
     pub clock: ClusterClock,
     pub lifecycle: Lifecycle<()>,
-    pub current: Option<Generation>,
-    pub pending: Option<Pending>,
+    pub current: Option<StoredCertificate>,
+    pub pending: Option<PendingKey>,
     /// Dropped actions are answered too, late.
     pub replies: Vec<(ActionId, Reply)>,
     bug: Option<Bug>,
@@ -46,9 +46,9 @@ impl Daemon {
         }
         let pending = found.pending.filter(|_| bug != Some(Bug::ForgetsPendingKey));
         let stored = Stored {
-            current: found.current.as_ref().map(|current| current.term),
+            current: found.current.as_ref().map(|current| current.validity),
             pending: pending.as_ref().map(|pending| match pending.candidate {
-                Some((_, term)) => lifecycle::Pending::Candidate(term),
+                Some((_, validity)) => lifecycle::Pending::Candidate(validity),
                 None => lifecycle::Pending::Key,
             }),
         };
@@ -59,9 +59,10 @@ impl Daemon {
         Ok(Self { clock, lifecycle, current: found.current, pending, replies: Vec::new(), bug })
     }
 
-    pub fn candidate(&self) -> Generation {
-        let (pair, term) = self.pending.clone().and_then(|pending| pending.candidate).expect("a candidate");
-        Generation { pair, term, hardware: None }
+    pub fn candidate(&self) -> StoredCertificate {
+        let (pair, validity) =
+            self.pending.clone().and_then(|pending| pending.candidate).expect("a candidate");
+        StoredCertificate { pair, validity, hardware: None }
     }
 
     pub fn perform(&mut self, action: Action, around: Surroundings) -> Reply {
@@ -117,10 +118,10 @@ impl Daemon {
                 let pending = self.pending.as_mut().expect("a key");
                 let pair = fixtures::spec().accept(chain.as_bytes(), &pending.key).unwrap();
                 self.clock.observe_issued(local, pair.leaf().not_before, pair.leaf().not_after);
-                let previous = self.current.as_ref().map(|current| &current.term);
-                let term = pair.leaf().term().received(self.clock.now(local).cluster, previous);
-                pending.candidate = Some((pair, term));
-                Outcome::Csr(CsrState::Issued(term))
+                let previous = self.current.as_ref().map(|current| &current.validity);
+                let validity = pair.leaf().validity().received(self.clock.now(local).cluster, previous);
+                pending.candidate = Some((pair, validity));
+                Outcome::Csr(CsrState::Issued(validity))
             }
         };
         let now = self.clock.now(local);
@@ -135,7 +136,7 @@ impl Daemon {
     fn write(&mut self, action: Action, store: &Store, cluster: &mut Cluster) -> Result<(), StoreError> {
         match action {
             Action::NewKey => {
-                let pending = Pending { key: cluster.new_key(), candidate: None, hardware: None };
+                let pending = PendingKey { key: cluster.new_key(), candidate: None, hardware: None };
                 store.save_pending(&pending)?;
                 self.pending = Some(pending);
             }
@@ -144,7 +145,7 @@ impl Daemon {
                 let next = self.candidate();
                 store.promote(&next, &cluster.authority.endpoint)?;
                 let _ = store.repair();
-                self.clock.set_floor(Some(next.term.not_before));
+                self.clock.set_floor(Some(next.validity.not_before));
                 (self.current, self.pending) = (Some(next), None);
             }
         }

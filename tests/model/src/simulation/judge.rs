@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use keylet::store::Generation;
+use keylet::store::StoredCertificate;
 use keylet_core::lifecycle::Policy;
 use keylet_core::protocol::Action;
 use keylet_core::time::ClusterTime;
-use keylet_kube::pki::{CaPin, Pair};
+use keylet_kube::pki::{CaPin, CertifiedKey};
 
 use super::cluster::Cluster;
 use super::daemon::Daemon;
@@ -48,9 +48,9 @@ pub struct Judge {
     /// Something has happened that makes an early renewal reasonable.
     pub excuses_renewal: bool,
     key_is_from_storm: bool,
-    promoted: Option<Pair>,
+    promoted: Option<CertifiedKey>,
     /// Promotions since then that failed, and so may or may not have reached the disk.
-    attempted: Vec<Pair>,
+    attempted: Vec<CertifiedKey>,
     last_submitted: Option<CaPin>,
     new_requests: LastMinute,
     actions: LastMinute,
@@ -70,7 +70,7 @@ impl LastMinute {
 }
 
 impl Judge {
-    pub fn started(&mut self, found: Option<&Generation>) -> Verdict {
+    pub fn started(&mut self, found: Option<&StoredCertificate>) -> Verdict {
         // Actions are counted for each process, but requests across them all.
         self.actions.0.clear();
         let found = found.map(|generation| &generation.pair);
@@ -96,7 +96,9 @@ impl Judge {
         match action {
             Action::NewKey => {
                 self.key_is_from_storm = !cluster.weather.hazards.is_empty();
-                let is_due = |current: &Generation| now + SLACK >= current.term.renew_at(policy.renew_after);
+                let is_due = |current: &StoredCertificate| {
+                    now + SLACK >= current.validity.renew_at(policy.renew_after)
+                };
                 require(self.excuses_renewal || working.is_none_or(is_due), Violation::NeedlessRenewal)
             }
             Action::Submit(_) => {

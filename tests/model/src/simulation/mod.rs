@@ -88,7 +88,6 @@ pub fn run(seed: u64, bug: Option<Bug>, traces: bool) -> Result<Tally, Violation
         renew_after: RenewAfter::percent(random.choice([50, 50, 70, 90]).unwrap()).unwrap(),
         proof,
         renews_itself: proof == Proof::Server && random.u8(..5) > 0,
-        check_every: random.choice([None, Some(HOUR * 6), Some(DAY * 7)]).unwrap(),
         retry_max: limits::RETRY_MAX,
     };
     let mut world = World::new(policy, span(YEAR * 2 / 3..YEAR * 3, &mut random), random);
@@ -168,7 +167,7 @@ impl World {
                 self.trace(format_args!("rebuilt"));
                 self.cluster.rebuild();
                 // A client of the proxy gets a 401. Without one, the next check-in would tell.
-                self.tell(|daemon, now| daemon.lifecycle.doubt(now));
+                self.tell(|daemon, now| daemon.lifecycle.request_check(now));
             }
             _ => {}
         }
@@ -201,7 +200,7 @@ impl World {
             });
         let mut says_so = false;
         self.tell(|daemon, now| {
-            says_so = !daemon.lifecycle.state(now).is_usable() && daemon.lifecycle.trouble(now).is_some();
+            says_so = !daemon.lifecycle.state(now).is_usable() && daemon.lifecycle.blocker(now).is_some();
         });
         require(says_so || !has_lapsed, Violation::FalseHealth)?;
         self.supply_token();
@@ -216,7 +215,7 @@ impl World {
             self.reload();
         }
         let current = self.daemon.as_ref().and_then(|daemon| daemon.current.as_ref());
-        let due = current.map_or(self.now, |current| current.term.renew_at(self.policy.renew_after));
+        let due = current.map_or(self.now, |current| current.validity.renew_at(self.policy.renew_after));
         let next = match self.random.u8(..4) {
             0 => self.now + self.cluster.lifetime / 100 * self.random.u32(..100),
             1 => due + span(SECOND / 100..SECOND * 4, &mut self.random),

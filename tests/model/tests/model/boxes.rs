@@ -3,57 +3,57 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use keylet::store::{Generation, Pending, Snapshot, Store, StoreError};
-use keylet_kube::kubeconfig::{Source, write};
-use keylet_kube::pki::Pair;
+use keylet::store::{PendingKey, Store, StoreError, StoredCertificate, StoredState};
+use keylet_kube::kubeconfig::{KubeconfigSource, write};
+use keylet_kube::pki::CertifiedKey;
 use keylet_kube::transport::Endpoint;
 use keylet_model::disk::{Entry, ModelDisk};
 use keylet_model::fixtures::{Authority, layout, store};
 
 /// A pair, and the endpoint that belongs to it.
-pub type Identity = Option<(Pair, Endpoint)>;
+pub type Identity = Option<(CertifiedKey, Endpoint)>;
 
-pub fn generation(cluster: u64, number: u64) -> Generation {
+pub fn generation(cluster: u64, number: u64) -> StoredCertificate {
     Authority::new(cluster).generation(number)
 }
 
-pub fn home(cluster: u64) -> Endpoint {
+pub fn active_endpoint(cluster: u64) -> Endpoint {
     Authority::new(cluster).endpoint
 }
 
 pub fn identity(cluster: u64, number: u64) -> Identity {
-    Some((generation(cluster, number).pair, home(cluster)))
+    Some((generation(cluster, number).pair, active_endpoint(cluster)))
 }
 
-pub fn identity_in(snapshot: &Snapshot) -> Identity {
+pub fn identity_in(snapshot: &StoredState) -> Identity {
     let pair = snapshot.current.clone()?.pair;
-    Some((pair, snapshot.home.clone().expect("a certificate without its cluster")))
+    Some((pair, snapshot.active_endpoint.clone().expect("a certificate without its cluster")))
 }
 
-pub fn load(disk: &Arc<ModelDisk>) -> Snapshot {
+pub fn load(disk: &Arc<ModelDisk>) -> StoredState {
     store(disk).load().unwrap()
 }
 
-pub fn new_key(next: &Generation) -> Pending {
-    Pending { key: next.pair.key().clone(), candidate: None, hardware: next.hardware.clone() }
+pub fn new_key(next: &StoredCertificate) -> PendingKey {
+    PendingKey { key: next.pair.key().clone(), candidate: None, hardware: next.hardware.clone() }
 }
 
-pub fn staged(next: &Generation) -> Pending {
-    Pending { candidate: Some((next.pair.clone(), next.term)), ..new_key(next) }
+pub fn staged(next: &StoredCertificate) -> PendingKey {
+    PendingKey { candidate: Some((next.pair.clone(), next.validity)), ..new_key(next) }
 }
 
 /// The writes of one enrolment or renewal, in the daemon's order.
-pub fn renew(store: &Store, next: &Generation, home: &Endpoint) -> Result<(), StoreError> {
+pub fn renew(store: &Store, next: &StoredCertificate, active_endpoint: &Endpoint) -> Result<(), StoreError> {
     store.save_pending(&new_key(next))?;
     store.save_pending(&staged(next))?;
-    store.promote(next, home)?;
+    store.promote(next, active_endpoint)?;
     store.repair()
 }
 
 /// A box that has had `count` certificates from cluster 1, and has been at rest since.
 pub fn enrolled(count: u64) -> Arc<ModelDisk> {
     let disk = ModelDisk::new();
-    (1..=count).for_each(|number| renew(&store(&disk), &generation(1, number), &home(1)).unwrap());
+    (1..=count).for_each(|number| renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap());
     disk.cut_power(&mut |_| 1);
     disk
 }
@@ -67,7 +67,7 @@ pub fn from_kubelet() -> Arc<ModelDisk> {
         disk.set(&layout.current(), Some(Entry::Link(file)));
     }
     let user = write::User::Files { certificate: &layout.current(), key: &layout.current() };
-    disk.put(&layout.kubeconfig, write::kubeconfig(&home(1), None, &user).expose());
+    disk.put(&layout.kubeconfig, write::kubeconfig(&active_endpoint(1), None, &user).expose());
     disk
 }
 
@@ -76,8 +76,8 @@ pub fn dated_files(disk: &ModelDisk) -> Vec<PathBuf> {
     disk.files().into_keys().filter(|file| file.to_string_lossy().contains("/kubelet-client-20")).collect()
 }
 
-pub fn dated_pairs(disk: &ModelDisk) -> Vec<Pair> {
-    let read = |file: &PathBuf| Pair::from_pem(disk.text(file).unwrap().as_bytes()).unwrap();
+pub fn dated_pairs(disk: &ModelDisk) -> Vec<CertifiedKey> {
+    let read = |file: &PathBuf| CertifiedKey::from_pem(disk.text(file).unwrap().as_bytes()).unwrap();
     dated_files(disk).iter().map(read).collect()
 }
 
@@ -94,7 +94,7 @@ pub fn assert_repairs(disk: &Arc<ModelDisk>) {
     store(disk).repair().unwrap();
     assert_eq!(disk.writes(), writes, "a second repair writes");
     if after.current.is_some() {
-        let access = Source::file(layout().kubeconfig).load(&**disk, &mut Vec::new()).unwrap();
+        let access = KubeconfigSource::file(layout().kubeconfig).load(&**disk, &mut Vec::new()).unwrap();
         let for_kubectl = access.login.credential.pair.zip(Some(access.endpoint));
         assert!(for_kubectl == identity_in(&after), "the kubeconfig is not the identity's");
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use keylet::store::{Generation, Recovery, Registration, Store, StoreError};
-use keylet_kube::kubeconfig::Source;
+use keylet::store::{Recovery, Registration, Store, StoreError, StoredCertificate};
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
 use keylet_model::fixtures::{gw_1, layout, store, token};
@@ -69,8 +69,8 @@ fn goes_over(before: &Arc<ModelDisk>, operation: Operation, new: &Identity) {
 }
 
 fn renews(before: &Arc<ModelDisk>, cluster: u64, number: u64) {
-    let (next, home) = (generation(cluster, number), home(cluster));
-    goes_over(before, &|store| renew(store, &next, &home), &identity(cluster, number));
+    let (next, active_endpoint) = (generation(cluster, number), active_endpoint(cluster));
+    goes_over(before, &|store| renew(store, &next, &active_endpoint), &identity(cluster, number));
 }
 
 #[test]
@@ -114,8 +114,16 @@ fn adopting_a_kubelets_directory() {
 #[test]
 fn a_move_to_another_server_or_ca() {
     let pair = generation(1, 2).pair;
-    for home in [home(2), home(1).trusting(home(2).trust), home(2).trusting(Trust::System)] {
-        goes_over(&enrolled(2), &|store| store.move_home(&pair, &home), &Some((pair.clone(), home.clone())));
+    for active_endpoint in [
+        active_endpoint(2),
+        active_endpoint(1).trusting(active_endpoint(2).trust),
+        active_endpoint(2).trusting(Trust::System),
+    ] {
+        goes_over(
+            &enrolled(2),
+            &|store| store.set_active_endpoint(&pair, &active_endpoint),
+            &Some((pair.clone(), active_endpoint.clone())),
+        );
     }
 }
 
@@ -169,7 +177,7 @@ fn a_key_that_has_been_loaded_is_durable() {
 fn a_candidate_stays_until_it_is_current() {
     let (disk, next) = (enrolled(2), generation(1, 3));
     store(&disk).save_pending(&staged(&next)).unwrap();
-    at_every_fault(&disk, &|store| store.promote(&next, &home(1)), &|disk, _| {
+    at_every_fault(&disk, &|store| store.promote(&next, &active_endpoint(1)), &|disk, _| {
         let found = load(disk);
         assert!((found.current.as_ref() == Some(&next)) != (found.pending == Some(staged(&next))));
         assert!(dated_pairs(disk).contains(&generation(1, 2).pair), "the previous generation is gone");
@@ -180,15 +188,23 @@ fn a_candidate_stays_until_it_is_current() {
 fn keeping_a_token() {
     for disk in [ModelDisk::new(), enrolled(1)] {
         let before = identity_in(&load(&disk));
-        at_every_fault(&disk, &|store| store.keep_token(&token(), &home(1), &gw_1()), &|disk, succeeded| {
-            let found = load(disk);
-            assert!(identity_in(&found) == before);
-            if succeeded || disk.text(&layout().kept_token()).is_some() {
-                let access = Source::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
-                assert_eq!((access.endpoint, access.login.credential), (home(1), (&token()).into()));
-                assert_eq!(found.identity, Some(gw_1()), "the token would enrol another name");
-            }
-        });
+        at_every_fault(
+            &disk,
+            &|store| store.keep_token(&token(), &active_endpoint(1), &gw_1()),
+            &|disk, succeeded| {
+                let found = load(disk);
+                assert!(identity_in(&found) == before);
+                if succeeded || disk.text(&layout().kept_token()).is_some() {
+                    let access =
+                        KubeconfigSource::file(layout().kept_token()).load(&**disk, &mut Vec::new()).unwrap();
+                    assert_eq!(
+                        (access.endpoint, access.login.credential),
+                        (active_endpoint(1), (&token()).into())
+                    );
+                    assert_eq!(found.identity, Some(gw_1()), "the token would enrol another name");
+                }
+            },
+        );
     }
 }
 
@@ -210,9 +226,9 @@ fn changing_the_recovery_file_never_loses_its_key() {
 
 #[test]
 fn adopting_published_cas() {
-    let (pair, next) = (generation(1, 2).pair, home(2));
-    let published = next.trust.roots().unwrap().with(home(1).trust.roots());
-    let both = home(1).trusting(Trust::Roots(published.clone()));
+    let (pair, next) = (generation(1, 2).pair, active_endpoint(2));
+    let published = next.trust.roots().unwrap().with(active_endpoint(1).trust.roots());
+    let both = active_endpoint(1).trusting(Trust::Roots(published.clone()));
     let adopt = |store: &Store| store.adopt_cas(&pair, &both, &published);
     goes_over(&enrolled(2), &adopt, &Some((pair.clone(), both.clone())));
 }
@@ -220,7 +236,7 @@ fn adopting_published_cas() {
 #[test]
 fn accepting_other_hardware() {
     let serial = Serial { source: "dmi".into(), value: "2".into() };
-    let moved = Generation { hardware: Some(serial), ..generation(1, 2) };
+    let moved = StoredCertificate { hardware: Some(serial), ..generation(1, 2) };
     at_every_fault(&enrolled(2), &|store| store.set_hardware(&moved), &|disk, succeeded| {
         let found = load(disk);
         assert!(identity_in(&found) == identity(1, 2));
@@ -231,7 +247,7 @@ fn accepting_other_hardware() {
 #[test]
 fn a_reset_never_brings_an_older_key_back() {
     let (disk, notes) = (enrolled(2), layout().cert_dir.join("notes.txt"));
-    store(&disk).keep_token(&token(), &home(1), &gw_1()).unwrap();
+    store(&disk).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
     store(&disk).save_recovery(&recovery()).unwrap();
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
     disk.put(&layout().cert_dir.join(".kubelet-client-2031-01-01-00-00-00.pem.new"), "half a key");
@@ -267,9 +283,13 @@ fn a_load_gives_the_truth_or_an_error() {
 
 #[test]
 fn a_passing_read_error_makes_repair_destroy_nothing() {
-    let (before, edited) = (enrolled(2), Endpoint { server: home(2).server, ..home(1) });
+    let (before, edited) =
+        (enrolled(2), Endpoint { server: active_endpoint(2).server, ..active_endpoint(1) });
     let text = before.text(&layout().kubeconfig).unwrap();
-    before.put(&layout().kubeconfig, text.replace(&home(1).server.to_string(), &edited.server.to_string()));
+    before.put(
+        &layout().kubeconfig,
+        text.replace(&active_endpoint(1).server.to_string(), &edited.server.to_string()),
+    );
     for fault in [Fault::Hiccup, Fault::Burst] {
         for spared in 0..20 {
             let disk = before.fork();

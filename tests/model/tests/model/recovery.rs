@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use keylet::store::{Generation, Layout, Store};
-use keylet_kube::kubeconfig::Source;
-use keylet_kube::pki::Pair;
+use keylet::store::{Layout, Store, StoredCertificate};
+use keylet_kube::kubeconfig::KubeconfigSource;
+use keylet_kube::pki::CertifiedKey;
 use keylet_kube::transport::Trust;
 use keylet_model::disk::{Damage, Entry, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
@@ -31,7 +31,7 @@ fn damaged(disk: &ModelDisk, files: &[&Path]) -> Vec<Arc<ModelDisk>> {
 #[test]
 fn each_file_in_turn_costs_one_generation_at_most() {
     let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &home(1), &gw_1()).unwrap();
+    store(&sound).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
     store(&sound).save_pending(&staged(&generation(1, 3))).unwrap();
     assert_eq!(sound.files().len(), 8);
     for file in sound.files().keys() {
@@ -42,7 +42,7 @@ fn each_file_in_turn_costs_one_generation_at_most() {
             assert_eq!(found.identity, Some(gw_1()));
             assert!(expected == identity(1, 2) || !found.damage.is_empty(), "the fall-back is not reported");
             assert_repairs(&disk);
-            renew(&store(&disk), &generation(1, 4), &home(1)).unwrap();
+            renew(&store(&disk), &generation(1, 4), &active_endpoint(1)).unwrap();
             let renewed = load(&disk);
             assert!(identity_in(&renewed) == identity(1, 4) && renewed.damage.is_empty());
         }
@@ -60,7 +60,7 @@ fn a_bad_sector_under_any_file_is_read_around_and_renewed_past() {
         assert!(identity_in(&load(&disk)) == identity(1, if is_current { 1 } else { 2 }), "{file:?}");
         store(&disk).repair().unwrap();
         assert!(!load(&disk).needs_repair);
-        renew(&store(&disk), &generation(1, 4), &home(1)).unwrap();
+        renew(&store(&disk), &generation(1, 4), &active_endpoint(1)).unwrap();
         assert!(identity_in(&load(&disk)) == identity(1, 4) && load(&disk).damage.is_empty());
         assert_repairs(&disk);
     }
@@ -85,14 +85,14 @@ fn a_file_cut_at_any_length_is_whole_or_read_around() {
 #[test]
 fn with_both_generations_lost_the_token_and_the_name_remain() {
     let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &home(1), &gw_1()).unwrap();
+    store(&sound).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
     let files = dated_files(&sound);
     for disk in damaged(&sound, &[&files[0], &files[1]]) {
         let found = load(&disk);
         assert!(found.current.is_none() && !found.damage.is_empty());
-        assert_eq!((found.home, found.identity), (Some(home(1)), Some(gw_1())));
+        assert_eq!((found.active_endpoint, found.identity), (Some(active_endpoint(1)), Some(gw_1())));
         assert_repairs(&disk);
-        let access = Source::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
+        let access = KubeconfigSource::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
         assert_eq!(access.login.credential, (&token()).into());
         renew(&store(&disk), &generation(1, 3), &access.endpoint).unwrap();
         assert!(identity_in(&load(&disk)) == identity(1, 3));
@@ -102,11 +102,11 @@ fn with_both_generations_lost_the_token_and_the_name_remain() {
 #[test]
 fn the_previous_generation_comes_back_with_its_own_cluster() {
     let sound = enrolled(1);
-    renew(&store(&sound), &generation(2, 2), &home(2)).unwrap();
+    renew(&store(&sound), &generation(2, 2), &active_endpoint(2)).unwrap();
     for disk in damaged(&sound, &[&dated_files(&sound)[1]]) {
         assert!(identity_in(&load(&disk)) == identity(1, 1));
         assert_repairs(&disk);
-        assert_eq!(load(&disk).offered, [home(2)]);
+        assert_eq!(load(&disk).offered, [active_endpoint(2)]);
     }
 }
 
@@ -115,7 +115,8 @@ fn a_flipped_bit_in_the_signature_is_noticed() {
     let (disk, pair) = (enrolled(2), generation(1, 2).pair);
     let mut der = pair.leaf().der.to_vec();
     *der.last_mut().unwrap() ^= 1;
-    let flipped = Pair::new(vec![keylet_kube::pki::Certificate::from_der(&der).unwrap()], pair.key().clone());
+    let flipped =
+        CertifiedKey::new(vec![keylet_kube::pki::Certificate::from_der(&der).unwrap()], pair.key().clone());
     disk.put(&dated_files(&disk)[1], flipped.unwrap().to_pem().expose());
     assert!(identity_in(&load(&disk)) == identity(1, 1));
 }
@@ -124,10 +125,13 @@ fn a_flipped_bit_in_the_signature_is_noticed() {
 fn an_edit_is_offered_and_left_in_place_even_if_it_names_the_former_cluster() {
     let disk = enrolled(1);
     let former = [layout().ca(), layout().kubeconfig].map(|file| (disk.text(&file).unwrap(), file));
-    renew(&store(&disk), &generation(2, 2), &home(2)).unwrap();
+    renew(&store(&disk), &generation(2, 2), &active_endpoint(2)).unwrap();
     former.iter().for_each(|(text, file)| disk.put(file, text));
     let found = load(&disk);
-    assert_eq!((found.home, found.offered.first()), (Some(home(2)), Some(&home(1))));
+    assert_eq!(
+        (found.active_endpoint, found.offered.first()),
+        (Some(active_endpoint(2)), Some(&active_endpoint(1)))
+    );
     assert!(!found.needs_repair);
 }
 
@@ -139,8 +143,8 @@ fn two_generations_are_kept_whatever_the_clock_does() {
     disk.put(&layout().cert_dir.join(".kubelet-client-2020-01-01-00-00-00.pem.new"), "half a key");
     for numbers in [3, 9, 5, 4, 10].windows(2) {
         let [previous, next] = [0, 1].map(|index| generation(1, numbers[index]));
-        renew(&store(&disk), &next, &home(1)).unwrap();
-        assert_eq!(load(&disk).time_floor, Some(next.term.not_before));
+        renew(&store(&disk), &next, &active_endpoint(1)).unwrap();
+        assert_eq!(load(&disk).time_floor, Some(next.validity.not_before));
         assert_eq!(load(&disk).current.as_ref(), Some(&next));
         assert_eq!(dated_pairs(&disk), [previous.pair, next.pair]);
         assert_eq!(disk.files().len(), 7);
@@ -153,8 +157,12 @@ fn the_keys_of_other_hardware_are_never_pruned() {
     let disk = ModelDisk::new();
     for number in 1..=7 {
         let serial = Serial { source: "dmi".into(), value: if number <= 2 { "a" } else { "b" }.into() };
-        renew(&store(&disk), &Generation { hardware: Some(serial), ..generation(1, number) }, &home(1))
-            .unwrap();
+        renew(
+            &store(&disk),
+            &StoredCertificate { hardware: Some(serial), ..generation(1, number) },
+            &active_endpoint(1),
+        )
+        .unwrap();
     }
     assert_eq!(dated_pairs(&disk), [1, 2, 6, 7].map(|number| generation(1, number).pair));
 }
@@ -165,7 +173,7 @@ fn a_given_name_is_noted_once_and_outlives_renewals() {
     for (number, was_given) in [(2, true), (3, false)] {
         assert_ne!(load(&disk).name_was_given, was_given);
         store(&disk).set_name_was_given(was_given).unwrap();
-        renew(&store(&disk), &generation(1, number), &home(1)).unwrap();
+        renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap();
         let writes = disk.writes();
         store(&disk).set_name_was_given(was_given).unwrap();
         assert_eq!((load(&disk).name_was_given, disk.writes()), (was_given, writes));
@@ -174,24 +182,24 @@ fn a_given_name_is_noted_once_and_outlives_renewals() {
 
 #[test]
 fn the_cas_that_a_home_has_left_are_remembered_until_they_return() {
-    let pin = |cluster| match home(cluster).trust {
+    let pin = |cluster| match active_endpoint(cluster).trust {
         Trust::Roots(bundle) => bundle.certificates()[0].pin,
         trust => panic!("{trust:?}"),
     };
     let (disk, pair) = (from_kubelet(), generation(2, 4).pair);
-    renew(&store(&disk), &generation(2, 4), &home(2)).unwrap();
+    renew(&store(&disk), &generation(2, 4), &active_endpoint(2)).unwrap();
     assert_eq!(load(&disk).retired_cas, [pin(1)]);
-    store(&disk).move_home(&pair, &home(1)).unwrap();
+    store(&disk).set_active_endpoint(&pair, &active_endpoint(1)).unwrap();
     assert_eq!(load(&disk).retired_cas, [pin(2)]);
-    (3..=20).for_each(|cluster| store(&disk).move_home(&pair, &home(cluster)).unwrap());
-    renew(&store(&disk), &generation(20, 5), &home(20)).unwrap();
+    (3..=20).for_each(|cluster| store(&disk).set_active_endpoint(&pair, &active_endpoint(cluster)).unwrap());
+    renew(&store(&disk), &generation(20, 5), &active_endpoint(20)).unwrap();
     assert_eq!(load(&disk).retired_cas, (4..20).map(pin).collect::<Vec<_>>());
 }
 
 #[test]
 fn only_the_ca_is_readable_by_others() {
     let disk = enrolled(2);
-    store(&disk).keep_token(&token(), &home(1), &gw_1()).unwrap();
+    store(&disk).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
     let is_open = |entry: &Entry| matches!(entry, Entry::File { mode, .. } if *mode != 0o600);
     assert!(
@@ -204,7 +212,7 @@ fn files_that_were_put_elsewhere_are_found_again() {
     let disk = ModelDisk::new();
     let elsewhere =
         Layout { cert_dir: "/data/pki".into(), kubeconfig: "/etc/kubelet.conf".into(), ..layout() };
-    renew(&Store::new(disk.clone(), elsewhere.clone()), &generation(1, 1), &home(1)).unwrap();
+    renew(&Store::new(disk.clone(), elsewhere.clone()), &generation(1, 1), &active_endpoint(1)).unwrap();
     for disk in disk.power_cuts() {
         let store = Store::open(disk, Path::new(STATE_DIR)).unwrap();
         assert_eq!(*store.layout(), elsewhere);

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use keylet::settings::Settings;
-use keylet::store::{Generation, Recovery};
+use keylet::store::{Recovery, StoredCertificate};
 use keylet_core::time::ClusterTime;
-use keylet_kube::kubeconfig::Source;
+use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
@@ -67,21 +67,22 @@ fn format_1_loads_as_it_is() {
     assert_eq!(found.identity, Some(gw_1()));
     assert_eq!(found.time_floor, Some(ClusterTime::from_seconds(1_924_992_000)));
 
-    let (home, current, pending) = (found.home.unwrap(), found.current.unwrap(), found.pending.unwrap());
-    assert_eq!(home.server.to_string(), "https://cluster-2.example:6443");
-    assert_eq!(home.tls_name.as_ref().unwrap().to_string(), "kubernetes");
+    let (active_endpoint, current, pending) =
+        (found.active_endpoint.unwrap(), found.current.unwrap(), found.pending.unwrap());
+    assert_eq!(active_endpoint.server.to_string(), "https://cluster-2.example:6443");
+    assert_eq!(active_endpoint.tls_name.as_ref().unwrap().to_string(), "kubernetes");
     assert_eq!(
-        home.proxy.as_ref().unwrap().with_password().expose(),
+        active_endpoint.proxy.as_ref().unwrap().with_password().expose(),
         "http://user:example@proxy.example:3128"
     );
-    assert_eq!((current.term.issued_at, current.term.capped), (ClusterTime(1_924_993_234_000), true));
+    assert_eq!((current.validity.issued_at, current.validity.capped), (ClusterTime(1_924_993_234_000), true));
     assert_eq!(pending.candidate.unwrap().1.issued_at, ClusterTime(1_940_761_234_000));
     assert_eq!([current.hardware, pending.hardware], [serial(), serial()]);
-    let kept = Source::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
-    assert_eq!((kept.endpoint, kept.login.credential), (home, (&token()).into()));
+    let kept = KubeconfigSource::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
+    assert_eq!((kept.endpoint, kept.login.credential), (active_endpoint, (&token()).into()));
 
     disk.put(&dated_files(&disk)[1], "");
-    assert_eq!(load(&disk).home.unwrap().server.to_string(), "https://cluster-1.example:6443");
+    assert_eq!(load(&disk).active_endpoint.unwrap().server.to_string(), "https://cluster-1.example:6443");
 }
 
 #[test]
@@ -93,12 +94,13 @@ fn unknown_members_of_the_record_load_and_survive_every_write() {
     assert_eq!(load(&disk), before);
 
     let (store, current) = (store(&disk), before.current.unwrap());
-    store.keep_token(&token(), &home(2), &gw_1()).unwrap();
+    store.keep_token(&token(), &active_endpoint(2), &gw_1()).unwrap();
     store.set_hardware(&current).unwrap();
-    store.move_home(&current.pair, &home(3)).unwrap();
+    store.set_active_endpoint(&current.pair, &active_endpoint(3)).unwrap();
     store.repair().unwrap();
     assert_still_newer(&disk, &file, &places);
-    renew(&store, &Generation { hardware: serial(), ..generation(3, 4) }, &home(3)).unwrap();
+    renew(&store, &StoredCertificate { hardware: serial(), ..generation(3, 4) }, &active_endpoint(3))
+        .unwrap();
     assert_still_newer(&disk, &file, &["", "/cluster", "/certificates/0", "/certificates/0/hardware"]);
 }
 
@@ -109,7 +111,7 @@ fn a_passing_read_error_does_not_cost_the_unknown_members() {
     for spared in 0..100 {
         let disk = before.fork();
         disk.fail_after(spared, Fault::Burst);
-        let _ = renew(&store(&disk), &generation(1, 3), &home(1));
+        let _ = renew(&store(&disk), &generation(1, 3), &active_endpoint(1));
         assert_still_newer(&disk, &file, &[""]);
     }
 }
@@ -117,13 +119,13 @@ fn a_passing_read_error_does_not_cost_the_unknown_members() {
 #[test]
 fn a_newer_pending_key_is_resumed_and_then_set_aside() {
     let (disk, file) = (enrolled(1), layout().pending());
-    let next = Generation { hardware: serial(), ..generation(1, 2) };
+    let next = StoredCertificate { hardware: serial(), ..generation(1, 2) };
     store(&disk).save_pending(&new_key(&next)).unwrap();
     make_newer(&disk, &file, &["", "/hardware"]);
     assert_eq!(load(&disk).pending, Some(new_key(&next)));
     store(&disk).save_pending(&staged(&next)).unwrap();
     assert_still_newer(&disk, &file, &["", "/hardware"]);
-    store(&disk).promote(&next, &home(1)).unwrap();
+    store(&disk).promote(&next, &active_endpoint(1)).unwrap();
     assert_still_newer(&disk, &file.with_extension("v2.json"), &["", "/hardware"]);
 }
 
@@ -138,7 +140,7 @@ fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
     let found = load(&disk);
     assert!(found.damage.is_empty() && found.pending.is_none() && identity_in(&found) == identity(1, 1));
     assert_repairs(&disk);
-    (2..5).for_each(|number| renew(&store(&disk), &generation(1, number), &home(1)).unwrap());
+    (2..5).for_each(|number| renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap());
     assert_still_newer(&disk, &layout.record(), &[""]);
     for file in [layout.pending().with_extension("v2.json"), unknown] {
         assert_eq!(disk.text(&file).as_ref(), Some(&opaque));

@@ -16,15 +16,15 @@ use keylet_kube::api::approval::{self, Pending};
 use keylet_kube::api::event::{self, Event};
 use keylet_kube::api::{ApiError, Client, bootstrap_token, object, rbac, registry};
 use keylet_kube::clock::{Clock, seed};
-use keylet_kube::identity::Kind;
+use keylet_kube::identity::IdentityKind;
 use keylet_kube::pki::sha256;
 use keylet_kube::transport::Dialer;
-use keylet_kube::warnings::Complaint;
-use keylet_kube::yaml::Node;
+use keylet_kube::warnings::WarningSlot;
+use keylet_kube::yaml::Value;
 
-use super::{Feed, Mirror, Pass, Reconciler, Session, Task, both};
-use crate::{Fault, explain, fleet};
-use ask::{Ask, Denial, Want};
+use super::{ListWatch, Pass, Reconciler, Reflector, Session, Task, both};
+use crate::{AdminError, explain, fleet};
+use ask::{Denial, ParsedCsr, RequestKind};
 use decide::{Facts, Plan};
 pub use policy::Policy;
 pub use serving::release;
@@ -37,11 +37,11 @@ struct Approver {
     failed: Vec<String>,
     retry_at: BootTime,
     backoff: Backoff,
-    complaint: Complaint,
+    complaint: WarningSlot,
 }
 
 pub fn start(session: &Session, policy: Policy) -> Task<'_> {
-    let digest = |csr: Node| {
+    let digest = |csr: Value| {
         let is_known = ask::SIGNERS.contains(&csr.get("spec").text_at("signerName")?);
         (is_known
             && approval::is_pending(&csr)
@@ -49,7 +49,8 @@ pub fn start(session: &Session, policy: Policy) -> Task<'_> {
             .then(|| object::metadata(&csr, "resourceVersion").into())
     };
     let path = approval::PATH.to_owned();
-    let mut feeds = vec![Feed { path, shape: approval::OUTLINE, capacity: limits::OBJECT_BYTES, digest }];
+    let mut feeds =
+        vec![ListWatch { path, shape: approval::OUTLINE, capacity: limits::OBJECT_BYTES, digest }];
     feeds.extend(policy.covers_serving().then(serving::node_feed));
     let approver = Approver {
         policy,
@@ -58,13 +59,18 @@ pub fn start(session: &Session, policy: Policy) -> Task<'_> {
         failed: Vec::new(),
         retry_at: BootTime::default(),
         backoff: Backoff::new(limits::RETRY_GAP, seed()),
-        complaint: Complaint::default(),
+        complaint: WarningSlot::default(),
     };
     both(session.run("approver", feeds, Box::new(approver)), confinement::start(session))
 }
 
 impl Reconciler for Approver {
-    fn reconcile<'a>(&'a mut self, client: &'a mut Client, seen: &'a [Mirror], clock: &'a Clock) -> Pass<'a> {
+    fn reconcile<'a>(
+        &'a mut self,
+        client: &'a mut Client,
+        seen: &'a [Reflector],
+        clock: &'a Clock,
+    ) -> Pass<'a> {
         Box::pin(async move {
             let is_retry = clock.now().boot >= self.retry_at;
             if is_retry {
@@ -74,11 +80,13 @@ impl Reconciler for Approver {
             for (done, name) in names.iter().enumerate() {
                 match Box::pin(self.handle(client, name, seen)).await {
                     Ok(()) => {}
-                    Err(Fault::Other(problem)) => {
+                    Err(AdminError::Other(problem)) => {
                         self.complaint.set(Some(problem));
                         self.failed.push(name.clone());
                     }
-                    Err(Fault::Api(error)) if super::concerns_one_object(&error) || error.is_distrust() => {
+                    Err(AdminError::Api(error))
+                        if super::concerns_one_object(&error) || error.is_untrusted() =>
+                    {
                         if !error.is_status(409) {
                             self.complaint.set(Some(explain(&error, client)));
                         }
@@ -107,7 +115,7 @@ impl Reconciler for Approver {
 }
 
 impl Approver {
-    async fn handle(&self, client: &mut Client, name: &str, seen: &[Mirror]) -> Result<(), Fault> {
+    async fn handle(&self, client: &mut Client, name: &str, seen: &[Reflector]) -> Result<(), AdminError> {
         let Some(csr) = approval::get(client, name).await? else { return Ok(()) };
         let ruling = match ask::read(&csr, &self.policy) {
             Ok(None) => None,
@@ -130,13 +138,15 @@ impl Approver {
         &self,
         client: &mut Client,
         csr: &Pending,
-        ask: &Ask,
-        seen: &[Mirror],
-    ) -> Result<Option<Result<String, Denial>>, Fault> {
+        ask: &ParsedCsr,
+        seen: &[Reflector],
+    ) -> Result<Option<Result<String, Denial>>, AdminError> {
         let (name, kind) = (&ask.identity.name, &ask.identity.kind);
-        let is_enrolment = matches!(ask.want, Want::Enrolment(_));
+        let is_enrolment = matches!(ask.want, RequestKind::Enrolment(_));
         let token = match &ask.want {
-            Want::Enrolment(id) | Want::Recovery(id) => bootstrap_token::get(client, id).await?,
+            RequestKind::Enrolment(id) | RequestKind::Recovery(id) => {
+                bootstrap_token::get(client, id).await?
+            }
             _ => None,
         };
         // Before the record: whoever sees the Lease that another replica made then sees its record too.
@@ -148,7 +158,7 @@ impl Approver {
             Ok(Some(plan)) => plan,
             other => return Ok(other.err().map(Err)),
         };
-        if let (Want::Serving, Some(nodes)) = (&ask.want, seen.get(1))
+        if let (RequestKind::Serving, Some(nodes)) = (&ask.want, seen.get(1))
             && let Some(denial) = serving::claim(
                 (client, &self.dialer),
                 ask,
@@ -162,7 +172,7 @@ impl Approver {
         if !record.is_null() {
             registry::write(client, name, kind, facts.record.as_ref(), record).await?;
         }
-        if is_enrolment && *kind != Kind::Node {
+        if is_enrolment && *kind != IdentityKind::Node {
             for manifest in rbac::check_in_objects(&ask.identity) {
                 object::create(client, &manifest.collection, &manifest.body).await?;
             }

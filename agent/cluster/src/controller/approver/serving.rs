@@ -15,14 +15,14 @@ use keylet_kube::json::Shape;
 use keylet_kube::pki::sha256;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::hex;
-use keylet_kube::transport::{DialError, Dialer, Distrust, Endpoint};
-use keylet_kube::yaml::Node;
+use keylet_kube::transport::{DialError, Dialer, Endpoint, VerifyError};
+use keylet_kube::yaml::Value;
 
 use super::Policy;
-use super::ask::{Ask, Denial};
-use crate::controller::{Feed, Mirror};
+use super::ask::{Denial, ParsedCsr};
+use crate::controller::{ListWatch, Reflector};
 use crate::trust::roster::Roster;
-use crate::{Fault, fleet};
+use crate::{AdminError, fleet};
 
 const CLAIM: Shape = Shape::Members(&[
     ("metadata", object::IDENTIFIERS),
@@ -35,7 +35,12 @@ pub struct OtherServers(RefCell<Option<(Problem, BootTime)>>);
 
 impl OtherServers {
     /// One that cannot be asked is the request's own fault, and costs its timeout only now and then.
-    async fn are_served_as(&self, client: &mut Client, dialer: &Dialer, name: &str) -> Result<bool, Fault> {
+    async fn are_served_as(
+        &self,
+        client: &mut Client,
+        dialer: &Dialer,
+        name: &str,
+    ) -> Result<bool, AdminError> {
         if let Some((problem, _)) = self.0.borrow().clone().filter(|(_, at)| dialer.clock.now().boot < *at) {
             return Err(problem.into());
         }
@@ -62,9 +67,9 @@ impl OtherServers {
 }
 
 /// The addresses that Nodes report, each between commas.
-pub fn node_feed() -> Feed {
+pub fn node_feed() -> ListWatch {
     const ADDRESSES: Shape = Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::Message)]))]);
-    let digest = |node: Node| {
+    let digest = |node: Value| {
         let mut all = String::from(",");
         for address in node.get("status").get("addresses").items() {
             all += &canonical(address.text_at("address").unwrap_or_default());
@@ -73,16 +78,16 @@ pub fn node_feed() -> Feed {
         Some(all.into())
     };
     let shape = Shape::Members(&[("metadata", object::IDENTIFIERS), ("status", ADDRESSES)]);
-    Feed { path: "/api/v1/nodes".to_owned(), shape, capacity: limits::OBJECT_BYTES, digest }
+    ListWatch { path: "/api/v1/nodes".to_owned(), shape, capacity: limits::OBJECT_BYTES, digest }
 }
 
 /// Returns why not, if one of them is another's.
 pub async fn claim(
     (client, dialer): (&mut Client, &Dialer),
-    ask: &Ask,
+    ask: &ParsedCsr,
     record: Option<&Record>,
-    (nodes, policy, others): (&Mirror, &Policy, &OtherServers),
-) -> Result<Option<Denial>, Fault> {
+    (nodes, policy, others): (&Reflector, &Policy, &OtherServers),
+) -> Result<Option<Denial>, AdminError> {
     let (owner, names) = (&ask.identity.name, &ask.request.alt_names);
     let mut wanted = names.dns.clone();
     wanted.extend(names.addresses.iter().map(ToString::to_string));
@@ -125,13 +130,13 @@ pub async fn claim(
         for name in held.iter().filter(|name| !wanted.contains(name)) {
             release(client, owner, name).await?;
         }
-        let data = Node::map([("serving", wanted.join(",").into())]);
+        let data = Value::map([("serving", wanted.join(",").into())]);
         registry::write(client, owner, &ask.identity.kind, record, data).await?;
     }
     for name in unclaimed {
         let data =
             [("format", "1".into()), ("holder", owner.to_string().into()), ("name", name.as_str().into())];
-        let claim = manifest(name).with("data", Node::map(data));
+        let claim = manifest(name).with("data", Value::map(data));
         object::write(client, Verb::Post, &claim.collection, &claim.body).await?;
     }
     Ok(None)
@@ -156,11 +161,11 @@ fn manifest(name: &str) -> Manifest {
     )
 }
 
-fn holder(claim: &Node) -> &str {
+fn holder(claim: &Value) -> &str {
     claim.get("data").text_at("holder").unwrap_or_default()
 }
 
-fn nodes_with(nodes: &Mirror, name: &str) -> Vec<NodeName> {
+fn nodes_with(nodes: &Reflector, name: &str) -> Vec<NodeName> {
     let (listed, mut found) = (format!(",{name},"), Vec::new());
     nodes.each(&mut |node, addresses| {
         if node == name || addresses.text().is_some_and(|all| all.contains(&listed)) {
@@ -182,7 +187,7 @@ async fn api_server_addresses(client: &mut Client) -> Result<Vec<String>, ApiErr
         "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes",
     ] {
         let object = object::get(client, path, SHAPE, limits::OBJECT_BYTES).await?.unwrap_or_default();
-        let mut add = |list: &Node| found.extend(list.items().iter().filter_map(Node::text).map(canonical));
+        let mut add = |list: &Value| found.extend(list.items().iter().filter_map(Value::text).map(canonical));
         add(object.get("spec").get("clusterIPs"));
         object.get("endpoints").items().iter().for_each(|endpoint| add(endpoint.get("addresses")));
     }
@@ -197,7 +202,7 @@ async fn is_served_as(dialer: &Dialer, endpoint: &Endpoint, name: &str) -> Resul
     }
     match Box::pin(dialer.dial(&Endpoint { tls_name: Some(host), ..endpoint.clone() }, None)).await {
         Ok(_) => Ok(true),
-        Err(DialError::Distrust { cause: Distrust::WrongName(_), .. }) => Ok(false),
+        Err(DialError::Untrusted { cause: VerifyError::WrongName(_), .. }) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }

@@ -42,8 +42,10 @@ fn a_short_lifetime_causes_no_storm() {
     let mut script = Script::valid(1);
     script.step(Action::NewKey, DONE);
     for _ in 0..5 {
-        let brief =
-            Term { not_after: script.now.cluster + SECOND * 6, ..term(script.now.cluster - SECOND * 4) };
+        let brief = Validity {
+            not_after: script.now.cluster + SECOND * 6,
+            ..validity(script.now.cluster - SECOND * 4)
+        };
         script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(brief)));
         for action in [Action::Stage, Action::Prove, Action::Promote] {
             script.step(action, DONE);
@@ -58,7 +60,7 @@ fn unproven() -> Policy {
 
 #[test]
 fn without_proof_a_candidate_replaces_nothing_until_the_time_is_known() {
-    let brief = Term { not_after: EPOCH + DAY * 51, ..term(EPOCH + DAY * 50) };
+    let brief = Validity { not_after: EPOCH + DAY * 51, ..validity(EPOCH + DAY * 50) };
     let mut script = Script::start(unproven(), Duration::ZERO, Some(Pending::Candidate(brief)), 1);
     for _ in 0..5 {
         script.step(Action::Check(Auth::Anonymous), UNREACHABLE);
@@ -70,7 +72,7 @@ fn without_proof_a_candidate_replaces_nothing_until_the_time_is_known() {
 
 #[test]
 fn a_first_certificate_that_was_promoted_offline_is_renewed() {
-    let stored = Stored { current: None, pending: Some(Pending::Candidate(term(EPOCH))) };
+    let stored = Stored { current: None, pending: Some(Pending::Candidate(validity(EPOCH))) };
     let lifecycle = Lifecycle::new(unproven(), stored, 1, 1);
     let mut script = Script { lifecycle, ..Script::start(policy(), DAY, None, 0) };
     script.serve(|action| (action != Action::NewKey).then_some(DONE));

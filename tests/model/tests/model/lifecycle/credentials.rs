@@ -30,7 +30,7 @@ fn recovers(mut script: Script, server: impl Fn(Action) -> Outcome<()>) {
 #[test]
 fn one_401_changes_nothing() {
     let mut script = Script::valid(1);
-    script.lifecycle.doubt(script.now);
+    script.lifecycle.request_check(script.now);
     script.step(Action::Check(OWN), status(401));
     assert_eq!(script.state(), State::Valid);
     script.step(Action::Check(OWN), DONE);
@@ -94,7 +94,7 @@ fn expiry_is_reported_at_once_and_the_dead_certificate_is_not_shown() {
     let (id, action, _) = script.next();
     assert_eq!(script.lifecycle.wake_at(script.now), Some(script.now.boot + SECOND * 3));
     script.pass(SECOND * 3);
-    assert_eq!((script.state(), script.trouble()), (State::Expired, Some(Trouble::NoCredential)));
+    assert_eq!((script.state(), script.blocker()), (State::Expired, Some(RenewalBlocker::NoCredential)));
     script.answer(id, action, UNREACHABLE);
     script.step(Action::Check(Auth::Anonymous), DONE);
     assert_eq!(script.step(Action::Check(Auth::Anonymous), DONE), limits::STRANDED_CHECK);
@@ -108,7 +108,7 @@ fn retries_come_closer_together_towards_the_end() {
     for _ in 0..20 {
         script.step(Action::Submit(OWN), UNREACHABLE);
     }
-    script.pass(term(EPOCH).not_after.since(script.now.cluster) - SECOND * 40);
+    script.pass(validity(EPOCH).not_after.since(script.now.cluster) - SECOND * 40);
     script.step(Action::Submit(OWN), UNREACHABLE);
     assert!(script.step(Action::Submit(OWN), UNREACHABLE) <= SECOND * 10);
 }
@@ -127,7 +127,7 @@ fn the_wait_does_not_leap_when_a_short_certificate_ends() {
 
 #[test]
 fn a_staged_candidate_is_a_way_back_without_a_token() {
-    let candidate = Some(Pending::Candidate(term(EPOCH + DAY * 50)));
+    let candidate = Some(Pending::Candidate(validity(EPOCH + DAY * 50)));
     let mut script = Script::start(policy(), DAY * 120, candidate, 0);
     script.step(Action::Check(Auth::Anonymous), DONE);
     script.step(Action::Prove, DONE);
@@ -141,7 +141,7 @@ fn an_identity_that_is_not_for_the_api_server_is_never_shown_to_it() {
         Script::start(Policy { proof: Proof::Contents, renews_itself: false, ..policy() }, DAY, None, 1);
     script.step(Action::Check(Auth::Anonymous), DONE);
     script.step(Action::NewKey, DONE);
-    script.step(Action::Submit(TOKEN), Outcome::Csr(CsrState::Issued(term(script.now.cluster))));
+    script.step(Action::Submit(TOKEN), Outcome::Csr(CsrState::Issued(validity(script.now.cluster))));
     script.step(Action::Stage, DONE);
     script.step(Action::Promote, DONE);
     assert_eq!(script.step(Action::NewKey, DONE), DAY * 50);

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use keylet_core::lifecycle::{Lifecycle, Pending, Policy, Proof, Stored};
 use keylet_core::limits;
-use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Failure, Outcome, State, Trouble};
-use keylet_core::schedule::{RenewAfter, Term};
+use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Failure, Outcome, RenewalBlocker, State};
+use keylet_core::schedule::{RenewAfter, Validity};
 use keylet_core::time::{BootTime, ClusterTime, Now};
 use keylet_model::fixtures::EPOCH;
 
@@ -31,8 +31,8 @@ fn watch(auth: Auth) -> Action {
 }
 
 /// A hundred days from `issued`, to be renewed after fifty.
-fn term(issued: ClusterTime) -> Term {
-    Term::from_dates(issued - limits::SIGNER_BACKDATE, issued + DAY * 100, 0)
+fn validity(issued: ClusterTime) -> Validity {
+    Validity::from_dates(issued - limits::SIGNER_BACKDATE, issued + DAY * 100, 0)
 }
 
 fn policy() -> Policy {
@@ -40,7 +40,6 @@ fn policy() -> Policy {
         renew_after: RenewAfter::default(),
         proof: Proof::Server,
         renews_itself: true,
-        check_every: None,
         retry_max: limits::RETRY_MAX,
     }
 }
@@ -53,7 +52,8 @@ struct Script {
 impl Script {
     /// Starts `age` after the certificate was issued, by a clock that no server has confirmed yet.
     fn start(policy: Policy, age: Duration, pending: Option<Pending>, fallbacks: usize) -> Self {
-        let lifecycle = Lifecycle::new(policy, Stored { current: Some(term(EPOCH)), pending }, fallbacks, 1);
+        let lifecycle =
+            Lifecycle::new(policy, Stored { current: Some(validity(EPOCH)), pending }, fallbacks, 1);
         Self { lifecycle, now: Now { boot: BootTime(0), cluster: EPOCH + age, confirmed: false } }
     }
 
@@ -73,7 +73,7 @@ impl Script {
     /// Is about to prove its candidate.
     fn staged() -> Self {
         let mut script = Self::renewing();
-        script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(term(script.now.cluster))));
+        script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(validity(script.now.cluster))));
         script.step(Action::Stage, DONE);
         script
     }
@@ -123,18 +123,18 @@ impl Script {
     /// From the request for a certificate to its promotion.
     #[track_caller]
     fn finish(&mut self, request: Action) {
-        self.step(request, Outcome::Csr(CsrState::Issued(term(self.now.cluster))));
+        self.step(request, Outcome::Csr(CsrState::Issued(validity(self.now.cluster))));
         for action in [Action::Stage, Action::Prove, Action::Promote] {
             self.step(action, DONE);
         }
-        assert_eq!((self.state(), self.trouble()), (State::Valid, None));
+        assert_eq!((self.state(), self.blocker()), (State::Valid, None));
     }
 
     fn state(&self) -> State {
         self.lifecycle.state(self.now)
     }
 
-    fn trouble(&self) -> Option<Trouble<()>> {
-        self.lifecycle.trouble(self.now)
+    fn blocker(&self) -> Option<RenewalBlocker<()>> {
+        self.lifecycle.blocker(self.now)
     }
 }

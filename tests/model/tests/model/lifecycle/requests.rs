@@ -6,12 +6,12 @@ use super::*;
 fn a_box_enrols_once_it_has_a_token_and_is_then_silent_until_renewal() {
     let lifecycle = Lifecycle::new(policy(), Stored::default(), 0, 1);
     let mut script = Script { lifecycle, ..Script::valid(0) };
-    assert_eq!((script.state(), script.trouble()), (State::Unenrolled, Some(Trouble::NoCredential)));
+    assert_eq!((script.state(), script.blocker()), (State::Unenrolled, Some(RenewalBlocker::NoCredential)));
     assert_eq!(script.lifecycle.wake_at(script.now), None);
     script.lifecycle.reloaded(script.now, policy(), 1);
     assert!(script.step(Action::NewKey, DONE) <= limits::RETRY_GAP);
     script.step(Action::Submit(TOKEN), PENDING);
-    assert_eq!((script.state(), script.trouble()), (State::Enrolling, Some(Trouble::Pending)));
+    assert_eq!((script.state(), script.blocker()), (State::Enrolling, Some(RenewalBlocker::Pending)));
     script.finish(watch(TOKEN));
     assert_eq!(script.step(Action::NewKey, DONE), DAY * 50);
 }
@@ -66,7 +66,7 @@ fn denied_requests_are_replaced_ever_more_slowly_until_the_operator_acts() {
     let mut script = Script::renewing();
     for doublings in 0..12 {
         script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Refused(())));
-        assert_eq!(script.trouble(), Some(Trouble::Refused(())));
+        assert_eq!(script.blocker(), Some(RenewalBlocker::Refused(())));
         let span = (limits::REPLACE_FIRST * (1 << doublings)).min(limits::REPLACE_MAX);
         assert!((span / 2..=span).contains(&script.step(Action::NewKey, DONE)));
     }
@@ -99,7 +99,7 @@ fn an_approved_request_that_is_not_signed_is_told_from_a_pending_one() {
     let mut script = Script::renewing();
     script.step(Action::Submit(OWN), PENDING);
     script.step(watch(OWN), Outcome::Csr(CsrState::Approved));
-    assert_eq!(script.trouble(), Some(Trouble::Unsigned));
+    assert_eq!(script.blocker(), Some(RenewalBlocker::Unsigned));
     script.finish(Action::Watch { auth: OWN, approved: true, span: limits::WATCH_FIRST });
 }
 
@@ -111,7 +111,7 @@ fn a_watch_that_breaks_or_is_forbidden_becomes_paced_polling() {
         let mut poll = || script.step(watch(OWN), broken.clone()) + script.step(Action::Read(OWN), PENDING);
         let pauses: Vec<_> = (0..12).map(|_| poll()).collect();
         assert!(!pauses[0].is_zero() && pauses[11] >= limits::RETRY_MAX / 2);
-        assert_eq!(script.trouble(), Some(Trouble::Pending));
+        assert_eq!(script.blocker(), Some(RenewalBlocker::Pending));
     }
 }
 
@@ -181,7 +181,7 @@ fn a_promotion_that_the_disk_refused_needs_a_fresh_proof() {
 fn a_doubt_that_comes_after_the_proof_outlives_the_promotion() {
     let mut script = Script::staged();
     script.step(Action::Prove, DONE);
-    script.lifecycle.doubt(script.now);
+    script.lifecycle.request_check(script.now);
     script.step(Action::Promote, DONE);
     script.step(Action::Check(OWN), DONE);
 }
@@ -199,7 +199,7 @@ fn a_proof_from_before_a_reload_does_not_count() {
 #[test]
 fn a_certificate_that_ends_before_it_could_be_renewed_does_not_replace_the_only_way_on() {
     let mut script = Script::renewing();
-    let fleeting = Term { not_after: script.now.cluster + SECOND * 3, ..term(script.now.cluster) };
+    let fleeting = Validity { not_after: script.now.cluster + SECOND * 3, ..validity(script.now.cluster) };
     script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(fleeting)));
     script.step(Action::NewKey, DONE);
     assert_eq!(script.state(), State::Renewing);
@@ -216,7 +216,7 @@ fn a_late_reply_after_a_reload_is_dropped_but_a_write_is_awaited() {
     script.answer(late, action, Outcome::Csr(CsrState::Refused(())));
     assert!(again == action && script.lifecycle.awaits(id) && script.lifecycle.has_request());
 
-    script.answer(id, action, Outcome::Csr(CsrState::Issued(term(script.now.cluster))));
+    script.answer(id, action, Outcome::Csr(CsrState::Issued(validity(script.now.cluster))));
     let (write, ..) = script.next();
     script.lifecycle.reloaded(script.now, policy(), 0);
     assert!(script.lifecycle.awaits(write));

@@ -13,7 +13,7 @@ use crate::store::{self, Layout, Store, StoreError};
 const SYSTEM_DIR: &str = "/var/lib/keylet";
 
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct StateDir {
     pub dir: PathBuf,
     /// Set by `run`'s flags. The store remembers them for other commands.
     pub cert_dir: Option<PathBuf>,
@@ -21,19 +21,19 @@ pub struct Site {
 }
 
 /// The store, which no other keylet may write while this lasts.
-pub struct Tenancy {
+pub struct LockedStore {
     pub store: Arc<Store>,
     locks: Vec<DirLock>,
 }
 
-impl Tenancy {
+impl LockedStore {
     /// A directory that was removed and made again is no longer the one that is locked.
     pub fn is_intact(&self) -> bool {
         self.locks.iter().all(DirLock::is_in_place)
     }
 }
 
-impl Site {
+impl StateDir {
     pub fn find(flag: Option<&Path>) -> Result<Self, Problem> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
@@ -85,7 +85,7 @@ impl Site {
     }
 
     /// Makes the directory if need be, and takes it. `None` if another keylet has it.
-    pub fn occupy(&self) -> Result<Option<Tenancy>, StoreError> {
+    pub fn occupy(&self) -> Result<Option<LockedStore>, StoreError> {
         disk::ensure_dir(&RealDisk, &self.dir, 0o755).map_err(store::cannot_write(&self.dir))?;
         let store = self.store()?;
         let mut dirs = Vec::new();
@@ -99,7 +99,7 @@ impl Site {
         let lock =
             |dir: PathBuf| DirLock::try_take(&dir).map_err(|cause| StoreError::Read { path: dir, cause });
         let locks = dirs.into_iter().map(lock).collect::<Result<Option<Vec<_>>, _>>()?;
-        Ok(locks.map(|locks| Tenancy { store: Arc::new(store), locks }))
+        Ok(locks.map(|locks| LockedStore { store: Arc::new(store), locks }))
     }
 
     pub fn busy(&self, remedy: &str) -> Problem {
