@@ -84,7 +84,7 @@ fn route_of(
 ) -> Result<String, Problem> {
     let (destination, endpoint) =
         webhooks::target(webhook, settings.service_tunnel.as_ref(), active_endpoint);
-    let way = match transport::way_to(destination, &endpoint).map_err(|error| error.to_problem())? {
+    let way = match transport::route_to(destination, &endpoint).map_err(|error| error.to_problem())? {
         ResolvedRoute::Through(proxy) => format!("through {proxy}"),
         _ => "direct".to_owned(),
     };

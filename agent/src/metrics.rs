@@ -113,7 +113,7 @@ pub async fn keep_file(file: PathBuf, board: &SharedStatus) -> Infallible {
         Timer::after(limits::APPROVAL_GRACE).await;
         let (text, path) =
             (render(&board.status(true, false).await.unwrap_or_default(), false), file.clone());
-        let written = keylet_kube::blocking::unblock(move || {
+        let written = smol::unblock(move || {
             if RealDisk.read(&path, text.len()).is_ok_and(|old| old == text.as_bytes()) {
                 return Ok(());
             }

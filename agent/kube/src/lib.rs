@@ -3,7 +3,6 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 pub mod api;
-pub mod blocking;
 pub mod calendar;
 pub mod clock;
 pub mod credential;
@@ -16,6 +15,7 @@ pub mod labels;
 pub mod observable;
 pub mod pki;
 pub mod problem;
+pub mod retry;
 pub mod secret;
 pub mod text;
 pub mod transport;

@@ -281,7 +281,7 @@ impl Agent {
         for attempts_left in (0..limits::FOLLOW_ATTEMPTS).rev() {
             self.watcher.iter_mut().for_each(|watcher| watcher.follow(&followed));
             let (mut inputs, store) = (self.inputs.clone(), self.store.clone());
-            let inputs = keylet_kube::blocking::unblock(move || {
+            let inputs = smol::unblock(move || {
                 inputs.read(&store, insisted);
                 inputs
             });

@@ -53,7 +53,7 @@ impl SharedStatus {
         }
         // A disk fills up without telling anyone.
         let dir = self.cert_dir.clone();
-        let more = keylet_kube::blocking::unblock(move || super::inputs::disk_warnings(&dir)).await;
+        let more = smol::unblock(move || super::inputs::disk_warnings(&dir)).await;
         for warning in more.into_iter().chain(self.other_problems()) {
             if !report.warnings.contains(&warning) {
                 report.warnings.push(warning);

@@ -39,7 +39,7 @@ pub async fn keep(entry: ExtraCertificate, board: &SharedStatus, dialer: Dialer)
     let (mut keeper, mut addresses, mut in_use) = loop {
         let own = board.wait_for(|own| own.current.is_some().then_some(own)).await;
         let loading = store.clone();
-        let loaded = keylet_kube::blocking::unblock(move || load(&loading)).await;
+        let loaded = smol::unblock(move || load(&loading)).await;
         match loaded.and_then(|held| start(&entry, &own, board, (&store, &dialer), held)) {
             Ok(Some(started)) => break started,
             Ok(None) => {}
@@ -84,7 +84,7 @@ pub async fn keep(entry: ExtraCertificate, board: &SharedStatus, dialer: Dialer)
                 let stored = if orders.spec == keeper.orders().spec {
                     None
                 } else {
-                    keylet_kube::blocking::unblock(move || load(&loading)).await.ok()
+                    smol::unblock(move || load(&loading)).await.ok()
                 };
                 let held = fitting(stored.unwrap_or_else(|| keeper.held().clone()), &orders);
                 keeper.update(orders, held);

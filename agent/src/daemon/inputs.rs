@@ -12,7 +12,7 @@ use keylet_kube::kubeconfig::{AuthInfo, ClientConfig, KubeconfigError, Kubeconfi
 use keylet_kube::labels::{Label, Taint};
 use keylet_kube::pki::CertificateSpec;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{Endpoint, Trust};
+use keylet_kube::transport::{ClusterMatch, Endpoint, Trust};
 use keylet_platform::disk::{self, RealDisk};
 use keylet_platform::machine::{self, Serial};
 
@@ -220,7 +220,7 @@ impl Inputs {
             login: access.login.clone(),
             endpoints: endpoints
                 .iter()
-                .filter(|to| access.endpoint.is_same_cluster(to, &replaced_cas))
+                .filter(|to| access.endpoint.compare_cluster(to, &replaced_cas) != ClusterMatch::Different)
                 .cloned()
                 .collect(),
             recovery_key: None,
@@ -241,7 +241,7 @@ impl Inputs {
             (self.own_recovery(&orders), &active_endpoint, may_ask)
         {
             let mut ways = orders.endpoints.clone();
-            ways.retain(|to| active_endpoint.is_same_cluster(to, &replaced_cas));
+            ways.retain(|to| active_endpoint.compare_cluster(to, &replaced_cas) != ClusterMatch::Different);
             // Last, since a token that works needs no controller.
             orders.fallbacks.extend(recovery_fallbacks(recovery, &identity, &ways));
         }

@@ -8,7 +8,7 @@ use keylet_kube::clock::local_time;
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{BootstrapToken, CertificateSpec};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Trust;
+use keylet_kube::transport::{ClusterMatch, Trust};
 use keylet_platform::disk::{self, RealDisk};
 use smol::Timer;
 use smol::channel::Sender;
@@ -85,8 +85,9 @@ impl Agent {
         let line = enrolled?;
 
         // A token of the cluster that was left must not take the box back there.
-        let has_left =
-            active_endpoint.is_some_and(|active_endpoint| active_endpoint.trust != request.endpoint.trust);
+        let has_left = active_endpoint.is_some_and(|active_endpoint| {
+            active_endpoint.compare_cluster(&request.endpoint, &[]) != ClusterMatch::Same
+        });
         let recovery = self.inputs.snapshot.clone()?.recovery.filter(|_| has_left);
         self.write(move |store| {
             // The key stays: this may be the same cluster under a new CA.

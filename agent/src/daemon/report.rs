@@ -9,7 +9,7 @@ use keylet_kube::clock::local_time;
 use keylet_kube::kubeconfig::{AuthInfo, ClientConfig};
 use keylet_kube::pki::{CaPin, Certificate};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Endpoint;
+use keylet_kube::transport::{ClusterMatch, Endpoint};
 use keylet_kube::yaml::Value;
 
 use crate::renewal::CertificateManager;
@@ -136,7 +136,7 @@ impl IdentityStatus {
     pub fn is_of_former_cluster(&self, own: &Self) -> bool {
         let homes = self.active_endpoint.as_ref().zip(own.active_endpoint.as_ref());
         self.is_older_than(own)
-            && homes.is_some_and(|(mine, theirs)| !mine.trust.overlaps(&theirs.trust, &[]))
+            && homes.is_some_and(|(mine, theirs)| mine.compare_cluster(theirs, &[]) != ClusterMatch::Same)
     }
 
     fn is_older_than(&self, other: &Self) -> bool {

@@ -70,7 +70,7 @@ async fn publish(
     access: ClientConfig,
 ) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
-    let published = keylet_kube::blocking::unblock(move || {
+    let published = smol::unblock(move || {
         let failed = |cause: &dyn std::fmt::Display| {
             Problem::new(
                 Reason::OutputFailed,
@@ -115,7 +115,7 @@ async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &Warnin
         if result.is_ok() && due.is_empty() {
             backoff.reset();
             // If the mark stays, the hook merely runs once more after a restart.
-            let _ = keylet_kube::blocking::unblock(move || dir.hook_done()).await;
+            let _ = smol::unblock(move || dir.hook_done()).await;
         }
     }
 }

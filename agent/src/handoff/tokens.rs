@@ -15,7 +15,7 @@ use keylet_kube::clock::{seed, sleep_until};
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
+use keylet_kube::transport::{ClusterMatch, Dialer};
 use keylet_kube::yaml;
 use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
@@ -27,7 +27,7 @@ use crate::settings::TokenFile;
 pub async fn keep(wanted: TokenFile, board: &SharedStatus, dialer: Dialer) -> Infallible {
     let (complaint, clock) = (board.complaints.register(), &board.clock);
     let target = wanted.clone();
-    let stored = keylet_kube::blocking::unblock(move || {
+    let stored = smol::unblock(move || {
         RealDisk
             .read(&target.file, limits::TOKEN_BYTES)
             .ok()
@@ -45,13 +45,13 @@ pub async fn keep(wanted: TokenFile, board: &SharedStatus, dialer: Dialer) -> In
     let (mut seen, mut seen_network, mut last, mut cluster) = ([None; 4], None, None, None);
     loop {
         let file = wanted.file.clone();
-        if renew_at.is_some() && !keylet_kube::blocking::unblock(move || file.exists()).await {
+        if renew_at.is_some() && !smol::unblock(move || file.exists()).await {
             renew_at = None;
         }
         let access = asker(&wanted, board);
         if let Some(ClientConfig { endpoint, .. }) = &access {
-            let former = cluster.replace(endpoint.trust.clone());
-            let has_left = |former| !endpoint.trust.overlaps(former, &[]);
+            let former = cluster.replace(endpoint.clone());
+            let has_left = |former| endpoint.compare_cluster(former, &[]) != ClusterMatch::Same;
             renew_at.take_if(|_| former.as_ref().is_some_and(has_left));
         }
         if std::mem::replace(&mut last, access.clone()) != access && complaint.is_set() {
@@ -109,7 +109,7 @@ async fn renew(wanted: &TokenFile, access: ClientConfig, dialer: &Dialer) -> Res
     };
     let target = wanted.clone();
     // First, so that no token is minted that cannot be kept.
-    let group = keylet_kube::blocking::unblock(move || prepare(&target)).await.map_err(unwritable)?;
+    let group = smol::unblock(move || prepare(&target)).await.map_err(unwritable)?;
     let mut client = Client::new(dialer, access.endpoint, access.login.credential);
     let token = token_request::create(&mut client, &wanted.request).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
@@ -122,11 +122,9 @@ async fn renew(wanted: &TokenFile, access: ClientConfig, dialer: &Dialer) -> Res
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
     let file = wanted.file.clone();
-    keylet_kube::blocking::unblock(move || {
-        disk::replace_private_file(&file, token.expose().as_bytes(), group)
-    })
-    .await
-    .map_err(unwritable)?;
+    smol::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
+        .await
+        .map_err(unwritable)?;
     Ok(token_renewal(issued, end))
 }
 

@@ -12,7 +12,7 @@ use keylet_kube::api::{ApiError, Client};
 use keylet_kube::credential::Credential;
 use keylet_kube::pki::{CaPin, CertifiedKey, MismatchError, PrivateKey, RecoveryClaim, RecoveryProof};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{Dialer, Endpoint};
+use keylet_kube::transport::{ClusterMatch, Dialer, Endpoint};
 
 use super::{CurrentIdentity, ManagerConfig, explain};
 use crate::store::{PendingKey, Store, StoreError, StoredCertificate};
@@ -253,7 +253,7 @@ impl Job {
             // of the certificate, and must not pull the box over there during an outage.
             let is_foreign = auth == Some(Auth::Own)
                 && active_endpoint.is_some_and(|active_endpoint| {
-                    active_endpoint.server != endpoint.server && active_endpoint.trust != endpoint.trust
+                    active_endpoint.compare_cluster(endpoint, &[]) == ClusterMatch::Different
                 });
             let says_more = this.0 != Failure::Network && !is_foreign;
             setback = setback.filter(|earlier| earlier.0 != Failure::Network || !says_more).or(Some(this));

@@ -242,7 +242,7 @@ type Change = Box<dyn FnOnce(&Store) -> Result<(), StoreError> + Send>;
 /// Changes the store off the event loop, since a sync on an SD card can take seconds.
 pub async fn write(store: &Arc<Store>, change: Change) -> Result<(), StoreError> {
     let store = store.clone();
-    let written = keylet_kube::blocking::unblock(move || {
+    let written = smol::unblock(move || {
         let dir = &store.layout().state_dir;
         // Retrying on a full disk must not wear it. A directory that has gone is made again.
         match keylet_platform::disk::check_writable(dir) {

@@ -8,7 +8,7 @@ use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::pki::{CaBundle, CaPin, CertifiedKey};
-use keylet_kube::transport::{Endpoint, Trust};
+use keylet_kube::transport::{ClusterMatch, Endpoint, Trust};
 use keylet_kube::yaml::{self, Value};
 use keylet_platform::machine::Serial;
 
@@ -140,7 +140,8 @@ impl Record {
     }
 
     pub fn is_another_cluster(&self, active_endpoint: &Endpoint) -> bool {
-        self.active_endpoint(None).is_some_and(|former| !former.is_same_cluster(active_endpoint, &[]))
+        self.active_endpoint(None)
+            .is_some_and(|former| former.compare_cluster(active_endpoint, &[]) == ClusterMatch::Different)
     }
 
     pub fn promote(

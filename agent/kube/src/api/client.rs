@@ -1,16 +1,17 @@
 //! Requests to one server with one credential, over a connection that is kept while it is sound.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use keylet_core::limits;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::ApiError;
-use crate::clock::with_timeout;
+use crate::clock::Clock;
 use crate::credential::Credential;
-use crate::json::{Filter, JsonError, Shape};
+use crate::json::{self, Filter, JsonError, Shape};
 use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
 use crate::yaml::Value;
@@ -47,6 +48,25 @@ pub enum Verb {
     MergeTersely,
 }
 
+/// An API object, or the part of one that keylet reads, with the members to keep of a reply.
+///
+/// It is decoded by serde-json-core, which needs a map's keys to be fields of a struct or `heapless` strings.
+pub trait Filtered: DeserializeOwned {
+    /// The members that the JSON filter keeps.
+    const SHAPE: Shape<'static>;
+    /// The most that those members may take together.
+    const MAX_BYTES: usize = limits::OBJECT_BYTES;
+}
+
+/// A reply of which nothing is kept.
+#[derive(Deserialize)]
+pub struct Ignored {}
+
+impl Filtered for Ignored {
+    const SHAPE: Shape<'static> = Shape::Members(&[]);
+    const MAX_BYTES: usize = "{}".len();
+}
+
 #[derive(Deserialize)]
 struct Status {
     #[serde(default)]
@@ -56,6 +76,30 @@ struct Status {
 impl Client {
     pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
         Self { dialer: dialer.clone(), endpoint, credential, connection: None }
+    }
+
+    /// The clock that times this client's requests, and that learns the cluster's time from their replies.
+    pub fn clock(&self) -> &Clock {
+        &self.dialer.clock
+    }
+
+    /// Gets one object. `None` if there is none.
+    pub async fn get<T: Filtered>(&mut self, path: &str) -> Result<Option<T>, ApiError> {
+        match self.call((Verb::Get, path, &[]), T::SHAPE, T::MAX_BYTES).await {
+            Err(error) if error.is_status(404) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// Sends `body` as JSON, and decodes the reply. Ask for [`Ignored`] where the reply is of no interest.
+    pub fn write<'a, T: Filtered, B: Serialize>(
+        &'a mut self,
+        verb: Verb,
+        path: &'a str,
+        body: &B,
+    ) -> impl Future<Output = Result<T, ApiError>> + use<'a, T, B> {
+        let body = Zeroizing::new(crate::json::to_string(body));
+        async move { self.call((verb, path, body.as_bytes()), T::SHAPE, T::MAX_BYTES).await }
     }
 
     /// Succeeds if the server takes the credential for `user`, or for anyone where that is empty.
@@ -80,10 +124,24 @@ impl Client {
         shape: Shape<'_>,
         capacity: usize,
     ) -> Result<T, ApiError> {
-        let mut kept = vec![0; capacity];
-        let mut filter = Filter::new(shape, &mut kept);
-        self.fetch(verb, path, body, &mut filter).await?;
-        Ok(filter.decode()?)
+        Ok(json::decode(&self.call_filtered((verb, path, body), shape, capacity).await?)?)
+    }
+
+    /// As [`Client::call`], but returns the JSON that the filter kept.
+    pub fn call_filtered<'a>(
+        &'a mut self,
+        (verb, path, body): (Verb, &'a str, &'a [u8]),
+        shape: Shape<'a>,
+        capacity: usize,
+    ) -> Pin<Box<impl Future<Output = Result<Vec<u8>, ApiError>>>> {
+        Box::pin(async move {
+            let mut kept = vec![0; capacity];
+            let mut filter = Filter::new(shape, &mut kept);
+            self.fetch(verb, path, body, &mut filter).await?;
+            let length = filter.finish()?.len();
+            kept.truncate(length);
+            Ok(kept)
+        })
     }
 
     /// As [`Client::call`], for objects of which so little is kept that a type for each would be all cost.
@@ -108,6 +166,7 @@ impl Client {
         body: &[u8],
         filter: &mut Filter<'_>,
     ) -> Result<(), ApiError> {
+        let clock = self.clock().clone();
         let mut reply = self.send(verb, path, body).await?;
         let read = async {
             reply.next_value(filter).await?;
@@ -115,10 +174,11 @@ impl Client {
                 .finish(&mut |rest| rest.trim_ascii().is_empty().then_some(()).ok_or(JsonError::Malformed))
                 .await
         };
-        in_time(limits::REQUEST_TIMEOUT, read).await
+        in_time(&clock, limits::REQUEST_TIMEOUT, read).await
     }
 
     pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
+        let clock = self.clock().clone();
         let mut reply = self.send(Verb::Get, path, &[]).await?;
         let mut bytes = Vec::new();
         reply.room = limit;
@@ -126,7 +186,7 @@ impl Client {
             bytes.extend_from_slice(piece);
             Ok(())
         };
-        in_time(limits::REQUEST_TIMEOUT, reply.finish(&mut collect)).await?;
+        in_time(&clock, limits::REQUEST_TIMEOUT, reply.finish(&mut collect)).await?;
         Ok(bytes)
     }
 
@@ -158,7 +218,8 @@ impl Client {
         let retry_after =
             head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
         // Not every failure is JSON, and the status says enough.
-        let status = with_timeout(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
+        let status =
+            self.dialer.clock.timeout(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
         let mut message =
             status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
         if let Some(token) = &self.credential.token {
@@ -172,14 +233,14 @@ impl Client {
         if let Some(mut kept) = self.connection.take()
             && kept.is_reusable().await
         {
-            match round_trip(&mut kept.reader, request).await {
+            match round_trip(self.clock(), &mut kept.reader, request).await {
                 Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => {}
                 result => return result.map(|head| (kept, head)),
             }
         }
         let mut connection =
             Box::pin(self.dialer.dial(&self.endpoint, self.credential.pair.as_ref())).await?;
-        round_trip(&mut connection.reader, request).await.map(|head| (connection, head))
+        round_trip(self.clock(), &mut connection.reader, request).await.map(|head| (connection, head))
     }
 
     fn request(&self, verb: Verb, path: &str, body: &[u8]) -> Zeroizing<Vec<u8>> {
@@ -271,17 +332,22 @@ impl Reply<'_> {
     }
 }
 
-async fn round_trip(reader: &mut Reader<Stream>, request: &[u8]) -> Result<Head<StatusLine>, ApiError> {
+async fn round_trip(
+    clock: &Clock,
+    reader: &mut Reader<Stream>,
+    request: &[u8],
+) -> Result<Head<StatusLine>, ApiError> {
     let exchange = async {
         reader.stream.send(request).await.map_err(HttpError::Io)?;
         Ok(reader.response().await?)
     };
-    in_time(limits::REQUEST_TIMEOUT, exchange).await
+    in_time(clock, limits::REQUEST_TIMEOUT, exchange).await
 }
 
 pub(super) async fn in_time<T>(
+    clock: &Clock,
     limit: Duration,
     work: impl Future<Output = Result<T, ApiError>>,
 ) -> Result<T, ApiError> {
-    with_timeout(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
+    clock.timeout(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
 }

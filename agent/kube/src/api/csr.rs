@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{Message, in_time};
 use super::{ApiError, Client, Verb};
-use crate::clock::with_timeout;
 use crate::json::{Filter, JsonError, Shape};
 use crate::pki::{CertificateSpec, RecoveryProof};
 use crate::text::percent_encode;
@@ -160,13 +159,14 @@ pub async fn watch(
         percent_encode(version.unwrap_or("0")),
         span.as_secs()
     );
+    let clock = client.clock().clone();
     let mut reply = client.send(Verb::Get, &path, &[]).await?;
     let mut kept = vec![0; limits::CSR_BYTES];
     let follow = async {
         let mut grace = None;
         loop {
             let mut filter = Filter::new(EVENT, &mut kept);
-            match with_timeout(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
+            match clock.timeout(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
                 Some(read) => read?,
                 None => return Ok(last),
             }
@@ -184,7 +184,7 @@ pub async fn watch(
             }
         }
     };
-    in_time(span + limits::WATCH_SLACK, follow).await
+    in_time(&clock, span + limits::WATCH_SLACK, follow).await
 }
 
 impl Object {

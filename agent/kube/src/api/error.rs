@@ -34,6 +34,11 @@ impl ApiError {
         }
     }
 
+    /// The pause that the server asked for, if it did.
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
+    }
+
     pub fn is_status(&self, code: u16) -> bool {
         self.failure().is(code)
     }

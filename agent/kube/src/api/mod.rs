@@ -15,5 +15,5 @@ pub mod rbac;
 pub mod registry;
 pub mod token_request;
 
-pub use client::{Client, Verb};
+pub use client::{Client, Filtered, Ignored, Verb};
 pub use error::ApiError;

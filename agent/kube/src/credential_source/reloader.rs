@@ -74,7 +74,7 @@ impl KubeconfigReloader {
         loop {
             self.watcher.follow(&self.touched);
             let (source, mut touched) = (self.source.clone(), Vec::new());
-            let (read, touched) = crate::blocking::unblock(move || {
+            let (read, touched) = smol::unblock(move || {
                 let config = source.open(&RealDisk, &mut touched);
                 (config.and_then(|mut config| Ok((config.access()?, config.filled_files))), touched)
             })

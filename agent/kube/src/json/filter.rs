@@ -104,9 +104,7 @@ impl<'a> Filter<'a> {
     }
 
     pub fn decode<T: DeserializeOwned>(self) -> Result<T, JsonError> {
-        let kept = self.finish()?;
-        let decoded = serde_json_core::from_slice_escaped(kept, &mut vec![0; kept.len()]);
-        decoded.map(|(value, _)| value).map_err(|_| JsonError::Unexpected)
+        decode(self.finish()?)
     }
 
     fn take(&mut self, byte: u8) -> Result<(), JsonError> {
@@ -261,6 +259,12 @@ impl<'a> Filter<'a> {
         }
         Ok(())
     }
+}
+
+/// Decodes what a [`Filter`] has kept.
+pub fn decode<T: DeserializeOwned>(kept: &[u8]) -> Result<T, JsonError> {
+    let decoded = serde_json_core::from_slice_escaped(kept, &mut vec![0; kept.len()]);
+    decoded.map(|(value, _)| value).map_err(|_| JsonError::Unexpected)
 }
 
 /// The character or UTF-16 unit that `bytes` spell; `None` if more must come.

@@ -5,7 +5,7 @@ mod filter;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::filter::{Filter, JsonError, Shape, is_number};
+pub use self::filter::{Filter, JsonError, Shape, decode, is_number};
 use crate::text;
 
 /// `value` as compact JSON.

@@ -2,6 +2,7 @@
 
 mod certificate;
 mod key;
+mod key_provider;
 pub mod pem;
 mod pin;
 mod purpose;
@@ -13,6 +14,7 @@ mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use key::{CertifiedKey, PrivateKey};
+pub use key_provider::{FileKeys, KeyProvider};
 pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{RecoveryClaim, RecoveryKey, RecoveryProof};

@@ -23,16 +23,21 @@ pub enum Trust {
     SkipVerify,
 }
 
+/// Whether two endpoints lead to the same cluster, as [`Endpoint::compare_cluster`] judges it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClusterMatch {
+    /// They have a CA in common, so what one issued holds at the other.
+    Same,
+    /// They have the address in common and no CA: the cluster was rebuilt, or its CA replaced at one stroke.
+    /// A credential may be tried there, but what was issued before cannot be relied on.
+    SameAddressOnly,
+    /// They have neither in common. A credential of one must not be shown to the other.
+    Different,
+}
+
 impl Trust {
     pub fn roots(&self) -> Option<&CaBundle> {
         if let Self::Roots(bundle) = self { Some(bundle) } else { None }
-    }
-
-    /// Whether it has a CA that `other` has, or one of `more`.
-    pub fn overlaps(&self, other: &Self, more: &[CaPin]) -> bool {
-        let (Self::Roots(own), Self::Roots(theirs)) = (self, other) else { return self == other };
-        let mut pins = theirs.certificates().iter().map(|ca| &ca.pin).chain(more);
-        pins.any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
     }
 }
 
@@ -45,10 +50,24 @@ impl Endpoint {
         Self { trust, ..self.clone() }
     }
 
-    /// Whether a credential that came with this one may be shown to `other`: they have a server or a CA in
-    /// common, or its CA is one that the cluster has since `replaced`.
-    pub fn is_same_cluster(&self, other: &Self, replaced: &[CaPin]) -> bool {
-        self.server == other.server || self.trust.overlaps(&other.trust, replaced)
+    /// Whether `other` leads to the same cluster. This is the only rule for that question.
+    ///
+    /// `replaced` are CAs that the cluster of `other` once had and has since replaced.
+    pub fn compare_cluster(&self, other: &Self, replaced: &[CaPin]) -> ClusterMatch {
+        let shares_ca = match (&self.trust, &other.trust) {
+            (Trust::Roots(own), Trust::Roots(theirs)) => {
+                let mut pins = theirs.certificates().iter().map(|ca| &ca.pin).chain(replaced);
+                pins.any(|pin| own.certificates().iter().any(|ca| ca.pin == *pin))
+            }
+            (own, theirs) => own == theirs,
+        };
+        if shares_ca {
+            ClusterMatch::Same
+        } else if self.server == other.server {
+            ClusterMatch::SameAddressOnly
+        } else {
+            ClusterMatch::Different
+        }
     }
 
     /// As it is stored. Members of `before` that this version does not know are carried over.

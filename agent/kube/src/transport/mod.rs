@@ -1,17 +1,23 @@
 //! Dialling, TLS, HTTP/1.1 and bounded JSON. Nothing here knows a Kubernetes resource.
 
+mod connect;
 mod dial;
 mod endpoint;
 mod environment;
+mod error;
 pub mod http;
 mod roots;
+mod route;
 mod stream;
 mod tls;
 mod tunnel;
 pub mod url;
 
-pub use dial::{Connection, DialError, Dialer, ResolvedRoute, Stage, proxy_for, way_to};
-pub use endpoint::{Endpoint, Trust};
+pub use connect::dial_loopback;
+pub use dial::{Connecting, Connection, Connector, Dialer};
+pub use endpoint::{ClusterMatch, Endpoint, Trust};
 pub use environment::ProxyVariables;
+pub use error::{DialError, Stage};
+pub use route::{ResolvedRoute, proxy_for, route_to};
 pub use stream::Stream;
-pub use tls::VerifyError;
+pub use tls::{Peer, VerifyError};

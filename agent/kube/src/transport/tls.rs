@@ -17,7 +17,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 use super::url::Host;
 use super::{Stream, Trust, roots};
 use crate::calendar::timestamp;
-use crate::clock::{Clock, local_time};
+use crate::clock::Clock;
 use crate::pki::{CaBundle, Certificate, CertifiedKey};
 
 /// Why a server was not believed.
@@ -65,7 +65,7 @@ pub async fn handshake(
             roots.add_parsable_certificates(bundle.certificates().iter().map(|ca| ca.der.clone()));
             (Some(roots), Some(bundle.clone()))
         }
-        Trust::System => (Some(crate::blocking::unblock(roots::system).await), None),
+        Trust::System => (Some(smol::unblock(roots::system).await), None),
         Trust::SkipVerify => (None, None),
     };
     let algorithms = provider.signature_verification_algorithms;
@@ -215,9 +215,10 @@ impl Verifier {
         let (now, floor) = self.clock.with(|clock, local| (clock.now(local), clock.floor()));
         match floor.max(now.confirmed.then_some(now.cluster)).filter(|known| *known > ended) {
             Some(known) => VerifyError::Ended { ended: ended.seconds(), known: known.seconds() },
-            None => {
-                VerifyError::EndedByOurClock { ended: ended.seconds(), clock: local_time().wall.seconds() }
-            }
+            None => VerifyError::EndedByOurClock {
+                ended: ended.seconds(),
+                clock: self.clock.local().wall.seconds(),
+            },
         }
     }
 }

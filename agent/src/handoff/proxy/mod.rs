@@ -103,7 +103,7 @@ impl Listener {
                 stream.get_ref().set_nodelay(true)?;
                 let twin = stream.get_ref().try_clone()?;
                 let is_allowed = *allow_any_user
-                    || keylet_kube::blocking::unblock(move || socket::tcp_peer(&twin))
+                    || smol::unblock(move || socket::tcp_peer(&twin))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
                 Ok((

@@ -6,7 +6,7 @@ use keylet_kube::clock::with_timeout;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::http::HttpError;
 use keylet_kube::transport::url::ProxyUrl;
-use keylet_kube::transport::{DialError, Dialer, Endpoint, ResolvedRoute, VerifyError, way_to};
+use keylet_kube::transport::{DialError, Dialer, Endpoint, ResolvedRoute, VerifyError, route_to};
 
 use crate::daemon::report::IdentityStatus;
 use crate::settings::Webhook;
@@ -24,7 +24,7 @@ pub fn target(
     active_endpoint: Option<&Endpoint>,
 ) -> (Destination, Endpoint) {
     let endpoint = Endpoint { proxy: tunnel.cloned(), ..webhook.endpoint.clone() };
-    match (way_to(webhook.destination, &endpoint), active_endpoint) {
+    match (route_to(webhook.destination, &endpoint), active_endpoint) {
         (Ok(ResolvedRoute::AsApiServer), Some(active_endpoint)) => {
             (Destination::ApiServer, active_endpoint.clone())
         }
@@ -51,7 +51,7 @@ pub async fn deliver(
     // One that has ended would fail the handshake even with a receiver that does not insist on it.
     let pair = report.access(dialer.clock.now()).and_then(|access| access.login.credential.pair);
     let dialled = match webhook.is_plain {
-        true => Box::pin(Dialer::dial_loopback(&endpoint.server.address)).await,
+        true => Box::pin(keylet_kube::transport::dial_loopback(&endpoint.server.address)).await,
         false => Box::pin(dialer.dial_other(destination, &endpoint, pair.as_ref())).await,
     };
     let mut reader = dialled.map_err(|error| failed(&error, remedy(&error)))?;

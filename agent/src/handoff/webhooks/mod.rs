@@ -35,7 +35,7 @@ pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Inf
     let file = ledger_dir(&board.state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
     let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Observable::<()>::default());
     let source = file.clone();
-    let mut heard = DeliveryState::from_node(&keylet_kube::blocking::unblock(move || read(&source)).await);
+    let mut heard = DeliveryState::from_node(&smol::unblock(move || read(&source)).await);
     let collect = async {
         let mut seen = None;
         loop {
@@ -71,7 +71,7 @@ pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Inf
                     backoff.reset();
                     let (file, heard) = (file.clone(), event.heard.clone());
                     // Without it, the event is only sent once more after a restart.
-                    let _ = keylet_kube::blocking::unblock(move || write(&file, &heard)).await;
+                    let _ = smol::unblock(move || write(&file, &heard)).await;
                     continue;
                 }
                 pause = Timer::after(backoff.next_delay(limits::RETRY_MAX));

@@ -1,0 +1,97 @@
+//! How connecting to a server fails, and the remedy for each way.
+
+use std::io;
+
+use super::tls::VerifyError;
+use super::tunnel::TunnelError;
+use super::url::{Address, Host, ProxyUrl, UrlError};
+use crate::problem::{Problem, Reason};
+
+/// Why no verified connection to a server could be made.
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("HTTPS_PROXY cannot be used: {0}")]
+    ProxyVariable(UrlError),
+    #[error("cannot resolve {host}: {cause}")]
+    Lookup { host: Host, cause: io::Error },
+    #[error("cannot connect to {address}: {cause}")]
+    Connect { address: Address, cause: io::Error },
+    #[error("the TLS handshake with {address} failed: {cause}")]
+    Handshake { address: Address, cause: io::Error },
+    #[error("{address} is not trusted: {cause}")]
+    Untrusted { address: Address, cause: VerifyError },
+    #[error("{0}")]
+    Tunnel(TunnelError),
+    #[error("cannot reach {target} through the proxy {proxy}: {cause}")]
+    Proxy { target: Address, proxy: Box<ProxyUrl>, cause: Box<DialError> },
+}
+
+/// How far a connection got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Lookup,
+    Route,
+    Tcp,
+    Tls,
+}
+
+impl DialError {
+    pub fn is_untrusted(&self) -> bool {
+        matches!(self, Self::Untrusted { .. })
+    }
+
+    pub fn proxy_verify_error(&self) -> Option<&VerifyError> {
+        let Self::Proxy { cause, .. } = self else { return None };
+        if let Self::Untrusted { cause, .. } = &**cause { Some(cause) } else { None }
+    }
+
+    pub fn stage(&self) -> Stage {
+        match self {
+            Self::Lookup { .. } => Stage::Lookup,
+            Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => Stage::Route,
+            Self::Connect { .. } => Stage::Tcp,
+            Self::Handshake { .. } | Self::Untrusted { .. } => Stage::Tls,
+        }
+    }
+
+    pub fn to_problem(&self) -> Problem {
+        let (reason, remedy) = match self {
+            Self::Lookup { host, .. } if host.to_string().trim_end_matches('.').ends_with(".local") => (
+                Reason::ServerUnreachable,
+                "keylet's static builds cannot resolve .local names, which are mDNS: use the server's address, and give \
+                 the name with --tls-server-name",
+            ),
+            Self::Lookup { .. } => {
+                (Reason::ServerUnreachable, "check the name, and this box's link and DNS settings")
+            }
+            Self::Connect { .. } | Self::Handshake { .. } => (
+                Reason::ServerUnreachable,
+                "check the address and port, that the API server is up, and this box's link and any firewall between",
+            ),
+            Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => (
+                Reason::ServerUnreachable,
+                "check the proxy, and its URL in --proxy-url, `proxy-url` or HTTPS_PROXY",
+            ),
+            Self::Untrusted { cause, .. } => match cause {
+                VerifyError::EndedByOurClock { .. } => (
+                    Reason::ClockWrong,
+                    "if the clock is ahead, set it or check time sync; if it is right, renew the server's certificate",
+                ),
+                VerifyError::Ended { .. } => (Reason::ServerUntrusted, "renew the server's certificate"),
+                VerifyError::WrongName(_) => (
+                    Reason::ServerUntrusted,
+                    "use a name that the certificate has, or give one with --tls-server-name or `tls-server-name`",
+                ),
+                VerifyError::Node => {
+                    (Reason::ServerUntrusted, "check the address, and who controls the way to it")
+                }
+                VerifyError::UnknownCa | VerifyError::Other(_) => (
+                    Reason::ServerUntrusted,
+                    "check the address and the CA; if the cluster's CA has changed, put the new one in the bootstrap \
+                     kubeconfig or in ca.crt, or join again",
+                ),
+            },
+        };
+        Problem::new(reason, self, remedy)
+    }
+}
