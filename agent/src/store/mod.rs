@@ -5,9 +5,11 @@
 //! daemon makes them off its event loop. `docs/state.md` describes the files.
 
 mod client_files;
+mod endpoint;
 mod files;
 mod generations;
 mod layout;
+mod member;
 mod pending;
 mod record;
 mod recovery;
@@ -26,6 +28,7 @@ use keylet_kube::transport::Endpoint;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
 
+pub use self::endpoint::StoredEndpoint;
 pub use self::layout::Layout;
 pub use self::pending::PendingKey;
 use self::record::Record;
