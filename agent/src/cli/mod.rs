@@ -1,5 +1,6 @@
 //! The command line: one file for each command, which parses, calls and prints.
 
+#[cfg_attr(not(feature = "cluster"), path = "admin_unavailable.rs")]
 mod admin;
 mod adopt;
 mod attend;
@@ -7,7 +8,7 @@ mod config;
 mod credential;
 mod doctor;
 mod join;
-#[cfg(test)]
+#[cfg(all(test, feature = "cluster"))]
 mod manual;
 mod proxy;
 mod reset;
