@@ -5,6 +5,7 @@
 pub mod controller;
 pub mod fleet;
 pub mod init;
+pub mod rollout;
 pub mod signing_key;
 pub mod tokens;
 pub mod trust;

@@ -1,6 +1,6 @@
 //! Every box of a cluster, as its check-in shows it.
 
-mod names;
+mod name_usage;
 mod retire;
 
 use std::time::Duration;
@@ -15,7 +15,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::Value;
 
 use super::explain;
-pub use names::{Records, Traces, ensure_prepared, traces};
+pub use name_usage::{NameUsage, Records, ensure_prepared, name_usage};
 pub use retire::{Outcome, forget, retire};
 
 /// How late a box may be before that is a problem: a retry or two.
@@ -51,7 +51,7 @@ pub async fn list(client: &mut Client, clock: &Clock) -> Result<Vec<Member>, Pro
     let records = Records::list(client).await.map_err(|error| explain(&error, client))?;
     let now = clock.now().cluster.seconds();
     let member =
-        |lease: Lease| Member::of(records.place_of(&lease).map(|at| records.all[at].clone()), lease, now);
+        |lease: Lease| Member::of(records.index_of(&lease).map(|at| records.all[at].clone()), lease, now);
     let mut members: Vec<_> = leases.into_iter().filter_map(member).collect();
     members.sort_unstable_by(|a, b| {
         (a.urgency, a.check_in.not_after, &a.name).cmp(&(b.urgency, b.check_in.not_after, &b.name))

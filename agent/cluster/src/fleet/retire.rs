@@ -14,7 +14,7 @@ use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::{self, Value};
 
-use super::{Traces, ensure_prepared, traces};
+use super::{NameUsage, ensure_prepared, name_usage};
 use crate::{AdminError, controller};
 
 const POLICY: &str = "keylet-retired";
@@ -29,7 +29,7 @@ validations: [{expression: "false", reason: Forbidden, message: this box has bee
 
 pub struct Outcome {
     pub kind: IdentityKind,
-    pub traces: Traces,
+    pub usage: NameUsage,
     /// Whether the cluster has admission policies.
     pub is_enforced: bool,
 }
@@ -41,15 +41,15 @@ pub async fn retire(
     clock: &Clock,
 ) -> Result<Outcome, AdminError> {
     ensure_prepared(client).await?;
-    let (traces, record) = (traces(client, name).await?, registry::get(client, name).await?);
-    if name.to_string() == RESERVED_NAME || !(record.is_some() || traces.any || force) {
+    let (usage, record) = (name_usage(client, name).await?, registry::get(client, name).await?);
+    if name.to_string() == RESERVED_NAME || !(record.is_some() || usage.is_in_use || force) {
         return Err(unknown(
             name,
             "see `keylet fleet list`; --force retires a node that has never checked in",
         ));
     }
     if !record.as_ref().is_some_and(|record| record.is_retired) {
-        if traces.is_kubelet && !force {
+        if usage.is_kubelet && !force {
             let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
             return Err(Problem::new(Reason::NotSafe, cause, "add --force if that is meant").into());
         }
@@ -69,14 +69,14 @@ pub async fn retire(
     if let Err(error) = deny_pending(client, name).await {
         log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
     }
-    Ok(Outcome { kind: record.and_then(|record| record.kind).unwrap_or_default(), traces, is_enforced })
+    Ok(Outcome { kind: record.and_then(|record| record.kind).unwrap_or_default(), usage, is_enforced })
 }
 
 /// The record goes last, so that the name is not free while anything else remains.
 pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, AdminError> {
-    let (traces, record) = (traces(client, name).await?, registry::get(client, name).await?);
+    let (usage, record) = (name_usage(client, name).await?, registry::get(client, name).await?);
     let mut paths = rbac::check_in_paths(name);
-    if !traces.is_kubelet {
+    if !usage.is_kubelet {
         paths.extend([Namespace::Nodes.path_of(name), format!("/api/v1/nodes/{name}")]);
     }
     let record = record.filter(|record| record.name != RESERVED_NAME);
@@ -98,16 +98,16 @@ pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, Adm
     }
     let is_enforced = enforce(client).await?;
     match record {
-        None if traces.is_kubelet => {
+        None if usage.is_kubelet => {
             let cause = format_args!("{name} is a Node that keylet did not make, and has no record of");
             let remedy =
                 "choose another name, or if that Node is gone for good, delete it with kubectl first";
             Err(Problem::new(Reason::NotSafe, cause, remedy).into())
         }
-        None if !traces.any => Err(unknown(name, "see `keylet fleet list`")),
+        None if !usage.is_in_use => Err(unknown(name, "see `keylet fleet list`")),
         record => Ok(Outcome {
             kind: record.and_then(|record| record.kind).unwrap_or_default(),
-            traces,
+            usage,
             is_enforced,
         }),
     }

@@ -6,7 +6,7 @@ use super::files::{Bytes, Contents};
 use super::public::{self, PublicKey};
 use super::server::View;
 use super::state::State;
-use crate::trust::gate::ready_if;
+use crate::rollout::readiness::ready_if;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {

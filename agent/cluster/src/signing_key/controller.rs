@@ -14,8 +14,8 @@ use super::public::PublicKey;
 use super::server;
 use super::state::State;
 use crate::controller::{ListWatch, Pass, Reconciler, Reflector, Session, Task};
-use crate::trust::gate::summary;
-use crate::trust::roster::Roster;
+use crate::rollout::readiness::summary;
+use crate::rollout::roster::Roster;
 
 struct Rotator {
     dialer: Dialer,

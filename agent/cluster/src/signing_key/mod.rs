@@ -18,8 +18,8 @@ use keylet_kube::calendar::timestamp;
 use keylet_kube::transport::Dialer;
 use keylet_kube::yaml::Value;
 
-use super::trust::roster::Roster;
-use super::trust::stored::{self, FORMAT};
+use super::rollout::roster::Roster;
+use super::rollout::stored::{self, FORMAT};
 use super::{AdminError, init};
 pub use controller::start;
 pub use prune::prune;

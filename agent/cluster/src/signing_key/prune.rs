@@ -11,7 +11,7 @@ use super::public;
 use super::server::{self, View};
 use super::state::State;
 use crate::AdminError;
-use crate::trust::roster::Roster;
+use crate::rollout::roster::Roster;
 
 /// Drops the key `only`, or else every old one. `confirm` is told which tokens that ends, and may refuse.
 pub async fn prune(

@@ -13,8 +13,8 @@ use keylet_kube::yaml::Value;
 use super::public::{self, PublicKey};
 use super::state::State;
 use crate::explain;
-use crate::trust::gate::Gate;
-use crate::trust::roster::Roster;
+use crate::rollout::readiness::Gate;
+use crate::rollout::roster::Roster;
 
 /// A service account without rights, which `rotate` makes.
 pub const PROBE_ACCOUNT: &str = "signing-key-probe";

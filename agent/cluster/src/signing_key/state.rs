@@ -13,7 +13,7 @@ use keylet_kube::yaml::Value;
 
 use super::public::{self, PublicKey};
 use crate::AdminError;
-use crate::trust::stored::{self, damaged};
+use crate::rollout::stored::{self, damaged};
 
 pub const NAME: &str = "signing-keys";
 const SECRET_PATH: &str = "/api/v1/namespaces/keylet-system/secrets/signing-keys";

@@ -10,7 +10,7 @@ use super::public::PublicKey;
 use super::server::{self, View, Views};
 use super::state::State;
 use crate::AdminError;
-use crate::trust::roster::Roster;
+use crate::rollout::roster::Roster;
 
 /// The report that `signing-key status -o json` prints.
 pub async fn status(client: &mut Client, dialer: &Dialer) -> Result<Value, AdminError> {

@@ -19,8 +19,8 @@ use super::files::{Bytes, Contents, Files, KeyFile};
 use super::public::{self, PublicKey};
 use super::server::{self, View};
 use super::state::State;
-use crate::trust::roster::Roster;
-use crate::trust::stored::to_problem;
+use crate::rollout::roster::Roster;
+use crate::rollout::stored::to_problem;
 use crate::{AdminError, explain};
 
 pub struct Host<'a> {

@@ -22,12 +22,12 @@ pub async fn check(client: &mut Client, id: &str, token: &Token) -> Result<(), A
     if let Some(scope) = &token.scope {
         fleet::ensure_prepared(client).await?;
         if let Some(name) = scope.names.single() {
-            let traces = fleet::traces(client, &name).await?;
-            if traces.is_kubelet {
+            let usage = fleet::name_usage(client, &name).await?;
+            if usage.is_kubelet {
                 log::warn!(
                     "the name {name} is in use by a kubelet, and will not be enrolled: choose another"
                 );
-            } else if traces.any || registry::get(client, &name).await?.is_some() {
+            } else if usage.is_in_use || registry::get(client, &name).await?.is_some() {
                 log::warn!(
                     "the name {name} is in use, and is not enrolled again before `keylet fleet forget {name}`"
                 );

@@ -100,7 +100,7 @@ pub async fn holders(client: &mut Client) -> Result<Vec<(String, Option<String>)
     let records = fleet::Records::list(client).await?;
     let mut held = vec![None; records.all.len()];
     for lease in lease::list(client).await? {
-        if let Some(at) = records.place_of(&lease) {
+        if let Some(at) = records.index_of(&lease) {
             held[at] = lease.check_in.and_then(|check_in| check_in.recovery_token);
         }
     }

@@ -1,13 +1,8 @@
 //! Rolling a new cluster CA out: publish it, see every box and server ready, and withdraw the old one.
-//!
-//! `gate`, `roster` and `stored` serve the rotation of the signing key too.
 
 mod authority;
-pub mod gate;
 mod plan;
 mod published;
-pub mod roster;
-pub mod stored;
 mod survey;
 
 use keylet_core::limits::rollout::CAS;
@@ -19,6 +14,7 @@ use keylet_kube::transport::Dialer;
 use keylet_kube::yaml::Value;
 
 use super::AdminError;
+use crate::rollout::roster::Roster;
 use published::Published;
 pub use survey::Given;
 use survey::Survey;
@@ -28,7 +24,7 @@ pub async fn add(client: &mut Client, dialer: &Dialer, cas: &[Certificate]) -> R
     let mut published = Published::load(client).await?;
     let said = include(&mut published, cas, dialer.clock.now().cluster.seconds())?;
     published.store(client).await?;
-    roster::Roster::warn_if_short(client).await;
+    Roster::warn_if_short(client).await;
     Ok(said)
 }
 

@@ -5,8 +5,8 @@ use keylet_core::promotion::{Step, VerifierState};
 use keylet_kube::api::lease::CheckIn;
 use keylet_kube::calendar::timestamp;
 
-use super::gate::{Gate, ready_if};
 use super::survey::{Server, Survey};
+use crate::rollout::readiness::{Gate, ready_if};
 
 pub struct Plan {
     /// Its name is part of the interface.

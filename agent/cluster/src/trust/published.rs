@@ -10,8 +10,8 @@ use keylet_kube::pki::{CaBundle, Certificate};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::{self, Value};
 
-use super::stored::{self, damaged};
 use crate::AdminError;
+use crate::rollout::stored::{self, damaged};
 
 const COLLECTION: &str = "/api/v1/namespaces/kube-public/configmaps";
 /// Each ConfigMap with its key, in the order of writing: a box that joins never gets less than the fleet has.

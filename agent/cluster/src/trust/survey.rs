@@ -13,11 +13,11 @@ use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_kube::yaml::Value;
 
 use super::authority::Loaded;
-use super::gate::some_of;
 use super::published::Published;
-use super::roster::Roster;
-use super::stored;
 use crate::AdminError;
+use crate::rollout::readiness::some_of;
+use crate::rollout::roster::Roster;
+use crate::rollout::stored;
 
 /// What the operator adds to the evidence.
 #[derive(Default)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keylet_cluster::AdminError;
-use keylet_cluster::fleet::{self, Member, Outcome, Traces};
+use keylet_cluster::fleet::{self, Member, NameUsage, Outcome};
 use keylet_kube::api::Client;
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::clock::Clock;
@@ -93,7 +93,7 @@ fn retired(name: &NodeName, outcome: &Outcome) -> String {
         "{name} is retired: it can no longer {ended}.\nKubernetes cannot revoke a certificate. Until they expire \
          ({}), this box and its apps can still {remains} what RBAC allows them, and be accepted outside the API \
          server.\n",
-        last_reported(&outcome.traces)
+        last_reported(&outcome.usage)
     );
     if !outcome.is_enforced {
         text += "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
@@ -104,9 +104,9 @@ fn retired(name: &NodeName, outcome: &Outcome) -> String {
     text
 }
 
-fn forgotten(name: &NodeName, Outcome { kind, traces, .. }: &Outcome) -> String {
+fn forgotten(name: &NodeName, Outcome { kind, usage, .. }: &Outcome) -> String {
     let state =
-        if traces.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
+        if usage.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
     let renewal = match kind {
         IdentityKind::Node => "can renew itself",
         _ => "can renew once the name is enrolled again. A box that is still in service must join again",
@@ -114,12 +114,12 @@ fn forgotten(name: &NodeName, Outcome { kind, traces, .. }: &Outcome) -> String 
     format!(
         "{name} is forgotten, {state}.\nThis undoes any retirement: until it expires ({}), the old certificate can \
          write, and {renewal}.\nIf the box may be in other hands, retire it and give the new one another name.\n",
-        last_reported(traces)
+        last_reported(usage)
     )
 }
 
-fn last_reported(traces: &Traces) -> String {
-    traces
+fn last_reported(usage: &NameUsage) -> String {
+    usage
         .not_after
         .map_or("it has reported no date".to_owned(), |end| format!("it last reported {}", timestamp(end)))
 }

@@ -5,9 +5,10 @@ use std::pin::Pin;
 use std::process::ExitCode;
 
 use keylet_cluster::AdminError;
-use keylet_cluster::trust::roster::Roster;
-use keylet_cluster::trust::stored::to_problem;
-use keylet_cluster::trust::{self, Given, gate};
+use keylet_cluster::rollout::readiness;
+use keylet_cluster::rollout::roster::Roster;
+use keylet_cluster::rollout::stored::to_problem;
+use keylet_cluster::trust::{self, Given};
 use keylet_core::limits;
 use keylet_core::limits::rollout::{BUNDLE_BYTES, CONFLICT_ATTEMPTS, LOOK_FIRST, LOOK_MAX};
 use keylet_kube::api::Client;
@@ -157,7 +158,7 @@ impl ClusterArgs {
                 Ok(report) if is_safe(&report) || !args.wait => break report,
                 Ok(report) => {
                     roster = &[];
-                    format!("waiting for {}", gate::summary(report.get("waitingFor").items()))
+                    format!("waiting for {}", readiness::summary(report.get("waitingFor").items()))
                 }
                 Err(problem) if args.wait && problem.reason.may_pass() => problem.message,
                 Err(problem) => return Err(problem),

@@ -10,12 +10,12 @@ use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof};
 use keylet_kube::yaml::Value;
 
 use super::ask::{Denial, ParsedCsr, RequestKind, require};
-use crate::fleet::Traces;
+use crate::fleet::NameUsage;
 
 /// Read from the server for this one CSR, never from a cache.
 pub struct Facts {
     pub token: Option<Token>,
-    pub traces: Traces,
+    pub usage: NameUsage,
     pub record: Option<Record>,
     pub now: i64,
 }
@@ -77,7 +77,7 @@ fn enrol(ask: &ParsedCsr, facts: &Facts) -> Result<Plan, Denial> {
     )?;
     require(scope.kind == ask.identity.kind, &format!("the token is for --identity {}", scope.kind))?;
     let record = match &facts.record {
-        None if !facts.traces.any => {
+        None if !facts.usage.is_in_use => {
             Value::map([("token", token.id.as_str().into()), ("enrolledKey", key.into())])
         }
         // The approval or the CSR was lost. Once the box has been heard, its first key is worth nothing.
@@ -85,11 +85,11 @@ fn enrol(ask: &ParsedCsr, facts: &Facts) -> Result<Plan, Denial> {
             if record.enrolled_key == key
                 && record.kind.as_ref() == Some(&scope.kind)
                 && record.recovery_key.is_none()
-                && !facts.traces.has_been_heard =>
+                && !facts.usage.has_used_certificate =>
         {
             Value::default()
         }
-        _ if facts.traces.is_kubelet => {
+        _ if facts.usage.is_kubelet => {
             return Err(format!("the name {name} is in use by a kubelet; choose another"));
         }
         _ => return Err(format!("the name {name} is in use; `keylet fleet forget {name}` frees it")),

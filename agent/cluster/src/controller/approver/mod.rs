@@ -150,10 +150,10 @@ impl Approver {
             _ => None,
         };
         // Before the record: whoever sees the Lease that another replica made then sees its record too.
-        let traces = if is_enrolment { fleet::traces(client, name).await? } else { Default::default() };
+        let usage = if is_enrolment { fleet::name_usage(client, name).await? } else { Default::default() };
         let record = registry::get(client, name).await?;
         let at = self.dialer.clock.now().cluster;
-        let facts = Facts { token, traces, record, now: at.seconds() };
+        let facts = Facts { token, usage, record, now: at.seconds() };
         let Plan { grant, record, event } = match decide::decide(csr, ask, &facts) {
             Ok(Some(plan)) => plan,
             other => return Ok(other.err().map(Err)),

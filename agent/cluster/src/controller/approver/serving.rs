@@ -21,7 +21,7 @@ use keylet_kube::yaml::Value;
 use super::Policy;
 use super::ask::{Denial, ParsedCsr};
 use crate::controller::{ListWatch, Reflector};
-use crate::trust::roster::Roster;
+use crate::rollout::roster::Roster;
 use crate::{AdminError, fleet};
 
 const CLAIM: Shape = Shape::Members(&[
@@ -117,7 +117,7 @@ pub async fn claim(
         for rival in rivals.iter().filter(|rival| *rival != owner) {
             let is_in_service = match registry::get(client, rival).await? {
                 Some(record) => !record.is_retired,
-                None => fleet::traces(client, rival).await?.any,
+                None => fleet::name_usage(client, rival).await?.is_in_use,
             };
             if is_in_service {
                 return Ok(Some(format!("{name} belongs to {rival}")));

@@ -12,11 +12,11 @@ use crate::AdminError;
 
 /// The signs, beside a record, that a name is in use.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traces {
+pub struct NameUsage {
     /// It has a Node or a Lease.
-    pub any: bool,
+    pub is_in_use: bool,
     /// Something has used a certificate under this name: it has a Node, a node's Lease, or a check-in.
-    pub has_been_heard: bool,
+    pub has_used_certificate: bool,
     /// Its Node is a real kubelet's.
     pub is_kubelet: bool,
     /// The end of the last certificate that it reported, in Unix seconds.
@@ -28,16 +28,16 @@ pub struct Records {
     pub all: Vec<Record>,
 }
 
-pub async fn traces(client: &mut Client, name: &NodeName) -> Result<Traces, ApiError> {
+pub async fn name_usage(client: &mut Client, name: &NodeName) -> Result<NameUsage, ApiError> {
     const CHECK_IN: &str = "keylet/check-in";
     const REPORT: Shape = Shape::Members(&[(
         "metadata",
         Shape::Members(&[("annotations", Shape::Members(&[(CHECK_IN, Shape::Message)]))]),
     )]);
     let node = node::get(client, name).await?;
-    let mut traces = Traces {
-        any: node.is_some(),
-        has_been_heard: node.is_some(),
+    let mut usage = NameUsage {
+        is_in_use: node.is_some(),
+        has_used_certificate: node.is_some(),
         is_kubelet: node.is_some_and(|node| !node.is_keylets()),
         not_after: None,
     };
@@ -48,12 +48,12 @@ pub async fn traces(client: &mut Client, name: &NodeName) -> Result<Traces, ApiE
             let report = lease.get("metadata").get("annotations").text_at(CHECK_IN);
             let end =
                 report.and_then(|text| keylet_kube::yaml::parse(text.as_bytes()).ok()?.get("end").integer());
-            traces.any = true;
-            traces.has_been_heard |= namespace == Namespace::Nodes || report.is_some();
-            traces.not_after = traces.not_after.max(end);
+            usage.is_in_use = true;
+            usage.has_used_certificate |= namespace == Namespace::Nodes || report.is_some();
+            usage.not_after = usage.not_after.max(end);
         }
     }
-    Ok(traces)
+    Ok(usage)
 }
 
 pub async fn ensure_prepared(client: &mut Client) -> Result<(), AdminError> {
@@ -73,7 +73,7 @@ impl Records {
     }
 
     /// The record of the box that writes `lease`. A node cannot speak for a device of the same name.
-    pub fn place_of(&self, lease: &Lease) -> Option<usize> {
+    pub fn index_of(&self, lease: &Lease) -> Option<usize> {
         let at = self.all.binary_search_by(|record| record.name.cmp(&lease.name)).ok()?;
         self.all[at].kind.as_ref().is_none_or(|kind| Namespace::of(kind) == lease.namespace).then_some(at)
     }

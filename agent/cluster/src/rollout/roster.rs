@@ -8,7 +8,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::yaml::Value;
 
-use super::gate::{Gate, some_of, summary};
+use super::readiness::{Gate, some_of, summary};
 use super::stored::{self, FORMAT};
 use crate::AdminError;
 
