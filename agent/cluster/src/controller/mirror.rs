@@ -3,11 +3,11 @@
 use std::cell::{Cell, RefCell};
 
 use keylet_core::limits::{self, controller};
-use keylet_kube::api::{ApiError, Client, Verb};
+use keylet_kube::api::list_watch::{self, EventType, OnUnreadable, WatchOptions};
+use keylet_kube::api::{ApiError, Client};
 use keylet_kube::clock::with_timeout;
-use keylet_kube::json::{Filter, JsonError, Shape};
+use keylet_kube::json::{JsonError, Shape};
 use keylet_kube::observable::Observable;
-use keylet_kube::text::percent_encode;
 use keylet_kube::yaml::{self, Value};
 
 use super::session::{Job, Pass};
@@ -102,68 +102,42 @@ impl Job for Follow<'_> {
 impl Follow<'_> {
     /// Anybody who may submit a CSR can make a huge one, so no single object may stop the list.
     async fn list(&self, client: &mut Client) -> Result<String, ApiError> {
-        const METADATA: Shape =
-            Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
-        let members = [("metadata", METADATA), ("items", self.feed.shape)];
-        let (mut entries, mut next, mut size) = (Vec::new(), String::new(), limits::LIST_PAGE);
+        let mut entries = Vec::new();
         self.has_overflowed.set(false);
-        loop {
-            let path = self.path(format_args!("limit={}&continue={}", size.max(1), percent_encode(&next)));
-            let shape = Shape::Members(if size == 0 { &members[..1] } else { &members });
-            let capacity = self.feed.capacity + controller::PAGE_BYTES;
-            let page = match client.pick((Verb::Get, &path, &Value::default()), shape, capacity).await {
-                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected)) if size > 0 => {
-                    size = if size > 1 { size.div_ceil(8) } else { 0 };
-                    continue;
-                }
-                page => page?,
-            };
-            if size == 0 {
-                log::warn!("an object in {} is too large to read, and is passed over", self.feed.path);
-            }
-            size = (size * 2).clamp(1, limits::LIST_PAGE);
-            for object in page.get("items").items() {
-                self.store(&mut entries, object, false);
-            }
-            let metadata = page.get("metadata");
-            match metadata.text_at("continue").filter(|token| !token.is_empty() && *token != next) {
-                Some(token) => next = token.to_owned(),
-                None => {
-                    self.mirror.entries.replace(entries);
-                    self.mirror.is_listed.set(true);
-                    self.news.touch();
-                    return Ok(metadata.text_at("resourceVersion").unwrap_or_default().to_owned());
-                }
-            }
-        }
+        let store = |object| _ = self.store(&mut entries, &untyped(&object), false);
+        let version = self.source().list(client, OnUnreadable::Skip, store).await?;
+        self.mirror.entries.replace(entries);
+        self.mirror.is_listed.set(true);
+        self.news.touch();
+        Ok(version)
     }
 
     /// Returns where to go on from, or `None` if that takes a new list.
     async fn watch(&self, client: &mut Client, mut version: String) -> Result<Option<String>, ApiError> {
-        let path = self.path(format_args!(
-            "watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
-            controller::WATCH_SPAN.as_secs(),
-            percent_encode(&version)
-        ));
-        let mut reply = client.send(Verb::Get, &path, &[]).await?;
-        let members = [("type", Shape::Message), ("object", self.feed.shape)];
-        let (mut kept, mut has_moved) = (vec![0; self.feed.capacity], false);
+        let options = WatchOptions {
+            resource_version: &version,
+            timeout: controller::WATCH_SPAN,
+            allow_bookmarks: true,
+        };
+        let (mut watch, mut has_moved) = (self.source().watch(client, options).await?, false);
         loop {
-            let mut filter = Filter::new(Shape::Members(&members), &mut kept);
-            match reply.next_value(&mut filter).await {
+            let event = match watch.next(list_watch::decode_with_maps).await {
                 // A reply has a limit too, which a busy watch reaches through no fault of this event.
                 Err(ApiError::Json(JsonError::TooLarge)) => return Ok(has_moved.then_some(version)),
-                read => read?,
-            }
-            if filter.is_untouched() {
-                return reply.finish(&mut |_| Ok(())).await.map(|()| Some(version));
-            }
-            let event = yaml::parse(filter.finish()?).unwrap_or_default();
-            let object = event.get("object");
-            match event.text_at("type") {
-                Some("BOOKMARK") => {}
-                Some(kind @ ("ADDED" | "MODIFIED" | "DELETED")) => {
-                    if self.store(&mut self.mirror.entries.borrow_mut(), object, kind == "DELETED") {
+                Err(ApiError::Json(JsonError::Unexpected)) => return Ok(None),
+                Ok(None) => return Ok(Some(version)),
+                Ok(Some(event)) => event,
+                Err(error) => return Err(error),
+            };
+            let object = &untyped(&event.object);
+            match event.kind {
+                EventType::Bookmark => {}
+                EventType::Added | EventType::Modified | EventType::Deleted => {
+                    if self.store(
+                        &mut self.mirror.entries.borrow_mut(),
+                        object,
+                        event.kind == EventType::Deleted,
+                    ) {
                         self.news.touch();
                     }
                 }
@@ -199,9 +173,17 @@ impl Follow<'_> {
         true
     }
 
-    fn path(&self, query: std::fmt::Arguments) -> String {
-        format!("{}{}{query}", self.feed.path, if self.feed.path.contains('?') { '&' } else { '?' })
+    fn source(&self) -> list_watch::ListWatch<'_> {
+        list_watch::ListWatch {
+            path: &self.feed.path,
+            shape: self.feed.shape,
+            max_object_bytes: self.feed.capacity,
+        }
     }
+}
+
+fn untyped(object: &serde_json::Value) -> Value {
+    yaml::parse(keylet_kube::json::to_string(object).as_bytes()).unwrap_or_default()
 }
 
 fn find(entries: &[Entry], name: &str) -> Result<usize, usize> {

@@ -8,8 +8,9 @@ use keylet_core::limits;
 use serde::{Deserialize, Serialize};
 
 use super::client::{Message, in_time};
+use super::list_watch::{EventType, ListWatch, WatchOptions};
 use super::{ApiError, Client, Verb};
-use crate::json::{Filter, JsonError, Shape};
+use crate::json::{self, JsonError, Shape};
 use crate::pki::{CertificateSpec, RecoveryProof};
 use crate::text::percent_encode;
 
@@ -21,7 +22,6 @@ const CSR: Shape = Shape::Members(&[
     ("metadata", Shape::Members(&[("name", Shape::All), ("resourceVersion", Shape::All)])),
     ("status", Shape::Members(&[("conditions", CONDITION), ("certificate", Shape::All)])),
 ]);
-const EVENT: Shape = Shape::Members(&[("type", Shape::All), ("object", CSR)]);
 
 /// A CSR as the server has it.
 #[derive(Debug, PartialEq, Eq)]
@@ -106,13 +106,6 @@ struct Condition {
     message: Message,
 }
 
-#[derive(Deserialize)]
-struct Event {
-    #[serde(rename = "type")]
-    kind: heapless::String<16>,
-    object: Object,
-}
-
 pub async fn create(
     client: &mut Client,
     name: &str,
@@ -153,30 +146,21 @@ pub async fn watch(
     mut last: Progress,
     span: Duration,
 ) -> Result<Progress, ApiError> {
-    let path = format!(
-        "{PATH}?watch=true&fieldSelector=metadata.name%3D{}&resourceVersion={}&timeoutSeconds={}",
-        percent_encode(name),
-        percent_encode(version.unwrap_or("0")),
-        span.as_secs()
-    );
+    let path = format!("{PATH}?fieldSelector=metadata.name%3D{}", percent_encode(name));
+    let options =
+        WatchOptions { resource_version: version.unwrap_or("0"), timeout: span, allow_bookmarks: false };
     let clock = client.clock().clone();
-    let mut reply = client.send(Verb::Get, &path, &[]).await?;
-    let mut kept = vec![0; limits::CSR_BYTES];
+    let one_csr = ListWatch { path: &path, shape: CSR, max_object_bytes: limits::CSR_BYTES };
+    let mut watch = one_csr.watch(client, options).await?;
     let follow = async {
         let mut grace = None;
         loop {
-            let mut filter = Filter::new(EVENT, &mut kept);
-            match clock.timeout(grace.unwrap_or(Duration::MAX), reply.next_value(&mut filter)).await {
-                Some(read) => read?,
-                None => return Ok(last),
-            }
-            if filter.is_untouched() {
-                return reply.finish(&mut |_| Ok(())).await.map(|()| last);
-            }
             // An ERROR event holds no CSR, so it ends the watch here as the failure that it is.
-            let event: Event = filter.decode()?;
+            let next =
+                clock.timeout(grace.unwrap_or(Duration::MAX), watch.next::<Object>(json::decode)).await;
+            let Some(event) = next.transpose()?.flatten() else { return Ok(last) };
             match event.object.into_csr(name)?.progress {
-                _ if event.kind == "DELETED" => return Ok(Progress::Deleted),
+                _ if event.kind == EventType::Deleted => return Ok(Progress::Deleted),
                 Progress::Pending => {}
                 Progress::Approved if last == Progress::Approved => {}
                 Progress::Approved => (last, grace) = (Progress::Approved, Some(limits::SIGNING_GRACE)),
@@ -218,12 +202,14 @@ impl Condition {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::list_watch::WatchEvent;
 
     fn decode(object: &str) -> Result<Progress, ApiError> {
         let mut kept = vec![0; limits::CSR_BYTES];
-        let mut filter = Filter::new(EVENT, &mut kept);
+        let mut filter =
+            json::Filter::new(Shape::Members(&[("type", Shape::All), ("object", CSR)]), &mut kept);
         filter.feed(format!(r#"{{"type":"ADDED","object":{object}}}"#).as_bytes())?;
-        Ok(filter.decode::<Event>()?.object.into_csr("a")?.progress)
+        Ok(filter.decode::<WatchEvent<Object>>()?.object.into_csr("a")?.progress)
     }
 
     #[test]

@@ -9,6 +9,7 @@ pub mod csr;
 mod error;
 pub mod event;
 pub mod lease;
+pub mod list_watch;
 pub mod node;
 pub mod object;
 pub mod rbac;
@@ -17,3 +18,4 @@ pub mod token_request;
 
 pub use client::{Client, Filtered, Ignored, Verb};
 pub use error::ApiError;
+pub use object::ObjectMeta;

@@ -55,10 +55,10 @@ enum Command {
 
 pub fn run(args: Args) -> Result<(), Problem> {
     let source = args.admin.source();
-    keylet_cluster::administer(
-        &source,
-        Box::new(|client, dialer| Box::pin(perform(client, &dialer.clock, args.command))),
-    )
+    keylet_cluster::AdminClient::run(&source, async |client| {
+        let clock = client.clock().clone();
+        perform(client, &clock, args.command).await
+    })
 }
 
 async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result<(), AdminError> {

@@ -42,7 +42,7 @@ struct Init {
 
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
     let Command::Init(init) = args.command;
-    keylet_cluster::administer(&args.admin.source(), Box::new(|client, _| Box::pin(prepare(client, init))))?;
+    keylet_cluster::AdminClient::run(&args.admin.source(), async |client| prepare(client, init).await)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keylet_cluster::tokens::invitation::Invitation;
 use keylet_cluster::tokens::{self, recovery};
-use keylet_cluster::{AdminError, Work};
+use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::api::Client;
 use keylet_kube::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, NamePattern, Scope, Token};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
@@ -85,22 +85,27 @@ struct Create {
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
-    let work: Work = match args.command {
-        Command::Generate => {
-            return print_line(tokens::generate()?.as_secret().expose()).map(|()| ExitCode::SUCCESS);
-        }
+    let source = args.admin.source();
+    match args.command {
+        Command::Generate => print_line(tokens::generate()?.as_secret().expose()),
         Command::Create(create) => {
             let secret = create.token.as_deref().map_or_else(tokens::generate, whole_token)?;
             let token = create.describe()?;
-            Box::new(|client, dialer| Box::pin(make(client, dialer, create, secret, token)))
+            AdminClient::run(&source, async |client| {
+                let dialer = client.dialer().clone();
+                make(client, &dialer, create, secret, token).await
+            })
         }
         Command::Delete { tokens } => {
             let ids = tokens.iter().map(|text| id_of(text)).collect::<Result<_, _>>()?;
-            Box::new(|client, _| Box::pin(delete(client, ids)))
+            AdminClient::run(&source, async |client| delete(client, ids).await)
         }
-        command => Box::new(|client, dialer| Box::pin(manage(client, dialer, command))),
-    };
-    keylet_cluster::administer(&args.admin.source(), work).map(|()| ExitCode::SUCCESS)
+        command => AdminClient::run(&source, async |client| {
+            let dialer = client.dialer().clone();
+            manage(client, &dialer, command).await
+        }),
+    }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 impl Create {

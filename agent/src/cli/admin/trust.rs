@@ -193,7 +193,7 @@ impl ClusterArgs {
     fn attempt(&self, action: &dyn Action, roster: &[ServerUrl]) -> Result<Value, Problem> {
         let dialer = Dialer::default();
         smol::block_on(Box::pin(async {
-            let mut client = keylet_cluster::connect(&self.admin.source(), &dialer).await?;
+            let mut client = keylet_cluster::AdminClient::connect(&self.admin.source(), &dialer).await?;
             if !roster.is_empty() {
                 Roster::store(&mut client, roster).await.map_err(|fault| to_problem(fault, &client))?;
             }

@@ -1,0 +1,137 @@
+//! The API client of the cluster commands and the controllers, and how their failures are explained.
+
+use std::ops::{Deref, DerefMut};
+
+use keylet_kube::api::list_watch::{self, decode_with_maps};
+use keylet_kube::api::{ApiError, Client, Filtered, Verb};
+use keylet_kube::credential::Credential;
+use keylet_kube::json::Shape;
+use keylet_kube::kubeconfig::KubeconfigSource;
+use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::{Dialer, Endpoint, Trust};
+use keylet_platform::disk::RealDisk;
+use serde::de::DeserializeOwned;
+use zeroize::Zeroizing;
+
+/// A [`Client`] with an administrator's or the controller's credential.
+///
+/// It dereferences to that client, which has `create`, `patch`, `delete` and `clock`. Its own `get` and
+/// `list` decode with serde_json, so the types that they read may have maps.
+pub struct AdminClient {
+    client: Client,
+    dialer: Dialer,
+}
+
+/// Why a cluster command, or one pass of a controller, failed.
+#[derive(Debug)]
+pub enum AdminError {
+    /// A request failed. [`explain`] turns this into a [`Problem`], given the client that sent it.
+    Api(ApiError),
+    Other(Problem),
+}
+
+impl AdminClient {
+    /// A client for `endpoint`. It connects at its first request.
+    pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
+        Self { client: Client::new(dialer, endpoint, credential), dialer: dialer.clone() }
+    }
+
+    /// A client with the server and the credential of a kubeconfig.
+    pub async fn connect(source: &KubeconfigSource, dialer: &Dialer) -> Result<Self, Problem> {
+        let access = source.load(&RealDisk, &mut Vec::new())?;
+        if access.endpoint.trust == Trust::SkipVerify {
+            log::warn!(
+                "INSECURE: insecure-skip-tls-verify is set, so whoever answers for {} gets the credential",
+                access.endpoint.server
+            );
+        }
+        let credential = keylet_kube::exec_plugin::obtain(&access.login).await?.credential;
+        Ok(Self::new(dialer, access.endpoint, credential))
+    }
+
+    /// Runs one command to its end with the client of a kubeconfig, and explains any failure.
+    pub fn run<T>(
+        source: &KubeconfigSource,
+        command: impl AsyncFnOnce(&mut Self) -> Result<T, AdminError>,
+    ) -> Result<T, Problem> {
+        smol::block_on(Box::pin(async {
+            let mut client = Self::connect(source, &Dialer::default()).await?;
+            command(&mut client).await.map_err(|error| match error {
+                AdminError::Api(error) if error.is_status(409) => Problem::new(
+                    Reason::Conflict,
+                    error,
+                    "something else wrote at the same moment: run this again",
+                ),
+                AdminError::Api(error) => explain(&error, &client),
+                AdminError::Other(problem) => problem,
+            })
+        }))
+    }
+
+    /// The dialer behind this client, for connections to other servers or with other credentials.
+    pub fn dialer(&self) -> &Dialer {
+        &self.dialer
+    }
+
+    /// Gets one object. `None` if there is none.
+    pub async fn get<T: Filtered>(&mut self, path: &str) -> Result<Option<T>, ApiError> {
+        self.get_shaped(path, T::SHAPE, T::MAX_BYTES).await
+    }
+
+    /// As [`AdminClient::get`], where the caller chooses the members to keep and their limit.
+    pub async fn get_shaped<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
+        shape: Shape<'_>,
+        max_bytes: usize,
+    ) -> Result<Option<T>, ApiError> {
+        match self.client.call_filtered((Verb::Get, path, &[]), shape, max_bytes).await {
+            Err(error) if error.is_status(404) => Ok(None),
+            kept => Ok(Some(decode_with_maps(&Zeroizing::new(kept?))?)),
+        }
+    }
+
+    /// Passes each object of a collection to `each`. `path` may have a selector as its query.
+    pub async fn list<T: Filtered>(&mut self, path: &str, each: impl FnMut(T)) -> Result<(), ApiError> {
+        list_watch::list(&mut self.client, path, each).await
+    }
+}
+
+/// What to tell an administrator about a request of `client` that failed.
+pub fn explain(error: &ApiError, client: &Client) -> Problem {
+    let problem = error.to_problem(&client.endpoint.server);
+    if error.is_status(401) {
+        return Problem::new(
+            Reason::TokenRejected,
+            problem.message,
+            "check the kubeconfig's credential with kubectl",
+        );
+    }
+    problem
+}
+
+impl Deref for AdminClient {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for AdminClient {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+impl From<ApiError> for AdminError {
+    fn from(error: ApiError) -> Self {
+        Self::Api(error)
+    }
+}
+
+impl From<Problem> for AdminError {
+    fn from(problem: Problem) -> Self {
+        Self::Other(problem)
+    }
+}

@@ -1,0 +1,188 @@
+//! The one reader of lists and watches: a list is read in pages, and a watch one event at a time.
+
+use std::time::Duration;
+
+use keylet_core::limits;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::client::Reply;
+use super::{ApiError, Client, Filtered, Verb};
+use crate::json::{Filter, JsonError, Shape};
+use crate::text::percent_encode;
+
+/// A collection to list or watch, and what to keep of each of its objects.
+#[derive(Clone, Copy)]
+pub struct ListWatch<'a> {
+    /// The collection's path, with any selector as its query.
+    pub path: &'a str,
+    /// The members that the JSON filter keeps of each object.
+    pub shape: Shape<'a>,
+    /// The most that those members may take in one object.
+    pub max_object_bytes: usize,
+}
+
+/// What a list does with an object that is too large to keep, or that cannot be decoded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnUnreadable {
+    /// The list fails. A page has room for all of its objects at their largest.
+    Fail,
+    /// The object is logged and left out. A page that does not fit is requested again in smaller parts.
+    Skip,
+}
+
+/// Where a watch starts, and when the server is to end it.
+pub struct WatchOptions<'a> {
+    pub resource_version: &'a str,
+    pub timeout: Duration,
+    pub allow_bookmarks: bool,
+}
+
+/// An open watch. It has no timeout of its own: the caller knows how long a silence may last.
+pub struct Watch<'a> {
+    /// `None` once the server has ended the watch.
+    reply: Option<Reply<'a>>,
+    shape: Shape<'a>,
+    buffer: Vec<u8>,
+}
+
+/// One change that a watch reports.
+#[derive(Deserialize)]
+pub struct WatchEvent<T> {
+    #[serde(rename = "type")]
+    pub kind: EventType,
+    pub object: T,
+}
+
+/// The `type` of a [`WatchEvent`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    /// Nothing has changed; the object holds only a newer resourceVersion.
+    Bookmark,
+    /// `ERROR`, whose object is a Status, or a type that keylet does not know.
+    #[serde(other)]
+    Error,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    metadata: Option<ListMeta>,
+    items: Option<Vec<T>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ListMeta {
+    #[serde(rename = "continue")]
+    continue_token: String,
+    resource_version: String,
+}
+
+/// Passes each object of a collection to `each`. `path` may have a selector as its query.
+pub async fn list<T: Filtered>(client: &mut Client, path: &str, each: impl FnMut(T)) -> Result<(), ApiError> {
+    ListWatch::of::<T>(path).list(client, OnUnreadable::Fail, each).await.map(drop)
+}
+
+/// Decodes what the JSON filter has kept, with serde_json. Unlike serde-json-core, it reads any map.
+///
+/// It is for the cluster commands. A box neither lists nor reads maps.
+pub fn decode_with_maps<T: DeserializeOwned>(kept: &[u8]) -> Result<T, JsonError> {
+    serde_json::from_slice(kept).map_err(|_| JsonError::Unexpected)
+}
+
+impl<'a> ListWatch<'a> {
+    /// The collection at `path`, read as objects of the type `T`.
+    pub fn of<T: Filtered>(path: &'a str) -> Self {
+        Self { path, shape: T::SHAPE, max_object_bytes: T::MAX_BYTES }
+    }
+
+    /// Passes each object to `each`, and returns the resourceVersion from which a watch can continue.
+    pub async fn list<T: DeserializeOwned>(
+        self,
+        client: &mut Client,
+        on_unreadable: OnUnreadable,
+        mut each: impl FnMut(T),
+    ) -> Result<String, ApiError> {
+        const METADATA: Shape =
+            Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
+        let members = [("metadata", METADATA), ("items", self.shape)];
+        let capacity = match on_unreadable {
+            OnUnreadable::Fail => limits::LIST_PAGE * self.max_object_bytes,
+            OnUnreadable::Skip => limits::controller::PAGE_BYTES + self.max_object_bytes,
+        };
+        let (mut continue_token, mut page_size) = (String::new(), limits::LIST_PAGE);
+        loop {
+            // A page size of zero steps over one object: it is requested, but only the page's metadata is kept.
+            let shape = Shape::Members(if page_size == 0 { &members[..1] } else { &members });
+            let path = self.with_query(&format!(
+                "limit={}&continue={}",
+                page_size.max(1),
+                percent_encode(&continue_token)
+            ));
+            let kept = client.call_filtered((Verb::Get, &path, &[]), shape, capacity).await;
+            let page: Page<T> = match kept.and_then(|kept| Ok(decode_with_maps(&kept)?)) {
+                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected))
+                    if on_unreadable == OnUnreadable::Skip && page_size > 0 =>
+                {
+                    page_size = if page_size > 1 { page_size.div_ceil(8) } else { 0 };
+                    continue;
+                }
+                page => page?,
+            };
+            if page_size == 0 {
+                log::warn!("an object in {} is too large to read, and is passed over", self.path);
+            }
+            page_size = (page_size * 2).clamp(1, limits::LIST_PAGE);
+            page.items.into_iter().flatten().for_each(&mut each);
+            let metadata = page.metadata.unwrap_or_default();
+            if metadata.continue_token.is_empty() || metadata.continue_token == continue_token {
+                return Ok(metadata.resource_version);
+            }
+            continue_token = metadata.continue_token;
+        }
+    }
+
+    /// Opens a watch.
+    pub async fn watch(
+        self,
+        client: &'a mut Client,
+        options: WatchOptions<'_>,
+    ) -> Result<Watch<'a>, ApiError> {
+        let path = self.with_query(&format!(
+            "watch=true{}&resourceVersion={}&timeoutSeconds={}",
+            if options.allow_bookmarks { "&allowWatchBookmarks=true" } else { "" },
+            percent_encode(options.resource_version),
+            options.timeout.as_secs()
+        ));
+        let reply = client.send(Verb::Get, &path, &[]).await?;
+        Ok(Watch { reply: Some(reply), shape: self.shape, buffer: vec![0; self.max_object_bytes] })
+    }
+
+    fn with_query(&self, query: &str) -> String {
+        format!("{}{}{query}", self.path, if self.path.contains('?') { '&' } else { '?' })
+    }
+}
+
+impl Watch<'_> {
+    /// Waits for the next event. `None` once the server has ended the watch.
+    ///
+    /// `decode` is [`crate::json::decode`] on a box, and [`decode_with_maps`] in the cluster commands.
+    pub async fn next<T>(
+        &mut self,
+        decode: fn(&[u8]) -> Result<WatchEvent<T>, JsonError>,
+    ) -> Result<Option<WatchEvent<T>>, ApiError> {
+        let Some(mut reply) = self.reply.take() else { return Ok(None) };
+        let members = [("type", Shape::Message), ("object", self.shape)];
+        let mut filter = Filter::new(Shape::Members(&members), &mut self.buffer);
+        reply.next_value(&mut filter).await?;
+        if filter.is_untouched() {
+            return reply.finish(&mut |_| Ok(())).await.map(|()| None);
+        }
+        self.reply = Some(reply);
+        Ok(Some(decode(filter.finish()?)?))
+    }
+}
