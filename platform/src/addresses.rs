@@ -1,4 +1,4 @@
-//! This machine's own IP addresses, from the kernel's tables.
+//! This machine's IP addresses, read from the kernel over netlink.
 
 use std::io;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const GET_ADDRESSES: u16 = 22;
 const GET_ROUTES: u16 = 26;
-/// A request, for the whole table.
+/// `NLM_F_REQUEST | NLM_F_DUMP`: a request for a whole table.
 const DUMP: u16 = 0x301;
 const HEADER_BYTES: usize = 16;
 /// Message types below this one are the end of a dump, or an error.
@@ -15,31 +15,36 @@ const FIRST_DATA_TYPE: u16 = 16;
 const PEER_OR_ADDRESS: u16 = 1;
 const LOCAL_ADDRESS: u16 = 2;
 const OUTPUT_INTERFACE: u16 = 4;
-/// Temporary or secondary, failed duplicate detection, deprecated, tentative.
-const FLEETING: u8 = 0x01 | 0x08 | 0x20 | 0x40;
+/// The flags of an address that cannot be relied on: temporary or secondary, failed duplicate detection,
+/// deprecated, tentative.
+const UNSTABLE_FLAGS: u8 = 0x01 | 0x08 | 0x20 | 0x40;
 
-/// The lasting, global addresses, IPv4 first. Where some interfaces have a default route only theirs
-/// count, which leaves container bridges out.
+/// Returns this machine's stable, global addresses, IPv4 first.
+///
+/// If some interfaces have a default route, only their addresses count, which leaves out container bridges.
 pub fn own() -> io::Result<Vec<IpAddr>> {
-    let (mut outward, mut found) = (Vec::new(), Vec::new());
+    let (mut default_interfaces, mut found) = (Vec::new(), Vec::new());
     dump(GET_ROUTES, 12, &mut |route, attributes| {
         let is_default = route[1] == 0;
-        outward.extend(attribute(attributes, OUTPUT_INTERFACE).filter(|_| is_default).map(<[u8]>::to_vec));
+        default_interfaces
+            .extend(attribute(attributes, OUTPUT_INTERFACE).filter(|_| is_default).map(<[u8]>::to_vec));
     })?;
     dump(GET_ADDRESSES, 8, &mut |entry, attributes| {
         let (flags, scope, interface) = (entry[2], entry[3], &entry[4..]);
         let address = attribute(attributes, LOCAL_ADDRESS)
             .or(attribute(attributes, PEER_OR_ADDRESS))
             .and_then(from_octets);
-        let is_outward = outward.iter().any(|index| index == interface);
+        let has_default_route = default_interfaces.iter().any(|index| index == interface);
         found.extend(
-            address.filter(|_| scope == 0 && flags & FLEETING == 0).map(|address| (is_outward, address)),
+            address
+                .filter(|_| scope == 0 && flags & UNSTABLE_FLAGS == 0)
+                .map(|address| (has_default_route, address)),
         );
     })?;
-    let has_outward = found.iter().any(|(is_outward, _)| *is_outward);
+    let any_default_route = found.iter().any(|(has_default_route, _)| *has_default_route);
     let mut addresses: Vec<_> = found
         .into_iter()
-        .filter(|(is_outward, _)| *is_outward == has_outward)
+        .filter(|(has_default_route, _)| *has_default_route == any_default_route)
         .map(|(_, address)| address)
         .collect();
     addresses.sort_unstable();
@@ -47,6 +52,7 @@ pub fn own() -> io::Result<Vec<IpAddr>> {
     Ok(addresses)
 }
 
+/// Converts 4 or 16 bytes to an IP address.
 pub fn from_octets(bytes: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(bytes)
         .map(IpAddr::from)
@@ -54,7 +60,7 @@ pub fn from_octets(bytes: &[u8]) -> Option<IpAddr> {
         .ok()
 }
 
-/// Gives `visit` each row of a table: its fixed part of `fixed` bytes, and its attributes.
+/// Calls `visit` for each row of a kernel table, with the row's first `fixed` bytes and its attributes.
 fn dump(table: u16, fixed: usize, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Result<()> {
     let socket =
         rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
@@ -81,6 +87,7 @@ fn dump(table: u16, fixed: usize, visit: &mut dyn FnMut(&[u8], &[u8])) -> io::Re
     }
 }
 
+/// Returns the value of the netlink attribute of type `wanted`.
 fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
     loop {
         let &[a, b, c, d] = attributes.first_chunk()?;

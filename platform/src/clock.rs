@@ -1,7 +1,7 @@
-//! Clocks and alarms.
+//! The boot clock and the wall clock, and timers on them.
 //!
-//! The standard library's wall clock panics on 32-bit musl from 2038, and its monotonic clock stands
-//! still in suspend, so these ask the kernel directly.
+//! The standard library's wall clock panics on 32-bit musl from 2038, and its monotonic clock stops during
+//! suspend, so this module asks the kernel directly.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -16,25 +16,26 @@ use rustix::time::{
 
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-/// Milliseconds since boot, suspend included.
+/// Returns the milliseconds since boot, suspend included.
 pub fn boot_millis() -> i64 {
     millis(clock_gettime(ClockId::Boottime))
 }
 
-/// Milliseconds since 1970 by this machine's clock.
+/// Returns the milliseconds since 1970 by this machine's clock.
 pub fn wall_millis() -> i64 {
     millis(clock_gettime(ClockId::Realtime))
 }
 
-/// A timer on the boot clock: time spent in suspend counts.
+/// A timer on the boot clock, which keeps counting while the machine is suspended.
 pub struct Alarm(Async<OwnedFd>);
 
 impl Alarm {
+    /// Creates a timer that is not set.
     pub fn new() -> io::Result<Self> {
         timer(TimerfdClockId::Boottime).map(Self)
     }
 
-    /// Waits until [`boot_millis`] reaches `deadline`, or for ever.
+    /// Waits until [`boot_millis`] reaches `deadline`. With `None` it waits for ever.
     pub async fn until(&self, deadline: Option<i64>) -> io::Result<()> {
         // Zero disarms the timer.
         let millis = deadline.map_or(0, |deadline| deadline.max(1));
@@ -44,16 +45,18 @@ impl Alarm {
     }
 }
 
-/// Tells when the wall clock is set or the machine resumes, without polling.
+/// Notifies when the wall clock is set or the machine resumes from suspend, without polling.
 pub struct ClockSteps(Async<OwnedFd>);
 
 impl ClockSteps {
+    /// Starts listening for steps of the clock.
     pub fn new() -> io::Result<Self> {
         let steps = Self(timer(TimerfdClockId::Realtime)?);
         steps.arm()?;
         Ok(steps)
     }
 
+    /// Waits for the next step of the clock.
     pub async fn next(&self) -> io::Result<()> {
         match expiry(&self.0).await {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::CANCELED) => Err(error),

@@ -1,8 +1,8 @@
-//! Facts about this machine.
+//! Facts about this machine: its serial numbers, host name, MAC addresses and operating system.
 
 use std::io;
 
-/// Where hardware tells its serial, best first. DMI is readable by root alone.
+/// The files that may hold a hardware serial number, best first. Only root can read the DMI one.
 const SERIAL_SOURCES: [(&str, &str); 3] = [
     ("devicetree", "/sys/firmware/devicetree/base/serial-number"),
     ("soc", "/sys/devices/soc0/serial_number"),
@@ -27,13 +27,15 @@ const PLACEHOLDERS: [&str; 14] = [
     "invalid",
 ];
 
-/// A hardware serial. Two can be compared only if their sources are the same.
+/// A hardware serial number and where it was read. Two are comparable only if their sources are the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Serial {
+    /// `devicetree`, `soc` or `dmi`.
     pub source: String,
     pub value: String,
 }
 
+/// Returns every readable serial number that is not a vendor's placeholder, best source first.
 pub fn serials() -> Vec<Serial> {
     let read = |(source, path): (&str, &str)| {
         let value = real_serial(&String::from_utf8_lossy(&std::fs::read(path).ok()?))?;
@@ -42,15 +44,17 @@ pub fn serials() -> Vec<Serial> {
     SERIAL_SOURCES.into_iter().filter_map(read).collect()
 }
 
+/// Returns the kernel's host name.
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// What a Node tells of its machine.
+/// This machine's operating system, processors and memory, as a Node's status reports them.
 pub struct Description {
-    /// As Go names it.
+    /// The CPU architecture by Go's name for it, such as `arm64`.
     pub architecture: &'static str,
     pub kernel: String,
+    /// `PRETTY_NAME` from `os-release`.
     pub system: String,
     pub machine_id: String,
     pub boot_id: String,
@@ -58,6 +62,7 @@ pub struct Description {
     pub memory_bytes: u64,
 }
 
+/// Reads the system information. A value that cannot be read is empty or a default.
 pub fn describe() -> Description {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
     let release = ["/etc/os-release", "/usr/lib/os-release"].map(read).join("\n");
@@ -78,7 +83,7 @@ pub fn describe() -> Description {
     }
 }
 
-/// The interface's MAC address as twelve hex digits.
+/// Returns the MAC address of `interface` as twelve hex digits.
 pub fn mac_address(interface: &str) -> io::Result<String> {
     let address =
         std::fs::read_to_string(format!("/sys/class/net/{interface}/address"))?.trim().replace(':', "");
@@ -89,6 +94,7 @@ pub fn mac_address(interface: &str) -> io::Result<String> {
     }
 }
 
+/// Normalises a serial number. `None` for a placeholder.
 fn real_serial(text: &str) -> Option<String> {
     let value = text.trim_matches(|c: char| c == '\0' || c.is_whitespace()).to_ascii_lowercase();
     let bare: String = value.chars().filter(char::is_ascii_alphanumeric).collect();
@@ -102,7 +108,7 @@ mod tests {
     use super::real_serial;
 
     #[test]
-    fn placeholders_are_no_serials() {
+    fn placeholders_are_not_taken_for_serials() {
         for text in
             ["", "\0", "0000000000000000\0", "FFFF-FFFF", "To Be Filled By O.E.M.\n", "123456789", "N/A"]
         {

@@ -1,4 +1,4 @@
-//! Word from the kernel that a way out of the box may have opened.
+//! Notifications from the kernel that the network has changed, so that a failed connection may now succeed.
 
 use std::cell::RefCell;
 use std::io;
@@ -20,17 +20,19 @@ const HEADER_BYTES: usize = 16;
 const LINK_RUNNING: u32 = 0x40;
 const ADDRESS_TENTATIVE: u8 = 0x40;
 
-/// More than any box has.
-const REMEMBERED: usize = 256;
+/// The most links and addresses that are remembered as up. No box has this many.
+const MAX_KNOWN_UP: usize = 256;
 
+/// A netlink subscription to changes of links, addresses and routes.
 pub struct NetworkChanges {
     socket: Async<OwnedFd>,
     /// The links and addresses that are known to be up. The kernel announces them again at every router
-    /// advertisement and Wi-Fi scan, which is no news.
+    /// advertisement and Wi-Fi scan, and those repeats are ignored.
     up: RefCell<Vec<Vec<u8>>>,
 }
 
 impl NetworkChanges {
+    /// Subscribes to the kernel's notifications.
     pub fn new() -> io::Result<Self> {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
@@ -40,16 +42,16 @@ impl NetworkChanges {
 
     /// Waits until a link comes up, a route is added, or the addresses change.
     pub async fn next(&self) -> io::Result<()> {
-        // A notice is one message, and its start is enough; the kernel drops the rest.
+        // Each notification is one datagram, of which only the start is needed. The kernel drops the rest.
         let mut start = [0; 64];
         loop {
             match self.socket.read_with(|fd| Ok(rustix::net::recv(fd, &mut start, RecvFlags::empty())?)).await
             {
-                Ok((length, _)) if is_news(&start[..length], &mut self.up.borrow_mut()) == Some(true) => {
+                Ok((length, _)) if is_change(&start[..length], &mut self.up.borrow_mut()) == Some(true) => {
                     return Ok(());
                 }
                 Ok(_) => {}
-                // Notices were lost, and any of them may have been the one.
+                // Notifications were lost, and any of them may have been a change.
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::NOBUFS) => return Ok(()),
                 Err(error) => return Err(error),
             }
@@ -57,11 +59,12 @@ impl NetworkChanges {
     }
 }
 
-fn is_news(message: &[u8], up: &mut Vec<Vec<u8>>) -> Option<bool> {
+/// Whether `message` reports a real change. Updates `up`. `None` if the message is too short.
+fn is_change(message: &[u8], up: &mut Vec<Vec<u8>>) -> Option<bool> {
     let kind = u16::from_ne_bytes(*message.get(4..)?.first_chunk()?);
     let body = message.get(HEADER_BYTES..)?;
     // Each body has the interface's index at 4. An address follows it as the first attribute.
-    let (thing, is_up) = match kind {
+    let (key, is_up) = match kind {
         NEW_LINK | DELETED_LINK => {
             let flags = u32::from_ne_bytes(*body.get(8..)?.first_chunk()?);
             (body.get(4..8)?, kind == NEW_LINK && flags & LINK_RUNNING != 0)
@@ -72,10 +75,10 @@ fn is_news(message: &[u8], up: &mut Vec<Vec<u8>>) -> Option<bool> {
         }
         _ => return Some(kind == NEW_ROUTE),
     };
-    let was_up = up.iter().position(|known| known == thing).map(|at| up.remove(at)).is_some();
+    let was_up = up.iter().position(|known| known == key).map(|at| up.remove(at)).is_some();
     if is_up {
-        up.truncate(REMEMBERED);
-        up.insert(0, thing.to_vec());
+        up.truncate(MAX_KNOWN_UP);
+        up.insert(0, key.to_vec());
     }
     Some((is_up && !was_up) || kind == DELETED_ADDRESS)
 }
@@ -85,13 +88,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_link_is_news_only_when_it_comes_up() {
+    fn a_link_counts_as_a_change_only_when_it_comes_up() {
         let mut up = Vec::new();
-        let news = [LINK_RUNNING, LINK_RUNNING, 0, LINK_RUNNING].map(|flags| {
+        let changes = [LINK_RUNNING, LINK_RUNNING, 0, LINK_RUNNING].map(|flags| {
             let message =
                 [&[0; 4][..], &NEW_LINK.to_ne_bytes(), &[0; 14], &[7; 4], &flags.to_ne_bytes()].concat();
-            is_news(&message, &mut up).unwrap()
+            is_change(&message, &mut up).unwrap()
         });
-        assert_eq!(news, [true, false, false, true]);
+        assert_eq!(changes, [true, false, false, true]);
     }
 }

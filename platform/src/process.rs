@@ -1,4 +1,4 @@
-//! Signals, and other programs run under a time limit.
+//! This process's signals and command line, and child programs that run under a time limit.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
@@ -10,20 +10,26 @@ use async_io::Timer;
 use futures_lite::{AsyncReadExt, FutureExt, StreamExt};
 use rustix::process::{Pid, Signal};
 
+/// What a signal asks this process to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
+    /// SIGHUP.
     Reload,
+    /// SIGINT or SIGTERM.
     Stop,
 }
 
+/// A stream of the SIGHUP, SIGINT and SIGTERM signals that this process receives.
 pub struct Signals(async_signal::Signals);
 
 impl Signals {
+    /// Installs the signal handlers.
     pub fn new() -> io::Result<Self> {
         use async_signal::Signal::{Hup, Int, Term};
         async_signal::Signals::new([Hup, Int, Term]).map(Self)
     }
 
+    /// Waits for the next signal.
     pub async fn next(&mut self) -> Request {
         match self.0.next().await {
             Some(Ok(async_signal::Signal::Hup)) => Request::Reload,
@@ -32,10 +38,10 @@ impl Signals {
     }
 }
 
-/// Runs `command` with no input and our standard error.
+/// Runs `command` to its end, with no input and with this process's standard error.
 ///
-/// With `capture`, returns what it printed, up to that many bytes. When the time is up or the future is
-/// dropped, the program is killed together with whatever it started.
+/// With `capture`, returns its standard output, which may be at most that many bytes. When `limit` passes or
+/// the future is dropped, the program's whole process group is killed.
 pub async fn run(
     mut command: Command,
     limit: Duration,
@@ -48,27 +54,27 @@ pub async fn run(
     let output = if capture.is_some() { Stdio::piped() } else { Stdio::from(io::stderr()) };
     let mut command = async_process::Command::from(command);
     let mut child = command.stdin(Stdio::null()).stdout(output).stderr(Stdio::inherit()).spawn()?;
-    let mut group = Group(i32::try_from(child.id()).ok().and_then(Pid::from_raw));
+    let mut group = KillOnDrop(i32::try_from(child.id()).ok().and_then(Pid::from_raw));
     let finish = async {
         let mut printed = Vec::new();
-        if let Some((pipe, most)) = child.stdout.take().zip(capture)
-            && pipe.take(most as u64 + 1).read_to_end(&mut printed).await? > most
+        if let Some((pipe, max_bytes)) = child.stdout.take().zip(capture)
+            && pipe.take(max_bytes as u64 + 1).read_to_end(&mut printed).await? > max_bytes
         {
             return Err(io::Error::new(
                 ErrorKind::FileTooLarge,
-                format!("it printed over {} KiB", most / 1024),
+                format!("it printed over {} KiB", max_bytes / 1024),
             ));
         }
         let status = child.status().await?;
-        // Its id is free for another process from here on.
+        // The process id may be reused from here on, so it must not be killed.
         group.0 = None;
         Ok((status, printed))
     };
-    let overrun = async {
+    let timeout = async {
         Timer::after(limit).await;
         Err(io::Error::new(ErrorKind::TimedOut, format!("it did not finish within {} s", limit.as_secs())))
     };
-    finish.or(overrun).await
+    finish.or(timeout).await
 }
 
 /// Overwrites `secret` in this process's command line, where any user could read it with `ps`.
@@ -90,9 +96,10 @@ pub fn hide_argument(secret: &str) -> io::Result<()> {
     Ok(())
 }
 
-struct Group(Option<Pid>);
+/// A child's process group, which is killed on drop.
+struct KillOnDrop(Option<Pid>);
 
-impl Drop for Group {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         if let Some(leader) = self.0 {
             let _ = rustix::process::kill_process_group(leader, Signal::KILL);

@@ -1,4 +1,4 @@
-//! Local sockets, and who is at their other end.
+//! Unix and TCP sockets: listening, finding the user at the other end, and keep-alive.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind};
@@ -12,7 +12,8 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
-/// Listens at `path`, for this user alone or for `group` too. A dead process's socket is replaced.
+/// Listens on a Unix socket that only this user, and `group` if given, may use. A stale socket file is
+/// replaced.
 pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     if fs::symlink_metadata(path).is_ok_and(|existing| existing.file_type().is_socket())
         && connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
@@ -31,22 +32,25 @@ pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     Ok(socket.into())
 }
 
+/// Connects to a Unix socket, however long its path is.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     by_short_path(path, |path| UnixStream::connect(path))
 }
 
-/// A socket's address holds 107 bytes. A longer path is reached through its open directory.
+/// Calls `use_path` with a path that fits a socket address's 107 bytes. A longer one is reached through a
+/// descriptor of its directory.
 fn by_short_path<T>(path: &Path, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let Some(name) = path.file_name().filter(|_| path.as_os_str().len() > 107) else { return use_path(path) };
     let dir = rustix::fs::open(crate::disk::parent(path), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     use_path(&PathBuf::from(format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name))
 }
 
+/// Returns the user id of the process at the other end of a Unix socket.
 pub fn unix_peer(stream: &UnixStream) -> io::Result<u32> {
     Ok(sockopt::socket_peercred(stream)?.uid.as_raw())
 }
 
-/// The user whose socket is the other end of a loopback connection, if that can be told.
+/// Returns the user id that owns the other end of a loopback TCP connection, if `/proc/net` shows it.
 pub fn tcp_peer(stream: &TcpStream) -> Option<u32> {
     let (ours, theirs) = (stream.local_addr().ok()?, stream.peer_addr().ok()?);
     ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
@@ -57,6 +61,7 @@ pub fn tcp_peer(stream: &TcpStream) -> Option<u32> {
     })
 }
 
+/// Returns the user id in a row of `/proc/net/tcp`, if the row is for this connection.
 fn owner(row: &str, local: SocketAddr, remote: SocketAddr) -> Option<u32> {
     let fields: Vec<_> = row.split_ascii_whitespace().collect();
     let [_, from, to, _, _, _, _, user, _, inode, ..] = fields[..] else { return None };
@@ -65,7 +70,7 @@ fn owner(row: &str, local: SocketAddr, remote: SocketAddr) -> Option<u32> {
         .then(|| user.parse().ok())?
 }
 
-/// The kernel prints an address as 32-bit words in the machine's byte order.
+/// Parses an address of `/proc/net/tcp`, which is printed as 32-bit words in the machine's byte order.
 fn table_address(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
@@ -79,7 +84,8 @@ fn table_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
 }
 
-/// Sends small writes at once, and notices within minutes a peer that has vanished from a quiet stream.
+/// Turns on `TCP_NODELAY` and keep-alive, so that small writes go at once and a vanished peer is noticed
+/// within minutes.
 pub fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;

@@ -1,16 +1,19 @@
-//! The service manager's protocol. Without systemd, all of it does nothing.
+//! Notifications to systemd (`sd_notify`). Without systemd they do nothing.
 
 use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-/// What lets a process speak to systemd as the service. Children must not inherit it.
+/// The environment variables that let a process notify systemd as this service. Children must not inherit
+/// them.
 pub const PRIVATE_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
 
+/// Tells systemd that start-up is complete.
 pub fn ready() {
     notify(NotifyState::Ready);
 }
 
+/// Tells systemd that the service is shutting down.
 pub fn stopping() {
     notify(NotifyState::Stopping);
 }
@@ -21,11 +24,12 @@ pub fn status(line: &str) {
     notify(NotifyState::Status(&line.replace(char::is_control, " ")));
 }
 
-/// How often [`feed_watchdog`] must be called, if at all.
+/// Returns how often [`feed_watchdog`] must be called. `None` if the watchdog is off.
 pub fn watchdog_interval() -> Option<Duration> {
     sd_notify::watchdog_enabled().map(|timeout| timeout / 2)
 }
 
+/// Tells systemd's watchdog that the service is alive.
 pub fn feed_watchdog() {
     notify(NotifyState::Watchdog);
 }

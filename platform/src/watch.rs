@@ -1,8 +1,8 @@
-//! Hints that a file may have changed, from raw inotify.
+//! Notifications that a file may have changed, from inotify.
 //!
-//! A path is followed by watching each directory that its resolution passes through, so a change to a
-//! link or a directory anywhere along the way is seen. After a hint, call [`Watcher::follow`] and then
-//! read the files: in that order nothing is missed.
+//! A path is followed by watching each directory that its resolution passes through, so a change to a link or
+//! a directory anywhere along the way is seen. After a notification, call [`Watcher::follow`] and then read
+//! the files. In that order no change is missed.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
@@ -16,20 +16,21 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 
 /// Room for at least fifteen events with the longest names.
 const BUFFER_BYTES: usize = 4096;
-/// The kernel's own limit for one path.
-const LINKS: usize = 40;
+/// The most symbolic links followed in one path, which is the kernel's own limit.
+const MAX_LINKS: usize = 40;
 
-/// For a directory that is only passed through: activity inside it wakes nobody.
+/// The events watched on a directory that the path only passes through. Activity inside it causes no wake-up.
 const SELF: WatchMask = WatchMask::MOVE_SELF.union(WatchMask::DELETE_SELF);
-/// For a directory that holds a link, the file, or the gap where a name is missing.
+/// The events watched on a directory that holds a link or the file, or in which the next name is missing.
 const ENTRIES: WatchMask =
     SELF.union(WatchMask::CREATE).union(WatchMask::DELETE).union(WatchMask::MOVE).union(WatchMask::ATTRIB);
-/// For the file itself, which may be written through another name or a bind mount.
+/// The events watched on the file itself, which may be written through another name or a bind mount.
 const CONTENTS: WatchMask =
     SELF.union(WatchMask::MODIFY).union(WatchMask::CLOSE_WRITE).union(WatchMask::ATTRIB);
 
+/// Watches a set of paths for changes, with inotify or, where that fails, by polling.
 pub struct Watcher {
-    queue: Option<Queue>,
+    state: Option<InotifyState>,
     poll_interval: Duration,
     settle: Duration,
     /// Whether some path could not be watched.
@@ -37,7 +38,8 @@ pub struct Watcher {
     warned: bool,
 }
 
-struct Queue {
+/// An inotify instance, its watches, and the events that have not been reported yet.
+struct InotifyState {
     inotify: Inotify,
     readiness: Async<OwnedFd>,
     /// Each watch, with a name in it that matters, if any.
@@ -46,22 +48,24 @@ struct Queue {
     /// Files that have been written to and not yet closed.
     open: Vec<WatchDescriptor>,
     settle: Duration,
-    /// Runs from the last write, however often the wait for it is given up and begun again.
-    silence: Timer,
+    /// Fires `settle` after the last write. It is kept here so that cancelling a wait does not restart it.
+    settle_timer: Timer,
 }
 
 impl Watcher {
-    /// Without inotify there is a hint every `poll_interval`. A file that is written to but not closed
-    /// gives one after `settle` of silence.
+    /// Creates a watcher that follows no path yet.
+    ///
+    /// Without inotify it notifies every `poll_interval`. For a file that is written to but not closed, it
+    /// notifies once `settle` has passed without a write.
     pub fn new(poll_interval: Duration, settle: Duration) -> Self {
-        Self { queue: None, poll_interval, settle, polling: false, warned: false }
+        Self { state: None, poll_interval, settle, polling: false, warned: false }
     }
 
-    /// Follows exactly `paths`, as they resolve now. They need not exist.
+    /// Replaces the watched paths with `paths`, as they resolve now. They need not exist.
     pub fn follow(&mut self, paths: &[PathBuf]) {
-        let result = match &mut self.queue {
-            Some(queue) => queue.follow(paths),
-            None => Queue::new(self.settle).and_then(|queue| self.queue.insert(queue).follow(paths)),
+        let result = match &mut self.state {
+            Some(state) => state.follow(paths),
+            None => InotifyState::new(self.settle).and_then(|state| self.state.insert(state).follow(paths)),
         };
         self.polling = result.is_err();
         if let Err(error) = result
@@ -77,33 +81,33 @@ impl Watcher {
 
     /// Whether a followed file is being written at this moment, so that a read may have seen half of it.
     pub fn is_mid_write(&mut self) -> bool {
-        self.queue.as_mut().is_some_and(|queue| queue.drain().is_ok() && !queue.open.is_empty())
+        self.state.as_mut().is_some_and(|state| state.drain().is_ok() && !state.open.is_empty())
     }
 
-    /// Whether anything has happened since the last hint. That hint is still to come.
+    /// Whether a change has happened that [`Self::changed`] has not reported yet. It will still report it.
     pub fn has_news(&mut self) -> bool {
-        self.is_mid_write() || self.queue.as_ref().is_some_and(|queue| queue.changed)
+        self.is_mid_write() || self.state.as_ref().is_some_and(|state| state.changed)
     }
 
-    /// Waits for the next hint. Dropping the future loses none.
+    /// Waits until a followed file may have changed. Dropping the future loses no notification.
     pub async fn changed(&mut self) {
         let poll = if self.polling { Timer::after(self.poll_interval) } else { Timer::never() };
         let poll = async {
             poll.await;
             Ok(())
         };
-        let result = match &mut self.queue {
-            Some(queue) => queue.changed().or(poll).await,
+        let result = match &mut self.state {
+            Some(state) => state.changed().or(poll).await,
             None => poll.await,
         };
         if result.is_err() {
-            self.queue = None;
+            self.state = None;
             Timer::after(self.poll_interval).await;
         }
     }
 }
 
-impl Queue {
+impl InotifyState {
     fn new(settle: Duration) -> io::Result<Self> {
         let inotify = Inotify::init()?;
         let readiness = Async::new_nonblocking(inotify.as_fd().try_clone_to_owned()?)?;
@@ -114,7 +118,7 @@ impl Queue {
             changed: false,
             open: Vec::new(),
             settle,
-            silence: Timer::never(),
+            settle_timer: Timer::never(),
         })
     }
 
@@ -122,7 +126,7 @@ impl Queue {
         let before = std::mem::take(&mut self.interests);
         let mut result = Ok(());
         for path in paths {
-            result = result.and(std::path::absolute(path).and_then(|path| self.trace(&path)));
+            result = result.and(std::path::absolute(path).and_then(|path| self.watch_along(&path)));
         }
         for (watch, _) in before {
             if !self.interests.iter().any(|(kept, _)| *kept == watch) {
@@ -135,17 +139,17 @@ impl Queue {
     }
 
     /// Resolves `path` as the kernel would, watching each place before relying on what is in it.
-    fn trace(&mut self, path: &Path) -> io::Result<()> {
-        let mut ahead = names_last_first(path);
+    fn watch_along(&mut self, path: &Path) -> io::Result<()> {
+        let mut remaining = names_last_first(path);
         let (mut here, mut links) = (PathBuf::from("/"), 0);
-        while let Some(name) = ahead.pop() {
+        while let Some(name) = remaining.pop() {
             if name == ".." {
                 here.pop();
                 continue;
             }
             let next = here.join(&name);
             // A directory that may be entered but not read cannot be watched, and seldom moves.
-            if !ahead.is_empty()
+            if !remaining.is_empty()
                 && self.watch(&next, SELF | WatchMask::ONLYDIR, None).unwrap_or_else(|_| is_real_dir(&next))
             {
                 here = next;
@@ -153,20 +157,20 @@ impl Queue {
             }
             self.watch(&here, ENTRIES, Some(&name))?;
             match std::fs::read_link(&next) {
-                Ok(target) if links < LINKS => {
+                Ok(target) if links < MAX_LINKS => {
                     links += 1;
                     if target.is_absolute() {
                         here = PathBuf::from("/");
                     }
-                    ahead.extend(names_last_first(&target));
+                    remaining.extend(names_last_first(&target));
                 }
                 // The directory appeared between the two looks.
-                _ if !ahead.is_empty() && is_real_dir(&next) => {
+                _ if !remaining.is_empty() && is_real_dir(&next) => {
                     self.changed = true;
                     break;
                 }
                 _ => match self.watch(&next, CONTENTS, None) {
-                    // Its directory tells when it becomes readable.
+                    // An unreadable file needs no watch: its directory reports when it becomes readable.
                     Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(error),
                     _ => break,
                 },
@@ -175,7 +179,7 @@ impl Queue {
         Ok(())
     }
 
-    /// Returns whether there was such a thing to watch.
+    /// Adds a watch on `path`, and returns whether the path exists.
     fn watch(&mut self, path: &Path, mask: WatchMask, name: Option<&OsStr>) -> io::Result<bool> {
         match self.inotify.watches().add(path, mask | WatchMask::MASK_ADD | WatchMask::DONT_FOLLOW) {
             Ok(watch) => self.interests.push((watch, name.map(OsStr::to_owned))),
@@ -191,21 +195,22 @@ impl Queue {
         loop {
             self.drain()?;
             if self.open.is_empty() {
-                self.silence = Timer::never();
+                self.settle_timer = Timer::never();
                 if std::mem::take(&mut self.changed) {
                     return Ok(());
                 }
             }
-            let silence = async {
-                (&mut self.silence).await;
+            let settle_timer = async {
+                (&mut self.settle_timer).await;
                 Ok(true)
             };
-            if async { self.readiness.readable().await.map(|()| false) }.or(silence).await? {
+            if async { self.readiness.readable().await.map(|()| false) }.or(settle_timer).await? {
                 self.open.clear();
             }
         }
     }
 
+    /// Reads all waiting events without blocking.
     fn drain(&mut self) -> io::Result<()> {
         let mut buffer = [0; BUFFER_BYTES];
         loop {
@@ -225,7 +230,7 @@ impl Queue {
                     self.open.retain(|file| *file != event.wd);
                     if event.mask.contains(EventMask::MODIFY) {
                         self.open.push(event.wd);
-                        self.silence.set_after(self.settle);
+                        self.settle_timer.set_after(self.settle);
                     }
                 }
                 self.changed = true;

@@ -1,8 +1,9 @@
-//! A range of addresses in CIDR notation.
+//! IP address ranges in CIDR notation.
 
 use core::net::IpAddr;
 use core::str::FromStr;
 
+/// A range of IPv4 or IPv6 addresses, parsed from text such as `10.8.0.0/16`.
 #[derive(Clone, Copy, Debug)]
 pub struct AddressRange {
     start: IpAddr,
@@ -10,6 +11,7 @@ pub struct AddressRange {
 }
 
 impl AddressRange {
+    /// Whether `address` is in the range. An address of the other IP version never is.
     pub fn contains(self, address: IpAddr) -> bool {
         let shared = match (self.start, address) {
             (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),

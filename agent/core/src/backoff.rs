@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+/// A generator of retry delays that double after each failure, up to a cap, with random jitter.
 #[derive(Clone, Debug)]
 pub struct Backoff {
     first: Duration,
@@ -10,15 +11,16 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// `seed` must differ between boxes, or a fleet retries in step.
+    /// Starts with delays of up to `first`. `seed` must differ between boxes, or a whole fleet retries at
+    /// once.
     pub fn new(first: Duration, seed: u64) -> Self {
         Self { first, failures: 0, random: seed }
     }
 
-    /// The wait after one more failure: between half of and the whole of a doubling span.
+    /// Returns the delay after one more failure: between 50 and 100 % of a span that doubles up to `cap`.
     pub fn next_delay(&mut self, cap: Duration) -> Duration {
         let span = self.first.saturating_mul(1 << self.failures.min(24)).min(cap);
-        // Were it to grow under a low cap, the wait would leap when the cap is raised.
+        // Stop counting at the cap. Otherwise the delay would jump when a low cap is later raised.
         self.failures = self.failures.saturating_add(u32::from(span < cap));
         // Knuth's 64-bit linear congruential generator, whose top bits are ample for jitter.
         self.random =
@@ -26,6 +28,7 @@ impl Backoff {
         span / 2 + span / 2048 * (self.random >> 54) as u32
     }
 
+    /// Returns to the first delay, as after a success.
     pub fn reset(&mut self) {
         self.failures = 0;
     }

@@ -1,83 +1,90 @@
-//! What the box knows of the cluster's time.
+//! An estimate of the cluster's time, for a box whose own clock may be wrong.
 //!
-//! Once learned, the time is carried forward on the boot clock, so a step of the wall clock changes
-//! nothing. Only the floor outlives the process.
+//! Once learned from a server, the time is carried forward on the boot clock, so a step of the wall clock
+//! changes nothing. Only the *floor*, a lower bound on the time, is kept across restarts.
 
 use core::time::Duration;
 
 use crate::limits;
 use crate::time::{BootTime, ClusterTime, LocalTime, Now};
 
-/// `Date` is cut to the second and takes a while to arrive.
+/// How far a `Date` header may lag: it is truncated to the second, and takes a while to arrive.
 const DATE_ERROR: Duration = Duration::from_secs(2);
 
+/// Converts readings of the local clocks into the cluster's time, which it learns from the API server.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClusterClock {
     floor: Option<ClusterTime>,
-    anchor: Option<Anchor>,
+    sync_point: Option<SyncPoint>,
 }
 
+/// The cluster's time at one known moment of the boot clock.
 #[derive(Clone, Copy, Debug)]
-struct Anchor {
+struct SyncPoint {
     boot: BootTime,
     cluster: ClusterTime,
+    /// Whether it came from a `Date` header, which is more exact than a certificate's dates.
     from_date: bool,
 }
 
 impl ClusterClock {
+    /// Returns the present time. Until it has been learned, it is the later of the wall clock and the floor.
     pub fn now(&self, local: LocalTime) -> Now {
         let wall = ClusterTime(local.wall.0);
-        let cluster = match self.anchor {
-            Some(anchor) => anchor.cluster + local.boot.since(anchor.boot),
+        let cluster = match self.sync_point {
+            Some(sync_point) => sync_point.cluster + local.boot.since(sync_point.boot),
             None => self.floor.map_or(wall, |floor| floor.max(wall)),
         };
-        Now { boot: local.boot, cluster, confirmed: self.anchor.is_some() }
+        Now { boot: local.boot, cluster, confirmed: self.sync_point.is_some() }
     }
 
-    /// The start of the last proven certificate. It is no earlier than that.
+    /// Returns the lower bound on the time: the `notBefore` of the last certificate that was proven to work.
     pub fn floor(&self) -> Option<ClusterTime> {
         self.floor
     }
 
-    /// A later certificate may lower the floor: a cluster's clock can have been wrong too.
+    /// Sets the lower bound on the time. It may move back, since the cluster's clock can have been wrong too.
     pub fn set_floor(&mut self, floor: Option<ClusterTime>) {
         self.floor = floor;
     }
 
-    /// Takes the `Date` of a reply from a verified server.
+    /// Learns the time from the `Date` header of a verified server's reply.
     pub fn observe_date(&mut self, local: LocalTime, date: ClusterTime) {
-        // An estimate that agrees with `date` is the finer of the two, and keeps deadlines still.
+        // Keep an estimate that agrees with `date`: it is more precise, and deadlines then do not shift.
         let estimate = self.now(local).cluster;
         let cluster = if (date..date + DATE_ERROR).contains(&estimate) {
             estimate
         } else {
             date + Duration::from_millis(500)
         };
-        self.anchor = Some(Anchor { boot: local.boot, cluster, from_date: true });
+        self.sync_point = Some(SyncPoint { boot: local.boot, cluster, from_date: true });
     }
 
-    /// Takes the dates of a certificate that was just issued, for servers that send no `Date`.
+    /// Learns the time from a certificate that was just issued, for servers that send no `Date`.
     pub fn observe_issued(&mut self, local: LocalTime, not_before: ClusterTime, not_after: ClusterTime) {
-        if self.anchor.is_some_and(|anchor| anchor.from_date) {
+        if self.sync_point.is_some_and(|sync_point| sync_point.from_date) {
             return;
         }
         let estimate = self.now(local).cluster;
         let issued = Some(not_before + limits::SIGNER_BACKDATE).filter(|time| *time < not_after);
         let cluster =
             issued.unwrap_or(if estimate < not_after { estimate.max(not_before) } else { not_before });
-        self.anchor = Some(Anchor { boot: local.boot, cluster, from_date: false });
+        self.sync_point = Some(SyncPoint { boot: local.boot, cluster, from_date: false });
     }
 
-    /// The time at which to verify a server's chain whose latest `notBefore` is `chain_start`.
+    /// Returns the time at which to verify a server's chain whose latest `notBefore` is `chain_start`.
     ///
-    /// A chain that starts in our future shows only that our clock is behind, so it is verified in full
-    /// at its own start. Time never goes back for a chain: one that ended before the floor fails.
+    /// A chain that is not yet valid shows only that the local clock is behind, so it is verified in full at
+    /// its own start. The time is never moved back to suit a chain: one that expired before the floor fails.
     ///
-    /// A learned time that is ahead makes the server's certificate look ended, and then no reply can
-    /// correct it. So once it is stale, it refuses no chain that a restart would accept.
+    /// A learned time that is too far ahead makes the server's certificate look expired, and then no reply
+    /// can correct it. So once the learned time is old, it rejects no chain that a restart would accept.
     pub fn verification_time(&self, local: LocalTime, chain_start: ClusterTime) -> ClusterTime {
         let mut now = self.now(local).cluster;
-        if self.anchor.is_some_and(|anchor| local.boot.since(anchor.boot) >= limits::STRANDED_CHECK) {
+        if self
+            .sync_point
+            .is_some_and(|sync_point| local.boot.since(sync_point.boot) >= limits::STRANDED_CHECK)
+        {
             now = now.min(ClusterTime(local.wall.0));
         }
         self.floor.map_or(now, |floor| floor.max(now)).max(chain_start)

@@ -1,17 +1,23 @@
-//! Which credential asks for the next certificate.
+//! The choice of the credential that authenticates the next CSR.
 
 use crate::limits;
 use crate::protocol::{Auth, Failure};
 use crate::time::BootTime;
 
+/// Chooses between the current certificate and the fallback credentials, from how each has fared.
+///
+/// The certificate is preferred. Once it has expired or is rejected, the credentials are tried round-robin.
+/// This holds no secrets: it knows a fallback only by its index.
 #[derive(Clone, Debug, Default)]
 pub struct Credentials {
+    /// How many fallback credentials there are.
     fallbacks: usize,
-    /// Whose turn it is once the certificate is out of favour. `fallbacks` stands for the certificate.
-    turn: usize,
+    /// The round-robin position. The value `fallbacks` stands for the certificate.
+    index: usize,
     rejections: Option<Rejections>,
 }
 
+/// The 401s that the certificate has got since it was last accepted.
 #[derive(Clone, Copy, Debug)]
 struct Rejections {
     first: BootTime,
@@ -20,53 +26,60 @@ struct Rejections {
 }
 
 impl Credentials {
+    /// Sets the number of fallback credentials, and starts again from the first.
     pub fn set_fallbacks(&mut self, count: usize) {
         self.fallbacks = count;
-        self.turn = 0;
+        self.index = 0;
     }
 
+    /// Whether there is any fallback credential.
     pub fn has_fallback(&self) -> bool {
         self.fallbacks > 0
     }
 
-    /// Whether the server has steadily refused the identity's own certificate.
+    /// Whether the server has answered the certificate with 401 often enough, and for long enough, to count.
     pub fn is_rejected(&self) -> bool {
         self.rejections.is_some_and(|seen| {
             seen.count >= limits::REJECTIONS && seen.last.since(seen.first) >= limits::REJECTION_SPAN
         })
     }
 
-    /// A rejected certificate keeps a turn among the fallbacks, since the fault may be the server's.
+    /// Returns the credential to use next. `has_own` says whether the current certificate may be used.
+    ///
+    /// A rejected certificate stays in the round-robin, since the fault may be the server's.
     pub fn choose(&self, has_own: bool) -> Option<Auth> {
         if has_own && !self.is_rejected() {
             return Some(Auth::Own);
         }
-        let turn = self.turn.checked_rem(self.fallbacks + usize::from(has_own))?;
-        Some(if turn == self.fallbacks { Auth::Own } else { Auth::Fallback(turn) })
+        let index = self.index.checked_rem(self.fallbacks + usize::from(has_own))?;
+        Some(if index == self.fallbacks { Auth::Own } else { Auth::Fallback(index) })
     }
 
+    /// Records that the server accepted `auth`.
     pub fn accepted(&mut self, auth: Auth) {
         if auth == Auth::Own {
             self.rejections = None;
-            self.turn = 0;
+            self.index = 0;
         }
     }
 
-    /// The request that `auth` asked with was refused. Another credential may have a better claim.
+    /// Records that a CSR made with `auth` was refused. The next fallback is tried, since it may have more
+    /// rights.
     pub fn refused(&mut self, auth: Auth) {
-        if let Auth::Fallback(turn) = auth {
-            self.turn = turn + 1;
+        if let Auth::Fallback(index) = auth {
+            self.index = index + 1;
         }
     }
 
+    /// Records a failed request, and moves to the next credential if this one may be the cause.
     pub fn failed(&mut self, now: BootTime, auth: Auth, failure: Failure) {
-        // A credential can also show as a broken handshake, or as an error from a balancer.
-        let gives_way =
-            failure.is_worth_another_server() || failure.is(403) || failure == Failure::Credential;
+        // A bad credential can also show as a broken handshake, or as an error from a load balancer.
+        let try_next = failure.is_worth_another_server() || failure.is(403) || failure == Failure::Credential;
         match auth {
-            Auth::Fallback(turn) if gives_way => self.turn = turn + 1,
-            // A check that fails out of turn does not send the fallbacks back to the first.
-            Auth::Own if gives_way && self.turn >= self.fallbacks => self.turn = 0,
+            Auth::Fallback(index) if try_next => self.index = index + 1,
+            // A check of the certificate that fails while a fallback is being tried must not restart the
+            // round.
+            Auth::Own if try_next && self.index >= self.fallbacks => self.index = 0,
             _ => {}
         }
         if auth == Auth::Own && failure.is(401) {
@@ -100,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn every_credential_gets_its_turn_again_and_again() {
+    fn credentials_are_tried_round_robin() {
         let mut credentials = rejected_at(&[0, 5, 10]);
         for expected in [Auth::Fallback(0), Auth::Fallback(1), Auth::Own].repeat(3) {
             assert_eq!(credentials.choose(true), Some(expected));
@@ -109,16 +122,16 @@ mod tests {
     }
 
     #[test]
-    fn a_refused_request_passes_the_turn_on() {
+    fn a_refused_request_moves_to_the_next_fallback() {
         let mut credentials = rejected_at(&[]);
-        for turn in [0, 1, 0] {
-            assert_eq!(credentials.choose(false), Some(Auth::Fallback(turn)));
-            credentials.refused(Auth::Fallback(turn));
+        for index in [0, 1, 0] {
+            assert_eq!(credentials.choose(false), Some(Auth::Fallback(index)));
+            credentials.refused(Auth::Fallback(index));
         }
     }
 
     #[test]
-    fn nothing_is_chosen_from_nothing() {
+    fn without_credentials_none_is_chosen() {
         assert_eq!(Credentials::default().choose(false), None);
     }
 }

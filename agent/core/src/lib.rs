@@ -1,7 +1,23 @@
-//! keylet's decisions: when to renew, retry, fall back or give up, and which way to dial.
+//! keylet's decisions, as pure code: when to renew, retry, fall back or give up, and which proxy to use.
 //!
-//! Nothing here does I/O or reads a clock. Time comes in as a value and results come in as events, so
-//! years of a box's life run in a test. The API is internal to keylet and may change in any release.
+//! Nothing here does I/O or reads a clock. Time comes in as a value and results come in as events, so a test
+//! can run years of a box's life. The code that performs the decisions is called the *driver*. The API is
+//! internal to keylet and may change in any release.
+//!
+//! ```text
+//! lifecycle          the state machine of one certificate: start here
+//! ├─ protocol        the actions that it asks of its driver, and their outcomes
+//! ├─ request         the steps of one CSR (private)
+//! ├─ credentials     which credential authenticates that CSR
+//! └─ schedule        when a certificate is due for renewal
+//!
+//! cluster_time       the box's estimate of the cluster's clock
+//! reporting          when to send a check-in, a heartbeat or an Event
+//! promotion          when a new CA or signing key may be put to use
+//! route              which proxy a connection takes
+//!
+//! time, backoff, address_range, limits          shared by the modules above
+//! ```
 
 #![cfg_attr(not(test), no_std)]
 

@@ -1,8 +1,33 @@
-//! The life of one identity: enrol, renew, fall back.
+//! The state machine that gets one certificate and keeps it renewed.
 //!
-//! The driver asks for [`Lifecycle::next_action`], performs it, gives the result to
-//! [`Lifecycle::handle`], and otherwise sleeps until [`Lifecycle::wake_at`]. Subject and signer are the
-//! driver's business, so one machine serves any identity.
+//! A [`Lifecycle`] does no I/O. Its driver calls [`Lifecycle::next_action`], performs the action, and passes
+//! the outcome to [`Lifecycle::handle`]. When nothing is due, the driver sleeps until [`Lifecycle::wake_at`].
+//! Only the driver knows the subject and the signer, so the same code serves any kind of certificate.
+//!
+//! # One renewal
+//!
+//! | Action | The driver | Decided in |
+//! |---|---|---|
+//! | [`NewKey`](Action::NewKey) | stores a new private key, once [`Validity::renew_at`] has come | `plan_renewal` |
+//! | [`Submit`](Action::Submit) | creates a CSR for that key | `Request::action` |
+//! | [`Watch`](Action::Watch), [`Read`](Action::Read) | waits for approval and signing | `Request::on_csr_state` |
+//! | [`Stage`](Action::Stage) | stores the issued certificate, now called the *candidate* | `Request::on_csr_state` |
+//! | [`Prove`](Action::Prove) | checks that the API server accepts the candidate | `Request::handle` |
+//! | [`Promote`](Action::Promote) | makes the candidate the current certificate | `Request::handle` |
+//!
+//! Each outcome goes through `record_server_response`, which notes any `Retry-After` and whether the
+//! credential was accepted, and then through `on_renewal_outcome`, which moves on or backs off. The current
+//! certificate stays in use until the last step. After a restart, [`Stored`] says where to resume.
+//!
+//! The first enrolment takes the same steps. It differs only in the credential that authenticates the CSR: a
+//! *fallback* credential, such as a bootstrap token. A fallback is also used once the current certificate has
+//! expired or the server keeps rejecting it; see [`Credentials`].
+//!
+//! # Checks
+//!
+//! Between those steps, [`Check`](Action::Check) asks the server whether it still accepts the current
+//! certificate, or only learns the cluster's time. Checks have their own back-off (`plan_check`,
+//! `on_check_outcome`). One action is in flight at a time.
 
 use core::time::Duration;
 
@@ -10,88 +35,110 @@ use crate::backoff::Backoff;
 use crate::credentials::Credentials;
 use crate::limits;
 use crate::protocol::{Action, ActionId, Auth, Failure, Outcome, RenewalBlocker, State};
-use crate::request::{Request, Verdict};
+use crate::request::{Request, Transition};
 use crate::schedule::{RenewAfter, Validity};
 use crate::time::{BootTime, Now};
 
+/// The settings that govern the renewal of one certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
+    /// How far into its lifetime the certificate is renewed.
     pub renew_after: RenewAfter,
+    /// How a new certificate is verified before it replaces the current one.
     pub proof: Proof,
-    /// Whether the certificate may ask for its successor. If not, a fallback credential always asks.
+    /// Whether the certificate may authenticate the CSR for its successor. If not, a fallback credential
+    /// always does.
     pub renews_itself: bool,
+    /// The longest wait between retries.
     pub retry_max: Duration,
 }
 
-/// What shows that a new certificate works.
+/// How a newly issued certificate is verified before it is put to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proof {
-    /// The API server accepts it.
+    /// The API server must accept it as a client certificate.
     Server,
-    /// It is what was asked for. For certificates that are not meant for the API server.
+    /// It need only match the request. For certificates that are not meant for the API server.
     Contents,
 }
 
-/// What the store held at start.
+/// What was on disk at start-up, from which a [`Lifecycle`] resumes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stored {
+    /// The certificate in use, if any.
     pub current: Option<Validity>,
+    /// A renewal that an earlier run did not finish.
     pub pending: Option<Pending>,
 }
 
+/// How far an unfinished renewal had got.
 #[derive(Clone, Copy, Debug)]
 pub enum Pending {
+    /// A private key is stored. Its CSR may or may not have been created.
     Key,
+    /// The issued certificate is stored too, but is not yet the current one.
     Candidate(Validity),
 }
 
+/// The state machine that decides the next step in getting or renewing one certificate.
+///
+/// `E` is the driver's error type, which is stored and handed back but never inspected.
 #[derive(Debug)]
-pub struct Lifecycle<Why> {
+pub struct Lifecycle<E> {
     policy: Policy,
     current: Option<Validity>,
     credentials: Credentials,
+    /// The renewal in progress.
     request: Option<Request>,
-    forced: bool,
-    /// Whether a server has answered since start. Until then the time is a guess.
-    answered: bool,
-    renewal: Track<Why>,
-    checks: Track<Why>,
+    /// Whether [`Self::renew_now`] was called and that renewal has not ended.
+    is_forced: bool,
+    /// Whether a server has answered since start-up. Until then the time is only a guess.
+    has_server_answered: bool,
+    renewal: RetryState<E>,
+    checks: RetryState<E>,
+    /// When the current certificate is next to be checked against the server, if at all.
     check_at: Option<BootTime>,
-    /// Whether a check was called for after the last proof began, so that the proof cannot stand for it.
+    /// Whether a check was requested after the last `Prove` began. If so, that `Prove` does not replace the
+    /// check.
     is_check_requested: bool,
-    replacements: Backoff,
-    /// No new key before this, so that neither refusals nor short lifetimes cause a storm.
+    /// Spaces out the new keys that follow abandoned requests.
+    new_key_backoff: Backoff,
+    /// The earliest time for a new key, so that neither denials nor short lifetimes cause a flood of CSRs.
     new_key_at: BootTime,
-    /// The server's `Retry-After`, which nothing on the box cuts short.
-    quiet_until: BootTime,
+    /// The end of the server's `Retry-After`. No event on the box shortens it.
+    retry_after_until: BootTime,
     in_flight: Option<InFlight>,
-    serial: u64,
+    /// The number of the last [`ActionId`].
+    last_action_id: u64,
 }
 
-/// The pacing and the trouble of one line of work.
+/// The back-off and the last problem of one activity: renewal, or checks.
 #[derive(Debug)]
-struct Track<Why> {
+struct RetryState<E> {
     backoff: Backoff,
     ready_at: BootTime,
-    blocker: Option<RenewalBlocker<Why>>,
+    blocker: Option<RenewalBlocker<E>>,
     paused_at: BootTime,
 }
 
+/// The action that the driver is performing.
 #[derive(Clone, Copy, Debug)]
 struct InFlight {
     id: ActionId,
-    plan: Plan,
+    plan: PlannedAction,
 }
 
+/// An action and the time at which it is due. Once it is in flight, `at` is the time it started.
 #[derive(Clone, Copy, Debug)]
-struct Plan {
+struct PlannedAction {
     at: BootTime,
     action: Action,
     is_check: bool,
 }
 
-impl<Why: Clone> Lifecycle<Why> {
-    /// `seed` makes the jitter differ between boxes.
+impl<E: Clone> Lifecycle<E> {
+    /// Resumes from `stored`, with `fallbacks` fallback credentials. `seed` makes the jitter differ between
+    /// boxes.
     pub fn new(policy: Policy, stored: Stored, fallbacks: usize, seed: u64) -> Self {
         let mut credentials = Credentials::default();
         credentials.set_fallbacks(fallbacks);
@@ -104,21 +151,21 @@ impl<Why: Clone> Lifecycle<Why> {
             current: stored.current,
             credentials,
             request,
-            forced: false,
-            answered: false,
-            renewal: Track::new(seed),
-            checks: Track::new(seed.rotate_left(16)),
+            is_forced: false,
+            has_server_answered: false,
+            renewal: RetryState::new(seed),
+            checks: RetryState::new(seed.rotate_left(16)),
             check_at: Some(BootTime(0)),
             is_check_requested: false,
-            replacements: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
+            new_key_backoff: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
             new_key_at: BootTime(0),
-            quiet_until: BootTime(0),
+            retry_after_until: BootTime(0),
             in_flight: None,
-            serial: seed,
+            last_action_id: seed,
         }
     }
 
-    /// The action to perform now, if one is due and none is in flight.
+    /// Returns the action to perform now, if one is due and none is in flight.
     pub fn next_action(&mut self, now: Now) -> Option<(ActionId, Action)> {
         if self.in_flight.is_some() {
             return None;
@@ -133,13 +180,14 @@ impl<Why: Clone> Lifecycle<Why> {
         }
         let plan = self.plan(now).filter(|plan| plan.at <= now.boot)?;
         self.is_check_requested &= plan.action != Action::Prove;
-        self.serial = self.serial.wrapping_add(1);
-        let id = ActionId(self.serial);
-        self.in_flight = Some(InFlight { id, plan: Plan { at: now.boot, ..plan } });
+        self.last_action_id = self.last_action_id.wrapping_add(1);
+        let id = ActionId(self.last_action_id);
+        self.in_flight = Some(InFlight { id, plan: PlannedAction { at: now.boot, ..plan } });
         Some((id, plan.action))
     }
 
-    /// When an action falls due or the state changes by itself. Ask again after any event or clock step.
+    /// Returns when an action next falls due or the certificate expires. Ask again after any event or clock
+    /// step.
     pub fn wake_at(&self, now: Now) -> Option<BootTime> {
         let expiry = self
             .current
@@ -149,24 +197,25 @@ impl<Why: Clone> Lifecycle<Why> {
         expiry.into_iter().chain(action).min()
     }
 
-    /// Whether the result of `id` is still wanted.
+    /// Whether the outcome of action `id` is still wanted. If not, the driver may cancel it.
     pub fn awaits(&self, id: ActionId) -> bool {
         self.in_flight.is_some_and(|flight| flight.id == id)
     }
 
-    pub fn handle(&mut self, now: Now, id: ActionId, outcome: Outcome<Why>) {
+    /// Takes the outcome of action `id`. The outcome of a cancelled action is ignored.
+    pub fn handle(&mut self, now: Now, id: ActionId, outcome: Outcome<E>) {
         let Some(InFlight { plan, .. }) = self.in_flight.take_if(|flight| flight.id == id) else { return };
-        self.learn(now, plan.action, &outcome);
+        self.record_server_response(now, plan.action, &outcome);
         if plan.is_check {
-            self.checked(now, plan.action, outcome);
+            self.on_check_outcome(now, plan.action, outcome);
         } else {
-            self.advance(now, plan, outcome);
+            self.on_renewal_outcome(now, plan, outcome);
         }
     }
 
-    /// Renews at once. A request that is under way counts as the renewal.
+    /// Starts a renewal at once. A request that is already in progress counts as that renewal.
     pub fn renew_now(&mut self, now: Now) {
-        self.forced = true;
+        self.is_forced = true;
         self.new_key_at = now.boot;
         self.renewal
             .blocker
@@ -174,13 +223,14 @@ impl<Why: Clone> Lifecycle<Why> {
         self.network_changed(now);
     }
 
-    /// A link or route came up: what failed may work now.
+    /// Ends the current back-off, because a link or route came up and a retry may now succeed.
     pub fn network_changed(&mut self, now: Now) {
-        self.renewal.cut_short(now);
-        self.checks.cut_short(now);
+        self.renewal.retry_soon(now);
+        self.checks.retry_soon(now);
     }
 
-    /// Credentials, servers or settings changed. What is in flight with the old ones is dropped.
+    /// Applies new credentials, servers or settings. A network action that still uses the old ones is
+    /// cancelled.
     pub fn reloaded(&mut self, now: Now, policy: Policy, fallbacks: usize) {
         self.policy = policy;
         self.credentials.set_fallbacks(fallbacks);
@@ -193,27 +243,31 @@ impl<Why: Clone> Lifecycle<Why> {
         self.network_changed(now);
     }
 
-    /// Someone else got a 401 with the certificate.
+    /// Schedules a check of the current certificate, because another user of it got a 401.
     pub fn request_check(&mut self, now: Now) {
         self.check_at = Some(now.boot);
         self.is_check_requested = true;
     }
 
+    /// Returns the certificate's state, as `keylet status` shows it.
     pub fn state(&self, now: Now) -> State {
         match self.current {
             None if self.credentials.has_fallback() || self.has_candidate() => State::Enrolling,
             None => State::Unenrolled,
             Some(validity) if validity.has_ended(now.cluster) => State::Expired,
             Some(_) if self.credentials.is_rejected() => State::Rejected,
-            Some(_) if self.is_wanted(now) || self.request.as_ref().is_some_and(Request::is_live) => {
+            Some(_)
+                if self.needs_certificate(now) || self.request.as_ref().is_some_and(Request::is_active) =>
+            {
                 State::Renewing
             }
             Some(_) => State::Valid,
         }
     }
 
-    pub fn blocker(&self, now: Now) -> Option<RenewalBlocker<Why>> {
-        if self.asker(now).is_none() && !self.has_candidate() {
+    /// Returns what is holding up renewal or failing the checks, if anything.
+    pub fn blocker(&self, now: Now) -> Option<RenewalBlocker<E>> {
+        if self.csr_auth(now).is_none() && !self.has_candidate() {
             return Some(RenewalBlocker::NoCredential);
         }
         self.renewal.blocker.as_ref().or(self.checks.blocker.as_ref()).cloned()
@@ -224,46 +278,57 @@ impl<Why: Clone> Lifecycle<Why> {
         self.request.is_some()
     }
 
-    fn plan(&self, now: Now) -> Option<Plan> {
-        let plan = if self.must_ask_the_time(now) {
+    /// Chooses the next action: the earlier of the next check and the next step of renewal.
+    fn plan(&self, now: Now) -> Option<PlannedAction> {
+        let plan = if self.needs_cluster_time(now) {
             self.check(Auth::Anonymous, now.boot)
         } else {
             let renewal = self.plan_renewal(now);
-            // Nothing comes between a proof and its promotion, which records where the proof was made.
+            // No check may run between `Prove` and `Promote`, since `Promote` records which server passed the
+            // proof.
             let is_proven = renewal.is_some_and(|plan| plan.action == Action::Promote && plan.at <= now.boot);
             let check = self.plan_check(now, renewal.is_some()).filter(|_| !is_proven);
             check.into_iter().chain(renewal).min_by_key(|plan| plan.at.max(now.boot))?
         };
-        Some(if plan.action.writes() { plan } else { Plan { at: plan.at.max(self.quiet_until), ..plan } })
+        Some(if plan.action.writes() {
+            plan
+        } else {
+            PlannedAction { at: plan.at.max(self.retry_after_until), ..plan }
+        })
     }
 
-    /// Our clock may be ahead: ask before giving a certificate up, or showing a dead one. It may be behind:
-    /// ask before a candidate that no server will judge replaces a certificate.
-    fn must_ask_the_time(&self, now: Now) -> bool {
+    /// Whether the cluster's time must be learned before anything else is done.
+    ///
+    /// If the local clock is ahead, a good certificate looks expired and would be given up; if it really has
+    /// expired, it should not be presented. If the clock is behind, an expired candidate that no server
+    /// verifies could replace a good certificate.
+    fn needs_cluster_time(&self, now: Now) -> bool {
         let candidate = self.request.as_ref().and_then(Request::candidate);
-        let looks_dead =
+        let looks_expired =
             self.current.iter().chain(&candidate).any(|validity| validity.has_ended(now.cluster));
-        let goes_unjudged = self.policy.proof == Proof::Contents && self.current.is_some();
-        !self.answered && !now.confirmed && (looks_dead || goes_unjudged)
+        let skips_server_proof = self.policy.proof == Proof::Contents && self.current.is_some();
+        !self.has_server_answered && !now.confirmed && (looks_expired || skips_server_proof)
     }
 
-    fn plan_check(&self, now: Now, is_renewal_planned: bool) -> Option<Plan> {
+    fn plan_check(&self, now: Now, is_renewal_planned: bool) -> Option<PlannedAction> {
         let validity = self.current?;
-        if self.policy.proof == Proof::Server && !has_surely_ended(&validity, now) {
-            // The token may wait days for approval, and meanwhile the server may come to its senses.
+        if self.policy.proof == Proof::Server && !is_confirmed_expired(&validity, now) {
+            // Keep checking a rejected certificate: a CSR made with a token may wait days for approval, and
+            // the server may accept the certificate again meanwhile.
             let at = if self.credentials.is_rejected() { now.boot } else { self.check_at? };
-            return (!(is_renewal_planned && self.renewal_shows_the_same()))
+            return (!(is_renewal_planned && self.renewal_duplicates_check()))
                 .then(|| self.check(Auth::Own, at));
         }
-        let is_stranded = has_surely_ended(&validity, now) && !is_renewal_planned;
-        let is_unheard = self.policy.proof == Proof::Contents && !self.answered;
-        let at = if self.answered { self.checks.paused_at + limits::STRANDED_CHECK } else { now.boot };
-        (is_stranded || is_unheard).then(|| self.check(Auth::Anonymous, at))
+        let has_no_credential = is_confirmed_expired(&validity, now) && !is_renewal_planned;
+        let awaits_first_answer = self.policy.proof == Proof::Contents && !self.has_server_answered;
+        let at =
+            if self.has_server_answered { self.checks.paused_at + limits::STRANDED_CHECK } else { now.boot };
+        (has_no_credential || awaits_first_answer).then(|| self.check(Auth::Anonymous, at))
     }
 
-    /// Whether renewal keeps showing the certificate and failing as the check did, which would only double
-    /// the traffic.
-    fn renewal_shows_the_same(&self) -> bool {
+    /// Whether renewal presents the same certificate and fails in the same way as the last check. Further
+    /// checks would then only double the traffic.
+    fn renewal_duplicates_check(&self) -> bool {
         match (&self.renewal.blocker, &self.checks.blocker) {
             (Some(RenewalBlocker::Failed(action, renewal, _)), Some(RenewalBlocker::Failed(_, check, _))) => {
                 self.policy.renews_itself && action.auth().is_some() && renewal == check
@@ -272,56 +337,66 @@ impl<Why: Clone> Lifecycle<Why> {
         }
     }
 
-    fn check(&self, auth: Auth, at: BootTime) -> Plan {
-        Plan { at: self.checks.ready_at.max(at), action: Action::Check(auth), is_check: true }
+    fn check(&self, auth: Auth, at: BootTime) -> PlannedAction {
+        PlannedAction { at: self.checks.ready_at.max(at), action: Action::Check(auth), is_check: true }
     }
 
-    fn plan_renewal(&self, now: Now) -> Option<Plan> {
-        let asker = self.asker(now);
+    fn plan_renewal(&self, now: Now) -> Option<PlannedAction> {
+        let csr_auth = self.csr_auth(now);
         let (action, at) = match (&self.request, self.current) {
-            (Some(request), _) => (request.action(asker)?, now.boot),
-            (None, _) if asker.is_none() => return None,
-            (None, _) if self.is_wanted(now) => (Action::NewKey, self.new_key_at),
-            (None, Some(validity)) if self.answered || now.confirmed => {
+            (Some(request), _) => (request.action(csr_auth)?, now.boot),
+            (None, _) if csr_auth.is_none() => return None,
+            (None, _) if self.needs_certificate(now) => (Action::NewKey, self.new_key_at),
+            (None, Some(validity)) if self.has_server_answered || now.confirmed => {
                 (Action::NewKey, self.new_key_at.max(now.when(validity.renew_at(self.policy.renew_after))))
             }
             (None, _) => return None,
         };
-        Some(Plan { at: at.max(self.renewal.ready_at), action, is_check: false })
+        Some(PlannedAction { at: at.max(self.renewal.ready_at), action, is_check: false })
     }
 
-    fn is_wanted(&self, now: Now) -> bool {
+    /// Whether a new certificate is needed now: there is none, or renewal is forced or due, or it is
+    /// rejected.
+    fn needs_certificate(&self, now: Now) -> bool {
         let Some(validity) = self.current else { return true };
         let due = now.cluster >= validity.renew_at(self.policy.renew_after);
-        self.forced
-            || (due && (self.answered || now.confirmed))
+        self.is_forced
+            || (due && (self.has_server_answered || now.confirmed))
             || (self.credentials.is_rejected() && self.credentials.has_fallback())
     }
 
-    fn asker(&self, now: Now) -> Option<Auth> {
-        let alive = self.current.is_some_and(|validity| !has_surely_ended(&validity, now));
-        self.credentials.choose(alive && self.policy.renews_itself)
+    /// The credential that would authenticate a CSR now.
+    fn csr_auth(&self, now: Now) -> Option<Auth> {
+        let is_unexpired = self.current.is_some_and(|validity| !is_confirmed_expired(&validity, now));
+        self.credentials.choose(is_unexpired && self.policy.renews_itself)
     }
 
-    /// A candidate that ends before it could be renewed must not take the place of the box's only way on.
+    /// Whether to discard a candidate because it has expired or is about to.
+    ///
+    /// One that expires before it could be renewed must not replace a longer-lived certificate if that is the
+    /// box's only credential.
     fn is_stale(&self, candidate: &Validity, now: Now) -> bool {
-        let is_fleeting = now.confirmed && candidate.has_ended(now.cluster + limits::RENEWAL_GAP * 2);
-        let is_outlasted = self.current.is_some_and(|current| current.not_after > candidate.not_after);
-        has_surely_ended(candidate, now) || (is_fleeting && is_outlasted && !self.credentials.has_fallback())
+        let expires_soon = now.confirmed && candidate.has_ended(now.cluster + limits::RENEWAL_GAP * 2);
+        let current_lasts_longer =
+            self.current.is_some_and(|current| current.not_after > candidate.not_after);
+        is_confirmed_expired(candidate, now)
+            || (expires_soon && current_lasts_longer && !self.credentials.has_fallback())
     }
 
     fn has_candidate(&self) -> bool {
         self.request.as_ref().and_then(Request::candidate).is_some()
     }
 
-    /// Takes from an outcome what it says of the server and the credential, whatever the action was for.
-    fn learn(&mut self, now: Now, action: Action, outcome: &Outcome<Why>) {
+    /// Records what any outcome reveals: that the server answers, its `Retry-After`, and whether it accepts
+    /// the credential.
+    fn record_server_response(&mut self, now: Now, action: Action, outcome: &Outcome<E>) {
         let failure = if let Outcome::Failed(failure, _) = outcome { Some(*failure) } else { None };
-        self.answered |= !action.writes() && matches!(failure, None | Some(Failure::Status { .. }));
+        self.has_server_answered |=
+            !action.writes() && matches!(failure, None | Some(Failure::Status { .. }));
         if let Some(Failure::Status { retry_after: Some(pause), .. }) = failure {
-            self.quiet_until = now.boot + pause.min(limits::RETRY_AFTER_MAX);
+            self.retry_after_until = now.boot + pause.min(limits::RETRY_AFTER_MAX);
         }
-        // A watch may be forbidden to a credential that is good for all else.
+        // A credential may lack the right to watch and still be valid, so a watch says nothing about it.
         let Some(auth) = action.auth().filter(|_| !matches!(action, Action::Watch { .. })) else { return };
         match failure {
             Some(failure) if !failure.is(404) && !failure.is(409) => {
@@ -331,13 +406,13 @@ impl<Why: Clone> Lifecycle<Why> {
         }
     }
 
-    fn checked(&mut self, now: Now, action: Action, outcome: Outcome<Why>) {
+    fn on_check_outcome(&mut self, now: Now, action: Action, outcome: Outcome<E>) {
         let cap = self.retry_cap(now);
         match outcome {
-            Outcome::Failed(failure, why) => {
-                self.checks.retry(now, cap, RenewalBlocker::Failed(action, failure, why))
+            Outcome::Failed(failure, error) => {
+                self.checks.retry(now, cap, RenewalBlocker::Failed(action, failure, error))
             }
-            Outcome::DoneElsewhere(why) => self.checks.retry(now, cap, RenewalBlocker::Elsewhere(why)),
+            Outcome::DoneElsewhere(error) => self.checks.retry(now, cap, RenewalBlocker::Elsewhere(error)),
             Outcome::Done | Outcome::Csr(_) => {
                 self.checks.succeed(None);
                 // However many clients report a 401, the server is not asked faster than this.
@@ -348,61 +423,63 @@ impl<Why: Clone> Lifecycle<Why> {
                 if action == Action::Check(Auth::Own) {
                     self.check_at = None;
                 }
-                if self.request.is_none() && !self.is_wanted(now) {
+                if self.request.is_none() && !self.needs_certificate(now) {
                     self.renewal.succeed(None);
                 }
             }
         }
     }
 
-    fn advance(&mut self, now: Now, plan: Plan, outcome: Outcome<Why>) {
+    fn on_renewal_outcome(&mut self, now: Now, plan: PlannedAction, outcome: Outcome<E>) {
         let cap = self.retry_cap(now);
-        let verdict = match (&mut self.request, outcome) {
+        let transition = match (&mut self.request, outcome) {
             (Some(request), outcome) => request.handle(now, (plan.action, plan.at), outcome, cap),
-            (None, Outcome::Failed(failure, why)) => {
-                Verdict::Retry(RenewalBlocker::Failed(plan.action, failure, why))
+            (None, Outcome::Failed(failure, error)) => {
+                Transition::Retry(RenewalBlocker::Failed(plan.action, failure, error))
             }
             (None, _) => {
-                self.request = Some(Request::fresh(self.policy.proof == Proof::Server, self.serial));
-                Verdict::Go(None)
+                self.request = Some(Request::new(self.policy.proof == Proof::Server, self.last_action_id));
+                Transition::Proceed(None)
             }
         };
-        match verdict {
-            Verdict::Go(blocker) => self.renewal.succeed(blocker),
-            Verdict::Unchanged => {}
-            Verdict::Pause(pause) => self.renewal.pause(now, pause),
-            Verdict::Retry(blocker) => self.renewal.retry(now, cap, blocker),
-            Verdict::Unsubmitted => {
+        match transition {
+            Transition::Proceed(blocker) => self.renewal.succeed(blocker),
+            Transition::Unchanged => {}
+            Transition::Pause(pause) => self.renewal.pause(now, pause),
+            Transition::Retry(blocker) => self.renewal.retry(now, cap, blocker),
+            Transition::Unsubmitted => {
                 self.renewal.succeed(None);
-                self.request = self.request.take().filter(|_| self.is_wanted(now));
+                self.request = self.request.take().filter(|_| self.needs_certificate(now));
             }
-            Verdict::Abandoned(blocker) => {
+            Transition::Abandoned(blocker) => {
                 plan.action.auth().into_iter().for_each(|auth| self.credentials.refused(auth));
                 self.abandon(now, blocker);
             }
-            Verdict::Promoted(validity) => self.promoted(now, validity),
+            Transition::Promoted(validity) => self.on_promoted(now, validity),
         }
     }
 
-    fn abandon(&mut self, now: Now, blocker: RenewalBlocker<Why>) {
-        let leftover = self.request.take().is_some_and(|request| !request.is_live());
-        if leftover && self.forced {
-            // Someone has asked anew, and the fate of an earlier request is not their answer.
+    /// Drops the request in progress, and delays the next one.
+    fn abandon(&mut self, now: Now, blocker: RenewalBlocker<E>) {
+        let leftover = self.request.take().is_some_and(|request| !request.is_active());
+        if leftover && self.is_forced {
+            // The request was left by an earlier run. Its failure must not cancel a renewal that was forced
+            // since.
             return self.renewal.succeed(None);
         }
-        self.forced = false;
+        self.is_forced = false;
         self.renewal.succeed(Some(blocker));
-        // The wait comes before the new key, so that a crash loop cannot make CSRs any faster.
+        // Wait before making the new key, not after, so that a crash loop cannot create CSRs any faster.
         let cap = self.retry_cap(now).saturating_mul(12).clamp(limits::REPLACE_FIRST, limits::REPLACE_MAX);
-        self.new_key_at = now.boot + self.replacements.next_delay(cap);
+        self.new_key_at = now.boot + self.new_key_backoff.next_delay(cap);
     }
 
-    fn promoted(&mut self, now: Now, validity: Validity) {
+    fn on_promoted(&mut self, now: Now, validity: Validity) {
         self.current = Some(validity);
         self.request = None;
-        self.forced = false;
+        self.is_forced = false;
         self.credentials.accepted(Auth::Own);
-        self.replacements.reset();
+        self.new_key_backoff.reset();
         self.new_key_at = now.boot + limits::RENEWAL_GAP;
         self.renewal.succeed(None);
         if !matches!(self.checks.blocker, Some(RenewalBlocker::Elsewhere(_))) {
@@ -411,7 +488,7 @@ impl<Why: Clone> Lifecycle<Why> {
         }
     }
 
-    /// Retries come closer together as the certificate's end nears, while there is still time to use it.
+    /// The longest wait before a retry. It shrinks as expiry nears, so that several attempts still fit.
     fn retry_cap(&self, now: Now) -> Duration {
         let left =
             self.current.map(|validity| validity.not_after.since(now.cluster)).filter(|left| !left.is_zero());
@@ -420,18 +497,18 @@ impl<Why: Clone> Lifecycle<Why> {
     }
 }
 
-impl<Why> Track<Why> {
+impl<E> RetryState<E> {
     fn new(seed: u64) -> Self {
         let backoff = Backoff::new(limits::RETRY_FIRST, seed);
         Self { backoff, ready_at: BootTime(0), blocker: None, paused_at: BootTime(0) }
     }
 
-    fn succeed(&mut self, blocker: Option<RenewalBlocker<Why>>) {
+    fn succeed(&mut self, blocker: Option<RenewalBlocker<E>>) {
         self.backoff.reset();
         self.blocker = blocker;
     }
 
-    fn retry(&mut self, now: Now, cap: Duration, blocker: RenewalBlocker<Why>) {
+    fn retry(&mut self, now: Now, cap: Duration, blocker: RenewalBlocker<E>) {
         let pause = self.backoff.next_delay(cap);
         self.pause(now, pause);
         self.blocker = Some(blocker);
@@ -442,14 +519,16 @@ impl<Why> Track<Why> {
         self.ready_at = now.boot + pause;
     }
 
-    /// The back-off starts over too: a link is often up some seconds before it carries traffic.
-    fn cut_short(&mut self, now: Now) {
+    /// Ends the wait and resets the back-off, since a link is often up some seconds before it carries
+    /// traffic.
+    fn retry_soon(&mut self, now: Now) {
         self.backoff.reset();
         self.ready_at = self.ready_at.min(now.boot.max(self.paused_at + limits::RETRY_GAP));
     }
 }
 
-/// A guessed time is no ground for giving a certificate up: the server is left to judge.
-fn has_surely_ended(validity: &Validity, now: Now) -> bool {
+/// Whether a certificate has expired by the cluster's confirmed time. While the time is only guessed, the
+/// certificate is kept and the server decides.
+fn is_confirmed_expired(validity: &Validity, now: Now) -> bool {
     now.confirmed && validity.has_ended(now.cluster)
 }

@@ -1,34 +1,40 @@
-//! The one rule for replacing a CA or a signing key: publish the public half, see that everyone who must verify
-//! has it, and only then use the private half.
+//! The rule for when a new CA or signing key may be put to use.
 //!
-//! Withdrawing the old one is the same rule, with "does without it" for "has it". Time is no input, so no wait,
-//! however long, can stand in for evidence.
+//! First publish the public half. Then confirm that every box or server that must verify with it has it. Only
+//! then sign with the private half. Withdrawing the old one follows the same rule: confirm first that every
+//! verifier works without it. Time is not an input, so no amount of waiting can replace that confirmation.
 
-/// What is known of one verifier: a box, or an API server.
+/// Whether one verifier (a box or an API server) is ready for the next step of a CA or key rotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VerifierState {
-    /// It was seen to be ready for the step.
+    /// It was observed to be ready.
     Ready,
-    /// It was seen not to be.
+    /// It was observed not to be ready.
     Unready,
-    /// It is silent, or what it shows proves nothing.
+    /// It has not reported, or its report is inconclusive.
     Unseen,
 }
 
+/// The next step in rolling out a CA or a signing key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
+    /// Publish the public half.
     Publish,
+    /// Wait, because some verifier is not known to be ready.
     Wait,
+    /// Start signing with the private half.
     Promote,
 }
 
-/// `at_least` is how many verifiers are known to exist from a source other than `sightings`, or `None` if there may
-/// be any number.
-pub fn next(is_published: bool, at_least: Option<usize>, sightings: &[VerifierState]) -> Step {
-    let is_everyone = at_least.is_some_and(|count| sightings.len() >= count);
+/// Decides the next step from the state of each verifier.
+///
+/// `at_least` is how many verifiers are known to exist, from a source other than `verifiers`. `None` means
+/// that the number is unknown, which blocks promotion.
+pub fn next(is_published: bool, at_least: Option<usize>, verifiers: &[VerifierState]) -> Step {
+    let is_complete = at_least.is_some_and(|count| verifiers.len() >= count);
     match is_published {
         false => Step::Publish,
-        true if is_everyone && sightings.iter().all(|seen| *seen == VerifierState::Ready) => Step::Promote,
+        true if is_complete && verifiers.iter().all(|state| *state == VerifierState::Ready) => Step::Promote,
         true => Step::Wait,
     }
 }
@@ -41,10 +47,10 @@ mod tests {
     #[test]
     fn one_verifier_that_is_not_seen_ready_blocks_wherever_it_stands() {
         assert_eq!(next(true, Some(3), &[Ready; 3]), Step::Promote);
-        for (place, odd) in (0..3).flat_map(|place| [(place, Unready), (place, Unseen)]) {
-            let mut sightings = [Ready; 3];
-            sightings[place] = odd;
-            assert_eq!(next(true, Some(0), &sightings), Step::Wait);
+        for (place, not_ready) in (0..3).flat_map(|place| [(place, Unready), (place, Unseen)]) {
+            let mut verifiers = [Ready; 3];
+            verifiers[place] = not_ready;
+            assert_eq!(next(true, Some(0), &verifiers), Step::Wait);
         }
     }
 

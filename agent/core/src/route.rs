@@ -1,12 +1,13 @@
-//! Which way each connection goes. For the API server these are the rules of kubectl.
+//! The choice between a direct connection and a proxy. For the API server the rules are kubectl's.
 
 use core::net::IpAddr;
 
 use crate::address_range::AddressRange;
 
-/// What is being reached, which its name does not tell.
+/// The kind of server that a connection is for, which decides the proxy settings that apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
+    /// The Kubernetes API server.
     ApiServer,
     /// A webhook given as a URL.
     Url,
@@ -14,29 +15,35 @@ pub enum Destination {
     Service,
 }
 
+/// How a connection reaches its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route<'a> {
+    /// Without a proxy.
     Direct,
-    /// The proxy's URL, as the operator wrote it. The proxy resolves the name.
+    /// Through the proxy at this URL, as the operator wrote it. The proxy resolves the host name.
     Proxy(&'a str),
-    /// The name stands for the API server: go there, by its route.
+    /// The host is the API server's in-cluster name, so connect to the API server by its own route.
     AsApiServer,
 }
 
+/// The proxy settings from the configuration and the environment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Proxies<'a> {
-    /// The kubeconfig's `proxy-url` for the API server, where it replaces the environment, `NO_PROXY`
-    /// included; `serviceTunnel` for a webhook.
+    /// The explicitly configured proxy. For the API server it is the kubeconfig's `proxy-url`, which
+    /// overrides the environment, `NO_PROXY` included. For a webhook it is `serviceTunnel`.
     pub configured: Option<&'a str>,
+    /// The value of `HTTPS_PROXY`.
     pub https_proxy: Option<&'a str>,
+    /// The value of `NO_PROXY`.
     pub no_proxy: &'a str,
 }
 
-/// `host` is a name or an address without brackets. Nothing is resolved.
+/// Returns the route to `host`, which is a name or an address without brackets. No name is resolved.
 pub fn choose<'a>(destination: Destination, host: &str, port: u16, proxies: Proxies<'a>) -> Route<'a> {
     let is_named = |name: &str| host.trim_end_matches('.').eq_ignore_ascii_case(name);
     let is_api = is_named("kubernetes.default.svc") || is_named("kubernetes.default.svc.cluster.local");
-    let exempt = proxies.no_proxy.split(',').any(|entry| exempts(entry.trim(), host, address(host), port));
+    let exempt =
+        proxies.no_proxy.split(',').any(|entry| no_proxy_matches(entry.trim(), host, address(host), port));
     let environment = proxies.https_proxy.filter(|_| !is_loopback(host) && !exempt);
     let proxy = match destination {
         Destination::ApiServer => proxies.configured.or(environment),
@@ -47,6 +54,7 @@ pub fn choose<'a>(destination: Destination, host: &str, port: u16, proxies: Prox
     proxy.map_or(Route::Direct, Route::Proxy)
 }
 
+/// Whether `host` is `localhost` or a loopback address.
 pub fn is_loopback(host: &str) -> bool {
     host.trim_end_matches('.').eq_ignore_ascii_case("localhost")
         || address(host).is_some_and(|address| address.is_loopback())
@@ -56,7 +64,8 @@ fn address(host: &str) -> Option<IpAddr> {
     host.parse::<IpAddr>().ok().map(|address| address.to_canonical())
 }
 
-fn exempts(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool {
+/// Whether one entry of `NO_PROXY` matches the host and port.
+fn no_proxy_matches(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool {
     if entry == "*" {
         return true;
     }
@@ -66,18 +75,20 @@ fn exempts(entry: &str, host: &str, address: Option<IpAddr>, port: u16) -> bool 
             .is_some_and(|(address, range)| range.contains(address));
     }
     let name = match entry.rsplit_once(':').filter(|_| entry.parse::<IpAddr>().is_err()) {
-        Some((name, only)) if only.parse() == Ok(port) => name.trim_start_matches('[').trim_end_matches(']'),
+        Some((name, entry_port)) if entry_port.parse() == Ok(port) => {
+            name.trim_start_matches('[').trim_end_matches(']')
+        }
         Some(_) => return false,
         None => entry,
     };
     if let Some(address) = address {
         return name.parse() == Ok(address);
     }
-    let below = name.strip_prefix("*.").or(name.strip_prefix('.'));
-    let domain = below.unwrap_or(name);
+    let subdomains_of = name.strip_prefix("*.").or(name.strip_prefix('.'));
+    let domain = subdomains_of.unwrap_or(name);
     match host.len().checked_sub(domain.len()).and_then(|at| host.split_at_checked(at)) {
         Some((front, back)) if !domain.is_empty() && back.eq_ignore_ascii_case(domain) => {
-            front.ends_with('.') || (front.is_empty() && below.is_none())
+            front.ends_with('.') || (front.is_empty() && subdomains_of.is_none())
         }
         _ => false,
     }

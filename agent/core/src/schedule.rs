@@ -1,25 +1,28 @@
-//! When a certificate is renewed. The moment depends on stored facts alone, so a restart cannot move it.
+//! When certificates and tokens are renewed, and when a late renewal is reported.
+//!
+//! The times depend only on stored facts, so a restart cannot move them.
 
 use core::time::Duration;
 
 use crate::limits;
 use crate::time::ClusterTime;
 
-/// What decisions need to know of a certificate.
+/// A certificate's validity period, with the other facts that decide when it is renewed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Validity {
     pub not_before: ClusterTime,
     pub not_after: ClusterTime,
-    /// When the box received it. `not_before` will not do: signers date that back.
+    /// When the box received the certificate. `not_before` is no substitute, because signers backdate it.
     pub issued_at: ClusterTime,
-    /// Its place in the fleet's renewal window: any bits of a hash of the certificate.
+    /// The certificate's position in the renewal window, which spreads a fleet's renewals. Taken from its
+    /// hash.
     pub spread: u16,
-    /// It ends when its predecessor did, which means that the signer's CA ends then.
+    /// Whether it expires when its predecessor did, which means that the signer's CA expires then.
     pub capped: bool,
 }
 
 impl Validity {
-    /// The term of a certificate that was received at `received`, to succeed `previous`.
+    /// Returns this validity for a certificate that arrived at `received` to replace `previous`.
     pub fn received(self, received: ClusterTime, previous: Option<&Validity>) -> Self {
         let capped = previous.is_some_and(|previous| {
             previous.not_after == self.not_after
@@ -28,49 +31,57 @@ impl Validity {
         Self { issued_at: received.min(self.not_after), capped, ..self }
     }
 
-    /// The term of a certificate of which only the dates are known, such as one that a kubelet fetched.
+    /// Estimates the validity of a certificate of which only the dates are known, such as one from a kubelet.
     pub fn from_dates(not_before: ClusterTime, not_after: ClusterTime, spread: u16) -> Self {
         let issued_at = Some(not_before + limits::SIGNER_BACKDATE).filter(|time| *time < not_after);
         Self { not_before, not_after, issued_at: issued_at.unwrap_or(not_before), spread, capped: false }
     }
 
+    /// Whether the certificate has expired at `now`.
     pub fn has_ended(&self, now: ClusterTime) -> bool {
         now >= self.not_after
     }
 
+    /// Returns when to start renewing the certificate.
     pub fn renew_at(&self, after: RenewAfter) -> ClusterTime {
-        let life = self.not_after.since(self.issued_at);
-        let (half, last_call) = (life / 2, life / 100 * 95);
+        let lifetime = self.not_after.since(self.issued_at);
+        let (half, latest) = (lifetime / 2, lifetime / 100 * 95);
         let start = match after.0 {
-            Rule::Percent(percent) => life / 100 * u32::from(percent),
-            Rule::Span(span) if span <= life / 10 * 9 => span,
-            // The signer granted less than the operator counted on.
+            Rule::Percent(percent) => lifetime / 100 * u32::from(percent),
+            Rule::Span(span) if span <= lifetime / 10 * 9 => span,
+            // The signer granted a shorter lifetime than the setting assumes.
             Rule::Span(_) => half,
         };
-        // Each renewal under an ending CA is shorter than the last. Halving bounds their number.
+        // Under a CA that is about to expire, each certificate is shorter than the last. Waiting for at least
+        // half of each bounds the number of renewals.
         let start = if self.capped { start.max(half) } else { start };
-        let window = (start / 5).min(last_call.saturating_sub(start));
+        let window = (start / 5).min(latest.saturating_sub(start));
         let wait = start + window / 65536 * u32::from(self.spread);
         self.issued_at + wait.max(limits::RENEWAL_GAP)
     }
 }
 
-/// A service-account token is renewed as the kubelet does it: at 80 % of its life, or when a day old.
+/// Returns when to renew a service-account token: at 80 % of its lifetime or after a day, as the kubelet
+/// does.
 pub fn token_renewal(issued: ClusterTime, ends: ClusterTime) -> ClusterTime {
     issued + (ends.since(issued) / 5 * 4).min(Duration::from_secs(24 * 3600))
 }
 
-/// From when a request that is still waiting is a failure: a tenth into the time for renewal, or ten minutes if less.
+/// Returns when a renewal that is still waiting counts as failed: a tenth of the way from `renew_at` to
+/// expiry, and after ten minutes at the latest.
 pub fn overdue(renew_at: ClusterTime, ends: ClusterTime) -> ClusterTime {
     renew_at + (ends.since(renew_at) / 10).min(Duration::from_secs(600))
 }
 
-/// From when a certificate is expiring soon: with a third of its time for renewal left, or two weeks if less.
+/// Returns when to warn that a certificate expires soon: when a third of the time from `renew_at` to expiry
+/// is left, and at most two weeks ahead.
 pub fn expiry_warning(renew_at: ClusterTime, ends: ClusterTime) -> ClusterTime {
     ends - (ends.since(renew_at) / 3).min(Duration::from_secs(14 * 24 * 3600))
 }
 
-/// Where the renewal window opens. It is a fifth as long again: 50 % gives 50-60 %.
+/// The `renewAfter` setting: how far into a certificate's lifetime its renewal window opens.
+///
+/// The window is a fifth of that long, so 50 % means a renewal at 50-60 %.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RenewAfter(Rule);
 
@@ -81,11 +92,13 @@ enum Rule {
 }
 
 impl RenewAfter {
-    /// From 1 to 90: any later leaves no time for an outage.
+    /// A percentage of the lifetime. `None` unless it is from 1 to 90, since later leaves no time for an
+    /// outage.
     pub fn percent(percent: u8) -> Option<Self> {
         (1..=90).contains(&percent).then_some(Self(Rule::Percent(percent)))
     }
 
+    /// A fixed time after issue. `None` if it is zero.
     pub fn span(span: Duration) -> Option<Self> {
         (!span.is_zero()).then_some(Self(Rule::Span(span)))
     }
@@ -105,10 +118,10 @@ mod tests {
         Validity::from_dates(ClusterTime::from_seconds(issued - 300), ClusterTime::from_seconds(end), spread)
     }
 
-    fn window(life: i64, after: RenewAfter) -> (i64, i64) {
+    fn window(lifetime: i64, after: RenewAfter) -> (i64, i64) {
         (
-            validity(0, life, 0).renew_at(after).seconds(),
-            validity(0, life, u16::MAX).renew_at(after).seconds(),
+            validity(0, lifetime, 0).renew_at(after).seconds(),
+            validity(0, lifetime, u16::MAX).renew_at(after).seconds(),
         )
     }
 

@@ -1,28 +1,30 @@
-//! Three clocks, three types, all in milliseconds and all saturating.
+//! A separate type for each of the three clocks, so that their readings cannot be mixed up.
+//!
+//! All count milliseconds, and all arithmetic saturates.
 
 use core::ops::{Add, Sub};
 use core::time::Duration;
 
-/// Time since the box booted, suspend included. It paces retries.
+/// Milliseconds since the box booted, suspend included. Retries and timeouts use it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BootTime(pub i64);
 
-/// Unix time as the cluster counts it. It decides renewal.
+/// Unix time in milliseconds by the cluster's clock. Expiry and renewal use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClusterTime(pub i64);
 
-/// Unix time as the box's own clock has it: a guess.
+/// Unix time in milliseconds by the box's own clock, which may be far off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WallTime(pub i64);
 
-/// One reading of the box's two clocks.
+/// A reading of the box's boot clock and wall clock, taken at the same moment.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalTime {
     pub boot: BootTime,
     pub wall: WallTime,
 }
 
-/// The present, as decisions see it.
+/// The present moment, as boot time and as the best estimate of the cluster's time.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub boot: BootTime,
@@ -32,7 +34,7 @@ pub struct Now {
 }
 
 impl Now {
-    /// The boot time at which the cluster's clock reads `time`, or now if that has passed.
+    /// Converts a cluster time to boot time. A time in the past gives the present.
     pub fn when(&self, time: ClusterTime) -> BootTime {
         self.boot + time.since(self.cluster)
     }
@@ -41,15 +43,17 @@ impl Now {
 macro_rules! arithmetic {
     ($($clock:ident),*) => {$(
         impl $clock {
+            /// Converts from whole seconds.
             pub const fn from_seconds(seconds: i64) -> Self {
                 Self(seconds.saturating_mul(1000))
             }
 
+            /// Converts to whole seconds, rounding down.
             pub const fn seconds(self) -> i64 {
                 self.0.div_euclid(1000)
             }
 
-            /// Zero if `earlier` is not earlier.
+            /// Returns the time elapsed since `earlier`, or zero if that is in fact later.
             pub fn since(self, earlier: Self) -> Duration {
                 Duration::from_millis(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
             }

@@ -1,26 +1,28 @@
-//! The limits of rolling out a CA or a signing key.
+//! The capacities and intervals of rotating a CA or a service-account signing key.
 
 use core::time::Duration;
 
 use super::{KIB, seconds};
 
-/// A check-in names every CA that its box trusts, and has to fit in `MESSAGE_BYTES`.
+/// The most CAs in a published bundle. A check-in names every CA that its box trusts, and must fit in
+/// `MESSAGE_BYTES`.
 pub const CAS: usize = 16;
-/// Each is asked in turn, and one that is down takes a timeout.
+/// The most API servers in the roster. They are asked one by one, and each that is down costs a timeout.
 pub const API_SERVERS: usize = 32;
-/// What is kept of a bundle of CAs or keys, or of a key set: over two hundred RSA keys.
+/// The largest bundle of CAs or keys, or JSON key set, that is read. It holds over two hundred RSA keys.
 pub const BUNDLE_BYTES: usize = 192 * KIB;
-/// A box's idea of the cluster's time comes from `Date` headers, and may be this far behind.
+/// How far a check-in's timestamp may lag, since a box learns the cluster's time from `Date` headers.
 pub const REPORT_SLACK_SECONDS: i64 = 2;
-/// A command starts over this often when somebody else changes an object under it.
+/// How many times a command tries an update that conflicts with another writer's.
 pub const CONFLICT_ATTEMPTS: u32 = 8;
-/// How soon a command that waits looks again at first...
+/// The first polling interval of a command that waits for a rollout.
 pub const LOOK_FIRST: Duration = seconds(1);
-/// ...and at last: each look lists the whole fleet.
+/// The longest polling interval of a command that waits for a rollout. Each poll lists the whole fleet.
 pub const LOOK_MAX: Duration = seconds(10);
-/// No watch tells of a key set, so the controller asks this often while a key waits for promotion.
+/// How often the controller polls the servers' key sets while a key awaits promotion. They cannot be watched.
 pub const KEY_SET_POLL: Duration = seconds(2);
-/// The shortest life that Kubernetes grants a token, for the one that shows what a server signs with.
+/// The lifetime of the token that is requested to see which key a server signs with. It is Kubernetes'
+/// minimum.
 pub const PROBE_TOKEN_SECONDS: i64 = 600;
-/// Names in one warning; the rest are counted.
+/// The most names listed in one warning. The rest are only counted.
 pub const NAMES_SHOWN: usize = 10;
