@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use base64::Engine;
 use keylet_core::limits;
 
+use crate::jwt::Claims;
 use crate::pki::{BootstrapToken, CertifiedKey};
 use crate::secret::Secret;
 
@@ -63,8 +63,7 @@ impl BearerToken {
 
     /// The `exp` of a JWT. It is not verified, and serves only to come back in time.
     fn ends_at(&self) -> Option<i64> {
-        let claims = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(self.expose().split('.').nth(1)?).ok()?;
-        crate::yaml::parse(&claims).ok()?.get("exp").integer()
+        Claims::of(self.expose().as_bytes())?.expires_at
     }
 }
 

@@ -1,4 +1,4 @@
-//! Exec plugins: running another's, and the ExecCredential that keylet prints as one.
+//! Runs the exec plugin of a kubeconfig's user to get a credential.
 
 use std::io::ErrorKind;
 use std::process::Command;
@@ -8,10 +8,11 @@ use zeroize::Zeroizing;
 
 use crate::calendar;
 use crate::credential::{BearerToken, Credential, ExecConfig};
+use crate::exec_credential::{ExecCredential, ExecCredentialError};
 use crate::kubeconfig::AuthInfo;
-use crate::pki::{Certificate, CertifiedKey, PkiError, PrivateKey};
+use crate::pki::CertifiedKey;
 use crate::problem::{Problem, Reason};
-use crate::yaml::{self, Value};
+use crate::yaml::Value;
 
 /// Counts keylets in a chain of plugins, so that a kubeconfig which leads back to itself ends.
 const DEPTH: &str = "KEYLET_PLUGIN_DEPTH";
@@ -32,10 +33,10 @@ enum PluginError {
     Failed(std::process::ExitStatus),
     #[error("it did not print an ExecCredential of version {0}")]
     NotCredential(String),
+    #[error("its expirationTimestamp is not an RFC 3339 time")]
+    Expiration,
     #[error("{0}")]
-    Unusable(&'static str),
-    #[error("its certificate or key cannot be used: {0}")]
-    Pki(#[from] PkiError),
+    Credential(#[from] ExecCredentialError),
     #[error("it leads back to `keylet credential` again and again")]
     Loop,
 }
@@ -64,25 +65,20 @@ async fn run(plugin: &ExecConfig) -> Result<CachedCredential, PluginError> {
     let mut command = Command::new(&plugin.command);
     command.args(plugin.args.iter().map(|arg| arg.expose()));
     command.envs(plugin.env.iter().map(|(name, value)| (name, value.expose())));
-    command
-        .env("KUBERNETES_EXEC_INFO", plugin.exec_info.expose().trim_end())
-        .env(DEPTH, (depth + 1).to_string());
+    command.env("KUBERNETES_EXEC_INFO", plugin.exec_info.expose()).env(DEPTH, (depth + 1).to_string());
     let capture = Some(limits::PLUGIN_OUTPUT_BYTES);
     let (status, printed) = keylet_platform::process::run(command, limits::PROGRAM_TIMEOUT, capture).await?;
     if !status.success() {
         return Err(PluginError::Failed(status));
     }
-    let reply = yaml::parse(&Zeroizing::new(printed)).unwrap_or_default();
-    if reply.text_at("kind") != Some("ExecCredential")
-        || reply.text_at("apiVersion") != Some(&plugin.api_version)
-    {
+    let reply = ExecCredential::parse(&Zeroizing::new(printed));
+    if reply.kind != ExecCredential::KIND || reply.api_version != plugin.api_version {
         return Err(PluginError::NotCredential(plugin.api_version.clone()));
     }
-    let status = reply.get("status");
-    let until = status.text_at("expirationTimestamp").map(calendar::parse_timestamp);
-    let until = until
-        .map(|time| time.ok_or(PluginError::Unusable("its expirationTimestamp is not an RFC 3339 time")));
-    Ok(CachedCredential { credential: read_credential(status)?, until: until.transpose()? })
+    let credential = reply.status.to_credential()?;
+    let until = reply.status.expiration_timestamp.as_deref().map(calendar::parse_timestamp);
+    let until = until.map(|time| time.ok_or(PluginError::Expiration)).transpose()?;
+    Ok(CachedCredential { credential, until })
 }
 
 /// The members of an ExecCredential's `status` that hold a credential.
@@ -98,25 +94,6 @@ pub fn credential_node(credential: &Credential) -> Value {
 }
 
 pub fn credential_from_node(status: &Value) -> Option<Credential> {
-    read_credential(status).ok()
-}
-
-fn read_credential(status: &Value) -> Result<Credential, PluginError> {
-    let member = |key| status.text_at(key).filter(|text| !text.is_empty());
-    let pair = match (member("clientCertificateData"), member("clientKeyData")) {
-        (Some(chain), Some(key)) => Some(CertifiedKey::new(
-            Certificate::chain_from_pem(chain.as_bytes())?,
-            PrivateKey::from_pem(key.as_bytes())?,
-        )?),
-        (None, None) => None,
-        _ => {
-            return Err(PluginError::Unusable(
-                "it gave a certificate without a key, or a key without a certificate",
-            ));
-        }
-    };
-    let token = member("token").map(BearerToken::parse).transpose().map_err(PluginError::Unusable)?;
-    Some(Credential { pair, token })
-        .filter(|credential| !credential.is_empty())
-        .ok_or(PluginError::Unusable("it gave no credential"))
+    let reply = Value::map([("status", status.clone())]).to_line();
+    ExecCredential::parse(reply.as_bytes()).status.to_credential().ok()
 }

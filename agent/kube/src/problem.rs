@@ -2,10 +2,13 @@
 
 use std::fmt::{self, Display};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use crate::calendar::parse_timestamp;
 use crate::yaml::Value;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A failure as a user is shown it: a reason for scripts, what happened, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     pub reason: Reason,
     pub message: String,
@@ -62,6 +65,20 @@ impl Reason {
     }
 }
 
+impl Serialize for Reason {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(self.name())
+    }
+}
+
+/// An unknown name reads as `SystemError`, since the daemon may be newer than the command that asks it.
+impl<'de> Deserialize<'de> for Reason {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(input)?;
+        Ok(Self::ALL.iter().copied().find(|reason| reason.name() == name).unwrap_or(Self::SystemError))
+    }
+}
+
 impl Problem {
     pub fn new(reason: Reason, message: impl Display, remedy: impl Display) -> Self {
         Self { reason, message: message.to_string(), remedy: remedy.to_string() }
@@ -105,11 +122,24 @@ impl Display for Problem {
 
 #[cfg(test)]
 mod tests {
+    use super::{Problem, Reason};
+    use crate::json;
+
+    #[test]
+    fn a_problem_is_json_and_an_unknown_reason_is_a_system_error() {
+        let text = json::to_string(&Problem::new(Reason::Busy, "m", "r"));
+        assert_eq!(text, r#"{"reason":"Busy","message":"m","remedy":"r"}"#);
+        for (name, reason) in [("Busy", Reason::Busy), ("Newer", Reason::SystemError)] {
+            let read = json::from_bytes(text.replace("Busy", name).as_bytes());
+            assert_eq!(read, Some(Problem::new(reason, "m", "r")));
+        }
+    }
+
     #[test]
     fn every_reason_is_in_the_manual() {
         let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/troubleshooting.md");
         let page = std::fs::read_to_string(page).unwrap();
-        for reason in super::Reason::ALL {
+        for reason in Reason::ALL {
             assert!(page.contains(&format!("| `{}` |", reason.name())), "{reason:?}");
         }
     }

@@ -23,3 +23,22 @@ impl fmt::Debug for Secret {
         out.write_str("<secret>")
     }
 }
+
+/// For `#[serde(with)]` on an `Option<Secret>` that is meant to be written out.
+///
+/// [`Secret`] itself is not `Serialize`, so that no derive can expose one by accident.
+pub mod exposed {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Secret;
+
+    /// Writes the secret as a plain string.
+    pub fn serialize<S: Serializer>(secret: &Option<Secret>, out: S) -> Result<S::Ok, S::Error> {
+        secret.as_ref().map(Secret::expose).serialize(out)
+    }
+
+    /// Reads a plain string as a secret.
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Secret>, D::Error> {
+        Ok(Option::<String>::deserialize(input)?.map(Secret::new))
+    }
+}

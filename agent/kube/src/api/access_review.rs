@@ -1,42 +1,77 @@
 //! Access reviews: asking what this credential, or another, may do. Nothing is stored.
 
 use keylet_core::limits;
+use serde::{Deserialize, Serialize};
 
-use super::{ApiError, Client, Verb};
-use crate::json::{JsonError, Shape};
-use crate::yaml::Value;
+use super::{ApiError, Client, Filtered, Verb};
+use crate::json::Shape;
 
-const VERDICT: Shape = Shape::Members(&[("status", Shape::Members(&[("allowed", Shape::All)]))]);
+#[derive(Serialize)]
+struct Review<'a> {
+    spec: Spec<'a>,
+}
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<&'a [&'a str]>,
+    resource_attributes: ResourceAttributes<'a>,
+}
+
+#[derive(Serialize)]
+struct ResourceAttributes<'a> {
+    group: &'a str,
+    resource: &'a str,
+    subresource: &'a str,
+    verb: &'a str,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    status: Status,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    allowed: bool,
+}
+
+impl Filtered for Reply {
+    const SHAPE: Shape<'static> = Shape::Members(&[("status", Shape::Members(&[("allowed", Shape::All)]))]);
+    const MAX_BYTES: usize = limits::MESSAGE_BYTES;
+}
+
+/// Whether the client's own credential may `verb` CSRs, or their `subresource`.
 pub async fn may_on_csrs(client: &mut Client, verb: &str, subresource: &str) -> Result<bool, ApiError> {
-    review(client, "self", Value::default(), verb, subresource).await
+    let spec = Spec { user: None, groups: None, resource_attributes: on_csrs(verb, subresource) };
+    is_allowed(client, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", spec).await
 }
 
 /// Whether the stock approver would give this bootstrap token a certificate for any node's name.
 pub async fn is_auto_approved(client: &mut Client, token_id: &str, group: &str) -> Result<bool, ApiError> {
-    let groups =
-        [group, "system:bootstrappers", "system:authenticated"].into_iter().map(Value::from).collect();
-    let who = Value::map([("user", format!("system:bootstrap:{token_id}").into()), ("groups", groups)]);
-    review(client, "", who, "create", "nodeclient").await
+    let user = format!("system:bootstrap:{token_id}");
+    let groups = [group, "system:bootstrappers", "system:authenticated"];
+    let spec = Spec {
+        user: Some(&user),
+        groups: Some(&groups),
+        resource_attributes: on_csrs("create", "nodeclient"),
+    };
+    is_allowed(client, "/apis/authorization.k8s.io/v1/subjectaccessreviews", spec).await
 }
 
-async fn review(
-    client: &mut Client,
-    whose: &str,
-    mut spec: Value,
-    verb: &str,
-    subresource: &str,
-) -> Result<bool, ApiError> {
-    let attributes = Value::map([
-        ("group", "certificates.k8s.io".into()),
-        ("resource", "certificatesigningrequests".into()),
-        ("subresource", subresource.into()),
-        ("verb", verb.into()),
-    ]);
-    spec.set("resourceAttributes", attributes);
-    let path = format!("/apis/authorization.k8s.io/v1/{whose}subjectaccessreviews");
-    let reply = client
-        .pick((Verb::Post, &path, &Value::map([("spec", spec)])), VERDICT, limits::MESSAGE_BYTES)
-        .await?;
-    Ok(reply.get("status").get("allowed").boolean().ok_or(JsonError::Unexpected)?)
+fn on_csrs<'a>(verb: &'a str, subresource: &'a str) -> ResourceAttributes<'a> {
+    ResourceAttributes {
+        group: "certificates.k8s.io",
+        resource: "certificatesigningrequests",
+        subresource,
+        verb,
+    }
+}
+
+async fn is_allowed(client: &mut Client, path: &str, spec: Spec<'_>) -> Result<bool, ApiError> {
+    let reply: Reply = client.write(Verb::Post, path, &Review { spec }).await?;
+    Ok(reply.status.allowed)
 }

@@ -4,17 +4,18 @@ use keylet_core::limits;
 use serde::Deserialize;
 
 use super::{ApiError, Client, Verb};
-use crate::json::{Filter, Shape};
-use crate::yaml::{self, Value};
+use crate::json::{self, Filter, Shape, lenient};
 
+/// The path of `cluster-info`.
 pub const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 /// The annotation in which `keylet trust` keeps the progress of a change of CA.
 pub const ROLLOUT: &str = "keylet/rollout";
 
+/// What a joining box reads of `cluster-info`.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct ClusterInfo {
     pub kubeconfig: Option<String>,
-    /// The one made with the token that was asked about.
+    /// The signature of `kubeconfig` by the bootstrap token that was asked about.
     pub signature: Option<String>,
 }
 
@@ -24,7 +25,37 @@ struct ConfigMap {
     data: Option<heapless::LinearMap<heapless::String<32>, String, 2>>,
 }
 
-/// The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
+#[derive(Deserialize)]
+struct TrustConfigMap {
+    metadata: Option<TrustMetadata>,
+    data: Option<TrustData>,
+}
+
+#[derive(Deserialize)]
+struct TrustMetadata {
+    annotations: Option<TrustAnnotations>,
+}
+
+#[derive(Deserialize)]
+struct TrustAnnotations {
+    #[serde(rename = "keylet/rollout")]
+    rollout: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct TrustData {
+    #[serde(rename = "ca.crt")]
+    ca: Option<String>,
+}
+
+/// The part of the [`ROLLOUT`] annotation that a box reads.
+#[derive(Deserialize)]
+struct Rollout {
+    #[serde(default, deserialize_with = "lenient::text")]
+    removed: Option<String>,
+}
+
+/// Gets `cluster-info`. The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
 pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, ApiError> {
     let signature_key = format!("jws-kubeconfig-{token_id}");
     let data = [("kubeconfig", Shape::All), (&signature_key, Shape::Message)];
@@ -36,15 +67,15 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
 }
 
-/// The CAs in PEM, and the short pins of those that `trust remove` has withdrawn, with commas between.
+/// Gets `keylet-trust`: the CAs in PEM, and the comma-separated short pins of those that `trust remove` withdrew.
 pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiError> {
     const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
-    const BUNDLE: Shape = Shape::Members(&[
+    const SHAPE: Shape = Shape::Members(&[
         ("metadata", Shape::Members(&[("annotations", Shape::Members(&[(ROLLOUT, Shape::All)]))])),
         ("data", Shape::Members(&[("ca.crt", Shape::All)])),
     ]);
-    let map = client.pick((Verb::Get, PATH, &Value::default()), BUNDLE, limits::DISCOVERY_BYTES).await?;
-    let text = |node: &Value, member| node.text_at(member).unwrap_or_default().to_owned();
-    let rollout = yaml::parse(text(map.get("metadata").get("annotations"), ROLLOUT).as_bytes());
-    Ok((text(map.get("data"), "ca.crt"), text(&rollout.unwrap_or_default(), "removed")))
+    let map: TrustConfigMap = client.call((Verb::Get, PATH, &[]), SHAPE, limits::DISCOVERY_BYTES).await?;
+    let rollout = map.metadata.and_then(|metadata| metadata.annotations?.rollout);
+    let removed = rollout.and_then(|text| json::from_bytes::<Rollout>(text.as_bytes())?.removed);
+    Ok((map.data.and_then(|data| data.ca).unwrap_or_default(), removed.unwrap_or_default()))
 }

@@ -1,14 +1,14 @@
 //! Service-account tokens, from the TokenRequest API.
 
 use keylet_core::limits;
+use serde::{Deserialize, Serialize};
 
-use super::{ApiError, Client, Verb};
+use super::{ApiError, Client, Filtered, Verb};
 use crate::identity::NodeName;
-use crate::json::{JsonError, Shape};
+use crate::json::Shape;
 use crate::secret::Secret;
-use crate::yaml::Value;
 
-/// The token to ask for.
+/// The service-account token to ask for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TokenRequest {
     pub namespace: NodeName,
@@ -18,14 +18,37 @@ pub struct TokenRequest {
     pub expiration_seconds: u32,
 }
 
-pub async fn create(client: &mut Client, wanted: &TokenRequest) -> Result<Secret, ApiError> {
-    const TOKEN: Shape = Shape::Members(&[("status", Shape::Members(&[("token", Shape::All)]))]);
-    let path = format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", wanted.namespace, wanted.account);
-    let spec = Value::map([
-        ("audiences", wanted.audiences.iter().map(|audience| audience.as_str().into()).collect()),
-        ("expirationSeconds", i64::from(wanted.expiration_seconds).into()),
-    ]);
-    let reply =
-        client.pick((Verb::Post, &path, &Value::map([("spec", spec)])), TOKEN, limits::TOKEN_BYTES).await?;
-    Ok(Secret::new(reply.get("status").text_at("token").ok_or(JsonError::Unexpected)?.to_owned()))
+#[derive(Serialize)]
+struct Request<'a> {
+    spec: Spec<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec<'a> {
+    audiences: &'a [String],
+    expiration_seconds: u32,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    status: Status,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    token: String,
+}
+
+impl Filtered for Reply {
+    const SHAPE: Shape<'static> = Shape::Members(&[("status", Shape::Members(&[("token", Shape::All)]))]);
+    const MAX_BYTES: usize = limits::TOKEN_BYTES;
+}
+
+/// Asks for a token, and returns it.
+pub async fn create(client: &mut Client, request: &TokenRequest) -> Result<Secret, ApiError> {
+    let path = format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", request.namespace, request.account);
+    let spec = Spec { audiences: &request.audiences, expiration_seconds: request.expiration_seconds };
+    let reply: Reply = client.write(Verb::Post, &path, &Request { spec }).await?;
+    Ok(Secret::new(reply.status.token))
 }

@@ -1,6 +1,7 @@
 //! JSON: writing typed values, reading stored ones, and the bounded filter for a server's replies.
 
 mod filter;
+pub mod lenient;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -1,15 +1,56 @@
-//! A user's `exec` section.
+//! Reads the `exec` section of a kubeconfig's user.
 
 use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use keylet_platform::disk;
+use serde::Serialize;
 
 use super::{Entry, Files, KubeconfigError};
 use crate::credential::ExecConfig;
+use crate::exec_credential::ExecCredential;
+use crate::json;
+use crate::pki::CaBundle;
 use crate::secret::Secret;
-use crate::transport::Trust;
 use crate::yaml::Value;
 
 const VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
+
+/// The ExecCredential that a plugin is given in `KUBERNETES_EXEC_INFO`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ExecInfo<'a> {
+    kind: &'a str,
+    api_version: &'a str,
+    spec: ExecSpec<'a>,
+}
+
+#[derive(Serialize)]
+struct ExecSpec<'a> {
+    interactive: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cluster: Option<ExecCluster<'a>>,
+}
+
+/// The cluster, for a plugin that has `provideClusterInfo`.
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct ExecCluster<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    server: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tls_server_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    proxy_url: Option<&'a str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    insecure_skip_tls_verify: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    disable_compression: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    certificate_authority_data: Option<String>,
+    /// The plugin's own settings, passed on as the kubeconfig has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<&'a Value>,
+}
 
 pub(super) fn read(
     user: &Entry,
@@ -26,12 +67,11 @@ pub(super) fn read(
         return Err(user
             .invalid(exec, "`interactiveMode: Always` is not supported: keylet gives a plugin no terminal"));
     }
-    let mut spec = Value::map([("interactive", false.into())]);
-    if user.flag(exec.get("provideClusterInfo"))? {
-        spec.set("cluster", cluster_info(&cluster?, files)?);
-    }
-    let exec_info =
-        Value::map([("kind", "ExecCredential".into()), ("apiVersion", api_version.into()), ("spec", spec)]);
+    let wants_cluster = user.flag(exec.get("provideClusterInfo"))?;
+    let cluster = wants_cluster.then_some(cluster).transpose()?;
+    let cluster = cluster.as_ref().map(|cluster| ExecCluster::of(cluster, files)).transpose()?;
+    let spec = ExecSpec { interactive: false, cluster };
+    let exec_info = ExecInfo { kind: ExecCredential::KIND, api_version, spec };
     let secret = |node: &Value| Secret::new(node.text().unwrap_or_default().to_owned());
     let variable = |item: &Value| Some((item.text_at("name")?.to_owned(), secret(item.get("value"))));
     Ok(ExecConfig {
@@ -41,26 +81,24 @@ pub(super) fn read(
         env: exec.get("env").items().iter().filter_map(variable).collect(),
         api_version: api_version.to_owned(),
         install_hint: exec.text_at("installHint").map(|hint| hint.trim().to_owned()),
-        exec_info: Secret::new(exec_info.to_line()),
+        exec_info: Secret::new(json::to_string(&exec_info)),
     })
 }
 
-fn cluster_info(cluster: &Entry, files: &mut Files) -> Result<Value, KubeconfigError> {
-    let mut info = Value::default();
-    for key in ["server", "tls-server-name", "proxy-url"] {
-        info.set(key, cluster.body.text_at(key).into());
+impl<'a> ExecCluster<'a> {
+    fn of(cluster: &'a Entry, files: &mut Files) -> Result<Self, KubeconfigError> {
+        let body = &cluster.body;
+        let mut extensions = body.get("extensions").items().iter();
+        let own = extensions.find(|item| item.text_at("name") == Some("client.authentication.k8s.io/exec"));
+        let encode = |bundle: &CaBundle| BASE64_STANDARD.encode(bundle.to_pem());
+        Ok(Self {
+            server: body.text_at("server"),
+            tls_server_name: body.text_at("tls-server-name"),
+            proxy_url: body.text_at("proxy-url"),
+            insecure_skip_tls_verify: cluster.flag(body.get("insecure-skip-tls-verify"))?,
+            disable_compression: cluster.flag(body.get("disable-compression"))?,
+            certificate_authority_data: cluster.endpoint(files)?.trust.roots().map(encode),
+            config: own.map(|item| item.get("extension")).filter(|config| !config.is_null()),
+        })
     }
-    for key in ["insecure-skip-tls-verify", "disable-compression"] {
-        info.set(key, cluster.flag(cluster.body.get(key))?.then_some(true).into());
-    }
-    if let Trust::Roots(bundle) = cluster.endpoint(files)?.trust {
-        info.set(
-            "certificate-authority-data",
-            base64::prelude::BASE64_STANDARD.encode(bundle.to_pem()).into(),
-        );
-    }
-    let mut extensions = cluster.body.get("extensions").items().iter();
-    let own = extensions.find(|item| item.text_at("name") == Some("client.authentication.k8s.io/exec"));
-    info.set("config", own.map(|item| item.get("extension").clone()).into());
-    Ok(info)
 }

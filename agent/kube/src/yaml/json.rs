@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Write};
 
+use serde::{Serialize, Serializer};
+
 use super::{Data, Value};
 
 /// A string in quotes that JSON and YAML both read back unchanged.
@@ -19,6 +21,23 @@ impl Display for Quoted<'_> {
             }
         }
         out.write_char('"')
+    }
+}
+
+/// Unquoted text that is a JSON number or boolean is written as one.
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match &self.value {
+            Data::Null => out.serialize_unit(),
+            Data::Plain(text) => match (text.parse::<bool>(), text.parse::<serde_json::Number>()) {
+                (Ok(value), _) => out.serialize_bool(value),
+                (_, Ok(number)) => number.serialize(out),
+                _ => out.serialize_str(text),
+            },
+            Data::Text(text) => out.serialize_str(text),
+            Data::List(items) => out.collect_seq(items),
+            Data::Map(members) => out.collect_map(members.iter().map(|(key, value)| (key, value))),
+        }
     }
 }
 
