@@ -21,4 +21,9 @@ for unit in sysinit.target.wants/* sockets.target.wants/*; do
 done
 ln -sf multi-user.target default.target
 
-dpkg --install /packages/keylet.deb
+if [ -e /packages/keylet.deb ]; then
+    dpkg --install /packages/keylet.deb
+else
+    # The box build is one file, and needs nothing else.
+    install /packages/keylet /usr/bin/keylet
+fi

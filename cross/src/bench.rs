@@ -1,25 +1,27 @@
-//! `cargo xtask bench`: the release beside the kubelet, `kubectl proxy` and an agent on kube-rs.
+//! `cargo xtask bench`: compares the release with the kubelet, `kubectl proxy` and an agent on kube-rs.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use keylet_release_tests::{Bench, Peers};
+use keylet_release_tests::{Bench, Peers, Software, Variant};
 use keylet_tests::tools;
 
-use crate::dist::{Source, Target};
+use crate::dist::{BuildArgs, Target};
 use crate::{budgets, debian, qemu, shell};
 
 const FLEETS: [usize; 2] = [50, 500];
 
+/// The arguments of `cargo xtask bench`.
 #[derive(clap::Args)]
 pub struct Args {
     /// What to measure [default: all, which takes about 20 minutes]
     parts: Vec<Part>,
     #[command(flatten)]
-    source: Source,
+    build: BuildArgs,
 }
 
+/// A benchmark that can be run on its own.
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
     /// From exec to a certificate
@@ -41,8 +43,8 @@ enum Part {
 pub fn run(args: Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the benchmarks run the x86_64 release: use such a machine");
     budgets::require()?;
-    let dist = args.source.dist()?;
-    let keylet = dist.binary(Target::X86_64);
+    let dist = args.build.dist()?;
+    let keylet = dist.binary(Target::X86_64, Variant::Full);
     let bench = Bench::new(&keylet)?;
     println!("The kubelet does much more than keylet, and the kube-rs agent much less.");
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
@@ -60,7 +62,9 @@ pub fn run(args: Args) -> Result<()> {
             Part::Guests => {
                 println!();
                 qemu::require()?;
-                keylet_release_tests::guest_memory(&|architecture| qemu::image(&dist, architecture))?;
+                keylet_release_tests::guest_memory(&|architecture| {
+                    qemu::image(&dist, architecture, Software::Package)
+                })?;
             }
         }
     }

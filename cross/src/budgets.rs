@@ -1,23 +1,29 @@
-//! `cargo xtask budgets`: what the release binaries may cost, and the x86_64 package at work.
+//! `cargo xtask budgets`: checks the size, memory and idleness of both builds, and installs the x86_64
+//! package.
 
 use anyhow::{Result, ensure};
-use keylet_release_tests::Release;
+use keylet_release_tests::{Binaries, Release, Variant};
 
 use crate::debian;
-use crate::dist::{Source, Target};
+use crate::dist::{BuildArgs, Target};
 
+/// Makes sure that the system programs that the checks need are installed.
 pub fn require() -> Result<()> {
     debian::require(&[("mmdebstrap", "mmdebstrap"), ("socat", "socat"), ("ip", "iproute2")])
 }
 
-pub fn run(source: Source) -> Result<()> {
+pub fn run(build: BuildArgs) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the budgets are those of x86_64: run this on such a machine");
     require()?;
-    let dist = source.dist()?;
+    let dist = build.dist()?;
+    let binaries = |variant| Binaries {
+        armv7: dist.binary(Target::Armv7, variant),
+        aarch64: dist.binary(Target::Aarch64, variant),
+        x86_64: dist.binary(Target::X86_64, variant),
+    };
     keylet_release_tests::budgets(&Release {
-        armv7_binary: dist.binary(Target::Armv7),
-        aarch64_binary: dist.binary(Target::Aarch64),
-        x86_64_binary: dist.binary(Target::X86_64),
+        full_build: binaries(Variant::Full),
+        box_build: binaries(Variant::Box),
         amd64_package: dist.deb("amd64"),
         amd64_root: debian::root("amd64")?,
     })

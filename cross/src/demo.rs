@@ -14,6 +14,7 @@ const NAME: &str = "edge-01";
 const LIFETIME_SECONDS: u32 = 20;
 const ROTATIONS: usize = 3;
 
+/// The arguments of `cargo xtask demo`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Leave the cluster and the box running to play with, until Ctrl-C

@@ -1,4 +1,4 @@
-//! `cargo xtask deny`: holds the shipped binary's dependencies against deny.toml.
+//! `cargo xtask deny`: checks the shipped binary's dependencies against deny.toml.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! `cargo xtask`: everything that is done with keylet's source but compiling it for this machine.
+//! `cargo xtask`: the project's tasks for building releases, packaging, testing and measuring.
 
 mod bench;
 mod budgets;
@@ -27,10 +27,10 @@ enum Task {
     Bench(bench::Args),
     /// Build static binaries, tarballs and Debian packages into target/dist
     Dist(dist::Args),
-    /// Boot the ARM packages on Debian in QEMU, against a real control plane
+    /// Boot the ARM builds on Debian in QEMU, against a real control plane
     Qemu(qemu::Args),
     /// Check the release's size, memory and idleness, and install its x86_64 package
-    Budgets(dist::Source),
+    Budgets(dist::BuildArgs),
     /// Check the licences of the binary's dependencies, and that none is banned
     Deny,
     /// Download all that the tests and checks need, without running any
@@ -44,7 +44,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(args),
         Task::Dist(args) => dist::run(args),
         Task::Qemu(args) => qemu::run(args),
-        Task::Budgets(source) => budgets::run(source),
+        Task::Budgets(build) => budgets::run(build),
         Task::Deny => deny::run(),
         Task::Fetch => fetch::run(),
     };

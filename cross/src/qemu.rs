@@ -1,16 +1,16 @@
-//! `cargo xtask qemu`: the ARM packages on Debian under emulation, against a real control plane.
+//! `cargo xtask qemu`: tests the ARM builds on Debian under emulation, against a real control plane.
 
 use anyhow::Result;
-use keylet_release_tests::{Architecture, Image, Plan};
+use keylet_release_tests::{Architecture, Image, QemuConfig, Software, Variant};
 
 use crate::debian;
-use crate::dist::{Dist, Source, Target};
+use crate::dist::{BuildArgs, Dist, Target};
 
+/// The arguments of `cargo xtask qemu`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only the guests whose name contains this, such as armhf, power or arm64/image
-    #[arg(default_value = "", hide_default_value = true)]
-    filter: String,
+    /// Run only the guests whose name contains one of these, such as armhf, power or arm64/image
+    filters: Vec<String>,
     /// How often to cut the power, shared between the two architectures
     #[arg(long, default_value_t = 20)]
     power_cuts: usize,
@@ -18,21 +18,22 @@ pub struct Args {
     #[arg(long)]
     seed: Option<u64>,
     #[command(flatten)]
-    source: Source,
+    build: BuildArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     require()?;
-    let dist = args.source.dist()?;
-    keylet_release_tests::qemu(&Plan {
-        image: &|architecture| image(&dist, architecture),
-        armv6_binary: dist.binary(Target::Armv6),
-        filter: args.filter,
+    let dist = args.build.dist()?;
+    keylet_release_tests::qemu(&QemuConfig {
+        image: &|architecture, software| image(&dist, architecture, software),
+        armv6_binary: dist.binary(Target::Armv6, Variant::Full),
+        filters: args.filters,
         power_cuts: args.power_cuts,
         seed: args.seed,
     })
 }
 
+/// Makes sure that the system programs that the guests need are installed.
 pub fn require() -> Result<()> {
     debian::require(&[
         ("qemu-system-aarch64", "qemu-system-arm"),
@@ -45,10 +46,17 @@ pub fn require() -> Result<()> {
     ])
 }
 
-pub fn image(dist: &Dist, architecture: Architecture) -> Result<Image> {
-    let tarball = dist.tarball(match architecture {
+/// Makes a guest's image, with the release files of `software` in it.
+pub fn image(dist: &Dist, architecture: Architecture, software: Software) -> Result<Image> {
+    let target = match architecture {
         Architecture::Arm64 => Target::Aarch64,
         Architecture::Armhf => Target::Armv7,
-    });
-    debian::image(architecture, &[("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", tarball)])
+    };
+    let files = match software {
+        Software::Package => {
+            vec![("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", dist.tarball(target))]
+        }
+        Software::BoxBinary => vec![("keylet", dist.binary(target, Variant::Box))],
+    };
+    debian::image(architecture, &files)
 }

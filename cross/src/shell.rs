@@ -1,4 +1,4 @@
-//! Running other programs in the foreground.
+//! Runs other programs in the foreground, and turns their failure into an error.
 
 use std::process::{Command, Stdio};
 

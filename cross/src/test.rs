@@ -11,6 +11,7 @@ use crate::shell;
 /// The tests against real control planes mostly wait, so many more than the cores can overlap.
 const TEST_THREADS: &str = "20";
 
+/// The arguments of `cargo xtask test`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Passed on to `cargo test`, such as `--test cluster join`
@@ -18,7 +19,8 @@ pub struct Args {
     cargo_test_args: Vec<OsString>,
 }
 
-/// The tests would fetch these too, but their progress and failures read better up front.
+/// Downloads the tools that the tests use. The tests would fetch them too,
+/// but their progress and failures read better up front.
 pub fn fetch() -> Result<()> {
     Kubernetes::get(Version::NEWEST)?;
     Kubernetes::get(Version::OLDEST)?;

@@ -1,4 +1,4 @@
-//! Kernel, initramfs and disk of a guest.
+//! Builds the kernel, initramfs and disks that a QEMU guest boots from.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

@@ -44,7 +44,7 @@ pub fn containerd() -> Result<PathBuf> {
     Ok(unpacked("amd64", "containerd", |_| Ok(()))?.join("usr/bin/containerd"))
 }
 
-/// Makes sure of programs, each given with its Debian package. As root with apt it installs them.
+/// Checks that programs are installed, each given with its Debian package. As root with apt it installs them.
 pub fn require(programs: &[(&str, &str)]) -> Result<()> {
     let missing = programs.iter().filter(|(program, _)| tools::installed(program).is_none());
     let packages: Vec<_> = missing.map(|(_, package)| *package).collect();
@@ -68,7 +68,7 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// A cached directory with `packages` and their dependencies, which `finish` has seen once.
+/// A cached directory with `packages` and their dependencies, which `finish` adjusts once.
 fn unpacked(architecture: &str, packages: &str, finish: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let name = format!("debian-{SUITE}-{architecture}-{}", &pki::sha256(packages.as_bytes())[..8]);
     let entry = tools::cached(&name, |entry| {

@@ -5,15 +5,15 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::VERSION;
-use super::tree::{Tree, read, read_text};
+use super::file_tree::{FileTree, read, read_text};
 
 /// `sources` holds the control file's template and the maintainer scripts.
-pub fn package(files: &Tree, sources: &Path, architecture: &str, epoch: u64) -> Result<Vec<u8>> {
+pub fn package(files: &FileTree, sources: &Path, architecture: &str, epoch: u64) -> Result<Vec<u8>> {
     let fields = read_text(&sources.join("control"))?
         .replace("@VERSION@", VERSION)
         .replace("@ARCHITECTURE@", architecture)
         .replace("@INSTALLED_KIB@", &files.installed_kib().to_string());
-    let mut control = Tree::default();
+    let mut control = FileTree::default();
     control.add("control", fields);
     control.add("conffiles", read(&sources.join("conffiles"))?);
     for script in ["postinst", "prerm", "postrm"] {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::tree::read_text;
+use super::file_tree::read_text;
 
 /// Each distinct text once, under the names of the parts that it covers. `crates` are source
 /// directories; `runtime` pairs a name with its licence file.

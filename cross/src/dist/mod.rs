@@ -1,10 +1,10 @@
-//! `cargo xtask dist`: static binaries, tarballs and Debian packages in target/dist.
+//! `cargo xtask dist`: builds static binaries, tarballs and Debian packages into target/dist.
 
 mod deb;
+mod file_tree;
 mod licences;
 mod target;
 mod toolchain;
-mod tree;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -12,15 +12,17 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use file_tree::{FileTree, gzip, read, read_text};
+use keylet_release_tests::Variant;
 use keylet_tests::{Scratch, pki, tools};
 pub use target::Target;
 use toolchain::Toolchain;
-use tree::{Tree, gzip, read, read_text};
 
 use crate::{shell, test};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// The arguments of `cargo xtask dist`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Build for these CPUs only
@@ -31,9 +33,9 @@ pub struct Args {
     verify: bool,
 }
 
-/// For the commands that test a release.
+/// The arguments that tasks which test a release share: whether to build it first.
 #[derive(clap::Args)]
-pub struct Source {
+pub struct BuildArgs {
     /// Test what target/dist holds, without bringing it up to date
     #[arg(long)]
     no_build: bool,
@@ -46,7 +48,9 @@ pub fn run(args: Args) -> Result<()> {
     let targets = if args.only.is_empty() { &Target::ALL[..] } else { &args.only };
     let dist = Dist::build(targets)?;
     for &target in targets {
-        println!("{:>9} bytes  {}", dist.binary(target).metadata()?.len(), dist.binary(target).display());
+        for binary in Variant::BOTH.map(|variant| dist.binary(target, variant)) {
+            println!("{:>9} bytes  {}", binary.metadata()?.len(), binary.display());
+        }
     }
     println!("Packages and SHA256SUMS are in {}", dist.0.display());
     if args.verify { dist.verify(targets) } else { Ok(()) }
@@ -56,7 +60,7 @@ pub fn fetch() -> Result<()> {
     Toolchain::get().map(drop)
 }
 
-impl Source {
+impl BuildArgs {
     pub fn dist(&self) -> Result<Dist> {
         if !self.no_build {
             return Dist::build(&Target::ALL);
@@ -68,8 +72,11 @@ impl Source {
 }
 
 impl Dist {
-    pub fn binary(&self, target: Target) -> PathBuf {
-        self.0.join(target.triple()).join("keylet")
+    pub fn binary(&self, target: Target, variant: Variant) -> PathBuf {
+        self.0.join(target.triple()).join(match variant {
+            Variant::Full => "keylet",
+            Variant::Box => "box/keylet",
+        })
     }
 
     pub fn tarball(&self, target: Target) -> PathBuf {
@@ -96,14 +103,15 @@ impl Dist {
         let epoch = epoch()?;
         let toolchain = Toolchain::get()?;
         let build_dir = checkout.join("target/cross");
-        let crates = toolchain.build(checkout, &build_dir, targets)?;
+        let full_build = toolchain.build(checkout, &build_dir, targets, Variant::Full)?;
+        let box_build = toolchain.build(checkout, &build_dir, targets, Variant::Box)?;
 
         let sources = checkout.join("cross/package");
         let mut files = manual()?;
         files.add_directory("", &sources.join("root"))?;
         files.add("usr/share/doc/keylet/copyright", read(&checkout.join("LICENSE"))?);
         files.add("usr/share/doc/keylet/install.md", read(&checkout.join("docs/install.md"))?);
-        let notices = licences::notices(&crates, &toolchain.runtime_licences())?;
+        let notices = licences::notices(&full_build.crates, &toolchain.runtime_licences())?;
         files.add("usr/share/doc/keylet/third-party-licences", notices);
 
         let dist = Dist::of(checkout);
@@ -116,11 +124,13 @@ impl Dist {
             fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
         };
         for &target in targets {
-            let binary = read(&build_dir.join(target.triple()).join("release/keylet"))?;
-            fs::create_dir_all(dist.0.join(target.triple()))?;
-            write(dist.binary(target), &binary)?;
-            fs::set_permissions(dist.binary(target), fs::Permissions::from_mode(0o755))?;
-            files.add_program("usr/bin/keylet", binary);
+            for (variant, build) in [(Variant::Full, &full_build), (Variant::Box, &box_build)] {
+                let path = dist.binary(target, variant);
+                fs::create_dir_all(path.parent().context("a binary has no directory")?)?;
+                write(path.clone(), &build.binaries[&target])?;
+                fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+            }
+            files.add_program("usr/bin/keylet", full_build.binaries[&target].as_slice());
             write(dist.tarball(target), &files.tar_gz(&tarball_name(target), epoch)?)?;
             if let Some(architecture) = target.debian_architecture() {
                 let package = deb::package(&files, &sources.join("debian"), architecture, epoch)?;
@@ -150,11 +160,11 @@ fn tarball_name(target: Target) -> String {
 }
 
 /// Man pages and completions, from the command line's own definition.
-fn manual() -> Result<Tree> {
+fn manual() -> Result<FileTree> {
     let share = Scratch::new("manual");
     shell::run(Command::new(test::program("manual")?).arg(share.path()))?;
 
-    let mut files = Tree::default();
+    let mut files = FileTree::default();
     let pages = share.join("man");
     for page in fs::read_dir(pages.join("man1"))? {
         let page = page?;

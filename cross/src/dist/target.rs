@@ -1,6 +1,7 @@
 //! The CPUs that keylet is released for.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+/// A CPU that keylet is released for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Target {
     Aarch64,
     Armv7,

@@ -1,17 +1,18 @@
 //! The pinned tools that make a release: Rust with the source of its standard library, and Zig as
 //! C compiler, linker and musl for every target.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use keylet_release_tests::Variant;
 use keylet_tests::tools;
 use serde_json::Value;
 
 use super::Target;
-use super::tree::read;
+use super::file_tree::read;
 use crate::shell;
 
 const RUST: &str = "1.95.0";
@@ -22,6 +23,15 @@ const CARGO_ZIGBUILD: &str = "0.24.1";
 const ZIG_WRAPPER: &str = "cross/link/zig";
 const LAYOUT: &str = "cross/link/layout.ld";
 
+/// The result of building one variant.
+pub struct Build {
+    /// The contents of each target's binary.
+    pub binaries: BTreeMap<Target, Vec<u8>>,
+    /// The source directories of the published crates that are linked in.
+    pub crates: BTreeSet<PathBuf>,
+}
+
+/// The directories of the pinned Rust and Zig in the cache.
 pub struct Toolchain {
     rust: PathBuf,
     zig: PathBuf,
@@ -42,13 +52,19 @@ impl Toolchain {
         Ok(Toolchain { rust, zig })
     }
 
-    /// Builds `build_dir/TRIPLE/release/keylet` for each target, and returns the source directories
-    /// of the published crates in them. One call for all targets shares the build scripts and
-    /// macros, and overlaps the links, each of which uses one core.
-    pub fn build(&self, checkout: &Path, build_dir: &Path, targets: &[Target]) -> Result<BTreeSet<PathBuf>> {
+    /// Builds one variant for each target. One call of cargo for all targets shares the build scripts
+    /// and macros, and overlaps the links, each of which uses one core.
+    pub fn build(
+        &self,
+        checkout: &Path,
+        build_dir: &Path,
+        targets: &[Target],
+        variant: Variant,
+    ) -> Result<Build> {
         discard_if_linked_otherwise(checkout, build_dir)?;
         let mut cargo = self.cargo()?;
         cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
+        cargo.args((variant == Variant::Box).then_some("--no-default-features"));
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
         // A panic in another crate names its file and cause. Only keylet's own also pay for a line.
         cargo.args([
@@ -70,7 +86,13 @@ impl Toolchain {
             let source = Path::new(message["manifest_path"].as_str()?).parent()?;
             (linked && published).then(|| source.to_owned())
         };
-        Ok(messages.into_iter().filter_map(published_and_linked).collect())
+        // Both variants are written to this path, so the contents are taken now.
+        let binary =
+            |&target: &Target| Ok((target, read(&build_dir.join(target.triple()).join("release/keylet"))?));
+        Ok(Build {
+            binaries: targets.iter().map(binary).collect::<Result<_>>()?,
+            crates: messages.into_iter().filter_map(published_and_linked).collect(),
+        })
     }
 
     /// What the toolchain itself puts into a binary, with the licence file of each part.
@@ -88,7 +110,7 @@ impl Toolchain {
     fn cargo(&self) -> Result<Command> {
         let mut cargo = Command::new(self.rust.join("bin/cargo"));
         for (name, _) in env::vars_os() {
-            if name.to_str().is_some_and(steers_a_compiler) {
+            if name.to_str().is_some_and(affects_the_build) {
                 cargo.env_remove(name);
             }
         }
@@ -149,7 +171,7 @@ fn rustflags(target: Target) -> String {
 
 /// Variables by which a user's environment would change the bytes, or an outer cargo's would force
 /// a rebuild. Those for the registry and the network stay.
-fn steers_a_compiler(name: &str) -> bool {
+fn affects_the_build(name: &str) -> bool {
     const STARTS: &str = "RUST CC_ CFLAGS AR_ TARGET_ CARGO_BUILD_RUST CARGO_BUILD_TARGET CARGO_ENCODED_ \
         CARGO_INCREMENTAL CARGO_MANIFEST_ CARGO_PKG_ CARGO_PROFILE_ CARGO_TARGET_";
     ["CARGO", "CC", "AR", "LD_LIBRARY_PATH"].contains(&name)

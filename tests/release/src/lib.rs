@@ -4,26 +4,28 @@
 
 mod bench;
 mod budgets;
-mod link;
+mod network;
 #[cfg(test)]
 mod promises;
 mod qemu;
 mod runner;
 mod usage;
+mod variant;
 
 use std::path::Path;
 use std::process::Command;
 
 pub use bench::{Bench, Peers};
-pub use budgets::{Release, budgets};
+pub use budgets::{Binaries, Release, budgets};
 use keylet_tests::{ControlPlane, Device, Process, Scratch, process};
-pub use qemu::{Architecture, Image, Plan, guest_memory, qemu};
+pub use qemu::{Architecture, Image, QemuConfig, Software, guest_memory, qemu};
+pub use variant::Variant;
 
-/// Asserts that the cluster takes `pem`, a certificate and its key, for the node `name`. kubectl
-/// is the judge, so that keylet does not vouch for itself.
+/// Asserts that the cluster accepts `pem`, a certificate and its key, as the node `name`. It asks
+/// with kubectl, so that the result does not depend on keylet's own client.
 #[track_caller]
 fn assert_accepted(plane: &ControlPlane, pem: &str, name: &str) {
-    let files = Scratch::new("judge");
+    let files = Scratch::new("kubectl");
     let pem = files.write("identity.pem", pem);
     let pem = pem.to_str().expect("a UTF-8 temporary directory");
     let kubeconfig = plane.kubeconfig().user("client-certificate", pem).user("client-key", pem);
@@ -67,7 +69,7 @@ fn enrolled_daemon(device: &Device, binary: &Path, plane: &ControlPlane) -> Proc
     daemon
 }
 
-/// Through the daemon, if one runs.
+/// Runs `keylet rotate`, which goes through the daemon if one runs.
 fn rotate(device: &Device, binary: &Path) {
     let old = device.certificate();
     process::run(&mut keylet(device, binary, "rotate")).success();

@@ -1,4 +1,4 @@
-//! Keeps docs/promises.md true: each check that it names exists.
+//! Tests that each check that docs/promises.md names exists.
 
 use std::path::Path;
 

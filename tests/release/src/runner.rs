@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-/// Fails by panicking.
+/// A named sequence of test steps that runs on a thread of its own, and fails by panicking.
 pub struct Job<'a> {
     pub name: String,
     work: Box<dyn FnOnce() + Send + 'a>,
@@ -42,7 +42,7 @@ pub fn run(jobs: Vec<Job>, at_once: usize) -> Result<()> {
     Ok(())
 }
 
-/// One promise within the current job.
+/// Runs one named check within the current job, and prints its result and duration.
 pub fn step<T>(name: &str, work: impl FnOnce() -> T) -> T {
     let start = Instant::now();
     let outcome = catch_unwind(AssertUnwindSafe(work));
@@ -51,13 +51,13 @@ pub fn step<T>(name: &str, work: impl FnOnce() -> T) -> T {
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// A measured figure.
-pub fn note(text: &str) {
+/// Prints a measured figure under the name of the current job.
+pub fn report_figure(text: &str) {
     report("", text);
 }
 
 fn report(verdict: &str, text: &str) {
-    println!("{verdict:<6} {:<14} {text}", thread::current().name().unwrap_or_default());
+    println!("{verdict:<6} {:<19} {text}", thread::current().name().unwrap_or_default());
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What the kernel has counted for a process.
+//! Reads a process's memory, context switches and writes from `/proc`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::{field, read};
 
 /// A copy of `binary` that is not in the page cache. The kernel may cache a file that has just been
 /// written in one piece, and then maps all of it into any process that runs a part.
-pub fn as_after_a_boot(binary: &Path, directory: &Scratch) -> PathBuf {
+pub fn uncached_copy(binary: &Path, directory: &Scratch) -> PathBuf {
     let copy = directory.join(binary.file_name().expect("a file"));
     let script = r#"cp "$0" "$1"; sync "$1"; dd if="$1" iflag=nocache count=0"#;
     process::run(Command::new("sh").args(["-ec", script]).arg(binary).arg(&copy)).success();
@@ -23,7 +23,7 @@ pub fn memory(pid: u32) -> [u64; 2] {
     ["Rss", "Anonymous"].map(|name| field(&rollup, name))
 }
 
-/// Of each thread that is alive.
+/// The context switches of each live thread.
 pub fn context_switches(pid: u32) -> Vec<u64> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("a live process").flatten();
     // A thread may end while it is looked at.
@@ -38,7 +38,7 @@ pub fn write_calls(pid: u32) -> u64 {
     field(&read(format!("/proc/{pid}/io")), "syscw")
 }
 
-/// In whole pages, without the file system's journal.
+/// The bytes that a process has written to disk: in whole pages, without the file system's journal.
 pub fn bytes_to_disk(pid: u32) -> u64 {
     field(&read(format!("/proc/{pid}/io")), "write_bytes")
 }

@@ -1,4 +1,4 @@
-//! From exec to a certificate that is proven and durable.
+//! Measures enrolment: the time from exec to a certificate that is verified and on disk.
 
 use std::thread::sleep;
 use std::time::Duration;

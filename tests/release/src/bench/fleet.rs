@@ -1,4 +1,4 @@
-//! Many real agents that start at once, and then lose their API server together.
+//! Measures many real agents that start at once, and then lose their API server together.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -13,11 +13,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use super::table::Table;
-use super::{percentile, stock_plane};
+use super::{kubeadm_like_plane, percentile};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const OUTAGE: Duration = Duration::from_secs(20);
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 /// After this, an idle agent holds no connection.
 const QUIET: Duration = Duration::from_secs(40);
 
@@ -25,7 +25,7 @@ pub fn measure(keylet: &Path, count: usize) -> Result<()> {
     // Each agent costs this process a pipe and two sockets.
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    let plane = &stock_plane()?;
+    let plane = &kubeadm_like_plane()?;
     let (relay, token) = (Relay::start(plane.address()), plane.token());
     let devices: Vec<_> = (0..count).map(|_| Device::default()).collect();
     for device in &devices {
@@ -126,7 +126,7 @@ fn restart(plane: &ControlPlane) -> Result<()> {
     plane.start_part(Part::ApiServer)
 }
 
-/// The time of each Node's last one.
+/// The time of each Node's last heartbeat.
 fn heartbeats(plane: &ControlPlane) -> Vec<i64> {
     items(plane, LEASES)
         .iter()
@@ -140,5 +140,5 @@ fn items(plane: &ControlPlane, collection: &str) -> Vec<Value> {
 
 #[track_caller]
 fn until(what: &str, mut condition: impl FnMut() -> bool) {
-    assert!(wait::poll(PATIENCE, || condition().then_some(())).is_some(), "waited in vain for {what}");
+    assert!(wait::poll(TIMEOUT, || condition().then_some(())).is_some(), "waited in vain for {what}");
 }

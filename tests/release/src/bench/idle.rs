@@ -1,4 +1,4 @@
-//! What an enrolled agent costs while nothing happens.
+//! Measures the memory, traffic and wake-ups of an enrolled agent while nothing happens.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use keylet_tests::{Scratch, wait};
 use super::kubelet::Kubelet;
 use super::table::Table;
 use super::{Bench, Peers};
-use crate::link::{Link, Traffic};
+use crate::network::{MeteredNetwork, Traffic};
 use crate::usage;
 
 /// Enrolment, and what follows the making of a Node, are over by then.
@@ -16,6 +16,7 @@ const SETTLING: Duration = Duration::from_secs(40);
 /// The kubelet posts its Node's status once in this time.
 const MINUTES: u32 = 5;
 
+/// An agent's traffic and context switches so far.
 struct Counts {
     traffic: Traffic,
     switches: u64,
@@ -24,15 +25,15 @@ struct Counts {
 pub fn measure(bench: &Bench, peers: &Peers) {
     let directory = Scratch::new("installed");
     let peers = &Peers {
-        kube_rs_agent: usage::as_after_a_boot(&peers.kube_rs_agent, &directory),
+        kube_rs_agent: usage::uncached_copy(&peers.kube_rs_agent, &directory),
         containerd: peers.containerd.clone(),
     };
     let plain = bench.bootstrapped(Default::default());
     let keylet = bench.start(&plain, "run");
     let other = bench.bootstrapped(Default::default());
     let kube_rs = peers.start_kube_rs_agent(&other);
-    let link = Link::to(&bench.plane);
-    let node = bench.bootstrapped(link.sandbox.device());
+    let network = MeteredNetwork::to(&bench.plane);
+    let node = bench.bootstrapped(network.sandbox.device());
     let keylet_node = bench.start(&node, "run --register-node");
     let kubelet = Kubelet::enrol(bench, peers);
     keylet.wait_for_log("enrolled");
@@ -42,8 +43,8 @@ pub fn measure(bench: &Bench, peers: &Peers) {
     }
 
     let count = || {
-        [(&link, keylet_node.id()), (&kubelet.link, kubelet.pid())].map(|(link, pid)| Counts {
-            traffic: link.traffic(),
+        [(&network, keylet_node.id()), (&kubelet.network, kubelet.pid())].map(|(network, pid)| Counts {
+            traffic: network.traffic(),
             switches: usage::context_switches(pid).iter().sum(),
         })
     };

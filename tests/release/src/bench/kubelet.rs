@@ -1,5 +1,6 @@
-//! The real kubelet with a real containerd, and no pods. Both are kept off the host: they have
-//! namespaces of every kind, cannot write `/sys` or `/proc/sys`, and can reach only the API server.
+//! Runs the real kubelet with a real containerd and no pods, for comparison. Both are kept off the host:
+//! they have namespaces of every kind, cannot write `/sys` or `/proc/sys`, and can reach only the API
+//! server.
 
 use std::fs;
 use std::time::{Duration, SystemTime};
@@ -7,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use keylet_tests::{Device, Process};
 
 use super::{Bench, Peers};
-use crate::link::Link;
+use crate::network::MeteredNetwork;
 
 /// The kubelet refuses a loopback address. This one exists in its own namespace alone.
 const ADDRESS: &str = "192.0.2.10";
@@ -58,18 +59,19 @@ makeIPTablesUtilChains: false
 oomScoreAdj: 0
 ";
 
+/// A running kubelet that has enrolled.
 pub struct Kubelet {
     launcher: Process,
     pub device: Device,
-    pub link: Link,
+    pub network: MeteredNetwork,
     /// From its exec until its certificate was in place.
     pub enrolment: Duration,
 }
 
 impl Kubelet {
     pub fn enrol(bench: &Bench, peers: &Peers) -> Kubelet {
-        let link = Link::to(&bench.plane);
-        let device = bench.bootstrapped(link.sandbox.device());
+        let network = MeteredNetwork::to(&bench.plane);
+        let device = bench.bootstrapped(network.sandbox.device());
         device.write("containerd.toml", CONTAINERD);
         device.write("loopback.conflist", NETWORK);
 
@@ -95,7 +97,7 @@ impl Kubelet {
         let started =
             Duration::from_nanos(crate::read(device.path("started")).trim().parse().expect("a time"));
         let enrolment = (SystemTime::UNIX_EPOCH + started).elapsed().expect("a steady clock");
-        Kubelet { launcher, device, link, enrolment }
+        Kubelet { launcher, device, network, enrolment }
     }
 
     /// As seen from outside its namespace.

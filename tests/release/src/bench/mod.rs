@@ -1,5 +1,5 @@
-//! keylet beside its peers, against real control planes. It measures and prints, and fails only
-//! when something does not work at all.
+//! Benchmarks of keylet and comparable programs, against real control planes. They measure and print, and
+//! fail only when something does not work at all.
 
 mod enrolment;
 mod fleet;
@@ -31,8 +31,8 @@ impl Bench {
     pub fn new(keylet: &Path) -> Result<Bench> {
         let directory = Scratch::new("installed");
         Ok(Bench {
-            keylet: usage::as_after_a_boot(keylet, &directory),
-            plane: stock_plane()?,
+            keylet: usage::uncached_copy(keylet, &directory),
+            plane: kubeadm_like_plane()?,
             _installed: directory,
         })
     }
@@ -49,7 +49,8 @@ impl Bench {
         proxy::measure(self);
     }
 
-    /// These mostly wait, and count rather than time, so they run side by side.
+    /// Measures idle agents, traffic and client-go's reload side by side: they mostly wait, and a busy
+    /// CPU does not change their counts.
     pub fn idle(&self, peers: &Peers) -> Result<()> {
         std::thread::scope(|scope| {
             scope.spawn(|| idle::measure(self, peers));
@@ -74,7 +75,7 @@ impl Bench {
     }
 }
 
-/// What the comparisons need beside Kubernetes' own binaries.
+/// The programs that the comparisons need beside Kubernetes' own binaries.
 pub struct Peers {
     pub kube_rs_agent: PathBuf,
     pub containerd: PathBuf,
@@ -87,14 +88,14 @@ impl Peers {
     }
 }
 
-/// With kubeadm's RSA keys, and the controller manager's own rate limit.
-fn stock_plane() -> Result<ControlPlane> {
+/// A control plane with kubeadm's RSA keys and the controller manager's default rate limit.
+fn kubeadm_like_plane() -> Result<ControlPlane> {
     let controller_manager_args = vec!["--kube-api-qps=20".into()];
     ControlPlane::start(Options { key_type: KeyType::Rsa, controller_manager_args, ..Options::default() })
 }
 
 /// `keylet ARGUMENTS` as the cluster's administrator.
-fn administer(keylet: &Path, plane: &ControlPlane, arguments: &str) -> Command {
+fn admin_command(keylet: &Path, plane: &ControlPlane, arguments: &str) -> Command {
     let mut command = Command::new(keylet);
     command.env_clear().args(arguments.split(' ')).arg("--kubeconfig").arg(plane.admin_kubeconfig());
     command

@@ -1,4 +1,4 @@
-//! Requests a second through `keylet proxy` and `kubectl proxy`.
+//! Measures requests a second through `keylet proxy` and `kubectl proxy`.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,7 +16,8 @@ use crate::usage;
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_secs(2);
 
-/// Serves the credential of the file `kubeconfig` in a box's directory, on loopback TCP.
+/// A running `keylet proxy` or `kubectl proxy` on loopback TCP. It serves the credential of the file
+/// `kubeconfig` in a box's directory.
 pub struct Proxy {
     pub endpoint: Endpoint,
     process: Process,

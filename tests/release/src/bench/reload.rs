@@ -1,4 +1,5 @@
-//! From a completed write to the API server's first answer to the new credential.
+//! Measures credential reload: the time from writing a credential's file to the API server's first answer
+//! to that credential.
 
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
@@ -12,18 +13,18 @@ use super::{Bench, median, milliseconds, percentile, proxy};
 
 const ROUNDS: usize = 200;
 /// client-go reads a certificate's file again every five minutes.
-const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(420);
+const CLIENT_GO_TIMEOUT: Duration = Duration::from_secs(420);
 
 /// A box whose kubeconfig names a file, which holds one of two credentials in turn.
-struct Source {
+struct CredentialFile {
     label: &'static str,
     device: Device,
     /// The file's contents, and the user that the server takes their holder for.
     credentials: [(String, String); 2],
 }
 
-impl Source {
-    fn each(plane: &ControlPlane) -> [Source; 2] {
+impl CredentialFile {
+    fn each(plane: &ControlPlane) -> [CredentialFile; 2] {
         let tokens = [plane.token(), plane.token()].map(|token| {
             let user = format!("system:bootstrap:{}", &token[..6]);
             (token, user)
@@ -42,7 +43,7 @@ impl Source {
             let kubeconfig =
                 members.iter().fold(plane.kubeconfig(), |config, member| config.user(member, &*file));
             device.write("kubeconfig", kubeconfig.to_string());
-            Source { label, device, credentials }
+            CredentialFile { label, device, credentials }
         })
     }
 
@@ -52,7 +53,7 @@ impl Source {
         let mut user = || reviewed_user(&client.exchange(&self_review()).expect("a reply"));
         assert_eq!(user(), self.credentials[0].1);
         let change = |(contents, expected): &(String, String)| {
-            // Changes come singly in life.
+            // Real changes do not come back to back.
             sleep(Duration::from_millis(50));
             self.device.write("credential", contents);
             let written = Instant::now();
@@ -68,7 +69,7 @@ impl Source {
 
 pub fn measure(bench: &Bench) {
     let mut table = Table::new(&format!("File change to first use, through keylet proxy: {ROUNDS} changes"));
-    for source in Source::each(&bench.plane) {
+    for source in CredentialFile::each(&bench.plane) {
         let proxy = proxy::Proxy::keylet(bench, &source.device);
         let times = source.time_changes(&proxy.endpoint, ROUNDS, Duration::ZERO, wait::PATIENCE);
         table.row(&format!("{}: median", source.label), median(times.clone()), "ms");
@@ -80,12 +81,12 @@ pub fn measure(bench: &Bench) {
 pub fn measure_client_go(bench: &Bench) {
     let mut table =
         Table::new("File change to first use, through kubectl proxy: one change, just after its start");
-    let sources = Source::each(&bench.plane);
+    let sources = CredentialFile::each(&bench.plane);
     thread::scope(|scope| {
         let threads = sources.each_ref().map(|source| {
             scope.spawn(move || {
                 let proxy = proxy::Proxy::kubectl(bench, &source.device);
-                source.time_changes(&proxy.endpoint, 1, Duration::from_millis(500), CLIENT_GO_PATIENCE)[0]
+                source.time_changes(&proxy.endpoint, 1, Duration::from_millis(500), CLIENT_GO_TIMEOUT)[0]
             })
         });
         for (source, thread) in sources.iter().zip(threads) {

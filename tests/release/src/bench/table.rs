@@ -1,7 +1,8 @@
-//! Results as text. A table is printed whole, so that those which end together do not mix.
+//! Prints benchmark results as text. A table is printed whole, so that those which end together do not mix.
 
 use std::fmt::Write;
 
+/// A titled table of measurements.
 pub struct Table(String);
 
 impl Table {

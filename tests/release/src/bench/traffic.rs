@@ -1,4 +1,4 @@
-//! The bytes of a renewal and of a day's check-ins, on each kind of cluster.
+//! Measures the bytes of a renewal and of a day's check-ins, on each kind of cluster.
 
 use std::path::Path;
 use std::thread::{self, sleep};
@@ -8,24 +8,24 @@ use anyhow::Result;
 use keylet_tests::{ControlPlane, Process, process, wait};
 
 use super::table::Table;
-use super::{Bench, administer, median, stock_plane};
-use crate::link::{Link, Traffic};
+use super::{Bench, admin_command, kubeadm_like_plane, median};
+use crate::network::{MeteredNetwork, Traffic};
 use crate::usage;
 
-/// Longer than keylet keeps a connection, so that each exchange pays for a new one, as it does in life.
+/// Longer than keylet keeps a connection, so that each exchange pays for a new one, as on a real box.
 const QUIET: Duration = Duration::from_secs(40);
-/// For what follows a renewal or a check-in.
-const AFTERMATH: Duration = Duration::from_secs(10);
+/// How long to wait for the requests that follow a renewal or a check-in.
+const FOLLOW_UP: Duration = Duration::from_secs(10);
 const ROUNDS: usize = 3;
 /// With the default `checkIn` of 6h.
 const CHECK_INS_A_DAY: f64 = 4.0;
 
 pub fn measure(bench: &Bench) -> Result<()> {
     let keylet = bench.keylet.as_path();
-    let (initialised, recovering) = (stock_plane()?, stock_plane()?);
-    process::run(&mut administer(keylet, &initialised, "cluster init")).success();
-    process::run(&mut administer(keylet, &recovering, "cluster init --recovery")).success();
-    let _controller = Process::start(&mut administer(keylet, &recovering, "controller"));
+    let (initialised, recovering) = (kubeadm_like_plane()?, kubeadm_like_plane()?);
+    process::run(&mut admin_command(keylet, &initialised, "cluster init")).success();
+    process::run(&mut admin_command(keylet, &recovering, "cluster init --recovery")).success();
+    let _controller = Process::start(&mut admin_command(keylet, &recovering, "controller"));
     thread::scope(|scope| {
         for (cluster, plane) in [
             ("as kubeadm makes it", &bench.plane),
@@ -58,36 +58,36 @@ fn report(keylet: &Path, plane: &ControlPlane, cluster: &str) {
     table.print();
 }
 
-/// The traffic of each, and what it wrote to disk.
+/// The traffic of each renewal, and what it wrote to disk.
 fn renewals(keylet: &Path, plane: &ControlPlane, configuration: &str) -> Vec<(Traffic, f64)> {
-    let link = Link::to(plane);
-    let device = link.sandbox.device();
+    let network = MeteredNetwork::to(plane);
+    let device = network.sandbox.device();
     device.configure(configuration);
     let daemon = crate::enrolled_daemon(&device, keylet, plane);
-    sleep(AFTERMATH + QUIET);
+    sleep(FOLLOW_UP + QUIET);
     let renew = |_| {
-        let (traffic, written) = (link.traffic(), usage::bytes_to_disk(daemon.id()));
+        let (traffic, written) = (network.traffic(), usage::bytes_to_disk(daemon.id()));
         crate::rotate(&device, keylet);
-        sleep(AFTERMATH + QUIET);
-        (link.traffic() - traffic, (usage::bytes_to_disk(daemon.id()) - written) as f64)
+        sleep(FOLLOW_UP + QUIET);
+        (network.traffic() - traffic, (usage::bytes_to_disk(daemon.id()) - written) as f64)
     };
     (0..ROUNDS).map(renew).collect()
 }
 
-/// The traffic of each whole period, with the pace quickened.
+/// The traffic of each whole check-in period, with `checkIn` shortened.
 fn check_ins(keylet: &Path, plane: &ControlPlane) -> Vec<Traffic> {
-    let link = Link::to(plane);
-    let device = link.sandbox.device();
-    device.configure(&format!("checkIn: {}s", (AFTERMATH + QUIET).as_secs()));
+    let network = MeteredNetwork::to(plane);
+    let device = network.sandbox.device();
+    device.configure(&format!("checkIn: {}s", (FOLLOW_UP + QUIET).as_secs()));
     let _daemon = crate::enrolled_daemon(&device, keylet, plane);
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", device.name);
     let version = || plane.get(&lease)["metadata"]["resourceVersion"].clone();
-    sleep(2 * AFTERMATH);
+    sleep(2 * FOLLOW_UP);
     let after_the_next = |_| {
         let last = version();
         wait::until("a check-in", || version() != last);
-        sleep(AFTERMATH);
-        link.traffic()
+        sleep(FOLLOW_UP);
+        network.traffic()
     };
     let totals: Vec<_> = (0..=ROUNDS).map(after_the_next).collect();
     totals.windows(2).map(|pair| pair[1] - pair[0]).collect()

@@ -1,4 +1,4 @@
-//! A daemon through more rotations and reloads than a box sees in its life.
+//! Checks that a daemon leaks nothing over more rotations and reloads than a box sees in its life.
 
 use std::fs;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use keylet_tests::process::Signal;
 use keylet_tests::{ControlPlane, Device, Process, wait};
 
-use crate::runner::{note, step};
+use crate::runner::{report_figure, step};
 
 /// Lets the stack and the allocator reach their working size.
 const WARM_UP: usize = 200;
@@ -19,8 +19,9 @@ const ROUNDS_BETWEEN_SAMPLES: usize = 10;
 /// How far the same allocations may spread over more pages. A leak of 48 bytes a round is past it.
 const FRAGMENTATION_KIB: u64 = 32;
 
+/// What a daemon holds at one moment, none of which may grow.
 #[derive(Clone, Copy, Debug)]
-struct Holdings {
+struct Resources {
     resident_kib: u64,
     anonymous_kib: u64,
     descriptors: u64,
@@ -28,7 +29,7 @@ struct Holdings {
     files: u64,
 }
 
-pub fn story(binary: &Path, plane: &ControlPlane) {
+pub fn run(binary: &Path, plane: &ControlPlane) {
     let device = Device::default();
     let mut daemon = crate::enrolled_daemon(&device, binary, plane);
     let after = step("nothing_grows_over_1000_rotations_and_reloads", || {
@@ -37,7 +38,7 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
                 rounds.clone().rev().step_by(ROUNDS_BETWEEN_SAMPLES).take(SAMPLES).collect();
             let sample = |round| {
                 reload_and_rotate(&device, binary, &mut daemon, round);
-                sampled.contains(&round).then(|| Holdings::at_rest(&daemon, &device))
+                sampled.contains(&round).then(|| Resources::when_idle(&daemon, &device))
             };
             rounds.filter_map(sample).collect::<Vec<_>>()
         };
@@ -49,24 +50,24 @@ pub fn story(binary: &Path, plane: &ControlPlane) {
         );
 
         let mut grown = Vec::new();
-        let mut compare = |name, slack, measure: fn(&Holdings) -> u64| {
-            let range = |samples: &[Holdings]| {
+        let mut compare = |name, slack, measure: fn(&Resources) -> u64| {
+            let range = |samples: &[Resources]| {
                 let values = samples.iter().map(measure);
                 values.clone().min().expect("samples")..=values.max().expect("samples")
             };
             let (before, after) = (range(&before), range(&after));
-            note(&format!("{name}: {before:?} before, {after:?} after"));
+            report_figure(&format!("{name}: {before:?} before, {after:?} after"));
             grown.extend((*after.start() > before.end() + slack).then_some(name));
         };
-        compare("anonymous KiB", FRAGMENTATION_KIB, |holdings| holdings.anonymous_kib);
-        compare("descriptors", 0, |holdings| holdings.descriptors);
-        compare("threads", 0, |holdings| holdings.threads);
-        compare("files", 0, |holdings| holdings.files);
+        compare("anonymous KiB", FRAGMENTATION_KIB, |resources| resources.anonymous_kib);
+        compare("descriptors", 0, |resources| resources.descriptors);
+        compare("threads", 0, |resources| resources.threads);
+        compare("files", 0, |resources| resources.files);
         assert!(grown.is_empty(), "these grew: {grown:?}");
         after
     });
-    let least = after.iter().map(|holdings| [holdings.resident_kib, holdings.anonymous_kib]).min();
-    step("memory_stays_small", || super::assert_little_memory(least.expect("samples"), "after them all"));
+    let least = after.iter().map(|resources| [resources.resident_kib, resources.anonymous_kib]).min();
+    step("memory_stays_small", || super::assert_memory_in_budget(least.expect("samples"), "after them all"));
 }
 
 /// Each reload moves the output, which shows that it took effect.
@@ -80,8 +81,8 @@ fn reload_and_rotate(device: &Device, binary: &Path, daemon: &mut Process, round
     wait::until("the output to follow", || published() == current);
 }
 
-impl Holdings {
-    fn at_rest(daemon: &Process, device: &Device) -> Holdings {
+impl Resources {
+    fn when_idle(daemon: &Process, device: &Device) -> Resources {
         let measure = || {
             let descriptors =
                 fs::read_dir(format!("/proc/{}/fd", daemon.id())).expect("a live daemon").count();
@@ -95,8 +96,8 @@ impl Holdings {
             ]
         };
         let [resident_kib, anonymous_kib, descriptors, threads, files] =
-            super::settled(Duration::from_millis(700), measure);
-        Holdings { resident_kib, anonymous_kib, descriptors, threads, files }
+            super::wait_until_stable(Duration::from_millis(700), measure);
+        Resources { resident_kib, anonymous_kib, descriptors, threads, files }
     }
 }
 

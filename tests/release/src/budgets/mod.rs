@@ -1,5 +1,7 @@
-//! What the release binaries may cost. A budget is a promise to users: cut the cost, never raise it.
+//! Checks the release binaries against their budgets for size, memory and idleness. A budget is a promise
+//! to users: cut the cost, never raise the budget.
 
+mod box_build;
 mod growth;
 mod idle;
 mod package;
@@ -9,51 +11,76 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use keylet_tests::{ControlPlane, Options, Scratch, wait};
 
-use crate::runner::{self, Job, note, step};
-use crate::usage;
+use crate::runner::{self, Job, report_figure, step};
+use crate::{Variant, usage};
 
-const KIB: u64 = 1024;
-const ARMV7_BYTES: u64 = 1536 * KIB;
-const AARCH64_BYTES: u64 = 2048 * KIB;
+const MIB: u64 = 1024 * 1024;
 const RESIDENT_KIB: u64 = 2560;
 const ANONYMOUS_KIB: u64 = 400;
 
+/// The largest that the ARMv7 and the aarch64 binary may be, in bytes.
+fn size_budgets(variant: Variant) -> [u64; 2] {
+    match variant {
+        Variant::Box => [14 * MIB / 10, 2 * MIB],
+        Variant::Full => [2 * MIB, 275 * MIB / 100],
+    }
+}
+
+/// The release files that [`budgets`] checks.
 pub struct Release {
-    pub armv7_binary: PathBuf,
-    pub aarch64_binary: PathBuf,
-    pub x86_64_binary: PathBuf,
+    pub full_build: Binaries,
+    pub box_build: Binaries,
     pub amd64_package: PathBuf,
     /// An unpacked Debian system, which is copied and not changed.
     pub amd64_root: PathBuf,
 }
 
+/// The binaries of one build, for each CPU that has a budget.
+pub struct Binaries {
+    pub armv7: PathBuf,
+    pub aarch64: PathBuf,
+    pub x86_64: PathBuf,
+}
+
+/// Runs all checks at once, since most of their time is spent waiting.
 pub fn budgets(release: &Release) -> Result<()> {
     let plane = &ControlPlane::start(Options::default())?;
-    let directory = Scratch::new("installed");
-    let binary = &usage::as_after_a_boot(&release.x86_64_binary, &directory);
-    let jobs = vec![
-        Job::new("armv7", || step("binary_is_small", || assert_small(&release.armv7_binary, ARMV7_BYTES))),
-        Job::new("aarch64", || {
-            step("binary_is_small", || assert_small(&release.aarch64_binary, AARCH64_BYTES))
-        }),
-        Job::new("x86_64/idle", || idle::story(binary, plane)),
-        Job::new("x86_64/growth", || growth::story(binary, plane)),
+    let mut jobs = vec![
         Job::new("x86_64/package", || {
             step("installs_and_joins", || package::installs_and_joins(release, plane))
         }),
+        Job::new("x86_64/box/commands", || {
+            box_build::run(&release.box_build.x86_64, &release.full_build.x86_64)
+        }),
     ];
+    for (variant, binaries) in [(Variant::Full, &release.full_build), (Variant::Box, &release.box_build)] {
+        let build = variant.name();
+        let [armv7, aarch64] = size_budgets(variant);
+        for (cpu, binary, budget) in
+            [("armv7", &binaries.armv7, armv7), ("aarch64", &binaries.aarch64, aarch64)]
+        {
+            let check = move || step("binary_is_small", || assert_size_in_budget(binary, budget));
+            jobs.push(Job::new(format!("{cpu}/{build}"), check));
+        }
+        for (name, check) in [("idle", idle::run as fn(&Path, &ControlPlane)), ("growth", growth::run)] {
+            jobs.push(Job::new(format!("x86_64/{build}/{name}"), move || {
+                let directory = Scratch::new("installed");
+                check(&usage::uncached_copy(&binaries.x86_64, &directory), plane);
+            }));
+        }
+    }
     let at_once = jobs.len();
     runner::run(jobs, at_once)
 }
 
-fn assert_small(binary: &Path, budget: u64) {
+fn assert_size_in_budget(binary: &Path, budget: u64) {
     let size = binary.metadata().expect("a release binary").len();
-    note(&format!("{size} bytes of {budget} allowed"));
+    report_figure(&format!("{size} bytes of {budget} allowed"));
     assert!(size <= budget, "{} has grown too large", binary.display());
 }
 
-fn assert_little_memory([resident, anonymous]: [u64; 2], when: &str) {
-    note(&format!(
+fn assert_memory_in_budget([resident, anonymous]: [u64; 2], when: &str) {
+    report_figure(&format!(
         "RSS {when}: {resident} KiB of {RESIDENT_KIB}, anonymous {anonymous} KiB of {ANONYMOUS_KIB}"
     ));
     assert!(resident <= RESIDENT_KIB && anonymous <= ANONYMOUS_KIB, "memory is over its budget");
@@ -61,8 +88,8 @@ fn assert_little_memory([resident, anonymous]: [u64; 2], when: &str) {
 
 /// Waits until `measure` has given the same for `period`, and returns that.
 #[track_caller]
-fn settled<T: PartialEq>(period: std::time::Duration, mut measure: impl FnMut() -> T) -> T {
-    wait::some("the daemon to come to rest", || {
+fn wait_until_stable<T: PartialEq>(period: std::time::Duration, mut measure: impl FnMut() -> T) -> T {
+    wait::some("the daemon to become idle", || {
         let first = measure();
         wait::poll(period, || (measure() != first).then_some(())).is_none().then_some(first)
     })

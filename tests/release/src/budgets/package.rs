@@ -1,4 +1,4 @@
-//! The amd64 package, installed by dpkg in a private Debian root.
+//! Tests the amd64 package, installed by dpkg in a private Debian root.
 
 use std::fs;
 use std::process::Command;

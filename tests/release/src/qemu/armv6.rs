@@ -1,4 +1,4 @@
-//! The ARMv6 binary on a Pi Zero's CPU, where an ARMv7 instruction would kill it.
+//! Runs the ARMv6 binary on an emulated Pi Zero CPU, where an ARMv7 instruction would crash it.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Boxes whose clocks are wrong.
+//! Scenarios in which a box's clock is wrong, jumps, or passes 2038.
 
 use std::time::Duration;
 
@@ -6,14 +6,14 @@ use keylet_tests::clock::{self, DAY, YEAR};
 use keylet_tests::wait;
 
 use super::guest::Guest;
-use crate::runner::{note, step};
+use crate::runner::{report_figure, step};
 
 const ONE_YEAR: &str = "expirationSeconds: 31536000\n";
 
 /// 2038-01-19T03:14:07Z, the last second of a signed 32-bit time.
 const LAST_SECOND: i64 = i32::MAX as i64;
 
-pub fn story(guest: &mut Guest) {
+pub fn run(guest: &mut Guest) {
     step("dead_rtc_enrols_from_a_systemd_credential", || dead_rtc_enrols_from_a_systemd_credential(guest));
     step("step_past_expiry_keeps_the_identity", || step_past_expiry_keeps_the_identity(guest));
     step("renews_across_steps_both_ways", || renews_across_steps_both_ways(guest));
@@ -36,7 +36,7 @@ fn dead_rtc_enrols_from_a_systemd_credential(guest: &mut Guest) {
 
     let behind = clock::now() - now(guest);
     assert!(behind > DAY, "the guest's clock is not wrong, or keylet has set it");
-    note(&format!("the clock was {} days behind", behind / DAY));
+    report_figure(&format!("the clock was {} days behind", behind / DAY));
     guest.sh("mount -o remount,rw /");
 }
 
@@ -99,10 +99,12 @@ fn dead_rtc_reboots_and_rotates(guest: &mut Guest) {
     assert!(now(guest) < YEAR, "the guest's clock is not at 1970, or keylet has set it");
 }
 
-/// Without systemd, which in this Debian release has a 32-bit time itself.
+/// Runs the box build across the end of 32-bit time. The guest does not start systemd, which in this
+/// Debian release has a 32-bit time itself.
 pub fn crosses_2038(guest: &mut Guest) {
     step("renews_across_2038", || {
         guest.power_on();
+        assert!(guest.try_sh("keylet fleet list").1.contains("box build"), "the guest has the full build");
         guest.write("/etc/keylet/config.yaml", "644", "renewAfter: 5s\n");
         set(guest, LAST_SECOND - DAY);
         guest.join("");
@@ -134,7 +136,7 @@ fn set(guest: &mut Guest, seconds: i64) {
     guest.sh(&format!("date -s @{seconds}"));
 }
 
-/// From the kernel, since a 32-bit `date` cannot tell after 2038.
+/// The guest's time, read from the kernel, since a 32-bit `date` cannot tell after 2038.
 fn now(guest: &mut Guest) -> i64 {
     let sum = "awk '/^btime/ { booted = $2 } END { printf \"%.0f\", booted + $1 }' /proc/stat /proc/uptime";
     guest.sh(sum).parse().expect("seconds")

@@ -1,4 +1,4 @@
-//! A box with disks of its own, and what scenarios do to it and ask of it.
+//! Controls an emulated box across boots: runs commands in it, and reads keylet's state there.
 
 use std::process::Command;
 
@@ -8,12 +8,12 @@ use keylet_tests::{ControlPlane, Scratch, process, wait};
 use serde_json::Value;
 
 use super::machine::{Hardware, Image, Machine, SERVER_ADDRESS, quote};
-use crate::runner::note;
+use crate::runner::report_figure;
 
 pub const BOOTSTRAP: &str = "/etc/keylet/bootstrap.kubeconfig";
 pub const CURRENT_PEM: &str = "/var/lib/keylet/pki/kubelet-client-current.pem";
 
-/// Installs the package in `image` with the guest's own dpkg.
+/// Boots `image` once to install keylet in it. A package is installed by the guest's own dpkg.
 pub fn install(image: &Image, plane: &ControlPlane) {
     let mut machine = Machine::power_on(image, plane, Hardware::default());
     let (installed, output) = machine.run("sh -e /packages/prepare.sh");
@@ -21,6 +21,7 @@ pub fn install(image: &Image, plane: &ControlPlane) {
     machine.power_off("mount -o remount,ro /; busybox poweroff -f");
 }
 
+/// An emulated box whose disks last across reboots and power cuts.
 pub struct Guest<'a> {
     /// Its host name, and so its node name.
     pub name: String,
@@ -188,11 +189,11 @@ impl<'a> Guest<'a> {
         self.plane.csrs(&self.name).len()
     }
 
-    pub fn note_memory(&mut self, when: &str) {
+    pub fn report_memory(&mut self, when: &str) {
         let pid = self.service("MainPID");
         let memory = self.sh(&format!("cat /proc/{pid}/smaps_rollup"));
         let [resident, anonymous] = ["Rss", "Anonymous"].map(|name| crate::field(&memory, name));
-        note(&format!("RSS {when}: {resident} KiB, of which {anonymous} KiB anonymous"));
+        report_figure(&format!("RSS {when}: {resident} KiB, of which {anonymous} KiB anonymous"));
     }
 }
 
@@ -200,7 +201,7 @@ impl Drop for Guest<'_> {
     fn drop(&mut self) {
         if let Some(machine) = self.machine.as_mut().filter(|_| std::thread::panicking()) {
             let script = "journalctl --no-pager --lines=40; tail -n 20 /keylet.log; timeout 10 keylet status";
-            eprintln!("--- last words of {}\n{}", self.name, machine.last_words(script));
+            eprintln!("--- log and status of {}\n{}", self.name, machine.diagnostics(script));
         }
     }
 }

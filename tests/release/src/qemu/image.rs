@@ -1,12 +1,12 @@
-//! A box flashed with a prepared image, which nobody ever logs in to.
+//! The scenario of a box that is flashed with a prepared image, and that nobody ever logs in to.
 
 use keylet_tests::pki::Template;
 use keylet_tests::wait;
 
 use super::guest::{BOOTSTRAP, CURRENT_PEM, Guest};
-use crate::runner::{note, step};
+use crate::runner::{report_figure, step};
 
-pub fn story(guest: &mut Guest) {
+pub fn run(guest: &mut Guest) {
     step("first_boot_enrols", || first_boot_enrols(guest));
     step("service_is_confined", || service_is_confined(guest));
     step("certificate_rotates", || certificate_rotates(guest));
@@ -18,13 +18,13 @@ pub fn story(guest: &mut Guest) {
     step("read_only_state_still_serves", || read_only_state_still_serves(guest));
 }
 
-/// Only as much of the story as leaves a daemon that has enrolled and rotated.
+/// Runs only the steps that enrol and rotate, which report the daemon's memory.
 pub fn memory(guest: &mut Guest) {
     first_boot_enrols(guest);
     certificate_rotates(guest);
 }
 
-/// From a bootstrap kubeconfig that only root can read.
+/// Enrols from a bootstrap kubeconfig that only root can read.
 fn first_boot_enrols(guest: &mut Guest) {
     guest.power_on();
     guest.write(BOOTSTRAP, "600", &guest.bootstrap_kubeconfig());
@@ -34,7 +34,7 @@ fn first_boot_enrols(guest: &mut Guest) {
     guest.assert_accepted();
     assert_eq!(guest.requests(), 1);
     wait::until("systemctl status to show the state", || guest.service("StatusText").contains("valid"));
-    guest.note_memory("after enrolment");
+    guest.report_memory("after enrolment");
 }
 
 fn service_is_confined(guest: &mut Guest) {
@@ -48,7 +48,7 @@ fn service_is_confined(guest: &mut Guest) {
     assert_eq!(guest.sh(&format!("stat -L -c '%U %a' {CURRENT_PEM}")), "keylet 600");
 
     let verdict = guest.sh("systemd-analyze security --threshold=15 keylet.service");
-    note(verdict.lines().last().unwrap_or_default());
+    report_figure(verdict.lines().last().unwrap_or_default());
     let units = "/usr/lib/systemd/system/keylet*";
     assert_eq!(guest.sh(&format!("systemd-analyze verify --man=no {units}")), "");
 }
@@ -67,7 +67,7 @@ fn certificate_rotates(guest: &mut Guest) {
     guest.until("test -e /run/keylet/app/tls.crt");
     guest.wait_for_health();
     assert_eq!(guest.service("MainPID"), pid);
-    guest.note_memory("after rotation");
+    guest.report_memory("after rotation");
 }
 
 fn replaced_certificate_is_picked_up(guest: &mut Guest) {
@@ -146,7 +146,7 @@ fn read_only_root_reboots_and_rotates(guest: &mut Guest) {
     guest.rotate();
 }
 
-/// As after the kernel has met a disk error.
+/// Makes the state directory read-only, as the kernel does after a disk error.
 fn read_only_state_still_serves(guest: &mut Guest) {
     let certificate = guest.certificate();
     guest.sh("systemctl stop keylet; rm -r /run/keylet/app; mount -o remount,ro /var/lib/keylet");

@@ -1,4 +1,4 @@
-//! One run of QEMU, from power-on to power-off, and the root shell inside it.
+//! Runs QEMU from power-on to power-off, with a root shell inside the guest.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -11,9 +11,10 @@ use keylet_tests::{ControlPlane, Process, Scratch, wait};
 /// Where a guest finds the API server, on port 443. It can reach nothing else.
 pub const SERVER_ADDRESS: &str = "10.0.2.100";
 
-/// Follows a script's output, with its exit code.
+/// The marker that follows a script's output, before its exit code.
 const END: &str = "--end-of-script-- ";
 
+/// The Debian architecture of a guest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Architecture {
     Arm64,
@@ -23,7 +24,7 @@ pub enum Architecture {
 impl Architecture {
     pub const BOTH: [Self; 2] = [Self::Armhf, Self::Arm64];
 
-    /// Debian's.
+    /// The name that Debian uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Arm64 => "arm64",
@@ -57,6 +58,7 @@ impl Image {
     }
 }
 
+/// The hardware faults that a guest is booted with.
 #[derive(Clone, Copy, Default)]
 pub struct Hardware {
     /// The clock starts in 1970.
@@ -65,7 +67,7 @@ pub struct Hardware {
     pub slow_disk: bool,
 }
 
-/// Dropping it cuts the power.
+/// A running QEMU process, and the root shell inside it. Dropping it cuts the power.
 pub struct Machine {
     qemu: Process,
     shell: BufReader<UnixStream>,
@@ -135,8 +137,8 @@ impl Machine {
         std::iter::from_fn(|| self.line()).collect()
     }
 
-    /// For a failure's report: never panics, and does not wait long.
-    pub fn last_words(&mut self, script: &str) -> String {
+    /// Runs `script` for the report of a failed test. It never panics, and does not wait long.
+    pub fn diagnostics(&mut self, script: &str) -> String {
         let _ = self.shell.get_ref().set_read_timeout(Some(Duration::from_secs(20)));
         let _ = writeln!(self.shell.get_mut(), "({script}) </dev/null; echo '{END}'");
         std::iter::from_fn(|| self.line().filter(|line| line != END)).collect::<Vec<_>>().join("\n")

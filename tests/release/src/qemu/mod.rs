@@ -1,4 +1,5 @@
-//! Scenarios in emulated ARM boxes. A boot is dear, so each guest lives through several in turn.
+//! Tests of the release on emulated ARM boxes. Booting is slow, so each guest runs a scenario of several
+//! steps.
 
 mod armv6;
 mod clocks;
@@ -19,72 +20,124 @@ pub use machine::{Architecture, Image};
 
 use crate::runner::{self, Job};
 
-pub struct Plan<'a> {
-    /// Makes a guest that has keylet's package and tarball in /packages, not yet installed.
-    pub image: &'a (dyn Fn(Architecture) -> Result<Image> + Sync),
+/// What [`qemu`] runs, and where it gets the guests' images.
+pub struct QemuConfig<'a> {
+    /// Makes an image that has the software in /packages, not yet installed.
+    pub image: &'a (dyn Fn(Architecture, Software) -> Result<Image> + Sync),
     pub armv6_binary: PathBuf,
-    /// Only jobs whose name contains this are run.
-    pub filter: String,
+    /// Only jobs whose name contains one of these are run. With none, all are run.
+    pub filters: Vec<String>,
     pub power_cuts: usize,
     pub seed: Option<u64>,
 }
 
-type Story = fn(&mut Guest, &Cuts);
+/// The form in which keylet is installed in a guest.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Software {
+    /// The Debian package, with the tarball beside it. Both hold the full build.
+    Package,
+    /// The binary of the box build alone. On armhf it is the one for ARMv7.
+    BoxBinary,
+}
+
+/// A sequence of test steps that one guest of each listed architecture runs.
+struct Scenario {
+    name: &'static str,
+    architectures: &'static [Architecture],
+    software: Software,
+    run: fn(&mut Guest, &PowerCuts),
+}
 
 /// A guest's share of the power cuts.
-struct Cuts {
+struct PowerCuts {
     count: usize,
     seed: u64,
 }
 
+impl Scenario {
+    /// A scenario for the package on both architectures.
+    const fn packaged(name: &'static str, run: fn(&mut Guest, &PowerCuts)) -> Scenario {
+        Scenario { name, architectures: &Architecture::BOTH, software: Software::Package, run }
+    }
+}
+
 /// The longest first, so that the cores finish together.
-const STORIES: [(&str, &[Architecture], Story); 5] = [
-    ("package", &Architecture::BOTH, |guest, _| package::story(guest)),
-    ("image", &Architecture::BOTH, |guest, _| image::story(guest)),
-    ("power", &Architecture::BOTH, power::story),
-    ("clock", &Architecture::BOTH, |guest, _| clocks::story(guest)),
-    ("2038", &[Architecture::Armhf], |guest, _| clocks::crosses_2038(guest)),
+const SCENARIOS: [Scenario; 5] = [
+    Scenario::packaged("package", |guest, _| package::run(guest)),
+    Scenario::packaged("image", |guest, _| image::run(guest)),
+    Scenario::packaged("power", power::run),
+    Scenario::packaged("clock", |guest, _| clocks::run(guest)),
+    Scenario {
+        name: "2038",
+        architectures: &[Architecture::Armhf],
+        software: Software::BoxBinary,
+        run: |guest, _| clocks::crosses_2038(guest),
+    },
 ];
 
 const ARMV6: &str = "armv6/join";
 
-pub fn qemu(plan: &Plan) -> Result<()> {
+/// Runs the chosen scenarios against one control plane.
+pub fn qemu(config: &QemuConfig) -> Result<()> {
     let mut guests = Vec::new();
-    for (story_name, architectures, story) in STORIES {
-        for &architecture in architectures {
-            guests.push((format!("{}/{story_name}", architecture.name()), architecture, story));
+    for scenario in &SCENARIOS {
+        for &architecture in scenario.architectures {
+            guests.push((format!("{}/{}", architecture.name(), scenario.name), architecture, scenario));
         }
     }
     let all: Vec<_> = guests.iter().map(|(name, ..)| name.as_str()).chain([ARMV6]).collect();
-    let chosen = |name: &str| name.contains(&plan.filter);
-    ensure!(all.iter().any(|name| chosen(name)), "{:?} matches none of {}", plan.filter, all.join(", "));
+    for filter in &config.filters {
+        ensure!(
+            all.iter().any(|name| name.contains(filter)),
+            "{filter:?} matches none of {}",
+            all.join(", ")
+        );
+    }
+    let chosen =
+        |name: &str| config.filters.is_empty() || config.filters.iter().any(|one| name.contains(one));
     guests.retain(|(name, ..)| chosen(name));
 
+    let mut kinds = Vec::new();
+    for &(_, architecture, scenario) in &guests {
+        if !kinds.contains(&(architecture, scenario.software)) {
+            kinds.push((architecture, scenario.software));
+        }
+    }
     let plane = &ControlPlane::start(plane_options())?;
-    let images = thread::scope(|scope| {
-        let needed = Architecture::BOTH.into_iter().filter(|&one| guests.iter().any(|guest| guest.1 == one));
-        let install = |architecture| (plan.image)(architecture).inspect(|image| guest::install(image, plane));
-        let threads: Vec<_> = needed.map(|architecture| scope.spawn(move || install(architecture))).collect();
-        let joined = threads.into_iter().map(|thread| thread.join().ok());
-        joined.map(|image| image.context("the package does not install")?).collect::<Result<Vec<_>>>()
-    })?;
+    let images = installed_images(config, &kinds, plane)?;
 
-    let seed = plan.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let mut jobs = Vec::new();
-    for (name, architecture, story) in guests {
-        let image = images.iter().find(|image| image.architecture == architecture).expect("made above");
+    for (name, architecture, scenario) in guests {
+        let position = kinds.iter().position(|&kind| kind == (architecture, scenario.software));
+        let image = &images[position.expect("listed above")];
         let cuts = match architecture {
-            Architecture::Arm64 => Cuts { count: plan.power_cuts.div_ceil(2), seed },
-            Architecture::Armhf => Cuts { count: plan.power_cuts / 2, seed },
+            Architecture::Arm64 => PowerCuts { count: config.power_cuts.div_ceil(2), seed },
+            Architecture::Armhf => PowerCuts { count: config.power_cuts / 2, seed },
         };
         let node = name.replace('/', "-");
-        jobs.push(Job::new(name, move || story(&mut Guest::new(image, plane, node), &cuts)));
+        jobs.push(Job::new(name, move || (scenario.run)(&mut Guest::new(image, plane, node), &cuts)));
     }
     if chosen(ARMV6) {
-        jobs.push(Job::new(ARMV6, || armv6::joins_and_rotates(&plan.armv6_binary, plane)));
+        jobs.push(Job::new(ARMV6, || armv6::joins_and_rotates(&config.armv6_binary, plane)));
     }
     // A guest waits for part of its time, so one more than there are cores keeps them busy.
     runner::run(jobs, thread::available_parallelism()?.get() + 1)
+}
+
+/// Makes an image of each kind, in parallel, and installs keylet in it.
+fn installed_images(
+    config: &QemuConfig,
+    kinds: &[(Architecture, Software)],
+    plane: &ControlPlane,
+) -> Result<Vec<Image>> {
+    let install = |&(architecture, software)| {
+        (config.image)(architecture, software).inspect(|image| guest::install(image, plane))
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = kinds.iter().map(|kind| scope.spawn(move || install(kind))).collect();
+        threads.into_iter().map(|thread| thread.join().ok().context("keylet does not install")?).collect()
+    })
 }
 
 /// Reports the service's memory in a guest of each architecture.

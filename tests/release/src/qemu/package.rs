@@ -1,11 +1,11 @@
-//! A box on which an operator installs, joins, configures and upgrades keylet.
+//! The scenario of a box on which an operator installs, joins, configures and upgrades keylet.
 
 use keylet_tests::wait;
 
 use super::guest::{BOOTSTRAP, Guest};
-use crate::runner::{note, step};
+use crate::runner::{report_figure, step};
 
-/// Of the right shape, and unknown to the cluster.
+/// A well-formed token that the cluster does not know.
 const WRONG_TOKEN: &str = "abcdef.0123456789abcdef";
 
 /// Perl is the guest's only program that can connect to a Unix socket.
@@ -16,7 +16,7 @@ print $api "GET /version HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\
 print <$api>;
 "#;
 
-pub fn story(guest: &mut Guest) {
+pub fn run(guest: &mut Guest) {
     step("boot_does_not_wait_for_an_identity", || boot_does_not_wait_for_an_identity(guest));
     step("join_beside_the_service_ends_the_wait", || join_beside_the_service_ends_the_wait(guest));
     step("stops_cleanly", || stops_cleanly(guest));
@@ -63,7 +63,7 @@ fn stops_cleanly(guest: &mut Guest) {
     assert_eq!([guest.service("Result"), guest.service("ExecMainStatus")], ["success", "0"]);
     let [asked, ended] = ["ActiveExitTimestampMonotonic", "ExecMainExitTimestampMonotonic"]
         .map(|name| guest.service(name).parse::<i64>().expect("microseconds"));
-    note(&format!("stopped in {} ms", (ended - asked) / 1000));
+    report_figure(&format!("stopped in {} ms", (ended - asked) / 1000));
 }
 
 fn join_without_the_service(guest: &mut Guest) {
@@ -192,7 +192,7 @@ fn only_a_purge_forgets_the_identity(guest: &mut Guest) {
     assert_eq!(guest.sh("find /etc /var/lib -name 'keylet*'"), "");
 }
 
-/// With the manual's commands. On armhf this is the ARMv7 build.
+/// Installs the tarball with the manual's commands. On armhf this is the ARMv7 build.
 fn tarball_installs_and_rotates(guest: &mut Guest) {
     guest.sh("cd /packages; tar -xzf keylet.tar.gz; cd keylet-*/
         cp -r --remove-destination usr /
@@ -203,5 +203,5 @@ fn tarball_installs_and_rotates(guest: &mut Guest) {
     guest.join("");
     guest.wait_for_health();
     guest.rotate();
-    guest.note_memory("of the tarball's binary");
+    guest.report_memory("of the tarball's binary");
 }

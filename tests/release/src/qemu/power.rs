@@ -1,19 +1,20 @@
-//! A box whose plug is pulled while it rotates as fast as it can.
+//! The scenario of a box that loses power while it rotates as fast as it can.
 
 use std::thread::sleep;
 use std::time::Instant;
 
-use super::Cuts;
+use super::PowerCuts;
 use super::guest::{CURRENT_PEM, Guest};
-use crate::runner::{note, step};
+use crate::runner::{report_figure, step};
 
-/// Counted in rotations, so that a cut is as likely at any point of one however slow the machine is.
+/// The longest wait before a cut, counted in rotations. A cut is thus as likely at any point of a
+/// rotation, however slow the machine is.
 const LATEST_CUT: f64 = 2.0;
 
 /// Runs without systemd, whose boot would take most of the time. The box has no token to fall back on.
-pub fn story(guest: &mut Guest, cuts: &Cuts) {
+pub fn run(guest: &mut Guest, cuts: &PowerCuts) {
     step("power_cuts_lose_no_identity", || {
-        note(&format!("{} cuts with --seed {}", cuts.count, cuts.seed));
+        report_figure(&format!("{} cuts with --seed {}", cuts.count, cuts.seed));
         let mut random = fastrand::Rng::with_seed(cuts.seed);
         // A slow disk makes the writes a large share of each rotation.
         guest.hardware.slow_disk = true;
@@ -25,7 +26,7 @@ pub fn story(guest: &mut Guest, cuts: &Cuts) {
         for cut in 0..cuts.count {
             let reported = rotate_until_cut(guest, cut % 2 == 0, random.f64() * LATEST_CUT);
             guest.power_on();
-            let found = assert_whole(guest);
+            let found = assert_identity_intact(guest);
             let (last, superseded) = reported.split_last().expect("a rotation before the cut");
             assert!(!superseded.contains(&found), "cut {cut} undid a rotation that had been reported done");
             rotations += superseded.len();
@@ -35,7 +36,9 @@ pub fn story(guest: &mut Guest, cuts: &Cuts) {
         guest.rotate();
         let files = guest.sh("ls -A /var/lib/keylet/pki");
         assert_eq!(files.lines().count(), 3, "files pile up:\n{files}");
-        note(&format!("{rotations} rotations; {unreported} cuts fell between a promotion and its report"));
+        report_figure(&format!(
+            "{rotations} rotations; {unreported} cuts fell between a promotion and its report"
+        ));
     });
 }
 
@@ -58,7 +61,7 @@ fn rotate_until_cut(guest: &mut Guest, with_daemon: bool, rotations: f64) -> Vec
 }
 
 /// Looks at the disk before any keylet could repair it. Returns the identity's fingerprint.
-fn assert_whole(guest: &mut Guest) -> String {
+fn assert_identity_intact(guest: &mut Guest) -> String {
     guest.assert_accepted();
     let fingerprint = guest.sh(&format!("md5sum <{CURRENT_PEM}"));
     let status = guest.status();

@@ -1,23 +1,25 @@
-//! A network namespace whose only traffic is that of one program with the API server.
+//! Counts a program's traffic with the API server, in a network namespace of its own.
 
 use std::ops::Sub;
 use std::process::Command;
 
 use keylet_tests::{ControlPlane, Process, Relay, Sandbox, Scratch};
 
-/// Segments as an Ethernet link would carry them, each with its own headers.
+/// Brings loopback up so that it carries segments as Ethernet would, each with its own headers.
 const LINK_UP: &str = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo mtu 1500 gso_max_segs 1 up";
 
-/// Inside, the API server has its usual address. It is carried out through a Unix socket.
-pub struct Link {
+/// A network namespace that counts the traffic between its programs and the API server.
+///
+/// Inside, the API server has its usual address. Connections leave through a Unix socket.
+pub struct MeteredNetwork {
     pub sandbox: Sandbox,
     relay: Relay,
-    inner_end: Process,
-    _outer_end: Process,
+    inner_relay: Process,
+    _outer_relay: Process,
     _socket: Scratch,
 }
 
-/// Both directions together.
+/// Counts of bytes and packets, with both directions added together.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Traffic {
     pub tls_bytes: u64,
@@ -26,8 +28,8 @@ pub struct Traffic {
     pub packets: u64,
 }
 
-impl Link {
-    pub fn to(plane: &ControlPlane) -> Link {
+impl MeteredNetwork {
+    pub fn to(plane: &ControlPlane) -> MeteredNetwork {
         let (sandbox, relay, directory) =
             (Sandbox::offline(), Relay::start(plane.address()), Scratch::new("link"));
         sandbox.sh(LINK_UP, &[]);
@@ -37,13 +39,13 @@ impl Link {
             socat
         };
         let (socket, port) = (directory.join("api.sock").display().to_string(), plane.address().port());
-        Link {
-            _outer_end: socat(
+        MeteredNetwork {
+            _outer_relay: socat(
                 Command::new("socat"),
                 format!("UNIX-LISTEN:{socket},fork"),
                 format!("TCP:{},nodelay", relay.address()),
             ),
-            inner_end: socat(
+            inner_relay: socat(
                 sandbox.command("socat"),
                 format!("TCP-LISTEN:{port},bind=127.0.0.1,nodelay,fork"),
                 format!("UNIX:{socket}"),
@@ -54,9 +56,9 @@ impl Link {
         }
     }
 
-    /// All that has passed so far.
+    /// The traffic since the namespace was made.
     pub fn traffic(&self) -> Traffic {
-        let interfaces = crate::read(format!("/proc/{}/net/dev", self.inner_end.id()));
+        let interfaces = crate::read(format!("/proc/{}/net/dev", self.inner_relay.id()));
         let loopback = interfaces.lines().find_map(|line| line.trim().strip_prefix("lo:")).expect("loopback");
         let mut counts = loopback.split_whitespace().map(|count| count.parse().expect("a count"));
         let mut next = || counts.next().expect("a count");

@@ -1,5 +1,5 @@
-//! The files of a package, and their archive. Nothing of the building machine gets in: no owner,
-//! umask, directory order or time.
+//! Holds the files of a package in memory, and archives them. Nothing of the building machine gets in: no
+//! owner, umask, directory order or time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use flate2::{Compression, write::GzEncoder};
 
+/// The files of a package, by their path in it.
 #[derive(Clone, Default)]
-pub struct Tree {
+pub struct FileTree {
     files: BTreeMap<PathBuf, File>,
 }
 
@@ -20,7 +21,7 @@ struct File {
     contents: Vec<u8>,
 }
 
-impl Tree {
+impl FileTree {
     pub fn add(&mut self, path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>) {
         self.files.insert(path.into(), File { mode: 0o644, contents: contents.into() });
     }
