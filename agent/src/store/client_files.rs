@@ -6,18 +6,22 @@ use keylet_kube::kubeconfig::{KubeconfigError, KubeconfigSource, write};
 use keylet_kube::pki::CaBundle;
 use keylet_kube::transport::{Endpoint, Trust};
 
+use super::error::{StoreError, cannot_write};
 use super::files::is_damage;
-use super::{PRIVATE, Store, StoreError};
+use super::{PRIVATE, Store};
 
+/// What `kubeconfig` and `ca.crt` were found to hold.
 pub(super) struct ClientFiles {
-    /// What the files name that keylet did not write there.
+    /// The endpoints that the files name and keylet did not write there.
     pub offered: Vec<Endpoint>,
+    /// Whether the files should be rewritten.
     pub is_stale: bool,
+    /// The other files that the kubeconfig refers to.
     pub named_files: Vec<PathBuf>,
 }
 
 impl Store {
-    /// `known` are the endpoints that keylet may have written, so that a mix of them is a crash's doing.
+    /// `known` are the endpoints that keylet may have written. A mix of them comes from a crash, not an edit.
     pub(super) fn read_client_files(
         &self,
         active_endpoint: Option<&Endpoint>,
@@ -54,8 +58,7 @@ impl Store {
         let (ca, current) = (self.layout.ca(), self.layout.current());
         match &active_endpoint.trust {
             Trust::Roots(bundle) => self.write(&ca, bundle.to_pem().as_bytes(), 0o644)?,
-            _ => keylet_platform::disk::remove_if_present(&*self.disk, &ca)
-                .map_err(super::cannot_write(&ca))?,
+            _ => keylet_platform::disk::remove_if_present(&*self.disk, &ca).map_err(cannot_write(&ca))?,
         }
         // A kubeconfig that says the same is left as its author wrote it.
         if self.read_kubeconfig(&mut Vec::new())? == (Some(active_endpoint.clone()), true) {
@@ -69,15 +72,18 @@ impl Store {
         self.write(&self.layout.kubeconfig, text.expose().as_bytes(), PRIVATE)
     }
 
-    /// The verified endpoint that it names, and whether its certificate is `current`.
-    fn read_kubeconfig(&self, touched: &mut Vec<PathBuf>) -> Result<(Option<Endpoint>, bool), StoreError> {
-        let read = self.insist(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
-            touched.clear();
-            let named = KubeconfigSource::file(&self.layout.kubeconfig).open(&*self.disk, touched).and_then(
-                |mut config| {
+    /// The kubeconfig's endpoint, unless that skips verification, and whether it uses the current certificate.
+    fn read_kubeconfig(
+        &self,
+        named_files: &mut Vec<PathBuf>,
+    ) -> Result<(Option<Endpoint>, bool), StoreError> {
+        let read = self.read_with(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
+            named_files.clear();
+            let named = KubeconfigSource::file(&self.layout.kubeconfig)
+                .open(&*self.disk, named_files)
+                .and_then(|mut config| {
                     Ok((config.endpoint()?, config.certificate_file() == Some(self.layout.current())))
-                },
-            );
+                });
             match named {
                 Err(KubeconfigError::Unreadable { cause, .. }) => Err(cause),
                 named => Ok(named.ok().filter(|(endpoint, _)| endpoint.trust != Trust::SkipVerify)),
@@ -89,7 +95,7 @@ impl Store {
     }
 }
 
-/// The record can restore these files, so one that this user may not read is no reason to stop.
+/// Treats a file that this user may not read as missing, since `state.json` can restore it.
 fn or_absent<T>(read: Result<Option<T>, StoreError>) -> Result<Option<T>, StoreError> {
     match read {
         Err(StoreError::Read { cause, .. }) if !is_damage(&cause) => Ok(None),

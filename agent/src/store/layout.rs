@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+/// The paths of one identity's files. `docs/state.md` says what each holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub state_dir: PathBuf,
@@ -12,6 +13,7 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The default layout, with every file under `state_dir`.
     pub fn in_dir(state_dir: &Path) -> Self {
         Self {
             state_dir: state_dir.to_owned(),
@@ -21,10 +23,12 @@ impl Layout {
         }
     }
 
+    /// The link to the current certificate and its key.
     pub fn current(&self) -> PathBuf {
         self.certificate_file("current.pem")
     }
 
+    /// The key of the outstanding CSR.
     pub fn pending(&self) -> PathBuf {
         self.certificate_file("next.json")
     }
@@ -41,6 +45,7 @@ impl Layout {
         self.state_dir.join("recovery.json")
     }
 
+    /// The kubeconfig that `join --keep-token` leaves.
     pub fn kept_token(&self) -> PathBuf {
         self.state_dir.join("kept-token.kubeconfig")
     }

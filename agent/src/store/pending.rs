@@ -1,92 +1,121 @@
-//! The next key, durable before its CSR is sent, and its certificate while that awaits proof.
+//! `kubelet-client-next.json`: the key of the outstanding CSR, and its certificate until that is proven to work.
 
 use std::path::PathBuf;
 
 use keylet_core::schedule::Validity;
+use keylet_kube::json;
 use keylet_kube::pki::{Certificate, CertifiedKey, PrivateKey};
-use keylet_kube::yaml::{self, Value};
 use keylet_platform::disk;
 use keylet_platform::machine::Serial;
-use zeroize::Zeroizing;
+use serde::{Deserialize, Serialize};
 
-use super::record::{VERSION, hardware_node, is_newer, read_hardware, read_term, write_term};
-use super::{PRIVATE, Store, StoreError, cannot_write};
+use super::Store;
+use super::error::{StoreError, cannot_write};
+use super::format::{self, StoredSerial, VERSION};
+use super::member::{Member, UnknownMembers};
 
+/// The key of the next certificate. It is on disk before its CSR is sent, so a restart resumes the same CSR.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PendingKey {
     pub key: PrivateKey,
+    /// The certificate that was issued for the key, and has not yet been seen to work.
     pub candidate: Option<(CertifiedKey, Validity)>,
-    /// Where the key was made. A copy of the disk must not go on with it.
+    /// The machine on which the key was made. A copy of the disk in another machine must not use the key.
     pub hardware: Option<Serial>,
 }
 
+/// The contents of the pending key's file.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PendingFile {
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    version: Member<i64>,
+    key: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    hardware: Member<StoredSerial>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    certificate: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    issued_at_millis: Member<i64>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    capped: Member<bool>,
+    #[serde(flatten)]
+    unknown: UnknownMembers,
+}
+
+impl PendingFile {
+    fn key(&self) -> Option<PrivateKey> {
+        PrivateKey::from_pem(self.key.get()?.as_bytes()).ok()
+    }
+
+    fn to_pending_key(&self) -> Option<PendingKey> {
+        let key = self.key()?;
+        // A damaged certificate is ignored, because it can be fetched again.
+        let chain = self.certificate.get().and_then(|pem| Certificate::chain_from_pem(pem.as_bytes()).ok());
+        let candidate = chain.and_then(|chain| CertifiedKey::new(chain, key.clone()).ok()).map(|pair| {
+            let validity = format::validity(&pair, &self.issued_at_millis, &self.capped);
+            (pair, validity)
+        });
+        Some(PendingKey { key, candidate, hardware: self.hardware.to_serial() })
+    }
+}
+
 impl Store {
+    /// Stores `pending` in place of any other pending key.
     pub fn save_pending(&self, pending: &PendingKey) -> Result<(), StoreError> {
-        let _busy = self.lock();
-        let mut node = match self.pending_node()? {
-            Some(old) if parse(&old).is_some_and(|old| old.key == pending.key) => old,
-            old => {
-                self.set_aside_if_newer(old.as_ref())?;
-                Value::map([("version", VERSION.into())])
-            }
-        };
-        node.set("key", pending.key.to_pem().expose().into());
-        node.set("hardware", hardware_node(node.get("hardware"), pending.hardware.as_ref()));
-        if let Some((pair, validity)) = &pending.candidate {
-            node.set("certificate", pair.chain_pem().into());
-            write_term(&mut node, validity);
+        let _guard = self.lock();
+        let mut file = self.read_pending_file(&mut Vec::new())?.unwrap_or_default();
+        if file.key().as_ref() != Some(&pending.key) {
+            self.set_aside_if_newer(&file)?;
+            file = PendingFile { version: Member::Present(VERSION), ..PendingFile::default() };
         }
-        self.write(&self.layout.pending(), Zeroizing::new(node.to_indented()).as_bytes(), PRIVATE)
+        file.key = Member::Present(pending.key.to_pem().expose().to_owned());
+        file.hardware.set_serial(pending.hardware.as_ref());
+        if let Some((pair, validity)) = &pending.candidate {
+            file.certificate = Member::Present(pair.chain_pem());
+            file.issued_at_millis = Member::Present(validity.issued_at.0);
+            file.capped = validity.capped.then_some(true).into();
+        }
+        self.write_json(&self.layout.pending(), json::to_pretty(&file))
     }
 
     pub(super) fn read_pending(&self, damage: &mut Vec<String>) -> Result<Option<PendingKey>, StoreError> {
-        let Some(bytes) = self.read(&self.layout.pending(), damage)? else { return Ok(None) };
-        let node = yaml::parse(&bytes).unwrap_or_default();
-        let pending = parse(&node);
-        if pending.is_none() && !is_newer(&node) {
+        let Some(file) = self.read_pending_file(damage)? else { return Ok(None) };
+        let pending = file.to_pending_key();
+        if pending.is_none() && format::newer_version(&file.version).is_none() {
             damage.push(format!("{} is damaged", self.layout.pending().display()));
         }
         Ok(pending)
     }
 
+    /// Removes the pending key's file if it holds `key`.
     pub(super) fn discard_pending_for(&self, key: &PrivateKey) -> Result<(), StoreError> {
-        let (file, node) = (self.layout.pending(), self.pending_node()?);
-        if node.as_ref().and_then(parse).is_some_and(|pending| pending.key == *key) {
-            self.set_aside_if_newer(node.as_ref())?;
-            disk::remove_if_present(&*self.disk, &file).map_err(cannot_write(&file))?;
+        let path = self.layout.pending();
+        let file = self.read_pending_file(&mut Vec::new())?.unwrap_or_default();
+        if file.key().as_ref() == Some(key) {
+            self.set_aside_if_newer(&file)?;
+            disk::remove_if_present(&*self.disk, &path).map_err(cannot_write(&path))?;
         }
         Ok(())
     }
 
-    pub(super) fn set_aside_keys(&self) -> Result<Vec<PathBuf>, StoreError> {
+    /// The pending keys of newer versions that have been set aside.
+    pub(super) fn set_aside_files(&self) -> Result<Vec<PathBuf>, StoreError> {
         let start = format!("{}-next.v", self.layout.prefix);
-        let names =
-            self.names()?.into_iter().filter(|name| name.starts_with(&start) && name.ends_with(".json"));
+        let is_set_aside = |name: &String| name.starts_with(&start) && name.ends_with(".json");
+        let names = self.list_cert_dir()?.into_iter().filter(is_set_aside);
         Ok(names.map(|name| self.layout.cert_dir.join(name)).collect())
     }
 
-    fn pending_node(&self) -> Result<Option<Value>, StoreError> {
-        Ok(self.read(&self.layout.pending(), &mut Vec::new())?.and_then(|bytes| yaml::parse(&bytes).ok()))
+    /// A file that is not a JSON object reads as an empty one.
+    fn read_pending_file(&self, damage: &mut Vec<String>) -> Result<Option<PendingFile>, StoreError> {
+        Ok(self.read(&self.layout.pending(), damage)?.map(|bytes| format::parse(&bytes).unwrap_or_default()))
     }
 
-    /// A newer keylet's file may mean more than this one can see, so it is never destroyed.
-    fn set_aside_if_newer(&self, node: Option<&Value>) -> Result<(), StoreError> {
-        let Some(version) = node.filter(|node| is_newer(node)).and_then(|node| node.get("version").integer())
-        else {
-            return Ok(());
-        };
+    /// A newer keylet's file may hold more than this version can see, so it is renamed and never destroyed.
+    fn set_aside_if_newer(&self, file: &PendingFile) -> Result<(), StoreError> {
+        let Some(version) = format::newer_version(&file.version) else { return Ok(()) };
         let aside = self.layout.certificate_file(&format!("next.v{version}.json"));
         self.disk.rename(&self.layout.pending(), &aside).map_err(cannot_write(&aside))
     }
-}
-
-fn parse(node: &Value) -> Option<PendingKey> {
-    let key = PrivateKey::from_pem(node.text_at("key")?.as_bytes()).ok()?;
-    // A damaged certificate can be fetched again.
-    let chain = node.text_at("certificate").and_then(|pem| Certificate::chain_from_pem(pem.as_bytes()).ok());
-    let candidate = chain.and_then(|chain| CertifiedKey::new(chain, key.clone()).ok()).map(|pair| {
-        let validity = read_term(node, &pair);
-        (pair, validity)
-    });
-    Some(PendingKey { key, candidate, hardware: read_hardware(node) })
 }

@@ -1,25 +1,29 @@
-//! `recovery.json`: the key and the token with which a box gets a certificate after its last one has ended.
+//! `recovery.json`: the key and the token with which a box gets a certificate after its last one has expired.
 
 use keylet_kube::identity::Identity;
+use keylet_kube::json;
 use keylet_kube::pki::{BootstrapToken, PrivateKey};
-use keylet_kube::yaml::{self, Value};
 use keylet_platform::machine::Serial;
-use zeroize::Zeroizing;
+use serde::{Deserialize, Serialize};
 
-use super::record::{VERSION, hardware_node, is_newer, read_hardware};
-use super::{PRIVATE, Store, StoreError};
+use super::Store;
+use super::error::StoreError;
+use super::format::{self, StoredSerial, VERSION};
+use super::member::{Member, UnknownMembers};
 
+/// A box's recovery key, and whether the cluster has registered it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recovery {
     pub key: PrivateKey,
-    /// Is to replace `key`. Until the box has seen which of them the cluster holds, either may be the one.
+    /// The key that is to replace `key`. Until the box has seen which one the cluster holds, it needs both.
     pub next_key: Option<PrivateKey>,
-    /// Where the keys were made. A copy of the disk must not go on with them.
+    /// The machine on which the keys were made. A copy of the disk in another machine must not use them.
     pub hardware: Option<Serial>,
     /// Set once the cluster has been seen to hold the key.
     pub registration: Option<Registration>,
 }
 
+/// The identity for which the cluster holds a recovery key, and the token to send a recovery request with.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Registration {
     pub identity: Identity,
@@ -27,66 +31,93 @@ pub struct Registration {
     pub token: BootstrapToken,
 }
 
+/// The contents of `recovery.json`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RecoveryFile {
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    version: Member<i64>,
+    key: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    next_key: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    identity: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    node_name: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    token: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    hardware: Member<StoredSerial>,
+    #[serde(flatten)]
+    unknown: UnknownMembers,
+}
+
+impl RecoveryFile {
+    fn to_recovery(&self) -> Option<Recovery> {
+        let parse_key = |pem: &Member<String>| PrivateKey::from_pem(pem.get()?.as_bytes()).ok();
+        Some(Recovery {
+            key: parse_key(&self.key)?,
+            next_key: parse_key(&self.next_key),
+            hardware: self.hardware.to_serial(),
+            registration: self.registration(),
+        })
+    }
+
+    fn registration(&self) -> Option<Registration> {
+        let (kind, name) = (self.identity.get()?.parse().ok()?, self.node_name.get()?.parse().ok()?);
+        Some(Registration { identity: Identity { kind, name }, token: self.token.get()?.parse().ok()? })
+    }
+
+    fn set(&mut self, recovery: &Recovery) {
+        let pem = |key: &PrivateKey| key.to_pem().expose().to_owned();
+        let identity = recovery.registration.as_ref().map(|registration| &registration.identity);
+        let token = recovery.registration.as_ref().map(|registration| &registration.token);
+        self.key = Member::Present(pem(&recovery.key));
+        self.next_key = recovery.next_key.as_ref().map(pem).into();
+        self.identity = identity.map(|identity| identity.kind.to_string()).into();
+        self.node_name = identity.map(|identity| identity.name.to_string()).into();
+        self.token = token.map(|token| token.as_secret().expose().to_owned()).into();
+        self.hardware.set_serial(recovery.hardware.as_ref());
+    }
+}
+
 impl Store {
-    /// Members that a newer keylet added survive, and a key that only it can read is never overwritten.
+    /// Stores `recovery`. It fails rather than overwrite a key that only a newer keylet can read.
     pub fn save_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
-        let _busy = self.lock();
+        let _guard = self.lock();
         self.write_recovery(recovery)
     }
 
     pub(super) fn drop_recovery_token(&self) -> Result<(), StoreError> {
-        let held = self.read_recovery(&mut Vec::new())?;
-        held.map_or(Ok(()), |held| self.write_recovery(&Recovery { registration: None, ..held }))
+        let Some(recovery) = self.read_recovery(&mut Vec::new())? else { return Ok(()) };
+        self.write_recovery(&Recovery { registration: None, ..recovery })
     }
 
     fn write_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
-        let file = self.layout.recovery();
-        let mut node = self.recovery_node(&mut Vec::new())?.unwrap_or_default();
-        if parse(&node).is_none() {
-            if is_newer(&node) {
+        let path = self.layout.recovery();
+        let mut file = self.read_recovery_file(&mut Vec::new())?.unwrap_or_default();
+        if file.to_recovery().is_none() {
+            if format::newer_version(&file.version).is_some() {
                 let cause = std::io::Error::other("it is from a newer keylet");
-                return Err(StoreError::Write { path: file, cause });
+                return Err(StoreError::Write { path, cause });
             }
-            node = Value::map([("version", VERSION.into())]);
+            file = RecoveryFile { version: Member::Present(VERSION), ..RecoveryFile::default() };
         }
-        let registration = recovery.registration.as_ref();
-        for (member, text) in [
-            ("key", Some(recovery.key.to_pem().expose().to_owned())),
-            ("nextKey", recovery.next_key.as_ref().map(|key| key.to_pem().expose().to_owned())),
-            ("identity", registration.map(|held| held.identity.kind.to_string())),
-            ("nodeName", registration.map(|held| held.identity.name.to_string())),
-            ("token", registration.map(|held| held.token.as_secret().expose().to_owned())),
-        ] {
-            node.set(member, text.into());
-        }
-        node.set("hardware", hardware_node(node.get("hardware"), recovery.hardware.as_ref()));
-        self.write(&file, Zeroizing::new(node.to_indented()).as_bytes(), PRIVATE)
+        file.set(recovery);
+        self.write_json(&path, json::to_pretty(&file))
     }
 
     pub(super) fn read_recovery(&self, damage: &mut Vec<String>) -> Result<Option<Recovery>, StoreError> {
-        let Some(node) = self.recovery_node(damage)? else { return Ok(None) };
-        let recovery = parse(&node);
-        if recovery.is_none() && !is_newer(&node) {
+        let Some(file) = self.read_recovery_file(damage)? else { return Ok(None) };
+        let recovery = file.to_recovery();
+        if recovery.is_none() && format::newer_version(&file.version).is_none() {
             damage.push(format!("{} is damaged", self.layout.recovery().display()));
         }
         Ok(recovery)
     }
 
-    fn recovery_node(&self, damage: &mut Vec<String>) -> Result<Option<Value>, StoreError> {
-        Ok(self.read(&self.layout.recovery(), damage)?.map(|bytes| yaml::parse(&bytes).unwrap_or_default()))
+    /// A file that is not a JSON object reads as an empty one.
+    fn read_recovery_file(&self, damage: &mut Vec<String>) -> Result<Option<RecoveryFile>, StoreError> {
+        Ok(self.read(&self.layout.recovery(), damage)?.map(|bytes| format::parse(&bytes).unwrap_or_default()))
     }
-}
-
-fn parse(node: &Value) -> Option<Recovery> {
-    let key = |member| PrivateKey::from_pem(node.text_at(member)?.as_bytes()).ok();
-    let registration = || {
-        let (kind, name) = (node.text_at("identity")?.parse().ok()?, node.text_at("nodeName")?.parse().ok()?);
-        Some(Registration { identity: Identity { kind, name }, token: node.text_at("token")?.parse().ok()? })
-    };
-    Some(Recovery {
-        key: key("key")?,
-        next_key: key("nextKey"),
-        hardware: read_hardware(node),
-        registration: registration(),
-    })
 }

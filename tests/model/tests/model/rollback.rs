@@ -178,3 +178,46 @@ fn version_1_of_the_recovery_file_opens_whole_and_a_newer_one_is_not_harmed() {
     assert!(load(&disk).damage.is_empty() && store(&disk).save_recovery(&found).is_err());
     assert_eq!(disk.text(&file).unwrap(), unreadable);
 }
+
+#[test]
+fn saving_what_another_version_wrote_replaces_no_file() {
+    let (disk, layout) = (format_1(), layout());
+    disk.put(&layout.recovery(), include_str!("../../samples/recovery-v1.json"));
+    // The same members in another order, as an editor on Windows would save them.
+    for file in [layout.record(), layout.pending(), layout.recovery()] {
+        let sorted = serde_json::to_string_pretty(&json_in(&disk, &file)).unwrap();
+        disk.put(&file, format!("\u{feff}{}", sorted.replace('\n', "\r\n")));
+    }
+    let texts = || [layout.record(), layout.pending(), layout.recovery()].map(|file| disk.text(&file));
+    let (before, found, store) = (texts(), load(&disk), store(&disk));
+    assert!(found.damage.is_empty());
+
+    store.set_hardware(found.current.as_ref().unwrap()).unwrap();
+    store.set_active_endpoint(&found.current.unwrap().pair, &found.active_endpoint.unwrap()).unwrap();
+    store.save_pending(&found.pending.unwrap()).unwrap();
+    store.save_recovery(&found.recovery.unwrap()).unwrap();
+
+    assert_eq!(texts(), before);
+}
+
+#[test]
+fn a_member_of_the_wrong_type_spoils_no_other_and_survives_a_write() {
+    let (disk, file) = (format_1(), layout().record());
+    let before = load(&disk);
+    let mut document = json_in(&disk, &file);
+    document["timeFloor"] = novelty();
+    document["retiredCas"] = json!([7, "not a pin", document["certificates"][0]["key"]]);
+    document["certificates"][0] = json!("not an entry");
+    document["certificates"][1]["hardware"]["serial"] = json!([]);
+    disk.put(&file, document.to_string());
+
+    let found = load(&disk);
+    assert!(found.damage.is_empty() && !found.needs_repair);
+    assert_eq!((found.time_floor, found.retired_cas.len()), (None, 1));
+    assert_eq!(found.current, before.current.map(|current| StoredCertificate { hardware: None, ..current }));
+    assert_eq!(found.active_endpoint, before.active_endpoint);
+
+    store(&disk).set_name_was_given(true).unwrap();
+    document["nameWasGiven"] = true.into();
+    assert_eq!(json_in(&disk, &file), document);
+}

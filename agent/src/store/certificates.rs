@@ -1,6 +1,6 @@
-//! The kubelet's layout: one dated file for each certificate and its key, and a link to the current one.
+//! The certificate files, laid out as the kubelet does: one dated file for each certificate and its key, and a
+//! link to the current one.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use keylet_core::time::ClusterTime;
@@ -8,54 +8,56 @@ use keylet_kube::calendar;
 use keylet_kube::pki::CertifiedKey;
 use keylet_platform::disk;
 
-use super::files::persist;
-use super::{PRIVATE, Record, Store, StoreError, StoredCertificate, cannot_write};
+use super::error::{StoreError, cannot_write};
+use super::state_file::StateFile;
+use super::{PRIVATE, Store, StoredCertificate};
 
 impl Store {
-    /// The current pair, else the newest that is whole, with its file if the link should move there.
+    /// The current certificate, or else the newest undamaged one; and its file, if the link should move there.
     pub(super) fn find_current(
         &self,
-        record: &Record,
+        state_file: &StateFile,
         damage: &mut Vec<String>,
     ) -> Result<(Option<CertifiedKey>, Option<PathBuf>), StoreError> {
         let link = self.layout.current();
-        let mut unread = Vec::new();
-        let bytes = self.read(&link, &mut unread)?;
+        let mut read_errors = Vec::new();
+        let bytes = self.read(&link, &mut read_errors)?;
         let current = bytes.as_ref().map(|bytes| CertifiedKey::from_pem(bytes));
-        let suspect = match current {
-            Some(Ok(pair)) if !record.contradicts(&pair) => return Ok((Some(pair), None)),
+        let mismatched = match current {
+            Some(Ok(pair)) if !state_file.has_other_fingerprint(&pair) => return Ok((Some(pair), None)),
             Some(Ok(pair)) => Some(pair),
             _ => None,
         };
         let mut older = None;
         for (_, file) in self.dated_files()?.into_iter().rev() {
-            if let Some(pair) = self.read_pair(&file)?.filter(|pair| !record.contradicts(pair)) {
+            if let Some(pair) = self.read_pair(&file)?.filter(|pair| !state_file.has_other_fingerprint(pair))
+            {
                 older = Some((pair, file));
                 break;
             }
         }
-        // A read error may pass, and the file behind the link may be sound: the link stays.
-        let may_relink = unread.is_empty();
-        damage.append(&mut unread);
+        // After a read error the link stays, because the error may pass and the file behind it may be undamaged.
+        let may_relink = read_errors.is_empty();
+        damage.append(&mut read_errors);
         if may_relink && (bytes.is_some() || older.is_some() || self.disk.read_link(&link).is_ok()) {
             damage.push(format!("{} is missing or damaged", link.display()));
         }
         Ok(match older {
             Some((pair, file)) => (Some(pair), may_relink.then_some(file)),
-            None => (suspect, None),
+            None => (mismatched, None),
         })
     }
 
-    /// The pair to keep beside `next`. An interrupted promotion may have made `next` current already.
+    /// The certificate to keep beside `next`. An interrupted promotion may have made `next` current already.
     pub(super) fn predecessor(
         &self,
-        record: &Record,
+        state_file: &StateFile,
         next: &CertifiedKey,
     ) -> Result<Option<CertifiedKey>, StoreError> {
         let mut files = self.dated_files()?.into_iter().map(|(_, file)| file).chain([self.layout.current()]);
         while let Some(file) = files.next_back() {
             if let Some(pair) =
-                self.read_pair(&file)?.filter(|pair| pair != next && !record.contradicts(pair))
+                self.read_pair(&file)?.filter(|pair| pair != next && !state_file.has_other_fingerprint(pair))
             {
                 return Ok(Some(pair));
             }
@@ -63,7 +65,7 @@ impl Store {
         Ok(None)
     }
 
-    /// A durable dated file that holds `pair`.
+    /// Finds or writes a dated file that holds `pair`, and syncs it.
     pub(super) fn ensure_dated_file(
         &self,
         pair: &CertifiedKey,
@@ -78,7 +80,7 @@ impl Store {
                 return synced.map(|()| file.clone()).map_err(cannot_write(file));
             }
         }
-        // Names keep their order, whatever the clock does.
+        // A new name sorts after the others, even if the clock has gone back.
         let stamp = files.last().map_or(now.seconds(), |(last, _)| now.seconds().max(last + 1));
         let file = self.layout.certificate_file(&format!("{}.pem", calendar::file_stamp(stamp)));
         self.write(&file, pair.to_pem().expose().as_bytes(), PRIVATE).map(|()| file)
@@ -91,23 +93,24 @@ impl Store {
             .map_err(cannot_write(&link))
     }
 
+    /// Removes temporary files, and the dated files that are not in `keep`.
     pub(super) fn prune(
         &self,
         keep: &[PathBuf],
-        record: &Record,
-        own: &StoredCertificate,
+        state_file: &StateFile,
+        current: &StoredCertificate,
     ) -> Result<(), StoreError> {
-        let mut old = self.leftovers()?;
+        let mut old = self.temporary_files()?;
         for (_, file) in self.dated_files()?.into_iter().filter(|(_, file)| !keep.contains(file)) {
             // The keys of other hardware are not this box's to delete.
-            if !self.read_pair(&file)?.is_some_and(|pair| record.is_foreign(&pair, own)) {
+            if !self.read_pair(&file)?.is_some_and(|pair| state_file.is_from_other_hardware(&pair, current)) {
                 old.push(file);
             }
         }
         old.iter().try_for_each(|file| self.disk.remove(file).map_err(cannot_write(file)))
     }
 
-    /// Oldest first, each with the time in its name.
+    /// The dated files, oldest first, each with the time in its name.
     pub(super) fn dated_files(&self) -> Result<Vec<(i64, PathBuf)>, StoreError> {
         let stamp = |name: &str| {
             calendar::parse_file_stamp(
@@ -115,24 +118,21 @@ impl Store {
             )
         };
         let dated = |name: String| Some((stamp(&name)?, self.layout.cert_dir.join(name)));
-        let mut files: Vec<_> = self.names()?.into_iter().filter_map(dated).collect();
+        let mut files: Vec<_> = self.list_cert_dir()?.into_iter().filter_map(dated).collect();
         files.sort_unstable();
         Ok(files)
     }
 
     /// Temporary files of writes that a crash cut short. They may hold a key.
-    pub(super) fn leftovers(&self) -> Result<Vec<PathBuf>, StoreError> {
+    pub(super) fn temporary_files(&self) -> Result<Vec<PathBuf>, StoreError> {
         let is_ours =
             |name: &String| name.starts_with(&format!(".{}-", self.layout.prefix)) && name.ends_with(".new");
-        Ok(self.names()?.into_iter().filter(is_ours).map(|name| self.layout.cert_dir.join(name)).collect())
-    }
-
-    pub(super) fn names(&self) -> Result<Vec<String>, StoreError> {
-        match persist(&mut || self.disk.list(&self.layout.cert_dir)) {
-            Ok(names) => Ok(names.into_iter().filter_map(|name| name.into_string().ok()).collect()),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            Err(cause) => Err(StoreError::Read { path: self.layout.cert_dir.clone(), cause }),
-        }
+        Ok(self
+            .list_cert_dir()?
+            .into_iter()
+            .filter(is_ours)
+            .map(|name| self.layout.cert_dir.join(name))
+            .collect())
     }
 
     fn read_pair(&self, file: &Path) -> Result<Option<CertifiedKey>, StoreError> {
