@@ -1,4 +1,4 @@
-//! `certificates`: further certificates, which the box's identity asks for.
+//! `certificates`: certificates for other programs on the box, which keylet requests with the box's identity.
 
 use std::net::IpAddr;
 
@@ -7,45 +7,50 @@ use keylet_core::schedule::RenewAfter;
 use keylet_kube::identity::{AppName, Identity, NodeName};
 use keylet_kube::pki::{AltNames, CertificateSpec, Subject, Usage};
 
-use super::reader::{Field, FieldError, Reader};
+use super::reader::{Field, FieldError, Reader, Section};
 use super::{Output, parse_expiration, parse_renew_after};
 
+/// One entry of `certificates`: what to request, and the directory to deliver it to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExtraCertificate {
     pub output: Output,
     pub renew_after: Option<RenewAfter>,
     signer: String,
-    subject: Whose,
+    subject: SubjectSource,
     alt_names: AltNames,
     usages: Vec<Usage>,
     expiration_seconds: Option<u32>,
 }
 
+/// Where the subject of an [`ExtraCertificate`] comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Whose {
+enum SubjectSource {
+    /// The box's node name, as in a kubelet's serving certificate.
     Node,
+    /// The entry's `app`, on this box.
     App(AppName),
+    /// The entry's `commonName` and `organizations`.
     Given(Subject),
 }
 
 impl ExtraCertificate {
     pub fn app(&self) -> Option<&AppName> {
-        if let Whose::App(app) = &self.subject { Some(app) } else { None }
+        if let SubjectSource::App(app) = &self.subject { Some(app) } else { None }
     }
 
-    /// What to ask for on the box `name`. `own_names` are the box's names and addresses of the moment.
+    /// The certificate to request on the box `name`. `own_names` gives the box's present names and addresses.
     pub fn spec(&self, name: &NodeName, own_names: impl FnOnce() -> AltNames) -> CertificateSpec {
-        let follows_box =
+        let uses_own_names =
             self.signer == CertificateSpec::SERVING_SIGNER && self.alt_names == AltNames::default();
         CertificateSpec {
             subject: match &self.subject {
-                Whose::Node => Identity::node(name.clone()).subject(),
-                Whose::App(app) => app.subject(name),
-                Whose::Given(subject) => subject.clone(),
+                SubjectSource::Node => Identity::node(name.clone()).subject(),
+                SubjectSource::App(app) => app.subject(name),
+                SubjectSource::Given(subject) => subject.clone(),
             },
             signer: self.signer.clone(),
             usages: self.usages.clone(),
-            alt_names: if follows_box { own_names() } else { self.alt_names.clone() },
+            alt_names: if uses_own_names { own_names() } else { self.alt_names.clone() },
             expiration_seconds: self.expiration_seconds,
         }
     }
@@ -53,62 +58,66 @@ impl ExtraCertificate {
 
 impl Reader<'_> {
     pub fn certificates(&mut self, list: Field) -> Result<Vec<ExtraCertificate>, FieldError> {
-        list.limited(limits::EXTRA_CERTIFICATES)?.map(|item| self.certificate(item)).collect()
+        list.items_up_to(limits::EXTRA_CERTIFICATES)?.map(|item| self.certificate(item)).collect()
     }
 
     fn certificate(&mut self, item: Field) -> Result<ExtraCertificate, FieldError> {
-        let keys = [
-            "dir",
-            "group",
-            "onChange",
-            "app",
-            "signerName",
-            "commonName",
-            "organizations",
-            "dnsNames",
-            "ipAddresses",
-            "usages",
-            "expirationSeconds",
-            "renewAfter",
-        ];
-        let [dir, group, hook, app, signer, name, groups, dns, addresses, usages, expiration, renew_after] =
-            self.fields(item, keys)?;
+        let mut section = Section::new(item)?;
+        let dir = section.field("dir");
+        let group = section.field("group");
+        let on_change = section.field("onChange");
+        let app = section.field("app");
+        let signer_name = section.field("signerName");
+        let common_name = section.field("commonName");
+        let organizations = section.field("organizations");
+        let dns_names = section.field("dnsNames");
+        let ip_addresses = section.field("ipAddresses");
+        let usages = section.field("usages");
+        let expiration_seconds = section.field("expirationSeconds");
+        let renew_after = section.field("renewAfter");
+        self.check_keys(section)?;
+
         let app = app.read(str::parse::<AppName>)?;
-        let signer =
-            signer.read(parse_signer)?.or(app.as_ref().map(|_| CertificateSpec::CLIENT_SIGNER.to_owned()));
-        let signer = signer.ok_or_else(|| item.fault("each needs `app` or `signerName`"))?;
+        let signer = signer_name
+            .read(parse_signer)?
+            .or(app.as_ref().map(|_| CertificateSpec::CLIENT_SIGNER.to_owned()));
+        let signer = signer.ok_or_else(|| item.error("each needs `app` or `signerName`"))?;
         let is_serving = signer == CertificateSpec::SERVING_SIGNER;
-        let mut organizations = groups.list(|text| Ok::<_, &str>(text.to_owned()))?;
-        organizations.sort_unstable();
-        organizations.dedup();
-        let subject = match (app, name.text()?, organizations.len()) {
-            (Some(app), None, 0) => Whose::App(app),
+        let mut groups = organizations.list(|text| Ok::<_, &str>(text.to_owned()))?;
+        groups.sort_unstable();
+        groups.dedup();
+        let subject = match (app, common_name.text()?, groups.len()) {
+            (Some(app), None, 0) => SubjectSource::App(app),
             (Some(_), ..) => {
                 return Err(
-                    item.fault("`app` decides the subject, so leave commonName and organizations out")
+                    item.error("`app` decides the subject, so leave commonName and organizations out")
                 );
             }
-            (None, Some(common_name), ..=2) => Whose::Given(Subject { common_name, organizations }),
-            (None, Some(_), _) => return Err(groups.fault("the limit is two")),
-            (None, None, 0) if is_serving => Whose::Node,
-            (None, None, _) => return Err(item.fault("this entry needs a `commonName`")),
+            (None, Some(common_name), ..=2) => {
+                SubjectSource::Given(Subject { common_name, organizations: groups })
+            }
+            (None, Some(_), _) => return Err(organizations.error("the limit is two")),
+            (None, None, 0) if is_serving => SubjectSource::Node,
+            (None, None, _) => return Err(item.error("this entry needs a `commonName`")),
         };
-        let alt_names =
-            AltNames { dns: dns.list(parse_dns_name)?, addresses: addresses.list(str::parse::<IpAddr>)? };
+        let alt_names = AltNames {
+            dns: dns_names.list(parse_dns_name)?,
+            addresses: ip_addresses.list(str::parse::<IpAddr>)?,
+        };
         if alt_names.dns.len() + alt_names.addresses.len() > limits::ALT_NAMES {
-            return Err(item.fault(format_args!("the limit is {} names and addresses", limits::ALT_NAMES)));
+            return Err(item.error(format_args!("the limit is {} names and addresses", limits::ALT_NAMES)));
         }
         let mut wanted: Vec<Usage> = Vec::new();
         for usage in usages.list(str::parse)? {
             wanted.extend(Some(usage).filter(|usage| !wanted.contains(usage)));
         }
         let has_names = alt_names != AltNames::default() && signer != CertificateSpec::CLIENT_SIGNER;
-        let usual = if is_serving || has_names { Usage::SERVER } else { Usage::CLIENT };
+        let default_usages = if is_serving || has_names { Usage::SERVER } else { Usage::CLIENT };
         Ok(ExtraCertificate {
-            output: self.output(item, [dir, group, hook])?,
+            output: self.output(item, [dir, group, on_change])?,
             renew_after: renew_after.read(parse_renew_after)?,
-            expiration_seconds: expiration.read(parse_expiration)?,
-            usages: if wanted.is_empty() { usual.to_vec() } else { wanted },
+            expiration_seconds: expiration_seconds.read(parse_expiration)?,
+            usages: if wanted.is_empty() { default_usages.to_vec() } else { wanted },
             signer,
             subject,
             alt_names,

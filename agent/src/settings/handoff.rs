@@ -1,20 +1,22 @@
-//! `outputs` and `localProxy`.
+//! `outputs` and `localProxy`: two ways to let other programs on the box use its credential.
 
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::reader::{Field, FieldError, Reader};
+use super::reader::{Field, FieldError, Reader, Section};
 
+/// A directory in which keylet keeps a copy of a certificate and its key for another program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Output {
     pub dir: PathBuf,
     pub group: Option<String>,
-    /// A program and its arguments, or nothing.
+    /// The program to run after the files change, and its arguments. It is empty if there is none.
     pub on_change: Vec<String>,
 }
 
+/// The `localProxy` section: a local listener that forwards requests to the API server with the box's credential.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalProxy {
     pub listen: Listen,
@@ -22,6 +24,7 @@ pub struct LocalProxy {
     pub allow_any_user: bool,
 }
 
+/// The address on which the local proxy listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Listen {
     Unix(PathBuf),
@@ -32,49 +35,61 @@ impl Reader<'_> {
     pub fn outputs(&mut self, list: Field) -> Result<Vec<Output>, FieldError> {
         let mut outputs = Vec::new();
         for item in list.items() {
-            let fields = self.fields(item, ["dir", "group", "onChange"])?;
-            outputs.push(self.output(item, fields)?);
+            let mut section = Section::new(item)?;
+            let dir = section.field("dir");
+            let group = section.field("group");
+            let on_change = section.field("onChange");
+            self.check_keys(section)?;
+            outputs.push(self.output(item, [dir, group, on_change])?);
         }
         Ok(outputs)
     }
 
+    /// Reads the keys that the entries of `outputs` and `certificates` have in common.
     pub fn output(&mut self, item: Field, [dir, group, on_change]: [Field; 3]) -> Result<Output, FieldError> {
-        let path = self.path(dir)?.ok_or_else(|| item.fault("each needs a `dir`"))?;
-        if self.dirs.contains(&path) {
-            return Err(dir.fault("another entry has this directory already"));
+        let path = self.path(dir)?.ok_or_else(|| item.error("each needs a `dir`"))?;
+        if self.used_dirs.contains(&path) {
+            return Err(dir.error("another entry has this directory already"));
         }
-        self.dirs.push(path.clone());
+        self.used_dirs.push(path.clone());
         Ok(Output { dir: path, group: group.text()?, on_change: self.command(on_change)? })
     }
 
     fn command(&self, field: Field) -> Result<Vec<String>, FieldError> {
-        if field.node.boolean() == Some(false) {
+        if field.is_off() {
             return Ok(Vec::new());
         }
-        if field.node.text().is_some_and(|text| text.trim().contains(' ')) {
-            return Err(field.fault("no shell is run, so give a list: [program, argument, ...]"));
+        if field.value.text().is_some_and(|text| text.trim().contains(' ')) {
+            return Err(field.error("no shell is run, so give a list: [program, argument, ...]"));
         }
         let word = |item: Field| {
-            item.node.text().map(str::to_owned).ok_or_else(|| item.fault("expected a list of words"))
+            item.value.text().map(str::to_owned).ok_or_else(|| item.error("expected a list of words"))
         };
         let mut words = field.items().map(word).collect::<Result<Vec<_>, _>>()?;
         if let Some(program) = words.first_mut().filter(|program| program.contains('/')) {
-            *program = self.anchor(Path::new(program)).to_string_lossy().into_owned();
+            *program = self.absolute_path(Path::new(program)).to_string_lossy().into_owned();
         }
         Ok(words)
     }
 
     pub fn local_proxy(&mut self, field: Field) -> Result<Option<LocalProxy>, FieldError> {
-        if field.node.is_null() || field.node.boolean() == Some(false) {
+        if field.value.is_null() || field.is_off() {
             return Ok(None);
         }
-        let [listen, group, any_user] = self.fields(field, ["listen", "group", "allowAnyUser"])?;
-        let listen = match listen.read(str::parse)?.ok_or_else(|| field.fault("it needs `listen`"))? {
-            Listen::Unix(path) => Listen::Unix(self.anchor(&path)),
+        let mut section = Section::new(field)?;
+        let listen = section.field("listen");
+        let group = section.field("group");
+        let allow_any_user = section.field("allowAnyUser");
+        self.check_keys(section)?;
+
+        let listen = match listen.read(str::parse)?.ok_or_else(|| field.error("it needs `listen`"))? {
+            Listen::Unix(path) => Listen::Unix(self.absolute_path(&path)),
             listen => listen,
         };
 
-        LocalProxy::new(listen, group.text()?, any_user.flag()?).map(Some).map_err(|cause| field.fault(cause))
+        LocalProxy::new(listen, group.text()?, allow_any_user.flag()?)
+            .map(Some)
+            .map_err(|cause| field.error(cause))
     }
 }
 

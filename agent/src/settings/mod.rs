@@ -1,4 +1,13 @@
-//! keylet's own configuration file.
+//! keylet's configuration file: YAML text in, validated [`Settings`] out.
+//!
+//! To add a setting:
+//!
+//! 1. Give [`Settings`] a field, and its default in `Settings::default`.
+//! 2. In `Reader::settings`, look its key up with `section.field("myKey")` and parse that into the field. The lookup
+//!    is also what makes the key known, so there is no list of keys to keep in step.
+//! 3. Describe it in `docs/configuration.md`.
+//!
+//! A setting inside a section, such as `node` or `webhooks`, goes into that section's module in the same way.
 
 mod certificates;
 mod handoff;
@@ -25,13 +34,16 @@ pub use self::certificates::ExtraCertificate;
 pub use self::handoff::{Listen, LocalProxy, Output};
 pub use self::name_template::NameTemplate;
 pub use self::node::NodeSettings;
-use self::reader::{Field, FieldError, Reader};
+use self::reader::{Field, FieldError, Reader, Section};
 pub use self::tokens::TokenFile;
 pub use self::webhooks::Webhook;
 
+/// The configuration file that is read when none is given.
 pub const DEFAULT_CONFIG: &str = "/etc/keylet/config.yaml";
+/// The default of `bootstrapKubeconfig`.
 pub const DEFAULT_BOOTSTRAP: &str = "/etc/keylet/bootstrap.kubeconfig";
 
+/// The validated configuration, with defaults filled in. Each field is the key of the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub node_name: NameTemplate,
@@ -39,6 +51,7 @@ pub struct Settings {
     pub servers: Vec<ServerUrl>,
     pub renew_after: RenewAfter,
     pub expiration_seconds: Option<u32>,
+    /// The time between check-ins, or `None` if they are off.
     pub check_in: Option<Duration>,
     pub on_hardware_change: OnHardwareChange,
     pub metrics_file: Option<PathBuf>,
@@ -47,12 +60,14 @@ pub struct Settings {
     pub certificates: Vec<ExtraCertificate>,
     pub tokens: Vec<TokenFile>,
     pub local_proxy: Option<LocalProxy>,
+    /// The proxy through which the Services of `webhooks` are reached.
     pub service_tunnel: Option<ProxyUrl>,
     pub webhooks: Vec<Webhook>,
-    /// Keys that this version does not know. The box may have been rolled back.
+    /// A warning for each key that this version does not know. It is no error: the box may have been rolled back.
     pub unknown_keys: Vec<Problem>,
 }
 
+/// What to do when the stored key was made on another machine, as after a disk is copied or moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnHardwareChange {
     Warn,
@@ -98,79 +113,58 @@ impl Settings {
         }
     }
 
-    /// `file` names the text in messages, and anchors its relative paths.
+    /// Parses the contents of `file`, which is named in messages and is where relative paths start.
     pub fn parse(bytes: &[u8], file: &Path) -> Result<Self, Problem> {
-        let mut reader = Reader { file, unknown_keys: Vec::new(), dirs: Vec::new() };
+        let mut reader = Reader { file, unknown_keys: Vec::new(), used_dirs: Vec::new() };
         let root = yaml::parse(bytes).map_err(|error| reader.problem(error))?;
-        let settings = reader.settings(Field { key: "the configuration", node: &root });
-        let settings = settings.map_err(|fault| reader.problem(fault))?;
+        let settings = reader.settings(Field { key: "the configuration", value: &root });
+        let settings = settings.map_err(|error| reader.problem(error))?;
         Ok(Self { unknown_keys: reader.unknown_keys, ..settings })
     }
 }
 
 impl Reader<'_> {
     fn settings(&mut self, root: Field) -> Result<Settings, FieldError> {
-        let [
-            name,
-            bootstrap,
-            servers,
-            renew_after,
-            expiration,
-            check_in,
-            hardware,
-            metrics,
-            node,
-            outputs,
-            certificates,
-            tokens,
-            proxy,
-            tunnel,
-            webhooks,
-        ] = self.fields(
-            root,
-            [
-                "nodeName",
-                "bootstrapKubeconfig",
-                "servers",
-                "renewAfter",
-                "expirationSeconds",
-                "checkIn",
-                "onHardwareChange",
-                "metricsFile",
-                "node",
-                "outputs",
-                "certificates",
-                "tokens",
-                "localProxy",
-                "serviceTunnel",
-                "webhooks",
-            ],
-        )?;
+        let mut section = Section::new(root)?;
+        let node_name = section.field("nodeName");
+        let bootstrap_kubeconfig = section.field("bootstrapKubeconfig");
+        let servers = section.field("servers");
+        let renew_after = section.field("renewAfter");
+        let expiration_seconds = section.field("expirationSeconds");
+        let check_in = section.field("checkIn");
+        let on_hardware_change = section.field("onHardwareChange");
+        let metrics_file = section.field("metricsFile");
+        let node = section.field("node");
+        let outputs = section.field("outputs");
+        let certificates = section.field("certificates");
+        let tokens = section.field("tokens");
+        let local_proxy = section.field("localProxy");
+        let service_tunnel = section.field("serviceTunnel");
+        let webhooks = section.field("webhooks");
+        self.check_keys(section)?;
+
         let default = Settings::default();
         let (outputs, certificates) = (self.outputs(outputs)?, self.certificates(certificates)?);
         Ok(Settings {
-            node_name: name.read(str::parse)?.unwrap_or_default(),
-            bootstrap_kubeconfig: self.path(bootstrap)?.unwrap_or(default.bootstrap_kubeconfig),
+            node_name: node_name.read(str::parse)?.unwrap_or_default(),
+            bootstrap_kubeconfig: self.path(bootstrap_kubeconfig)?.unwrap_or(default.bootstrap_kubeconfig),
             servers: servers.list(str::parse)?,
             renew_after: renew_after.read(parse_renew_after)?.unwrap_or_default(),
-            expiration_seconds: expiration.read(parse_expiration)?,
-            check_in: match check_in.node.boolean() {
-                Some(false) => None,
-                _ => check_in.read(parse_check_in)?.or(default.check_in),
-            },
-            on_hardware_change: hardware.read(str::parse)?.unwrap_or(default.on_hardware_change),
-            metrics_file: self.path(metrics)?,
-            node: self.node(node)?,
-            tokens: self.tokens(tokens, &certificates)?,
-            service_tunnel: if tunnel.node.boolean() == Some(false) {
+            expiration_seconds: expiration_seconds.read(parse_expiration)?,
+            check_in: if check_in.is_off() {
                 None
             } else {
-                tunnel.read(str::parse)?
+                check_in.read(parse_check_in)?.or(default.check_in)
             },
+            on_hardware_change: on_hardware_change.read(str::parse)?.unwrap_or(default.on_hardware_change),
+            metrics_file: self.path(metrics_file)?,
+            node: self.node(node)?,
+            tokens: self.tokens(tokens, &certificates)?,
+            service_tunnel: if service_tunnel.is_off() { None } else { service_tunnel.read(str::parse)? },
             webhooks: self.webhooks(webhooks)?,
             outputs,
             certificates,
-            local_proxy: self.local_proxy(proxy)?,
+            local_proxy: self.local_proxy(local_proxy)?,
             unknown_keys: Vec::new(),
         })
     }
@@ -230,7 +224,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_key_is_named_with_its_line_and_its_neighbour() {
+    fn an_unknown_key_is_named_with_its_line_and_the_nearest_known_key() {
         let settings = parse("checkIn: 1h\noutputs:\n- dir: out\n  onChnage: [x]\n").unwrap();
         assert_eq!(settings.outputs[0].dir, Path::new("/etc/keylet/out"));
         assert!(

@@ -5,64 +5,68 @@ use std::str::FromStr;
 use keylet_kube::identity::{NameError, NodeName};
 use keylet_platform::machine;
 
-/// Host names that images come with. Many boxes would share one identity's name.
+/// The default host names of OS images. They are refused, because many boxes would end up with one name.
 const STOCK_HOST_NAMES: &str = "localhost raspberrypi raspberry debian ubuntu linux alarm alarmpi archlinux alpine \
     armbian beaglebone buildroot dietpi fedora localhost-live nixos odroid openwrt orangepi pine64 rock64 \
     tegra-ubuntu linaro-alip (none)";
 
-/// A name with `{hostname}`, `{serial}` or `{mac:INTERFACE}` in it, or with none of them.
+/// A node name that may hold the placeholders `{hostname}`, `{serial}` and `{mac:INTERFACE}`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NameTemplate(String);
 
-enum Field<'a> {
+enum Placeholder<'a> {
     HostName,
     Serial,
     Mac(&'a str),
 }
 
 impl NameTemplate {
-    /// The name that this box has by the template.
+    /// This box's name: the template with its placeholders filled in.
     pub fn resolve(&self) -> Result<NodeName, NameError> {
         self.resolve_on(&machine::host_name())
     }
 
     fn resolve_on(&self, host_name: &str) -> Result<NodeName, NameError> {
         let (mut unique, mut stock) = (false, false);
-        let name = self.fill(&mut |field| {
-            unique |= !matches!(field, Field::HostName);
-            match field {
-                Field::HostName => {
+        let name = self.fill(&mut |placeholder| {
+            unique |= !matches!(placeholder, Placeholder::HostName);
+            match placeholder {
+                Placeholder::HostName => {
                     let label = host_name.split('.').next().unwrap_or_default();
                     stock = STOCK_HOST_NAMES.split_whitespace().any(|name| name.eq_ignore_ascii_case(label));
                     Ok(host_name.to_owned())
                 }
-                Field::Serial => {
+                Placeholder::Serial => {
                     let serial = machine::serials().into_iter().next().ok_or(NameError::NoSerial)?.value;
                     let words =
                         serial.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
                     Ok(words.collect::<Vec<_>>().join("-"))
                 }
-                Field::Mac(interface) => machine::mac_address(interface)
+                Placeholder::Mac(interface) => machine::mac_address(interface)
                     .map_err(|error| NameError::NoMac(interface.to_owned(), error.to_string())),
             }
         });
         if stock && !unique { Err(NameError::StockHostName(host_name.to_owned())) } else { name }
     }
 
-    fn fill(&self, value: &mut dyn FnMut(Field) -> Result<String, NameError>) -> Result<NodeName, NameError> {
+    fn fill(
+        &self,
+        value: &mut dyn FnMut(Placeholder) -> Result<String, NameError>,
+    ) -> Result<NodeName, NameError> {
         let (mut name, mut rest) = (String::new(), self.0.as_str());
         while let Some((before, after)) = rest.split_once('{') {
-            let (field, after) = after.split_once('}').ok_or_else(|| NameError::Invalid(self.0.clone()))?;
-            let (kind, interface) = field.split_once(':').unwrap_or((field, ""));
-            let field = match (kind.trim().to_ascii_lowercase().as_str(), interface.trim()) {
-                ("hostname", "") => Field::HostName,
-                ("serial", "") => Field::Serial,
+            let (placeholder, after) =
+                after.split_once('}').ok_or_else(|| NameError::Invalid(self.0.clone()))?;
+            let (kind, interface) = placeholder.split_once(':').unwrap_or((placeholder, ""));
+            let placeholder = match (kind.trim().to_ascii_lowercase().as_str(), interface.trim()) {
+                ("hostname", "") => Placeholder::HostName,
+                ("serial", "") => Placeholder::Serial,
                 ("mac", interface) if !interface.is_empty() && !interface.contains('/') => {
-                    Field::Mac(interface)
+                    Placeholder::Mac(interface)
                 }
-                _ => return Err(NameError::UnknownField(field.to_owned())),
+                _ => return Err(NameError::UnknownField(placeholder.to_owned())),
             };
-            name.extend([before, &value(field)?]);
+            name.extend([before, &value(placeholder)?]);
             rest = after;
         }
         (name + rest).parse()

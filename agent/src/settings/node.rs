@@ -1,4 +1,4 @@
-//! `node`: whether and how the box shows as a Node.
+//! `node`: whether and how the box is registered as a Node.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -6,16 +6,18 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::labels::{Label, Taint};
+use keylet_kube::yaml::Data;
 
-use super::reader::{Field, FieldError, Reader};
+use super::reader::{Field, FieldError, Reader, Section};
 
+/// The `node` section: whether the box registers a Node object, and with which labels and taints.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeSettings {
     pub register: bool,
     pub heartbeat: Duration,
     pub labels: Vec<Label>,
     pub taints: Vec<Taint>,
-    /// From `--node-ip`. Empty to find them out.
+    /// From `--node-ip`. If it is empty, keylet detects the addresses.
     pub addresses: Vec<IpAddr>,
 }
 
@@ -28,20 +30,23 @@ impl Default for NodeSettings {
 
 impl Reader<'_> {
     pub fn node(&mut self, field: Field) -> Result<NodeSettings, FieldError> {
-        let [register, heartbeat, labels, taints] =
-            self.fields(field, ["register", "heartbeat", "labels", "taints"])?;
+        let mut section = Section::new(field)?;
+        let register = section.field("register");
+        let heartbeat = section.field("heartbeat");
+        let labels = section.field("labels");
+        let taints = section.field("taints");
+        self.check_keys(section)?;
+
         let default = NodeSettings::default();
-        let label = |(key, node): &(String, _)| {
-            let field = Field { key: "labels", node };
-            Label::new(key, &field.text()?.unwrap_or_default()).map_err(|cause| field.fault(cause))
+        let label = |(key, value): &(String, _)| {
+            let field = Field { key: "labels", value };
+            Label::new(key, &field.text()?.unwrap_or_default()).map_err(|cause| field.error(cause))
         };
         Ok(NodeSettings {
             register: register.flag()?,
             heartbeat: heartbeat.read(parse_heartbeat)?.unwrap_or(default.heartbeat),
-            labels: match &labels.node.value {
-                keylet_kube::yaml::Data::Map(members) => {
-                    members.iter().map(label).collect::<Result<_, _>>()?
-                }
+            labels: match &labels.value.value {
+                Data::Map(members) => members.iter().map(label).collect::<Result<_, _>>()?,
                 _ => labels.list(str::parse)?,
             },
             taints: taints.list(str::parse)?,

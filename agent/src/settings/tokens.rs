@@ -6,13 +6,14 @@ use keylet_core::limits;
 use keylet_kube::api::token_request::TokenRequest;
 use keylet_kube::identity::{AppName, NodeName};
 
-use super::reader::{Field, FieldError, Reader};
+use super::reader::{Field, FieldError, Reader, Section};
 use super::{ExtraCertificate, parse_expiration};
 
+/// One entry of `tokens`: a service-account token to request, and the file to keep it in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TokenFile {
     pub request: TokenRequest,
-    /// The directory of the entry of `certificates` that asks; `None` for the box itself.
+    /// The `dir` of the entry of `certificates` whose certificate requests the token. `None` means the box's own.
     pub asker: Option<PathBuf>,
     pub file: PathBuf,
     pub group: Option<String>,
@@ -25,28 +26,35 @@ impl Reader<'_> {
         certificates: &[ExtraCertificate],
     ) -> Result<Vec<TokenFile>, FieldError> {
         let mut tokens: Vec<TokenFile> = Vec::new();
-        for item in list.limited(limits::TOKEN_FILES)? {
-            let keys = ["serviceAccount", "app", "audience", "expirationSeconds", "file", "group"];
-            let [account, app, audience, expiration, file, group] = self.fields(item, keys)?;
+        for item in list.items_up_to(limits::TOKEN_FILES)? {
+            let mut section = Section::new(item)?;
+            let service_account = section.field("serviceAccount");
+            let app = section.field("app");
+            let audience = section.field("audience");
+            let expiration_seconds = section.field("expirationSeconds");
+            let file = section.field("file");
+            let group = section.field("group");
+            self.check_keys(section)?;
+
             let audiences = audience.list(|text| Ok::<_, &str>(text.to_owned()))?;
             let (Some((namespace, account)), Some(path), false) =
-                (account.read(parse_account)?, self.path(file)?, audiences.is_empty())
+                (service_account.read(parse_account)?, self.path(file)?, audiences.is_empty())
             else {
-                return Err(item.fault("each needs `serviceAccount`, `audience` and `file`"));
+                return Err(item.error("each needs `serviceAccount`, `audience` and `file`"));
             };
             if tokens.iter().any(|other| other.file == path) {
-                return Err(file.fault("another entry has this file already"));
+                return Err(file.error("another entry has this file already"));
             }
             let find = |name: AppName| {
                 let entry = certificates.iter().find(|entry| entry.app() == Some(&name));
                 entry.map(|entry| entry.output.dir.clone()).ok_or_else(|| {
-                    app.fault(format_args!("`certificates` needs an entry with `app: {name}` and a `dir`"))
+                    app.error(format_args!("`certificates` needs an entry with `app: {name}` and a `dir`"))
                 })
             };
             tokens.push(TokenFile {
                 asker: app.read(str::parse)?.map(find).transpose()?,
                 request: TokenRequest {
-                    expiration_seconds: expiration.read(parse_expiration)?.unwrap_or(3600),
+                    expiration_seconds: expiration_seconds.read(parse_expiration)?.unwrap_or(3600),
                     namespace,
                     account,
                     audiences,

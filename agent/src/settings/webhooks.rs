@@ -1,4 +1,4 @@
-//! `webhooks`: who is told of the identity's events.
+//! `webhooks`: the HTTP receivers to which the identity's events are sent.
 
 use std::fmt::{self, Display};
 
@@ -11,29 +11,35 @@ use keylet_kube::pki::CaBundle;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 
-use super::reader::{Field, FieldError, Reader};
+use super::reader::{Field, FieldError, Reader, Section};
 
+/// One entry of `webhooks`: the address of a receiver, and how to verify it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Webhook {
     pub destination: Destination,
     pub endpoint: Endpoint,
-    /// With any query. It may hold a secret, so it is never shown.
+    /// The path and any query. It may hold a secret, so it is never shown.
     pub path: String,
-    /// Only ever to loopback.
+    /// Whether to use HTTP without TLS, which is allowed only to loopback.
     pub is_plain: bool,
 }
 
 impl Reader<'_> {
     pub fn webhooks(&mut self, list: Field) -> Result<Vec<Webhook>, FieldError> {
         let mut webhooks = Vec::new();
-        for item in list.limited(limits::WEBHOOKS)? {
-            let [url, service, ca_bundle] = self.fields(item, ["url", "service", "caBundle"])?;
-            let (destination, (server, path, is_plain)) = match (url.read(parse_url)?, service.node.is_null())
-            {
-                (Some(url), true) => (Destination::Url, url),
-                (None, false) => (Destination::Service, self.service(service)?),
-                _ => return Err(item.fault("each needs either `url` or `service`")),
-            };
+        for item in list.items_up_to(limits::WEBHOOKS)? {
+            let mut section = Section::new(item)?;
+            let url = section.field("url");
+            let service = section.field("service");
+            let ca_bundle = section.field("caBundle");
+            self.check_keys(section)?;
+
+            let (destination, (server, path, is_plain)) =
+                match (url.read(parse_url)?, service.value.is_null()) {
+                    (Some(url), true) => (Destination::Url, url),
+                    (None, false) => (Destination::Service, self.service(service)?),
+                    _ => return Err(item.error("each needs either `url` or `service`")),
+                };
             let trust = ca_bundle.read(parse_bundle)?.map_or(Trust::System, Trust::Roots);
             webhooks.push(Webhook { destination, endpoint: Endpoint::new(server, trust), path, is_plain });
         }
@@ -41,9 +47,15 @@ impl Reader<'_> {
     }
 
     fn service(&mut self, service: Field) -> Result<(ServerUrl, String, bool), FieldError> {
-        let [namespace, name, port, path] = self.fields(service, ["namespace", "name", "port", "path"])?;
+        let mut section = Section::new(service)?;
+        let namespace = section.field("namespace");
+        let name = section.field("name");
+        let port = section.field("port");
+        let path = section.field("path");
+        self.check_keys(section)?;
+
         let (Some(namespace), Some(name)) = (namespace.read(parse_label)?, name.read(parse_label)?) else {
-            return Err(service.fault("it needs `namespace` and `name`"));
+            return Err(service.error("it needs `namespace` and `name`"));
         };
         let port = port.read(|text| text.parse::<u16>().map_err(|_| "expected a number from 1 to 65535"))?;
         let path = path.text()?.unwrap_or_default();
@@ -52,7 +64,7 @@ impl Reader<'_> {
             port.unwrap_or(443),
             path.trim_start_matches('/')
         );
-        parse_url(&url).map_err(|cause| service.fault(cause))
+        parse_url(&url).map_err(|cause| service.error(cause))
     }
 }
 
@@ -60,6 +72,7 @@ fn parse_label(text: &str) -> Result<NodeName, &'static str> {
     text.parse().ok().filter(|_| !text.contains('.')).ok_or("expected letters, digits and `-`")
 }
 
+/// The server, the path, and whether the scheme is plain `http`.
 fn parse_url(text: &str) -> Result<(ServerUrl, String, bool), String> {
     let (scheme, rest) = text.split_once("://").unwrap_or_default();
     let is_plain = scheme.eq_ignore_ascii_case("http");
@@ -74,7 +87,7 @@ fn parse_url(text: &str) -> Result<(ServerUrl, String, bool), String> {
     Ok((server, path, is_plain))
 }
 
-/// In base64, as Kubernetes has it, or as it is.
+/// Accepts PEM, or PEM in base64 as Kubernetes writes a `caBundle`.
 fn parse_bundle(text: &str) -> Result<CaBundle, String> {
     let decoded = BASE64_STANDARD.decode(text.replace(char::is_whitespace, ""));
     CaBundle::from_pem(decoded.as_deref().unwrap_or(text.as_bytes()))
