@@ -11,6 +11,7 @@ use keylet_platform::disk::{Disk, parent};
 
 const EIO: i32 = 5;
 
+/// A way in which a [`ModelDisk`] can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// One operation fails with an I/O error.
@@ -21,8 +22,9 @@ pub enum Fault {
     Burst,
     /// Every operation fails from then on. This is also how a crash looks to the code that it stops.
     Dead,
-    /// From then on nothing can be made, and a new file is left half written.
+    /// From then on nothing can be created, and a new file is left half written.
     Full,
+    /// From then on nothing can be changed.
     ReadOnly,
 }
 
@@ -31,7 +33,7 @@ impl Fault {
         [Self::Hiccup, Self::FalseAlarm, Self::Burst, Self::Dead, Self::Full, Self::ReadOnly];
 }
 
-/// What can become of a file's bytes.
+/// A way in which a power cut or a worn card can corrupt a file's contents.
 #[derive(Clone, Copy, Debug)]
 pub enum Damage {
     Emptied,
@@ -54,6 +56,7 @@ impl Damage {
     }
 }
 
+/// What a path on a [`ModelDisk`] refers to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Entry {
     Dir,
@@ -61,8 +64,8 @@ pub enum Entry {
     File { inode: usize, bytes: Arc<[u8]>, mode: u32 },
 }
 
-/// Keyed by text, which compares much faster than a path.
-type Names = BTreeMap<OsString, Entry>;
+/// Every path on the disk. The key is text, which compares much faster than a path.
+type Paths = BTreeMap<OsString, Entry>;
 
 /// One change to a directory: a name that appears, one that goes, or both for a rename.
 #[derive(Clone)]
@@ -74,27 +77,29 @@ struct Change {
 
 #[derive(Clone, Default)]
 struct State {
-    live: Names,
-    durable: Names,
+    live: Paths,
+    durable: Paths,
     unsynced_changes: Vec<Change>,
     unsynced_inodes: BTreeSet<usize>,
     unreadable_inodes: BTreeSet<usize>,
     inodes: usize,
     operations: usize,
     writes: usize,
-    /// With the number of the first operation that it hits.
+    /// The number of the first operation that fails, and how it fails.
     fault: Option<(usize, Fault)>,
     ignores_sync: bool,
 }
 
+/// The kinds of operation, which faults affect differently.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum OperationKind {
     Read,
     Sync,
-    Make,
-    Rearrange,
+    Create,
+    RenameOrRemove,
 }
 
+/// An in-memory [`Disk`] that tracks what has been synced, and can inject errors and power cuts.
 #[derive(Default)]
 pub struct ModelDisk(Mutex<State>);
 
@@ -114,16 +119,18 @@ impl ModelDisk {
         state.fault = Some((state.operations + operations, fault));
     }
 
+    /// Whether an operation has reached the fault.
     pub fn has_failed(&self) -> bool {
         let state = self.state();
         state.fault.is_some_and(|(first, _)| state.operations > first)
     }
 
+    /// Removes the fault.
     pub fn heal(&self) {
         self.state().fault = None;
     }
 
-    /// Makes this a card that lies about syncs.
+    /// Makes syncs report success and do nothing, as on some SD cards.
     pub fn ignore_sync(&self) {
         self.state().ignores_sync = true;
     }
@@ -147,7 +154,7 @@ impl ModelDisk {
         files.map(|(path, entry)| (path.into(), entry.clone())).collect()
     }
 
-    /// Changes a name durably, behind keylet's back. Missing directories are made.
+    /// Sets or removes a path durably, without counting as an operation. Missing directories are created.
     pub fn set(&self, path: &Path, entry: Option<Entry>) {
         let state = &mut *self.state();
         let dirs = path.ancestors().skip(1).filter(|dir| dir.parent().is_some());
@@ -158,6 +165,7 @@ impl ModelDisk {
         }
     }
 
+    /// As [`ModelDisk::set`], for a file.
     pub fn put(&self, path: &Path, bytes: impl AsRef<[u8]>) {
         self.set(path, Some(Entry::File { inode: 0, bytes: bytes.as_ref().into(), mode: 0o600 }));
     }
@@ -166,12 +174,13 @@ impl ModelDisk {
         Some(String::from_utf8_lossy(self.state().file(path).ok()?.1).into_owned())
     }
 
-    /// Each unsynced change and file meets its own fate, so they may land out of order. `choose` picks one
-    /// of so many fates.
+    /// Simulates a power cut, which keeps, loses or damages each unsynced change and file independently.
+    ///
+    /// `choose(n)` picks one of `n` outcomes for each.
     pub fn cut_power(&self, choose: &mut dyn FnMut(usize) -> usize) {
         let state = &mut *self.state();
         for mut change in std::mem::take(&mut state.unsynced_changes) {
-            // A rename may also land by half, and leave both names.
+            // A rename may also be half applied, which leaves both names.
             match choose(if change.added.is_some() && change.removed.is_some() { 3 } else { 2 }) {
                 0 => continue,
                 1 => {}
@@ -179,7 +188,7 @@ impl ModelDisk {
             }
             change.apply(&mut state.durable);
         }
-        let mut names = Names::new();
+        let mut names = Paths::new();
         for (path, mut entry) in std::mem::take(&mut state.durable) {
             if let Entry::File { inode, bytes, .. } = &mut entry
                 && state.unsynced_inodes.contains(inode)
@@ -198,12 +207,12 @@ impl ModelDisk {
     /// Every different disk that a power cut could leave now.
     pub fn power_cuts(&self) -> Vec<Arc<Self>> {
         let mut outcomes = BTreeMap::new();
-        let mut beginnings = vec![Vec::new()];
-        while let Some(mut choices) = beginnings.pop() {
+        let mut prefixes = vec![Vec::new()];
+        while let Some(mut choices) = prefixes.pop() {
             let (disk, mut asked) = (self.fork(), 0);
-            disk.cut_power(&mut |fates| {
+            disk.cut_power(&mut |count| {
                 if asked == choices.len() {
-                    beginnings.extend((1..fates).map(|fate| [&choices[..], &[fate]].concat()));
+                    prefixes.extend((1..count).map(|choice| [&choices[..], &[choice]].concat()));
                     choices.push(0);
                 }
                 asked += 1;
@@ -218,9 +227,13 @@ impl ModelDisk {
         self.0.lock().unwrap()
     }
 
-    fn operate<T>(&self, kind: Kind, effect: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+    fn operate<T>(
+        &self,
+        kind: OperationKind,
+        effect: impl FnOnce(&mut State) -> io::Result<T>,
+    ) -> io::Result<T> {
         let mut state = self.state();
-        let changes = matches!(kind, Kind::Make | Kind::Rearrange);
+        let changes = matches!(kind, OperationKind::Create | OperationKind::RenameOrRemove);
         let fault = state.active_fault();
         state.operations += 1;
         state.writes += usize::from(changes);
@@ -229,7 +242,7 @@ impl ModelDisk {
                 Err(io::Error::from_raw_os_error(EIO))
             }
             Some((0, Fault::FalseAlarm)) => effect(&mut state).and(Err(io::Error::from_raw_os_error(EIO))),
-            Some((_, Fault::Full)) if kind == Kind::Make => Err(ErrorKind::StorageFull.into()),
+            Some((_, Fault::Full)) if kind == OperationKind::Create => Err(ErrorKind::StorageFull.into()),
             Some((_, Fault::ReadOnly)) if changes => Err(ErrorKind::ReadOnlyFilesystem.into()),
             _ => effect(&mut state),
         }
@@ -237,7 +250,7 @@ impl ModelDisk {
 }
 
 impl State {
-    /// With the number of operations since it began.
+    /// The number of operations since the fault began, and the fault.
     fn active_fault(&self) -> Option<(usize, Fault)> {
         let (first, fault) = self.fault?;
         Some((self.operations.checked_sub(first)?, fault))
@@ -285,7 +298,7 @@ impl State {
 }
 
 impl Change {
-    fn apply(self, names: &mut Names) {
+    fn apply(self, names: &mut Paths) {
         if let Some(name) = self.removed {
             names.remove(&name);
         }
@@ -293,13 +306,13 @@ impl Change {
     }
 }
 
-fn has_dir(names: &Names, dir: &Path) -> bool {
+fn has_dir(names: &Paths, dir: &Path) -> bool {
     dir.parent().is_none() || names.get(dir.as_os_str()) == Some(&Entry::Dir)
 }
 
 impl Disk for ModelDisk {
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        self.operate(Kind::Read, |state| match state.file(path)? {
+        self.operate(OperationKind::Read, |state| match state.file(path)? {
             (inode, _) if state.unreadable_inodes.contains(&inode) => Err(io::Error::from_raw_os_error(EIO)),
             (_, bytes) if bytes.len() > limit => Err(ErrorKind::FileTooLarge.into()),
             (_, bytes) => Ok(bytes.to_vec()),
@@ -307,14 +320,14 @@ impl Disk for ModelDisk {
     }
 
     fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
-        self.operate(Kind::Read, |state| match state.entry(path)? {
+        self.operate(OperationKind::Read, |state| match state.entry(path)? {
             Entry::Link(target) => Ok(target.clone()),
             _ => Err(ErrorKind::InvalidInput.into()),
         })
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<OsString>> {
-        self.operate(Kind::Read, |state| {
+        self.operate(OperationKind::Read, |state| {
             state.require_dir(dir)?;
             let inside = state.live.keys().map(Path::new).filter(|path| parent(path) == dir);
             Ok(inside.filter_map(|path| Some(path.file_name()?.to_owned())).collect())
@@ -322,7 +335,7 @@ impl Disk for ModelDisk {
     }
 
     fn create(&self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
-        let made = self.operate(Kind::Make, |state| state.make_file(path, bytes, mode));
+        let made = self.operate(OperationKind::Create, |state| state.make_file(path, bytes, mode));
         if made.as_ref().is_err_and(|error| error.kind() == ErrorKind::StorageFull) {
             self.state().make_file(path, &Damage::Truncated.apply(bytes), mode)?;
         }
@@ -331,17 +344,18 @@ impl Disk for ModelDisk {
 
     fn create_dir(&self, path: &Path, _mode: u32) -> io::Result<()> {
         // Linux tells that the name exists before it looks for room.
-        let kind = if has_dir(&self.state().live, path) { Kind::Read } else { Kind::Make };
+        let kind =
+            if has_dir(&self.state().live, path) { OperationKind::Read } else { OperationKind::Create };
         self.operate(kind, |state| state.make(path, Entry::Dir))
     }
 
     fn symlink(&self, target: &Path, path: &Path) -> io::Result<()> {
-        self.operate(Kind::Make, |state| state.make(path, Entry::Link(target.into())))
+        self.operate(OperationKind::Create, |state| state.make(path, Entry::Link(target.into())))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         assert_eq!(parent(from), parent(to), "the model has no renames between directories");
-        self.operate(Kind::Rearrange, |state| {
+        self.operate(OperationKind::RenameOrRemove, |state| {
             let added = Some((to.into(), state.entry(from)?.clone()));
             state.change(Change { dir: parent(to).into(), added, removed: Some(from.into()) });
             Ok(())
@@ -349,7 +363,7 @@ impl Disk for ModelDisk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.operate(Kind::Rearrange, |state| {
+        self.operate(OperationKind::RenameOrRemove, |state| {
             state.entry(path)?;
             state.change(Change { dir: parent(path).into(), added: None, removed: Some(path.into()) });
             Ok(())
@@ -357,7 +371,7 @@ impl Disk for ModelDisk {
     }
 
     fn sync_file(&self, path: &Path) -> io::Result<()> {
-        self.operate(Kind::Sync, |state| {
+        self.operate(OperationKind::Sync, |state| {
             let (inode, _) = state.file(path)?;
             if !state.ignores_sync {
                 state.unsynced_inodes.remove(&inode);
@@ -367,7 +381,7 @@ impl Disk for ModelDisk {
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        self.operate(Kind::Sync, |state| {
+        self.operate(OperationKind::Sync, |state| {
             state.require_dir(dir)?;
             let is_synced = |change: &mut Change| change.dir == dir && !state.ignores_sync;
             for change in state.unsynced_changes.extract_if(.., is_synced) {

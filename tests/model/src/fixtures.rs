@@ -1,4 +1,4 @@
-//! Keys, certificates and endpoints that follow from numbers, so that a run can be repeated exactly.
+//! Keys, certificates and endpoints that are derived from numbers, so that a run can be repeated exactly.
 //!
 //! They are Ed25519, whose signatures need no randomness.
 
@@ -29,6 +29,7 @@ pub fn store(disk: &Arc<ModelDisk>) -> Store {
     Store::new(disk.clone(), layout())
 }
 
+/// The identity of the box under test.
 pub fn gw_1() -> Identity {
     Identity::node("gw-1".parse().unwrap())
 }
@@ -45,7 +46,7 @@ pub fn key(number: u64) -> PrivateKey {
     PrivateKey::from_pem(pem("PRIVATE KEY", &key_der(number)).as_bytes()).unwrap()
 }
 
-/// One cluster's CA.
+/// One test cluster's CA, and the endpoint of its API server.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub endpoint: Endpoint,
@@ -70,7 +71,7 @@ impl Authority {
         pem("CERTIFICATE", params.signed_by(&key, &self.issuer).unwrap().der())
     }
 
-    /// A year's certificate that is issued `number` half years after the epoch.
+    /// A certificate that lasts a year, and is issued `number` half years after the epoch.
     pub fn generation(&self, number: u64) -> StoredCertificate {
         let start = EPOCH.seconds() + number as i64 * YEAR_SECONDS / 2;
         let validity = ClusterTime::from_seconds(start)..ClusterTime::from_seconds(start + YEAR_SECONDS);

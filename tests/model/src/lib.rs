@@ -1,4 +1,4 @@
-//! What tests keylet's logic without a cluster: a model disk, a simulation, and checks of the parsers.
+//! Support for testing keylet without a cluster: an in-memory disk, a simulation, and property checks of the parsers.
 
 pub mod disk;
 pub mod fixtures;

@@ -21,7 +21,7 @@ fn samples() -> Vec<Vec<u8>> {
     ])
 }
 
-/// Gives `source` in pieces of 1 to `most` bytes.
+/// A reader that returns `source` in random pieces of 1 to `most` bytes.
 pub struct Pieces<R> {
     pub source: R,
     pub most: usize,
@@ -39,6 +39,7 @@ impl<R: io::Read> Read for Pieces<R> {
     }
 }
 
+/// The HTTP messages that were read from one connection.
 #[derive(Debug, Default, PartialEq)]
 pub struct Transcript {
     pub heads: Vec<String>,

@@ -25,7 +25,7 @@ fn samples() -> Vec<Vec<u8>> {
     ])
 }
 
-/// What is kept, and how much of the input was taken.
+/// Filters `input` in pieces of `piece` bytes. Returns the output, and how many input bytes were consumed.
 pub fn filter(shape: Shape, input: &[u8], piece: usize) -> Result<(Vec<u8>, usize), JsonError> {
     // `\b` grows the most, to `\u0008`.
     let mut output = vec![0; input.len() * 3];
@@ -52,7 +52,7 @@ fn check(input: &[u8]) -> bool {
             Err(JsonError::TooDeep) => {
                 assert!(input.iter().filter(|byte| b"[{".contains(byte)).count() > limits::JSON_DEPTH);
             }
-            // Only a key or a number can be, since the buffer is ample.
+            // Only a key or a number can be too large, since the buffer is ample.
             Err(JsonError::TooLarge) => assert!(input.len() * 3 > limits::JSON_KEY_BYTES),
             Err(error) => assert!(valid.is_none(), "{error}"),
         }

@@ -1,4 +1,4 @@
-//! What must hold of each parser for any bytes. The property tests and the fuzz targets both call these.
+//! Properties that each parser must have for any input. The property tests and the fuzz targets both check them.
 
 pub mod config;
 pub mod http;
@@ -6,10 +6,10 @@ pub mod json;
 pub mod state;
 pub mod words;
 
-/// One family of parsers.
+/// A fuzz target: the check of one family of parsers, and its sample inputs.
 pub struct Target {
     pub name: &'static str,
-    /// Panics if a property fails. Tells whether the input was accepted.
+    /// Panics if a property fails. Returns whether the input was accepted.
     pub check: fn(&[u8]) -> bool,
     /// Valid inputs to start from.
     pub samples: fn() -> Vec<Vec<u8>>,
@@ -18,10 +18,10 @@ pub struct Target {
 pub const TARGETS: [Target; 6] =
     [http::TARGET, json::TARGET, config::TARGET, words::TOKENS, words::DURATIONS, state::TARGET];
 
-/// Stands for a secret: no message may repeat it.
+/// A marker that is put where a secret would be. No message may contain it.
 pub const SECRET: &str = "s3cr3tw0rd";
 
-/// Randomness that follows from the input, so that the input alone repeats a failure.
+/// A random generator that is seeded from the input, so that the input alone repeats a failure.
 fn random_for(input: &[u8]) -> fastrand::Rng {
     let seed = input.iter().fold(0u64, |seed, byte| seed.wrapping_mul(31).wrapping_add((*byte).into()));
     fastrand::Rng::with_seed(seed)

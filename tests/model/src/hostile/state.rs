@@ -1,4 +1,4 @@
-//! Whatever one state file holds, an identity loads, repair comes to rest, and the next renewal works.
+//! Whatever one state file holds, an identity loads, one repair is enough, and the next renewal works.
 //!
 //! The first byte picks the file, and the rest is its contents.
 
@@ -15,15 +15,15 @@ use crate::fixtures::{self, Authority};
 
 pub const TARGET: Target = Target { name: "state", check, samples };
 
-/// A box between its second certificate and its third.
-struct Sound {
+/// The undamaged disk of a box that has had two certificates, and has a third pending.
+struct Undamaged {
     disk: Arc<ModelDisk>,
     files: Vec<PathBuf>,
     active_endpoint: Endpoint,
     next: StoredCertificate,
 }
 
-static SOUND: LazyLock<Sound> = LazyLock::new(|| {
+static UNDAMAGED: LazyLock<Undamaged> = LazyLock::new(|| {
     let (disk, authority) = (ModelDisk::new(), Authority::new(1));
     let (store, next) = (fixtures::store(&disk), authority.generation(3));
     for number in [1, 2] {
@@ -34,7 +34,7 @@ static SOUND: LazyLock<Sound> = LazyLock::new(|| {
     let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
     let key = authority.generation(4).pair.key().clone();
     store.save_recovery(&Recovery { key, next_key: None, hardware: None, registration }).unwrap();
-    Sound { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }
+    Undamaged { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }
 });
 
 fn staged(next: &StoredCertificate) -> PendingKey {
@@ -47,13 +47,13 @@ fn staged(next: &StoredCertificate) -> PendingKey {
 
 fn samples() -> Vec<Vec<u8>> {
     let sample =
-        |(index, file): (u8, &PathBuf)| [&[index], SOUND.disk.text(file).unwrap().as_bytes()].concat();
-    (0..).zip(&SOUND.files).map(sample).collect()
+        |(index, file): (u8, &PathBuf)| [&[index], UNDAMAGED.disk.text(file).unwrap().as_bytes()].concat();
+    (0..).zip(&UNDAMAGED.files).map(sample).collect()
 }
 
 fn check(input: &[u8]) -> bool {
     let Some((index, contents)) = input.split_first() else { return false };
-    let Sound { disk, files, active_endpoint, next } = &*SOUND;
+    let Undamaged { disk, files, active_endpoint, next } = &*UNDAMAGED;
     let disk = disk.fork();
     disk.put(&files[usize::from(*index) % files.len()], contents);
     let store = fixtures::store(&disk);

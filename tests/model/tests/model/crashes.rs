@@ -13,36 +13,36 @@ use keylet_model::fixtures::{gw_1, layout, store, token};
 use keylet_platform::disk::Disk;
 use keylet_platform::machine::Serial;
 
-use crate::boxes::*;
+use crate::store_helpers::*;
 
 type Operation<'a> = &'a dyn Fn(&Store) -> Result<(), StoreError>;
 
-/// Shows `judge` every disk that a fault in `operation` can leave, with or without a power cut, and tells
-/// it whether the operation had reported success. A second attempt must succeed, and is judged too.
-fn at_every_fault(before: &ModelDisk, operation: Operation, judge: &dyn Fn(&Arc<ModelDisk>, bool)) {
-    let (mut judged, mut failures) = (BTreeSet::new(), 0);
-    let mut judge_all = |disk: &ModelDisk, succeeded: bool, context: &str| {
+/// Calls `check` with every disk that a fault in `operation` can leave, with or without a power cut, and with
+/// whether the operation had reported success. A second attempt must succeed, and is checked too.
+fn at_every_fault(before: &ModelDisk, operation: Operation, check: &dyn Fn(&Arc<ModelDisk>, bool)) {
+    let (mut checked, mut failures) = (BTreeSet::new(), 0);
+    let mut check_all = |disk: &ModelDisk, succeeded: bool, context: &str| {
         for (index, outcome) in [disk.fork()].into_iter().chain(disk.power_cuts()).enumerate() {
             let files = outcome.files();
             let names: Vec<_> = files.keys().cloned().collect();
             // Without a power cut, disks with the same files still differ in what is synced.
-            if index == 0 || judged.insert((succeeded, files)) {
-                panic::catch_unwind(AssertUnwindSafe(|| judge(&outcome, succeeded)))
+            if index == 0 || checked.insert((succeeded, files)) {
+                panic::catch_unwind(AssertUnwindSafe(|| check(&outcome, succeeded)))
                     .unwrap_or_else(|_| panic!("{context}, which left {names:#?}"));
             }
         }
     };
     for fault in Fault::ALL {
-        for spared in 0.. {
-            let (disk, context) = (before.fork(), format!("{fault:?} after {spared} operations"));
-            disk.fail_after(spared, fault);
+        for successes in 0.. {
+            let (disk, context) = (before.fork(), format!("{fault:?} after {successes} operations"));
+            disk.fail_after(successes, fault);
             let (succeeded, was_hit) = (operation(&store(&disk)).is_ok(), disk.has_failed());
             disk.heal();
-            judge_all(&disk, succeeded, &context);
+            check_all(&disk, succeeded, &context);
             if !succeeded {
                 failures += 1;
                 operation(&store(&disk)).unwrap_or_else(|error| panic!("{context}, tried again: {error}"));
-                judge_all(&disk, true, &format!("{context}, tried again"));
+                check_all(&disk, true, &format!("{context}, tried again"));
             }
             if !was_hit {
                 break;
@@ -50,11 +50,11 @@ fn at_every_fault(before: &ModelDisk, operation: Operation, judge: &dyn Fn(&Arc<
         }
     }
     assert!(failures > 0, "no fault reached the operation");
-    println!("{failures} failures, {} different disks", judged.len());
+    println!("{failures} failures, {} different disks", checked.len());
 }
 
 /// The old identity or the new one loads whole, and the new one if the operation had succeeded.
-fn goes_over(before: &Arc<ModelDisk>, operation: Operation, new: &Identity) {
+fn assert_changes_atomically(before: &Arc<ModelDisk>, operation: Operation, new: &Identity) {
     let old = identity_in(&load(before));
     let had_link = before.text(&layout().current()).is_some_and(|text| text.ends_with("KEY-----\n"));
     at_every_fault(before, operation, &|disk, succeeded| {
@@ -68,34 +68,38 @@ fn goes_over(before: &Arc<ModelDisk>, operation: Operation, new: &Identity) {
     });
 }
 
-fn renews(before: &Arc<ModelDisk>, cluster: u64, number: u64) {
+fn assert_renews(before: &Arc<ModelDisk>, cluster: u64, number: u64) {
     let (next, active_endpoint) = (generation(cluster, number), active_endpoint(cluster));
-    goes_over(before, &|store| renew(store, &next, &active_endpoint), &identity(cluster, number));
+    assert_changes_atomically(
+        before,
+        &|store| renew(store, &next, &active_endpoint),
+        &identity(cluster, number),
+    );
 }
 
 #[test]
 fn a_first_enrolment() {
-    renews(&ModelDisk::new(), 1, 1);
+    assert_renews(&ModelDisk::new(), 1, 1);
 }
 
 #[test]
 fn a_renewal() {
-    renews(&enrolled(2), 1, 3);
+    assert_renews(&enrolled(2), 1, 3);
 }
 
 #[test]
 fn a_change_of_cluster() {
-    renews(&enrolled(2), 2, 3);
+    assert_renews(&enrolled(2), 2, 3);
 }
 
 #[test]
 fn a_renewal_in_a_kubelets_directory() {
-    renews(&from_kubelet(), 1, 4);
+    assert_renews(&from_kubelet(), 1, 4);
 }
 
 #[test]
 fn a_change_of_cluster_in_a_kubelets_directory() {
-    renews(&from_kubelet(), 2, 4);
+    assert_renews(&from_kubelet(), 2, 4);
 }
 
 #[test]
@@ -103,12 +107,12 @@ fn a_renewal_where_current_is_a_plain_file() {
     let disk = from_kubelet();
     dated_files(&disk).iter().for_each(|file| disk.set(file, None));
     disk.put(&layout().current(), generation(1, 3).pair.to_pem().expose());
-    renews(&disk, 1, 4);
+    assert_renews(&disk, 1, 4);
 }
 
 #[test]
 fn adopting_a_kubelets_directory() {
-    goes_over(&from_kubelet(), &Store::repair, &identity(1, 3));
+    assert_changes_atomically(&from_kubelet(), &Store::repair, &identity(1, 3));
 }
 
 #[test]
@@ -119,7 +123,7 @@ fn a_move_to_another_server_or_ca() {
         active_endpoint(1).trusting(active_endpoint(2).trust),
         active_endpoint(2).trusting(Trust::System),
     ] {
-        goes_over(
+        assert_changes_atomically(
             &enrolled(2),
             &|store| store.set_active_endpoint(&pair, &active_endpoint),
             &Some((pair.clone(), active_endpoint.clone())),
@@ -230,7 +234,7 @@ fn adopting_published_cas() {
     let published = next.trust.roots().unwrap().with(active_endpoint(1).trust.roots());
     let both = active_endpoint(1).trusting(Trust::Roots(published.clone()));
     let adopt = |store: &Store| store.adopt_cas(&pair, &both, &published);
-    goes_over(&enrolled(2), &adopt, &Some((pair.clone(), both.clone())));
+    assert_changes_atomically(&enrolled(2), &adopt, &Some((pair.clone(), both.clone())));
 }
 
 #[test]
@@ -260,20 +264,20 @@ fn a_reset_never_brings_an_older_key_back() {
     });
 }
 
-/// Reading around a disk that has stopped would look like a box without an identity, or without its key.
+/// To skip the files of a disk that has stopped would look like a box without an identity, or without its key.
 #[test]
-fn a_load_gives_the_truth_or_an_error() {
+fn a_load_gives_the_whole_state_or_an_error() {
     let disk = enrolled(2);
     store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
-    let truth = load(&disk);
+    let expected = load(&disk);
     for fault in [Fault::Hiccup, Fault::Burst, Fault::Dead] {
-        for spared in 0..20 {
-            disk.fail_after(spared, fault);
+        for successes in 0..20 {
+            disk.fail_after(successes, fault);
             match store(&disk).load() {
                 Ok(found) => assert_eq!(
                     (identity_in(&found), &found.pending),
-                    (identity_in(&truth), &truth.pending),
-                    "{fault:?} after {spared}"
+                    (identity_in(&expected), &expected.pending),
+                    "{fault:?} after {successes}"
                 ),
                 Err(error) => assert!(fault == Fault::Dead && matches!(error, StoreError::Read { .. })),
             }
@@ -291,17 +295,17 @@ fn a_passing_read_error_makes_repair_destroy_nothing() {
         text.replace(&active_endpoint(1).server.to_string(), &edited.server.to_string()),
     );
     for fault in [Fault::Hiccup, Fault::Burst] {
-        for spared in 0..20 {
+        for successes in 0..20 {
             let disk = before.fork();
-            disk.fail_after(spared, fault);
+            disk.fail_after(successes, fault);
             let _ = store(&disk).repair();
-            assert!(disk.files() == before.files(), "{fault:?} after {spared}");
+            assert!(disk.files() == before.files(), "{fault:?} after {successes}");
         }
     }
 }
 
 #[test]
-fn the_model_shows_up_a_store_that_does_not_sync() {
+fn the_model_disk_exposes_a_missing_sync() {
     let disk = enrolled(1);
     disk.ignore_sync();
     let file = layout().state_dir.join("file");

@@ -1,4 +1,4 @@
-//! Files that are damaged at rest, an operator's edits, and pruning.
+//! How the store handles damaged files and an operator's edits, and which old certificates it deletes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use keylet_model::disk::{Damage, Entry, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
 
-use crate::boxes::*;
+use crate::store_helpers::*;
 
 /// A copy of `disk` for each thing that can happen to all of `files`.
 fn damaged(disk: &ModelDisk, files: &[&Path]) -> Vec<Arc<ModelDisk>> {
@@ -29,14 +29,14 @@ fn damaged(disk: &ModelDisk, files: &[&Path]) -> Vec<Arc<ModelDisk>> {
 }
 
 #[test]
-fn each_file_in_turn_costs_one_generation_at_most() {
-    let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
-    store(&sound).save_pending(&staged(&generation(1, 3))).unwrap();
-    assert_eq!(sound.files().len(), 8);
-    for file in sound.files().keys() {
-        let expected = if *file == dated_files(&sound)[1] { identity(1, 1) } else { identity(1, 2) };
-        for disk in damaged(&sound, &[file]) {
+fn damage_to_any_one_file_costs_one_certificate_at_most() {
+    let undamaged = enrolled(2);
+    store(&undamaged).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
+    store(&undamaged).save_pending(&staged(&generation(1, 3))).unwrap();
+    assert_eq!(undamaged.files().len(), 8);
+    for file in undamaged.files().keys() {
+        let expected = if *file == dated_files(&undamaged)[1] { identity(1, 1) } else { identity(1, 2) };
+        for disk in damaged(&undamaged, &[file]) {
             let found = load(&disk);
             assert!(identity_in(&found) == expected, "{file:?}");
             assert_eq!(found.identity, Some(gw_1()));
@@ -50,11 +50,11 @@ fn each_file_in_turn_costs_one_generation_at_most() {
 }
 
 #[test]
-fn a_bad_sector_under_any_file_is_read_around_and_renewed_past() {
-    let sound = enrolled(2);
-    store(&sound).save_pending(&new_key(&generation(1, 3))).unwrap();
-    for file in sound.files().keys() {
-        let disk = sound.fork();
+fn a_bad_sector_under_any_file_stops_neither_loading_nor_renewal() {
+    let undamaged = enrolled(2);
+    store(&undamaged).save_pending(&new_key(&generation(1, 3))).unwrap();
+    for file in undamaged.files().keys() {
+        let disk = undamaged.fork();
         disk.make_unreadable(file);
         let is_current = [&layout().current(), &dated_files(&disk)[1]].contains(&file);
         assert!(identity_in(&load(&disk)) == identity(1, if is_current { 1 } else { 2 }), "{file:?}");
@@ -67,12 +67,12 @@ fn a_bad_sector_under_any_file_is_read_around_and_renewed_past() {
 }
 
 #[test]
-fn a_file_cut_at_any_length_is_whole_or_read_around() {
-    let sound = enrolled(2);
-    for file in sound.files().keys() {
-        let text = sound.text(file).unwrap();
+fn a_file_cut_at_any_length_is_either_complete_or_skipped() {
+    let undamaged = enrolled(2);
+    for file in undamaged.files().keys() {
+        let text = undamaged.text(file).unwrap();
         for length in 0..text.len() {
-            let disk = sound.fork();
+            let disk = undamaged.fork();
             disk.put(file, &text[..length]);
             let found = load(&disk);
             let number = if found.current == Some(generation(1, 1)) { 1 } else { 2 };
@@ -83,11 +83,11 @@ fn a_file_cut_at_any_length_is_whole_or_read_around() {
 }
 
 #[test]
-fn with_both_generations_lost_the_token_and_the_name_remain() {
-    let sound = enrolled(2);
-    store(&sound).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
-    let files = dated_files(&sound);
-    for disk in damaged(&sound, &[&files[0], &files[1]]) {
+fn with_both_certificates_lost_the_token_and_the_name_remain() {
+    let undamaged = enrolled(2);
+    store(&undamaged).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
+    let files = dated_files(&undamaged);
+    for disk in damaged(&undamaged, &[&files[0], &files[1]]) {
         let found = load(&disk);
         assert!(found.current.is_none() && !found.damage.is_empty());
         assert_eq!((found.active_endpoint, found.identity), (Some(active_endpoint(1)), Some(gw_1())));
@@ -100,10 +100,10 @@ fn with_both_generations_lost_the_token_and_the_name_remain() {
 }
 
 #[test]
-fn the_previous_generation_comes_back_with_its_own_cluster() {
-    let sound = enrolled(1);
-    renew(&store(&sound), &generation(2, 2), &active_endpoint(2)).unwrap();
-    for disk in damaged(&sound, &[&dated_files(&sound)[1]]) {
+fn the_previous_certificate_comes_back_with_its_own_cluster() {
+    let undamaged = enrolled(1);
+    renew(&store(&undamaged), &generation(2, 2), &active_endpoint(2)).unwrap();
+    for disk in damaged(&undamaged, &[&dated_files(&undamaged)[1]]) {
         assert!(identity_in(&load(&disk)) == identity(1, 1));
         assert_repairs(&disk);
         assert_eq!(load(&disk).offered, [active_endpoint(2)]);
@@ -136,7 +136,7 @@ fn an_edit_is_offered_and_left_in_place_even_if_it_names_the_former_cluster() {
 }
 
 #[test]
-fn two_generations_are_kept_whatever_the_clock_does() {
+fn two_certificates_are_kept_whatever_the_clock_does() {
     let disk = from_kubelet();
     let foreign = layout().cert_dir.join("kubelet-server-2030-01-01-00-00-00.pem");
     disk.put(&foreign, "another program's");
@@ -181,7 +181,7 @@ fn a_given_name_is_noted_once_and_outlives_renewals() {
 }
 
 #[test]
-fn the_cas_that_a_home_has_left_are_remembered_until_they_return() {
+fn retired_cas_are_remembered_until_they_are_trusted_again() {
     let pin = |cluster| match active_endpoint(cluster).trust {
         Trust::Roots(bundle) => bundle.certificates()[0].pin,
         trust => panic!("{trust:?}"),

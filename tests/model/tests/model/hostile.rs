@@ -29,7 +29,7 @@ fn mutate(input: &mut Vec<u8>, other: &[u8], random: &mut Rng) {
     input.splice(replaced, replacement);
 }
 
-fn survives(target: Target, cases: u64) {
+fn assert_survives_mutations(target: Target, cases: u64) {
     let samples = (target.samples)();
     assert!(samples.iter().all(|sample| (target.check)(sample)), "a sample is refused");
     let accepted = (0..cases).filter(|seed| {
@@ -47,32 +47,32 @@ fn survives(target: Target, cases: u64) {
 
 #[test]
 fn http_framing_is_the_same_in_any_split() {
-    survives(http::TARGET, 10_000);
+    assert_survives_mutations(http::TARGET, 10_000);
 }
 
 #[test]
 fn the_json_filter_agrees_with_serde_json_in_any_split() {
-    survives(json::TARGET, 20_000);
+    assert_survives_mutations(json::TARGET, 20_000);
 }
 
 #[test]
 fn kubeconfigs_and_settings_round_trip_and_keep_secrets() {
-    survives(config::TARGET, 5000);
+    assert_survives_mutations(config::TARGET, 5000);
 }
 
 #[test]
 fn tokens_pins_urls_and_pem_round_trip_and_keep_secrets() {
-    survives(words::TOKENS, 20_000);
+    assert_survives_mutations(words::TOKENS, 20_000);
 }
 
 #[test]
 fn durations_and_times_round_trip() {
-    survives(words::DURATIONS, 20_000);
+    assert_survives_mutations(words::DURATIONS, 20_000);
 }
 
 #[test]
 fn no_contents_of_one_state_file_cost_the_identity() {
-    survives(state::TARGET, 1500);
+    assert_survives_mutations(state::TARGET, 1500);
 }
 
 fn any_value(random: &mut Rng, depth: u8) -> Value {

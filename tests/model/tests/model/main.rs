@@ -1,8 +1,8 @@
 //! The tests that need no cluster: the store on a model disk, the core in virtual time, the parsers.
 
-mod boxes;
 mod crashes;
+mod damage;
 mod hostile;
 mod lifecycle;
-mod recovery;
 mod rollback;
+mod store_helpers;

@@ -1,4 +1,4 @@
-//! State that another version of keylet wrote.
+//! State that an older or a newer keylet wrote loads, and survives this version's writes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
 use serde_json::{Value, json};
 
-use crate::boxes::*;
+use crate::store_helpers::*;
 
 /// Every version must load this directory. Add a sample for a new format; never change this one.
 fn format_1() -> Arc<ModelDisk> {
@@ -37,7 +37,7 @@ fn json_in(disk: &ModelDisk, file: &Path) -> Value {
     serde_json::from_str(&disk.text(file).unwrap()).unwrap()
 }
 
-fn novelty() -> Value {
+fn unknown_value() -> Value {
     json!({"list": [1, -2.5, "3", null, true, {"<<": "no"}], "text": "é\n\"😀\u{7f}", "empty": {}})
 }
 
@@ -46,7 +46,7 @@ fn make_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
     let mut document = json_in(disk, file);
     document["version"] = 2.into();
     for place in places {
-        document.pointer_mut(place).unwrap()["novel"] = novelty();
+        document.pointer_mut(place).unwrap()["novel"] = unknown_value();
     }
     disk.put(file, document.to_string());
 }
@@ -55,7 +55,7 @@ fn assert_still_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
     let document = json_in(disk, file);
     assert_eq!(document["version"], 2);
     for place in places {
-        assert_eq!(document.pointer(place).unwrap()["novel"], novelty(), "at {place:?}");
+        assert_eq!(document.pointer(place).unwrap()["novel"], unknown_value(), "at {place:?}");
     }
 }
 
@@ -86,7 +86,7 @@ fn format_1_loads_as_it_is() {
 }
 
 #[test]
-fn unknown_members_of_the_record_load_and_survive_every_write() {
+fn unknown_members_of_state_json_load_and_survive_every_write() {
     let (disk, file) = (format_1(), layout().record());
     let before = load(&disk);
     let places = ["", "/cluster", "/certificates/1", "/certificates/1/hardware"];
@@ -108,9 +108,9 @@ fn unknown_members_of_the_record_load_and_survive_every_write() {
 fn a_passing_read_error_does_not_cost_the_unknown_members() {
     let (before, file) = (enrolled(2), layout().record());
     make_newer(&before, &file, &[""]);
-    for spared in 0..100 {
+    for successes in 0..100 {
         let disk = before.fork();
-        disk.fail_after(spared, Fault::Burst);
+        disk.fail_after(successes, Fault::Burst);
         let _ = renew(&store(&disk), &generation(1, 3), &active_endpoint(1));
         assert_still_newer(&disk, &file, &[""]);
     }
@@ -132,7 +132,7 @@ fn a_newer_pending_key_is_resumed_and_then_set_aside() {
 #[test]
 fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
     let (disk, layout) = (enrolled(1), layout());
-    let opaque = json!({"version": 2, "key": {"tpm": 7}, "novel": novelty()}).to_string();
+    let opaque = json!({"version": 2, "key": {"tpm": 7}, "novel": unknown_value()}).to_string();
     let unknown = layout.cert_dir.join("kubelet-client-novel.bin");
     for file in [&layout.pending(), &layout.record(), &unknown] {
         disk.put(file, &opaque);
@@ -205,7 +205,7 @@ fn a_member_of_the_wrong_type_spoils_no_other_and_survives_a_write() {
     let (disk, file) = (format_1(), layout().record());
     let before = load(&disk);
     let mut document = json_in(&disk, &file);
-    document["timeFloor"] = novelty();
+    document["timeFloor"] = unknown_value();
     document["retiredCas"] = json!([7, "not a pin", document["certificates"][0]["key"]]);
     document["certificates"][0] = json!("not an entry");
     document["certificates"][1]["hardware"]["serial"] = json!([]);

@@ -1,4 +1,4 @@
-//! Disks as boxes have them, and what the storage tests ask of each.
+//! Prepared disks and shared assertions for the tests of the store.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use keylet_kube::transport::Endpoint;
 use keylet_model::disk::{Entry, ModelDisk};
 use keylet_model::fixtures::{Authority, layout, store};
 
-/// A pair, and the endpoint that belongs to it.
+/// A certificate with its key, and the endpoint that it belongs to.
 pub type Identity = Option<(CertifiedKey, Endpoint)>;
 
 pub fn generation(cluster: u64, number: u64) -> StoredCertificate {
@@ -25,19 +25,21 @@ pub fn identity(cluster: u64, number: u64) -> Identity {
     Some((generation(cluster, number).pair, active_endpoint(cluster)))
 }
 
-pub fn identity_in(snapshot: &StoredState) -> Identity {
-    let pair = snapshot.current.clone()?.pair;
-    Some((pair, snapshot.active_endpoint.clone().expect("a certificate without its cluster")))
+pub fn identity_in(state: &StoredState) -> Identity {
+    let pair = state.current.clone()?.pair;
+    Some((pair, state.active_endpoint.clone().expect("a certificate without its cluster")))
 }
 
 pub fn load(disk: &Arc<ModelDisk>) -> StoredState {
     store(disk).load().unwrap()
 }
 
+/// The pending key of `next` before its certificate is issued.
 pub fn new_key(next: &StoredCertificate) -> PendingKey {
     PendingKey { key: next.pair.key().clone(), candidate: None, hardware: next.hardware.clone() }
 }
 
+/// The pending key of `next` once its certificate is issued.
 pub fn staged(next: &StoredCertificate) -> PendingKey {
     PendingKey { candidate: Some((next.pair.clone(), next.validity)), ..new_key(next) }
 }
@@ -50,7 +52,7 @@ pub fn renew(store: &Store, next: &StoredCertificate, active_endpoint: &Endpoint
     store.repair()
 }
 
-/// A box that has had `count` certificates from cluster 1, and has been at rest since.
+/// A box that has had `count` certificates from cluster 1, with every write on disk.
 pub fn enrolled(count: u64) -> Arc<ModelDisk> {
     let disk = ModelDisk::new();
     (1..=count).for_each(|number| renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap());
@@ -58,7 +60,7 @@ pub fn enrolled(count: u64) -> Arc<ModelDisk> {
     disk
 }
 
-/// What a kubelet leaves after its third certificate: every generation, an absolute link, an inline CA.
+/// What a kubelet leaves after its third certificate: every certificate, an absolute link, an inline CA.
 pub fn from_kubelet() -> Arc<ModelDisk> {
     let (disk, layout) = (ModelDisk::new(), layout());
     for number in 1..=3 {
@@ -71,7 +73,7 @@ pub fn from_kubelet() -> Arc<ModelDisk> {
     disk
 }
 
-/// Oldest first.
+/// The certificate files, oldest first.
 pub fn dated_files(disk: &ModelDisk) -> Vec<PathBuf> {
     disk.files().into_keys().filter(|file| file.to_string_lossy().contains("/kubelet-client-20")).collect()
 }
@@ -81,7 +83,9 @@ pub fn dated_pairs(disk: &ModelDisk) -> Vec<CertifiedKey> {
     dated_files(disk).iter().map(read).collect()
 }
 
-/// Repairs as a start does. The identity must stay, kubectl must find it, and then nothing is written.
+/// Repairs the disk, as the daemon does at its start.
+///
+/// The identity must stay, kubectl must find it, and then nothing is written.
 pub fn assert_repairs(disk: &Arc<ModelDisk>) {
     let (writes, before) = (disk.writes(), load(disk));
     assert_eq!(disk.writes(), writes, "loading writes");

@@ -1,4 +1,4 @@
-//! Wrong clocks, suspend and restarts.
+//! How the lifecycle handles wrong clocks, suspend and restarts.
 
 use keylet_core::cluster_time::ClusterClock;
 use keylet_core::time::{LocalTime, WallTime};

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Has had its certificate refused steadily, and has made a key.
+/// A lifecycle whose certificate has been rejected repeatedly, and that has made a new key.
 fn rejected(policy: Policy, fallbacks: usize) -> Script {
     let mut script = Script::start(policy, DAY, None, fallbacks);
     while script.state() == State::Valid {
@@ -126,7 +126,7 @@ fn the_wait_does_not_leap_when_a_short_certificate_ends() {
 }
 
 #[test]
-fn a_staged_candidate_is_a_way_back_without_a_token() {
+fn a_staged_candidate_restores_the_identity_without_a_token() {
     let candidate = Some(Pending::Candidate(validity(EPOCH + DAY * 50)));
     let mut script = Script::start(policy(), DAY * 120, candidate, 0);
     script.step(Action::Check(Auth::Anonymous), DONE);

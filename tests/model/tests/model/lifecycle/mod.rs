@@ -1,4 +1,4 @@
-//! The lifecycle, one scripted conversation at a time.
+//! The core's renewal state machine, tested with scripted answers to the actions that it asks for.
 
 mod clocks;
 mod credentials;
@@ -30,7 +30,7 @@ fn watch(auth: Auth) -> Action {
     Action::Watch { auth, approved: false, span: limits::WATCH_FIRST }
 }
 
-/// A hundred days from `issued`, to be renewed after fifty.
+/// A validity of a hundred days from `issued`, to be renewed after fifty.
 fn validity(issued: ClusterTime) -> Validity {
     Validity::from_dates(issued - limits::SIGNER_BACKDATE, issued + DAY * 100, 0)
 }
@@ -44,6 +44,7 @@ fn policy() -> Policy {
     }
 }
 
+/// A [`Lifecycle`] and a virtual clock, which a test steps through one action at a time.
 struct Script {
     lifecycle: Lifecycle<()>,
     now: Now,
@@ -63,14 +64,14 @@ impl Script {
         script
     }
 
-    /// Has made its key, and is about to submit it.
+    /// A renewal that has made its key, and is about to submit the CSR.
     fn renewing() -> Self {
         let mut script = Self::valid(0);
         script.step(Action::NewKey, DONE);
         script
     }
 
-    /// Is about to prove its candidate.
+    /// A renewal that has stored its new certificate, and is about to try it.
     fn staged() -> Self {
         let mut script = Self::renewing();
         script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(validity(script.now.cluster))));
@@ -82,7 +83,7 @@ impl Script {
         (self.now.boot, self.now.cluster) = (self.now.boot + span, self.now.cluster + span);
     }
 
-    /// Waits for the next action, and tells how long that took.
+    /// Waits for the next action, and returns how long that took.
     fn next(&mut self) -> (ActionId, Action, Duration) {
         let start = self.now.boot;
         for _ in 0..3 {
@@ -99,7 +100,7 @@ impl Script {
         self.lifecycle.handle(self.now, id, outcome);
     }
 
-    /// The next action must be `expected`. Tells how long it took to come.
+    /// The next action must be `expected`. Returns how long it took to come.
     #[track_caller]
     fn step(&mut self, expected: Action, outcome: Outcome<()>) -> Duration {
         let (id, action, waited) = self.next();
@@ -108,7 +109,7 @@ impl Script {
         waited
     }
 
-    /// Lets `server` answer until it gives `None` for an action. Tells how long that took.
+    /// Lets `server` answer until it gives `None` for an action. Returns how long that took.
     #[track_caller]
     fn serve(&mut self, mut server: impl FnMut(Action) -> Option<Outcome<()>>) -> Duration {
         let start = self.now.boot;
@@ -120,7 +121,7 @@ impl Script {
         panic!("the awaited action never comes")
     }
 
-    /// From the request for a certificate to its promotion.
+    /// Answers `request` with a certificate, and steps through to its promotion.
     #[track_caller]
     fn finish(&mut self, request: Action) {
         self.step(request, Outcome::Csr(CsrState::Issued(validity(self.now.cluster))));

@@ -1,4 +1,4 @@
-//! What can become of a CSR and its certificate.
+//! How the lifecycle handles each outcome of a CSR, and of trying the new certificate.
 
 use super::*;
 
@@ -178,7 +178,7 @@ fn a_promotion_that_the_disk_refused_needs_a_fresh_proof() {
 }
 
 #[test]
-fn a_doubt_that_comes_after_the_proof_outlives_the_promotion() {
+fn a_request_to_check_that_comes_after_the_proof_outlives_the_promotion() {
     let mut script = Script::staged();
     script.step(Action::Prove, DONE);
     script.lifecycle.request_check(script.now);
@@ -197,7 +197,7 @@ fn a_proof_from_before_a_reload_does_not_count() {
 }
 
 #[test]
-fn a_certificate_that_ends_before_it_could_be_renewed_does_not_replace_the_only_way_on() {
+fn a_certificate_that_ends_before_it_could_be_renewed_does_not_replace_the_only_credential() {
     let mut script = Script::renewing();
     let fleeting = Validity { not_after: script.now.cluster + SECOND * 3, ..validity(script.now.cluster) };
     script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(fleeting)));
