@@ -1,4 +1,4 @@
-//! Programs that use the API through a local endpoint: `keylet proxy`, or a long-running kubectl.
+//! Clients that reach the API through a local proxy: `keylet proxy`, or a long-running `kubectl proxy`.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -14,29 +14,30 @@ use crate::http::{Connection, Message};
 use crate::kubeconfig::Kubeconfig;
 use crate::{ControlPlane, Device, Process, tools, wait};
 
+/// A TCP or Unix connection.
 pub trait Stream: Read + Write + Send {}
 impl<S: Read + Write + Send> Stream for S {}
 
-/// Where plain HTTP is served.
+/// The TCP address or Unix socket on which a local proxy serves plain HTTP.
 #[derive(Clone)]
 pub enum Endpoint {
     Unix(PathBuf),
     Tcp(SocketAddr),
 }
 
-/// A program that serves the API locally, stopped on drop.
+/// A running `keylet proxy` or `kubectl proxy`, stopped on drop.
 pub struct LocalProxy {
     pub endpoint: Endpoint,
     pub process: Process,
 }
 
-/// Sends a request that needs authentication over and over, one at a time.
+/// A background client that sends authenticated requests one after another, and records failures.
 pub struct Traffic {
     stop: mpsc::Sender<()>,
     thread: JoinHandle<(usize, Vec<String>)>,
 }
 
-/// Asks the server who the sender is.
+/// A SelfSubjectReview request, which asks the server who the sender is.
 pub fn self_review() -> Message {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     Message::request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews").with_json(&review)
@@ -86,6 +87,7 @@ impl Endpoint {
             .expect("a reply from the proxy")
     }
 
+    /// The user that the API server sees for requests through this endpoint.
     #[track_caller]
     pub fn user(&self) -> String {
         reviewed_user(&self.send(&self_review()))

@@ -1,4 +1,4 @@
-//! One box: a name, a state directory and a configuration, and the real binary run on them.
+//! A simulated box on which tests run the real `keylet` binary.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,12 +10,13 @@ use crate::pki::{self, Certificate};
 use crate::process::{self, Output};
 use crate::{ControlPlane, Process, Scratch, tools, wait};
 
+/// One box under test: a name, a state directory and a configuration, with methods that run keylet on them.
 pub struct Device {
     /// The node name in its configuration.
     pub name: String,
     /// Holds `state/`, `config.yaml` and `bootstrap.kubeconfig`, and is the working directory.
     pub directory: Scratch,
-    /// Words put before the binary, to run it as another user or in namespaces.
+    /// A command prefix that runs the binary as another user or in namespaces.
     pub launcher: Vec<String>,
     /// All that keylet finds in its environment, beside `PATH` and `HOME`.
     pub environment: Vec<(String, String)>,

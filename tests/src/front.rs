@@ -1,5 +1,6 @@
-//! A relay that ends TLS, so that a test can see each request and answer some in the server's place.
-//! The real API server behind it still does all the judging.
+//! A reverse proxy in front of the API server, with which a test records requests and fakes replies.
+//!
+//! It terminates TLS. The real API server behind it still authenticates and authorises what is forwarded.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -14,7 +15,7 @@ use crate::listener::Listener;
 use crate::pki::{Authority, Certificate, Pair, Template};
 use crate::{ControlPlane, clock, tls, wait};
 
-/// What to do with one request.
+/// What the proxy does with one request.
 pub enum Action {
     Forward,
     /// Forward it under another path.
@@ -34,7 +35,7 @@ pub enum Action {
     Echo,
 }
 
-/// A request, and how it arrived.
+/// A request that the proxy received, with the details of its connection.
 #[derive(Clone, Debug)]
 pub struct Seen {
     pub request: Message,
@@ -46,6 +47,7 @@ pub struct Seen {
     pub at: Instant,
 }
 
+/// A TLS-terminating proxy for the API server that records each request and applies a test's rule to it.
 pub struct Front {
     listener: Listener,
     shared: Arc<Shared>,
@@ -110,6 +112,7 @@ impl Front {
         format!("https://{}", self.address())
     }
 
+    /// Sets the function that decides what happens to each request from now on.
     pub fn set_rule(&self, rule: impl FnMut(&Seen) -> Action + Send + 'static) {
         *self.shared.rule.lock().unwrap() = Box::new(rule);
     }
@@ -178,8 +181,8 @@ impl Shared {
                     seen.request.path = path;
                     self.forward(&seen, &mut client)?;
                 }
-                Action::Edit(edit) => client.send(&edit(self.ask(&seen)?.receive()?).to_bytes())?,
-                Action::LoseReply => return self.ask(&seen)?.receive().map(drop),
+                Action::Edit(edit) => client.send(&edit(self.send_upstream(&seen)?.receive()?).to_bytes())?,
+                Action::LoseReply => return self.send_upstream(&seen)?.receive().map(drop),
                 Action::Reply(reply) => client.send(&reply.to_bytes())?,
                 Action::Close(bytes) => return client.send(&bytes),
                 Action::Stall(bytes) => {
@@ -198,7 +201,7 @@ impl Shared {
     }
 
     fn forward(&self, seen: &Seen, client: &mut Client) -> io::Result<()> {
-        let mut server = self.ask(seen)?;
+        let mut server = self.send_upstream(seen)?;
         let now = clock::now() + *self.skew_seconds.lock().unwrap();
         let head = server.receive_head()?.with("Date", &clock::format_http(now));
         if !head.is_chunked() {
@@ -211,15 +214,16 @@ impl Shared {
         client.send(&http::chunk(b""))
     }
 
-    fn ask(&self, seen: &Seen) -> io::Result<tls::Client> {
-        let twin = seen.certificate.as_ref().map(|certificate| self.twin(certificate));
-        let mut server = tls::connect(self.upstream, &self.upstream_certificate, twin.as_ref())?;
+    fn send_upstream(&self, seen: &Seen) -> io::Result<tls::Client> {
+        let reissue = seen.certificate.as_ref().map(|certificate| self.reissue(certificate));
+        let mut server = tls::connect(self.upstream, &self.upstream_certificate, reissue.as_ref())?;
         server.send(&seen.request.to_bytes())?;
         Ok(server)
     }
 
-    /// The client's key is not here, so the server is shown a certificate that says the same.
-    fn twin(&self, certificate: &Certificate) -> Pair {
+    /// Issues a certificate that says the same as the client's, for the upstream connection. The proxy does
+    /// not have the client's key.
+    fn reissue(&self, certificate: &Certificate) -> Pair {
         let skew = *self.skew_seconds.lock().unwrap();
         let template = Template {
             organization: certificate.attribute("O").map(String::from),

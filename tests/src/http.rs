@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 
 use serde_json::Value;
 
-/// A request or a response.
+/// An HTTP request or response.
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     /// Empty in a response.
@@ -16,7 +16,7 @@ pub struct Message {
     pub body: Vec<u8>,
 }
 
-/// One connection, from either end.
+/// An HTTP/1.1 connection, usable as client or as server.
 pub struct Connection<S>(pub BufReader<S>);
 
 impl Message {

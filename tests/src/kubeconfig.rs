@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::pki::{Pair, base64};
 
-/// Displays as block-style YAML.
+/// A builder for a kubeconfig with one cluster and one user. It displays as block-style YAML.
 #[derive(Clone)]
 pub struct Kubeconfig {
     cluster: Value,

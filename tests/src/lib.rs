@@ -1,8 +1,16 @@
-//! The rig that tests, the demo and the benchmarks share: real control planes on loopback, boxes
-//! that run the real `keylet` binary, and relays that put faults between the two.
+//! The test rig: real control planes on loopback, boxes that run the real `keylet` binary, and proxies
+//! that inject faults between the two. The tests, the demo and the benchmarks share it.
 //!
-//! It sees keylet only from outside and does not link it. Setting up returns errors that carry a
-//! remedy; everything after that panics, as an assertion would. Internal: no stable API.
+//! ```text
+//! the cluster     control_plane (etcd, API server, controller manager), tools (their binaries)
+//! the box         device (keylet and its files), sandbox (namespaces), client (programs that use keylet)
+//! in between      relay (TCP faults), front (HTTP requests), tunnel (CONNECT and SOCKS5)
+//! other servers   receiver (webhooks)
+//! utilities       clock, http, kubeconfig, listener, pki, process, scratch, tls, wait
+//! ```
+//!
+//! The rig sees keylet only from outside and does not link it. Setting up returns errors that carry a remedy;
+//! everything after that panics, as an assertion would. Internal: no stable API.
 
 pub mod client;
 pub mod clock;

@@ -8,8 +8,9 @@ use std::thread::{self, JoinHandle};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-/// A port that stays free while its server is stopped: it lies below the range that outgoing
-/// connections use, and other copies of the rig see the claim.
+/// A reserved loopback port, which stays free while its server is stopped.
+///
+/// It lies below the range that outgoing connections use, and other copies of the rig see the reservation.
 pub struct Port {
     pub number: u16,
     _claim: UnixDatagram,
@@ -35,7 +36,7 @@ impl Port {
     }
 }
 
-/// Accepts on 127.0.0.1 until dropped, which also ends the open connections.
+/// A TCP server on 127.0.0.1 with a thread for each connection. Dropping it also closes the open connections.
 pub struct Listener {
     socket: Arc<TcpListener>,
     open: Arc<Mutex<Vec<Weak<TcpStream>>>>,

@@ -16,6 +16,7 @@ use x509_cert::der::{Decode, Encode};
 use crate::clock::{self, DAY, YEAR};
 use crate::{process, tools};
 
+/// The algorithm of a generated key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeyType {
     /// P-384.
@@ -24,11 +25,13 @@ pub enum KeyType {
     Rsa,
 }
 
+/// A private key.
 pub struct Key(KeyPair);
 
 /// The public half of a P-256 key.
 pub struct PublicKey(Vec<u8>);
 
+/// A parsed X.509 certificate, with the fields that tests assert on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Certificate {
     /// Lower-case hexadecimal, without leading zeros.
@@ -43,17 +46,19 @@ pub struct Certificate {
     pub der: Vec<u8>,
 }
 
+/// A certificate with its private key.
 pub struct Pair {
     pub certificate: Certificate,
     pub key: Key,
 }
 
+/// A certificate authority that signs whatever a test asks for.
 pub struct Authority {
     pub certificate: Certificate,
     issuer: Issuer<'static, KeyPair>,
 }
 
-/// What a certificate is to say.
+/// The subject, names and validity of a certificate to be issued.
 #[derive(Clone)]
 pub struct Template {
     pub common_name: String,
@@ -174,7 +179,8 @@ impl Authority {
         pem("PRIVATE KEY", self.issuer.key().serialized_der())
     }
 
-    /// By the signature, since CAs may share a name. For a CA with an EC key.
+    /// Whether this CA signed `certificate`. It checks the signature, since CAs may share a name. EC keys
+    /// only.
     pub fn has_issued(&self, certificate: &Certificate) -> bool {
         let parsed = x509_cert::Certificate::from_der(&certificate.der).expect("a certificate");
         let body = parsed.tbs_certificate().to_der().expect("encode a certificate");

@@ -21,7 +21,7 @@ pub struct Process {
     logs: Scratch,
 }
 
-/// What a finished program left.
+/// The exit code and output of a finished program.
 pub struct Output {
     /// `None` after death by a signal.
     pub code: Option<i32>,
@@ -29,7 +29,7 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// Runs `command` to its end, within the usual patience.
+/// Runs `command` to its end, within the default timeout.
 #[track_caller]
 pub fn run(command: &mut Command) -> Output {
     Process::start(command).finish()

@@ -1,4 +1,4 @@
-//! A receiver of webhooks.
+//! A mock server for webhooks.
 
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
@@ -12,11 +12,13 @@ use crate::listener::Listener;
 use crate::pki::{Certificate, Pair};
 use crate::{tls, wait};
 
+/// An HTTP or HTTPS server that records the webhook requests that it gets.
 pub struct Receiver {
     listener: Listener,
     shared: Arc<Shared>,
 }
 
+/// One request to a [`Receiver`], with the client's certificate and the status of the reply.
 #[derive(Clone)]
 pub struct Delivery {
     pub request: Message,
@@ -63,12 +65,12 @@ impl Receiver {
         self.shared.deliveries.lock().unwrap().clone()
     }
 
-    /// The events that it has taken.
+    /// The events that it has accepted.
     pub fn events(&self) -> Vec<Value> {
         self.deliveries().iter().filter(|one| one.status < 300).map(|one| one.request.json()).collect()
     }
 
-    /// Their types, without `keylet.`.
+    /// The types of the accepted events, without the `keylet.` prefix.
     pub fn kinds(&self) -> Vec<String> {
         self.events()
             .iter()

@@ -1,4 +1,4 @@
-//! A TCP relay that misbehaves on request. TLS passes through it untouched.
+//! A TCP proxy that injects network faults. TLS passes through it untouched.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::listener::Listener;
 
+/// The network fault that a [`Relay`] injects.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
@@ -22,6 +23,7 @@ pub enum Fault {
     Trickle,
 }
 
+/// A TCP proxy to one server that counts traffic, and can reset, stall or slow its connections.
 pub struct Relay {
     listener: Listener,
     shared: Arc<Shared>,

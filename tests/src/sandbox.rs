@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::process::{self, Output};
 use crate::{Device, Process, Scratch, wait};
 
-/// Lasts until dropped. Whoever runs the tests is root inside.
+/// A set of Linux namespaces in which a test runs commands as root. It lasts until dropped.
 pub struct Sandbox {
     holder: Process,
     kinds: Vec<&'static str>,
@@ -23,7 +23,8 @@ impl Sandbox {
         Sandbox::start(&["--user", "--mount", "--uts"], &["--map-root-user"], USER_NAMESPACES)
     }
 
-    /// The same, with a network of its own that has only a loopback link, which is down.
+    /// As [`Sandbox::on_this_network`], but with its own network, which has only a loopback link that is
+    /// down.
     pub fn offline() -> Sandbox {
         Sandbox::start(&["--user", "--mount", "--uts", "--net"], &["--map-root-user"], USER_NAMESPACES)
     }
@@ -38,7 +39,7 @@ impl Sandbox {
         Sandbox::start(&["--user", "--mount"], &["--map-root-user", "--map-auto"], remedy)
     }
 
-    /// Words to put before a command to run it inside.
+    /// The command prefix that runs a program inside the sandbox.
     pub fn launcher(&self) -> Vec<String> {
         let target = format!("--target={}", self.holder.id());
         ["nsenter", &target, "--preserve-credentials"]
@@ -48,7 +49,7 @@ impl Sandbox {
             .collect()
     }
 
-    /// The same as the user `id`, whose groups are `id` and `group`.
+    /// The command prefix that runs a program inside as user `id`, whose groups are `id` and `group`.
     pub fn launcher_as(&self, id: u32, group: u32) -> Vec<String> {
         let ids = [format!("--reuid={id}"), format!("--regid={id}"), format!("--groups={group}")];
         [self.launcher(), vec!["setpriv".into()], ids.into()].concat()

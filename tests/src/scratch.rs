@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// A directory that other users may enter, removed on drop.
+/// A temporary directory that other users may enter, removed on drop.
 pub struct Scratch(PathBuf);
 
 impl Scratch {

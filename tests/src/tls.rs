@@ -1,4 +1,4 @@
-//! The rig's own ends of TLS connections to servers and from clients that it started.
+//! TLS clients and servers for the rig's own connections.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -17,6 +17,7 @@ use crate::listener::Listener;
 use crate::pki::{Certificate, Pair};
 use crate::wait::PATIENCE;
 
+/// An HTTP client connection over TLS.
 pub type Client = Connection<StreamOwned<ClientConnection, TcpStream>>;
 
 /// Connects to a server that must hold exactly `server`. Dates and names play no part, so the rig
@@ -26,7 +27,7 @@ pub fn connect(address: SocketAddr, server: &Certificate, client: Option<&Pair>)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(KeyHolder(Some(server.der.clone()))));
+        .with_custom_certificate_verifier(Arc::new(PinnedVerifier(Some(server.der.clone()))));
     let config = match client {
         Some(pair) => builder
             .with_client_auth_cert(vec![pair.certificate.der.clone().into()], pair.key.der())
@@ -45,7 +46,7 @@ pub fn server_config(pair: &Pair) -> Arc<ServerConfig> {
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("TLS versions")
-        .with_client_cert_verifier(Arc::new(KeyHolder(None)))
+        .with_client_cert_verifier(Arc::new(PinnedVerifier(None)))
         .with_single_cert(vec![pair.certificate.der.clone().into()], pair.key.der());
     Arc::new(config.expect("a matching certificate and key"))
 }
@@ -90,7 +91,7 @@ fn provider() -> Arc<CryptoProvider> {
 
 /// Checks that the peer holds its certificate's key and, if one is given, that it is that one.
 #[derive(Debug)]
-struct KeyHolder(Option<Vec<u8>>);
+struct PinnedVerifier(Option<Vec<u8>>);
 
 macro_rules! handshake_signatures {
     () => {
@@ -120,7 +121,7 @@ macro_rules! handshake_signatures {
     };
 }
 
-impl ServerCertVerifier for KeyHolder {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,
@@ -139,7 +140,7 @@ impl ServerCertVerifier for KeyHolder {
     handshake_signatures!();
 }
 
-impl ClientCertVerifier for KeyHolder {
+impl ClientCertVerifier for PinnedVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

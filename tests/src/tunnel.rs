@@ -1,4 +1,4 @@
-//! HTTP CONNECT and SOCKS5 proxies that note what they were asked for, and lead to one server whatever it was.
+//! Mock HTTP CONNECT and SOCKS5 proxies.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
@@ -12,13 +12,15 @@ use crate::{relay, tls};
 pub const USER: &str = "tunnel-user";
 pub const PASSWORD: &str = "tunnel-pass-8c1f";
 
+/// The proxy protocol that a [`Tunnel`] speaks.
 #[derive(Clone, Copy, Debug)]
 pub enum Protocol {
     Connect,
     Socks5,
 }
 
-/// Demands [`USER`] and [`PASSWORD`].
+/// A forward proxy that records each requested destination, but always connects to one fixed server. It
+/// requires [`USER`] and [`PASSWORD`].
 pub struct Tunnel {
     protocol: Protocol,
     listener: Listener,

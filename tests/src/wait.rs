@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// Enough for any single step on a heavily loaded machine.
+/// The timeout of every wait. It is enough for any single step on a heavily loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Polls until `probe` gives a value or `limit` has passed. Polls thin out, to spare the CPU.
@@ -19,7 +19,7 @@ pub fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<
     }
 }
 
-/// The first value that `probe` gives.
+/// Polls until `probe` gives a value, and returns it. Panics with `what` at the timeout.
 #[track_caller]
 pub fn some<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     match poll(PATIENCE, probe) {
@@ -28,12 +28,13 @@ pub fn some<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Polls until `condition` is true. Panics with `what` at the timeout.
 #[track_caller]
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     some(what, || condition().then_some(()));
 }
 
-/// Watches for something that must not happen. A slow machine can only make this more lenient.
+/// Asserts that `condition` stays true for `period`. A slow machine can only make this more lenient.
 #[track_caller]
 pub fn holds(what: &str, period: Duration, mut condition: impl FnMut() -> bool) {
     assert!(poll(period, || (!condition()).then_some(())).is_none(), "no longer true: {what}");

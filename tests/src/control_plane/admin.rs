@@ -90,7 +90,7 @@ impl ControlPlane {
         found
     }
 
-    /// Waits for a request of the node `name` that nobody has ruled on.
+    /// Waits for a CSR of the node `name` that is neither approved nor denied.
     #[track_caller]
     pub fn pending_csr(&self, name: &str) -> Csr {
         wait::some(&format!("a pending CSR of {name}"), || self.csrs(name).into_iter().find(Csr::is_pending))

@@ -1,4 +1,4 @@
-//! Moving a control plane to other CAs. Its parts follow these files as they run, and read them at a restart.
+//! Switching a control plane to other CAs, by rewriting the files that its components reload.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The command line of each part.
+//! The command lines of etcd, the API server and the controller manager.
 
 use std::process::Command;
 

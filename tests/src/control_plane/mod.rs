@@ -24,6 +24,7 @@ use crate::listener::Port;
 use crate::pki::{self, Authority, Key, KeyType, Pair};
 use crate::{Kubernetes, Process, Scratch, Version, scratch, wait};
 
+/// How a [`ControlPlane`] is set up.
 #[derive(Clone)]
 pub struct Options {
     pub version: Version,
@@ -75,6 +76,7 @@ impl Default for Options {
     }
 }
 
+/// One process of a [`ControlPlane`], which a test can stop and start.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
     Etcd,
@@ -82,7 +84,7 @@ pub enum Part {
     ControllerManager,
 }
 
-/// Stops, and removes its files, on drop.
+/// A running etcd, kube-apiserver and kube-controller-manager. On drop they stop and their files are removed.
 pub struct ControlPlane {
     pub options: Options,
     pub binaries: Kubernetes,

@@ -10,7 +10,7 @@ use crate::listener::Port;
 use crate::pki::Certificate;
 use crate::{Process, Scratch, scratch, tls, wait};
 
-/// Stops on drop.
+/// A second API server that shares a [`ControlPlane`](super::ControlPlane)'s etcd. It stops on drop.
 pub struct Replica {
     process: Mutex<Option<Process>>,
     command: Mutex<Command>,

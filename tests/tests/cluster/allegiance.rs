@@ -1,4 +1,4 @@
-//! A box stays with its own cluster, servers and CAs when others are on offer.
+//! A box keeps to its own cluster, servers and CAs, even when its files or the network offer others.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The entries of `certificates`.
+//! The `certificates` setting: further certificates that a box keeps beside its own.
 
 use std::path::Path;
 use std::process::Command;

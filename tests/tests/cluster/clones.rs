@@ -1,4 +1,4 @@
-//! State that turns up on other hardware.
+//! A state directory that is copied or moved to other hardware.
 
 use keylet_tests::device::reported;
 use keylet_tests::{Device, Front, Sandbox};
@@ -10,7 +10,7 @@ pub const DEVICE_TREE: &str = "/sys/firmware/devicetree/base/serial-number";
 const SOC: &str = "/sys/devices/soc0/serial_number";
 const DMI: &str = "/sys/class/dmi/id/product_serial";
 
-/// A box whose only serial is in the file `source`.
+/// A sandboxed box with a fake hardware serial number, which it reads from the file `source`.
 pub struct Board {
     pub device: Device,
     sandbox: Sandbox,
@@ -18,7 +18,7 @@ pub struct Board {
 }
 
 impl Board {
-    /// The hardware `aa11`.
+    /// Creates a box with the serial number `aa11`.
     pub fn new(source: &'static str) -> Board {
         let sandbox = Sandbox::on_this_network();
         sandbox.sh(r#"mount -t tmpfs sys /sys; mkdir -p "${1%/*}""#, &[source]);

@@ -1,4 +1,4 @@
-//! `status`, `rotate`, `config check`, and the manners of the daemon.
+//! `status`, `rotate` and `config check`, and how the daemon starts and stops.
 
 use keylet_tests::clock::{self, YEAR};
 use keylet_tests::process::Signal;

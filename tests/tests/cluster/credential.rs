@@ -1,4 +1,4 @@
-//! `keylet credential`, and the fault that it and the proxy exist to end.
+//! `keylet credential`, the exec plugin that keeps a long-running client's credential current.
 
 use keylet_tests::client::{LocalProxy, Traffic, with_keylet_credential};
 use keylet_tests::clock;

@@ -31,7 +31,7 @@ fn assert_fails_at(device: &Device, step: &str, words: &[&str]) {
     assert_eq!(shown, passed.chain([format!("FAILED  {step}")]).collect::<Vec<_>>());
 }
 
-fn planted(server: keylet_tests::kubeconfig::Kubeconfig, issuer: &Authority) -> Device {
+fn device_with_certificate(server: keylet_tests::kubeconfig::Kubeconfig, issuer: &Authority) -> Device {
     let device = Device::default();
     plant_identity(&device, server, issuer, lasting(86_400));
     device
@@ -70,11 +70,11 @@ fn faults_on_the_way_are_named() {
     front.set_certificate(
         &ca.issue(&Template::server(&["127.0.0.1"]).valid(clock::now() - 9000..clock::now() - 8000)),
     );
-    assert_fails_at(&planted(plane.kubeconfig().server(&front.url()), ca), "clock", &["clock says"]);
+    assert_fails_at(&device_with_certificate(plane.kubeconfig().server(&front.url()), ca), "clock", &["clock says"]);
 
     let island = Island::new();
     for (host, step) in [(SERVER_NAME, "name lookup"), ("127.0.0.1", "TCP")] {
-        let mut device = planted(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
+        let mut device = device_with_certificate(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
         device.launcher = island.sandbox.launcher();
         assert_fails_at(&device, step, &[host]);
     }
@@ -82,16 +82,16 @@ fn faults_on_the_way_are_named() {
     link.set(Fault::Reset);
     let proxy = format!("http://{}", link.address());
     assert_fails_at(
-        &planted(plane.kubeconfig().cluster("proxy-url", proxy.as_str()), ca),
+        &device_with_certificate(plane.kubeconfig().cluster("proxy-url", proxy.as_str()), ca),
         "route",
         &[&proxy],
     );
     assert_fails_at(
-        &planted(plane.kubeconfig().cluster("tls-server-name", "wrong.example"), ca),
+        &device_with_certificate(plane.kubeconfig().cluster("tls-server-name", "wrong.example"), ca),
         "TLS",
         &["wrong.example"],
     );
-    assert_fails_at(&planted(plane.kubeconfig(), &Authority::new("other")), "authentication", &["401"]);
+    assert_fails_at(&device_with_certificate(plane.kubeconfig(), &Authority::new("other")), "authentication", &["401"]);
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_token_that_is_refused_does_not_hide_the_next_one() {
 #[test]
 fn a_missing_binding_is_named_and_the_remedy_works() {
     let plane = planes::private(Options { auto_approve: false, ..Options::default() });
-    let device = planted(plane.kubeconfig(), plane.client_ca());
+    let device = device_with_certificate(plane.kubeconfig(), plane.client_ca());
     assert_fails_at(&device, "permission to renew", &["selfnodeclient", "system:nodes"]);
 
     let remedy = device.run(&["doctor"]).stderr.split('`').nth(1).unwrap().to_owned();

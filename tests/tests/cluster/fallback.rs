@@ -1,4 +1,4 @@
-//! Finding the way back once the certificate has expired or is refused, or the cluster has changed.
+//! Enrolling again with a token after the certificate has expired or is rejected, or the cluster was rebuilt.
 
 use keylet_tests::clock::{self, DAY, HOUR};
 use keylet_tests::pki::Authority;

@@ -1,4 +1,4 @@
-//! The real OpenSSH and tinyproxy as a box's ways out, each in a network of its own.
+//! A box whose only route to the cluster is a real OpenSSH tunnel or tinyproxy, in separate network namespaces.
 
 use std::process::Command;
 
@@ -13,14 +13,14 @@ use crate::webhooks::plain;
 
 const SERVICE: &str = "alerts.ops.svc";
 
-/// An sshd on `far`, which `near` reaches at 127.0.0.1:2222 and nothing else.
-struct Jump<'a> {
+/// An SSH jump host: an sshd in `far`, which is all that `near` can reach, at 127.0.0.1:2222.
+struct JumpHost<'a> {
     near: &'a Island,
     files: Scratch,
     _parts: (Process, [Process; 2]),
 }
 
-impl<'a> Jump<'a> {
+impl<'a> JumpHost<'a> {
     fn start(near: &'a Island, far: &Island) -> Self {
         let files = Scratch::new("ssh");
         let key = files.join("key");
@@ -93,7 +93,7 @@ fn a_service_goes_through_ssh_while_localhost_stays_local_with_or_without_it() {
         far.bridge(&local.address().to_string(), far_localhost.address()),
         far.bridge("127.0.0.7:8443", service.address()),
     ];
-    let jump = Jump::start(&near, &far);
+    let jump = JumpHost::start(&near, &far);
     let tunnel = jump.tunnel();
     let device = near.sandbox.device();
     device.join(plane, "127.0.0.1:6443", &plane.token(), &[]).success();

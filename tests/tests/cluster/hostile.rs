@@ -1,4 +1,4 @@
-//! Replies that no API server would send.
+//! Malformed, oversized and endless replies, which no real API server would send.
 
 use keylet_tests::http::{self, Message};
 use keylet_tests::{Action, Device, Front};

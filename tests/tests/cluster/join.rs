@@ -1,4 +1,4 @@
-//! `keylet join` when all is well, or soon will be.
+//! `keylet join` when it succeeds, at once or after an approval.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;

@@ -1,4 +1,4 @@
-//! Whatever kubectl reads, keylet reads to the same result.
+//! keylet reads every kubeconfig that kubectl reads, with the same result.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Where a box's name comes from.
+//! How a box's node name is chosen: from the host name, a template or a flag.
 
 use keylet_tests::device::reported;
 use keylet_tests::{Device, Sandbox, pki};

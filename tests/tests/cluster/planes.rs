@@ -28,6 +28,7 @@ pub fn kubeadm() -> &'static ControlPlane {
     })
 }
 
+/// A control plane that issues certificates for [`BRIEF_SECONDS`].
 pub fn brief() -> &'static ControlPlane {
     shared!(Options { signing_duration: format!("{BRIEF_SECONDS}s"), ..Options::default() })
 }
@@ -42,7 +43,7 @@ pub fn oldest() -> &'static ControlPlane {
     })
 }
 
-/// Nothing approves or signs: the test does.
+/// A control plane with no approver or signer, so that the test does both.
 pub fn by_hand() -> &'static ControlPlane {
     shared!(Options { auto_approve: false, csr_signer: false, ..Options::default() })
 }
@@ -57,6 +58,7 @@ pub fn like_k3s() -> &'static ControlPlane {
     })
 }
 
+/// Starts a control plane for one test alone.
 pub fn private(options: Options) -> ControlPlane {
     // Starting takes all of two cores, so starting several at once gains nothing and starves the tests.
     static STARTING: Mutex<()> = Mutex::new(());

@@ -1,4 +1,4 @@
-//! `keylet proxy` carries whatever a client of the API sends.
+//! `keylet proxy` forwards every kind of API request: watches, large bodies and upgrades.
 
 use std::io::Read;
 

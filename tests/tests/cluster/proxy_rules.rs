@@ -1,4 +1,4 @@
-//! What `keylet proxy` refuses, and whom.
+//! The requests and the local users that `keylet proxy` refuses.
 
 use keylet_tests::client::{Endpoint, LocalProxy, reviewed_user, self_review};
 use keylet_tests::control_plane::CSRS;
@@ -10,25 +10,25 @@ use crate::planes;
 use crate::support::*;
 
 /// A proxy with an administrator's rights, so that only its own rules can refuse anything.
-struct Rig {
+struct AdminProxy {
     proxy: LocalProxy,
     upstream: Front,
     device: Device,
 }
 
-impl Rig {
-    fn start(device: Device, endpoint: Endpoint, args: &[&str]) -> Rig {
+impl AdminProxy {
+    fn start(device: Device, endpoint: Endpoint, args: &[&str]) -> AdminProxy {
         let plane = planes::kubeadm();
         let upstream = Front::start(plane);
         let kubeconfig = plane.kubeconfig().server(&upstream.url()).token(plane.admin_token());
         let source = device.write("source", kubeconfig.to_string());
         let proxy = LocalProxy::keylet_on(endpoint, &device, &[&["--kubeconfig", &source], args].concat());
-        Rig { proxy, upstream, device }
+        AdminProxy { proxy, upstream, device }
     }
 
-    fn on_socket(device: Device, args: &[&str]) -> Rig {
+    fn on_socket(device: Device, args: &[&str]) -> AdminProxy {
         let endpoint = Endpoint::Unix(device.directory.join("api.sock"));
-        Rig::start(device, endpoint, args)
+        AdminProxy::start(device, endpoint, args)
     }
 
     #[track_caller]
@@ -44,7 +44,7 @@ impl Rig {
 
 #[test]
 fn a_clients_own_credentials_and_impersonation_are_dropped() {
-    let rig = Rig::on_socket(Device::default(), &[]);
+    let rig = AdminProxy::on_socket(Device::default(), &[]);
     let request = self_review()
         .with("authorization", &format!("Bearer {}", planes::kubeadm().token()))
         .with("Impersonate-User", "someone")
@@ -61,7 +61,7 @@ fn a_clients_own_credentials_and_impersonation_are_dropped() {
 
 #[test]
 fn ambiguous_framing_is_refused() {
-    let rig = Rig::on_socket(Device::default(), &[]);
+    let rig = AdminProxy::on_socket(Device::default(), &[]);
     for headers in [
         "Content-Length: 5\r\nTransfer-Encoding: chunked",
         "Content-Length: 5\r\nContent-Length: 6",
@@ -79,13 +79,13 @@ fn ambiguous_framing_is_refused() {
 
 #[test]
 fn a_browsers_request_is_refused() {
-    let rig = Rig::on_socket(Device::default(), &[]);
+    let rig = AdminProxy::on_socket(Device::default(), &[]);
     rig.assert_refuses(&Message::get("/api").with("Origin", "http://localhost").to_bytes(), &[403]);
 }
 
 #[test]
 fn csrs_can_be_read_but_not_written_however_the_path_is_spelt() {
-    let rig = Rig::on_socket(Device::default(), &[]);
+    let rig = AdminProxy::on_socket(Device::default(), &[]);
     rig.proxy.send(&Message::get(&format!("{CSRS}?limit=1"))).success();
     for (method, path) in [
         ("POST", CSRS.into()),
@@ -108,7 +108,7 @@ fn csrs_can_be_read_but_not_written_however_the_path_is_spelt() {
 #[test]
 fn tcp_is_loopback_only_and_checks_host() {
     let port = Port::reserve();
-    let rig = Rig::start(Device::default(), Endpoint::Tcp(port.address()), &[]);
+    let rig = AdminProxy::start(Device::default(), Endpoint::Tcp(port.address()), &[]);
     for host in [port.address().to_string(), format!("localhost:{}", port.number)] {
         rig.proxy.send(&Message::get("/api").with("Host", &host)).success();
     }
@@ -138,11 +138,11 @@ fn asked_by_other_user(sandbox: &Sandbox, group: u32, endpoint: &Endpoint) -> St
 #[test]
 fn the_socket_is_private_unless_a_group_is_named() {
     let sandbox = with_operators();
-    let private = Rig::on_socket(sandbox.device(), &[]);
+    let private = AdminProxy::on_socket(sandbox.device(), &[]);
     assert_eq!(mode(private.device.path("api.sock")), 0o600);
     assert_eq!(asked_by_other_user(&sandbox, OPERATORS, &private.proxy), "000");
 
-    let shared = Rig::on_socket(sandbox.device(), &["--group", "operators"]);
+    let shared = AdminProxy::on_socket(sandbox.device(), &["--group", "operators"]);
     assert_eq!(asked_by_other_user(&sandbox, OPERATORS, &shared.proxy), "200");
     assert_eq!(asked_by_other_user(&sandbox, OTHER_USER, &shared.proxy), "000");
 }
@@ -152,7 +152,7 @@ fn tcp_serves_other_users_only_when_told_to() {
     let sandbox = with_operators();
     for (args, expected) in [(&[][..], "403"), (&["--allow-any-user"], "200")] {
         let port = Port::reserve();
-        let rig = Rig::start(sandbox.device(), Endpoint::Tcp(port.address()), args);
+        let rig = AdminProxy::start(sandbox.device(), Endpoint::Tcp(port.address()), args);
         assert_eq!(asked_by_other_user(&sandbox, OPERATORS, &rig.proxy), expected);
         assert_eq!(rig.proxy.user(), "admin");
     }
@@ -161,7 +161,7 @@ fn tcp_serves_other_users_only_when_told_to() {
 #[test]
 fn tcp_refuses_a_peer_whose_user_it_cannot_tell() {
     let (sandbox, port) = (Sandbox::on_this_network(), Port::reserve());
-    let rig = Rig::start(sandbox.device(), Endpoint::Tcp(port.address()), &[]);
+    let rig = AdminProxy::start(sandbox.device(), Endpoint::Tcp(port.address()), &[]);
     assert_eq!(rig.proxy.user(), "admin");
     sandbox.sh("mount -t tmpfs hidden /proc", &[]);
     rig.assert_refuses(&Message::get("/api").to_bytes(), &[403]);
@@ -169,7 +169,7 @@ fn tcp_refuses_a_peer_whose_user_it_cannot_tell() {
 
 #[test]
 fn a_socket_in_use_or_a_file_in_its_place_is_left_alone() {
-    let rig = Rig::on_socket(Device::default(), &[]);
+    let rig = AdminProxy::on_socket(Device::default(), &[]);
     let source = rig.device.path("source");
     for path in [rig.device.path("api.sock"), source.clone()] {
         assert_refused(
@@ -179,10 +179,10 @@ fn a_socket_in_use_or_a_file_in_its_place_is_left_alone() {
     }
     assert_eq!(rig.proxy.user(), "admin");
 
-    let Rig { proxy, device, .. } = rig;
+    let AdminProxy { proxy, device, .. } = rig;
     drop(proxy);
     assert_eq!(
-        Rig::on_socket(device, &[]).proxy.user(),
+        AdminProxy::on_socket(device, &[]).proxy.user(),
         "admin",
         "the socket of a killed proxy is taken over"
     );

@@ -1,4 +1,4 @@
-//! How a box follows the CAs that its cluster publishes. A front gives each test its own.
+//! A box adopts the CA bundle that its cluster publishes. A front serves each test a bundle of its own.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,7 +19,8 @@ use crate::webhooks::plain;
 
 const OFTEN: &str = "checkIn: 1s";
 
-struct Scene {
+/// A joined box, and a front that publishes CAs to it.
+struct Fixture {
     plane: &'static ControlPlane,
     front: Front,
     device: Device,
@@ -29,9 +30,9 @@ struct Scene {
     old: String,
 }
 
-impl Scene {
+impl Fixture {
     /// The CAs are in the ConfigMap `name`.
-    fn with(name: &'static str) -> Scene {
+    fn with(name: &'static str) -> Fixture {
         let plane = planes::kubeadm();
         let (front, old) = (Front::start(plane), std::fs::read_to_string(plane.ca_file()).unwrap());
         let published = Arc::new(Mutex::new(old.clone()));
@@ -49,7 +50,7 @@ impl Scene {
         });
         let device = bootstrapped(plane, &front.url());
         device.configure(OFTEN);
-        Scene { plane, front, device, published, withdrawn, old }
+        Fixture { plane, front, device, published, withdrawn, old }
     }
 
     fn start(&self) -> Process {
@@ -62,12 +63,12 @@ impl Scene {
         *self.published.lock().unwrap() = pem.into();
     }
 
-    fn held(&self) -> String {
+    fn trusted_cas(&self) -> String {
         std::fs::read_to_string(self.device.path("state/ca.crt")).unwrap_or_default()
     }
 
-    fn wait_until_held(&self, pem: &str) {
-        wait::until("the CAs in ca.crt", || self.held() == pem);
+    fn wait_until_trusted(&self, pem: &str) {
+        wait::until("the CAs in ca.crt", || self.trusted_cas() == pem);
     }
 
     fn wait_for_two_more_reads(&self) {
@@ -83,13 +84,13 @@ impl Scene {
     }
 }
 
-fn short(pin: &str) -> &str {
+fn short_pin(pin: &str) -> &str {
     &pin[7..19]
 }
 
 fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
-    let (scene, new, receiver) = (Scene::with(name), Authority::new("kubernetes"), Receiver::start(None));
-    let Scene { device, front, old, plane, .. } = &scene;
+    let (scene, new, receiver) = (Fixture::with(name), Authority::new("kubernetes"), Receiver::start(None));
+    let Fixture { device, front, old, plane, .. } = &scene;
     let (baked, old_pin) = (device.write("baked.crt", old), plane.pin());
     device.write_bootstrap(&plane.kubeconfig().server(&front.url()).ca_file(&baked).token(&plane.token()));
     device.configure(&format!("{OFTEN}\noutputs: [{{dir: out}}]\nwebhooks: [{}]", plain(&receiver)));
@@ -97,13 +98,13 @@ fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
     receiver.wait_for(1, "enrolled");
 
     scene.publish(&(old.clone() + &new.pem()));
-    let both = format!("{},{}", short(&old_pin), short(&new.certificate.pin()));
+    let both = format!("{},{}", short_pin(&old_pin), short_pin(&new.certificate.pin()));
     wait::until("the report", || scene.check_in()["ca"] == *both);
-    assert_eq!((scene.held(), &scene.check_in()["by"]), (old.clone() + &new.pem(), &json!(short(&old_pin))));
+    assert_eq!((scene.trusted_cas(), &scene.check_in()["by"]), (old.clone() + &new.pem(), &json!(short_pin(&old_pin))));
 
     front.set_certificate(&new.issue(&Template::server(&["127.0.0.1"])));
     scene.publish(&new.pem());
-    scene.wait_until_held(&new.pem());
+    scene.wait_until_trusted(&new.pem());
     wait::until("the output", || std::fs::read_to_string(device.path("out/ca.crt")).unwrap() == new.pem());
     assert_eq!(receiver.wait_for(2, "trust-changed")["data"]["cas"], json!([new.certificate.pin()]));
 
@@ -111,7 +112,7 @@ fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
     let _daemon = scene.start();
     device.run(&["rotate"]).success();
     assert_kubectl_works(plane, device);
-    assert_eq!((scene.held(), &std::fs::read_to_string(baked).unwrap()), (new.pem(), old));
+    assert_eq!((scene.trusted_cas(), &std::fs::read_to_string(baked).unwrap()), (new.pem(), old));
 }
 
 #[test]
@@ -126,7 +127,7 @@ fn without_that_it_follows_cluster_info() {
 
 #[test]
 fn cluster_info_is_read_once_in_an_interval_however_much_there_is_to_report() {
-    let scene = Scene::with("no such name");
+    let scene = Fixture::with("no such name");
     scene.device.configure("");
     let _daemon = scene.start();
     for round in 1..=3 {
@@ -139,7 +140,7 @@ fn cluster_info_is_read_once_in_an_interval_however_much_there_is_to_report() {
 
 #[test]
 fn a_bundle_that_is_damaged_or_does_not_verify_the_server_is_never_adopted() {
-    let scene = Scene::with("keylet-trust");
+    let scene = Fixture::with("keylet-trust");
     let _daemon = scene.start();
     for (bundle, words) in [
         (Authority::new("kubernetes").pem(), "do not verify"),
@@ -150,7 +151,7 @@ fn a_bundle_that_is_damaged_or_does_not_verify_the_server_is_never_adopted() {
         scene.device.wait_for_status(words, |status| {
             device::reported(status, "TrustNotAdopted").is_some_and(|entry| entry.to_string().contains(words))
         });
-        assert_eq!(scene.held(), scene.old);
+        assert_eq!(scene.trusted_cas(), scene.old);
     }
     scene.publish(&scene.old.replace('\n', "\r\n"));
     scene.device.wait_for_status("no warning", |status| status["warnings"] == json!([]));
@@ -159,22 +160,22 @@ fn a_bundle_that_is_damaged_or_does_not_verify_the_server_is_never_adopted() {
 #[test]
 fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdrawn_it() {
     let (scene, staged, other) =
-        (Scene::with("keylet-trust"), Authority::new("next"), Authority::new("other"));
+        (Fixture::with("keylet-trust"), Authority::new("next"), Authority::new("other"));
     let _daemon = scene.start();
     let edited = scene.old.clone() + &staged.pem();
     scene.device.write("state/ca.crt", &edited);
     wait::until("the report", || {
-        scene.check_in()["ca"].to_string().contains(short(&staged.certificate.pin()))
+        scene.check_in()["ca"].to_string().contains(short_pin(&staged.certificate.pin()))
     });
     scene.wait_for_two_more_reads();
-    assert_eq!(scene.held(), edited);
+    assert_eq!(scene.trusted_cas(), edited);
 
     scene.publish(&(scene.old.clone() + &other.pem()));
-    scene.wait_until_held(&[scene.old.clone(), other.pem(), staged.pem()].concat());
+    scene.wait_until_trusted(&[scene.old.clone(), other.pem(), staged.pem()].concat());
     scene.publish(&edited);
-    scene.wait_until_held(&edited);
+    scene.wait_until_trusted(&edited);
     scene.publish(&scene.old);
-    scene.wait_until_held(&scene.old);
+    scene.wait_until_trusted(&scene.old);
 
     scene.wait_for_two_more_reads();
     let files = snapshot(&scene.device.state_dir());
@@ -183,7 +184,7 @@ fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdr
 
 #[test]
 fn behind_an_https_proxy_a_box_adopts_new_cas_and_keeps_that_of_the_proxy() {
-    let (scene, next, site) = (Scene::with("keylet-trust"), Authority::new("next"), Authority::new("site"));
+    let (scene, next, site) = (Fixture::with("keylet-trust"), Authority::new("next"), Authority::new("site"));
     let tunnel = Tunnel::start(Protocol::Connect, scene.front.address());
     let (_proxy, url) = tunnel.behind_tls(&site.issue(&Template::server(&["127.0.0.1"])));
     let bootstrap = Kubeconfig::new(&scene.front.url(), &(scene.old.clone() + &site.pem()));
@@ -192,14 +193,14 @@ fn behind_an_https_proxy_a_box_adopts_new_cas_and_keeps_that_of_the_proxy() {
 
     scene.publish(&(scene.old.clone() + &next.pem()));
 
-    scene.wait_until_held(&[scene.old.clone(), next.pem(), site.pem()].concat());
+    scene.wait_until_trusted(&[scene.old.clone(), next.pem(), site.pem()].concat());
     scene.device.run(&["rotate"]).success();
 }
 
 #[test]
 fn the_ca_of_a_further_certificate_is_reported_and_a_rotation_of_the_box_renews_it() {
-    let (scene, other) = (Scene::with("keylet-trust"), Authority::new("other"));
-    let Scene { plane, device, .. } = &scene;
+    let (scene, other) = (Fixture::with("keylet-trust"), Authority::new("other"));
+    let Fixture { plane, device, .. } = &scene;
     scene.publish(&(scene.old.clone() + &other.pem()));
     device.configure(&format!(
         "{OFTEN}\ncertificates: [{{signerName: example.com/web, commonName: web, usages: [server auth], dir: web}}]"
@@ -208,8 +209,8 @@ fn the_ca_of_a_further_certificate_is_reported_and_a_rotation_of_the_box_renews_
     let template = Template { common_name: "web".into(), ..Template::server(&["web"]).valid(lasting(9000)) };
 
     sign(plane, &pending(plane, device, "web"), &other, &template);
-    wait::until("the report", || scene.check_in()["also"] == short(&other.certificate.pin()));
-    assert_eq!(scene.check_in()["by"], short(&plane.pin()));
+    wait::until("the report", || scene.check_in()["also"] == short_pin(&other.certificate.pin()));
+    assert_eq!(scene.check_in()["by"], short_pin(&plane.pin()));
 
     device.run(&["rotate"]).success();
     sign(plane, &pending(plane, device, "web"), &plane.ca, &template);
@@ -218,32 +219,32 @@ fn the_ca_of_a_further_certificate_is_reported_and_a_rotation_of_the_box_renews_
 
 #[test]
 fn an_image_from_the_middle_of_a_rollout_drops_the_ca_that_was_withdrawn_meanwhile() {
-    let (scene, gone) = (Scene::with("keylet-trust"), Authority::new("gone"));
+    let (scene, gone) = (Fixture::with("keylet-trust"), Authority::new("gone"));
     let baked = Kubeconfig::new(&scene.front.url(), &(gone.pem() + &scene.old));
     scene.device.write_bootstrap(&baked.token(&scene.plane.token()));
-    *scene.withdrawn.lock().unwrap() = format!("0123456789ab,{}", short(&gone.certificate.pin()));
+    *scene.withdrawn.lock().unwrap() = format!("0123456789ab,{}", short_pin(&gone.certificate.pin()));
     let _daemon = scene.start();
-    scene.wait_until_held(&scene.old);
+    scene.wait_until_trusted(&scene.old);
 }
 
 #[test]
 fn joining_again_with_the_old_ca_does_not_take_the_new_one_away() {
-    let scene = Scene::with("keylet-trust");
+    let scene = Fixture::with("keylet-trust");
     let both = scene.old.clone() + &Authority::new("next").pem();
     scene.publish(&both);
     let daemon = scene.start();
-    scene.wait_until_held(&both);
+    scene.wait_until_trusted(&both);
     daemon.terminate();
 
     let (old, token) = (scene.device.write("old.crt", &scene.old), scene.plane.token());
     scene.device.run(&["join", &scene.front.endpoint(), "--token", &token, "--ca-file", &old]).success();
 
-    assert_eq!(scene.held(), both);
+    assert_eq!(scene.trusted_cas(), both);
 }
 
 #[test]
 fn a_refusal_of_cluster_info_stays_in_sight_until_the_next_reading() {
-    let scene = Scene::with("cluster-info");
+    let scene = Fixture::with("cluster-info");
     scene.device.configure("");
     scene.publish(&Authority::new("kubernetes").pem());
     let _daemon = scene.start();

@@ -1,4 +1,4 @@
-//! A box that comes back after its certificate and its token have ended.
+//! A box uses its recovery key to enrol again after both its certificate and its token have expired.
 
 use keylet_tests::front::Seen;
 use keylet_tests::{Action, ControlPlane, Device, Front, Process, clock, device, process, wait};
@@ -9,7 +9,7 @@ use crate::controller::{admin, fleet_token, join, managed, record};
 use crate::support::*;
 
 /// Starts the daemon, and waits until the box could recover.
-fn provided(device: &Device) -> Process {
+fn start_with_recovery_key(device: &Device) -> Process {
     let daemon = device.daemon();
     device.wait_for_status("the means to recover", |status| status["recovery"] == true);
     daemon
@@ -47,7 +47,7 @@ fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
     let mut daemons = Vec::new();
     let [node, sensor, retired] = [&[][..], &["--identity", "device"], &[]].map(|flags| {
         let device = joined(plane, flags);
-        daemons.push(provided(&device));
+        daemons.push(start_with_recovery_key(&device));
         device
     });
     // An image keeps its token, which is still valid and is spent.
@@ -57,7 +57,7 @@ fn each_kind_of_box_recovers_by_itself_and_a_retired_one_does_not() {
         ["token", "create", "--for", &pattern, "--identity", "device", "--print-bootstrap-kubeconfig"];
     imaged.write("bootstrap.kubeconfig", admin(plane, &flags).success().stdout);
     let boxes = [&node, &sensor, &imaged, &retired];
-    daemons.insert(2, provided(&imaged));
+    daemons.insert(2, start_with_recovery_key(&imaged));
     let logs: String =
         boxes.into_iter().zip(daemons).map(|(device, daemon)| switch_off(device, daemon).stderr).collect();
     assert_eq!(mode(node.path("state/recovery.json")), 0o600);
@@ -86,7 +86,7 @@ fn a_box_replaces_its_recovery_key_and_a_power_cut_in_the_middle_loses_nothing()
     let plane = managed();
     let device = joined(plane, &[]);
     device.run(&["rotate", "--recovery-key"]).exits(1).mentions(&["start keylet"]);
-    let daemon = provided(&device);
+    let daemon = start_with_recovery_key(&device);
     let (mut before, registered) = (stored(&device), record(plane, &device.name)["recoveryKey"].clone());
 
     device.run(&["rotate", "--recovery-key"]).success();
@@ -110,7 +110,7 @@ fn a_box_that_has_lost_its_key_says_so_until_the_old_one_is_dropped() {
     let plane = managed();
     let device = joined(plane, &[]);
     device.configure("checkIn: 2s");
-    let (daemon, file) = (provided(&device), device.path("state/recovery.json"));
+    let (daemon, file) = (start_with_recovery_key(&device), device.path("state/recovery.json"));
     let (registered, whole) =
         (record(plane, &device.name)["recoveryKey"].clone(), std::fs::read(&file).unwrap());
     device.write("state/recovery.json", "");
@@ -141,7 +141,7 @@ fn a_record_that_is_lost_and_restored_while_the_box_is_off_still_lets_it_recover
     let plane = managed();
     let (front, device) = (Front::start(plane), joined(plane, &[]));
     device.configure(&format!("checkIn: 1s\nservers: [{}]", front.url()));
-    let daemon = provided(&device);
+    let daemon = start_with_recovery_key(&device);
     let record = format!("/configmaps/{}", device.name);
     let is_record = |seen: &Seen| seen.request.path.ends_with(&format!("/configmaps/{}", device.name));
     let reads = front.wait_for(1, is_record).len();
@@ -166,7 +166,7 @@ fn a_copy_of_the_disk_does_not_recover_until_it_is_adopted() {
     let (plane, board) = (managed(), Board::new(DEVICE_TREE));
     let device = &board.device;
     join(plane, device, &["--for", &device.name]).success();
-    switch_off(device, provided(device));
+    switch_off(device, start_with_recovery_key(device));
     wait_for_expiry(device);
     board.set_serial("bb22");
     for policy in ["refuse", "enroll"] {

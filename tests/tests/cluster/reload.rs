@@ -1,4 +1,4 @@
-//! What a reload follows, and what it refuses to follow.
+//! Reloading changed kubeconfigs, tokens and settings, and keeping the last good ones when a change is bad.
 
 use std::time::Duration;
 

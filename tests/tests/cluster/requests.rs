@@ -1,4 +1,4 @@
-//! The one outstanding CSR, whatever becomes of it.
+//! A box's single outstanding CSR when it is denied, left unsigned, deleted or interrupted.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The entries of `tokens`.
+//! The `tokens` setting: service-account tokens that a box keeps fresh in files.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Every way in which a file changes is seen, again and again.
+//! The file watcher notices every way of replacing a file, repeatedly.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -13,7 +13,7 @@ use crate::support::*;
 
 /// Calls `change(directory, round, contents)` to lay `live/kubeconfig` out in round 0, and to change
 /// it in three more. Each time the server must come to see the new user.
-fn follows(change: impl Fn(&Path, usize, &str)) {
+fn assert_changes_are_noticed(change: impl Fn(&Path, usize, &str)) {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let apply = |round| {
         let pair = user_pair(plane, &format!("round-{round}"));
@@ -44,13 +44,13 @@ fn relink(target: impl AsRef<Path>, link: impl AsRef<Path>) {
 
 #[test]
 fn written_in_place() {
-    follows(|root, _, contents| write(root.join("live/kubeconfig"), contents));
+    assert_changes_are_noticed(|root, _, contents| write(root.join("live/kubeconfig"), contents));
 }
 
 #[test]
 fn written_in_place_by_a_writer_that_keeps_it_open() {
     let open = std::sync::Mutex::new(Vec::new());
-    follows(|root, _, contents| {
+    assert_changes_are_noticed(|root, _, contents| {
         fs::create_dir_all(root.join("live")).unwrap();
         let mut file = fs::File::create(root.join("live/kubeconfig")).unwrap();
         std::io::Write::write_all(&mut file, contents.as_bytes()).unwrap();
@@ -60,7 +60,7 @@ fn written_in_place_by_a_writer_that_keeps_it_open() {
 
 #[test]
 fn renamed_over() {
-    follows(|root, _, contents| {
+    assert_changes_are_noticed(|root, _, contents| {
         write(root.join("elsewhere/next"), contents);
         fs::create_dir_all(root.join("live")).unwrap();
         fs::rename(root.join("elsewhere/next"), root.join("live/kubeconfig")).unwrap();
@@ -69,7 +69,7 @@ fn renamed_over() {
 
 #[test]
 fn deleted_and_created_again() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         if round > 0 {
             fs::remove_file(root.join("live/kubeconfig")).unwrap();
         }
@@ -79,7 +79,7 @@ fn deleted_and_created_again() {
 
 #[test]
 fn swapped_as_kubernetes_swaps_a_volume() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("live/..{round}/kubeconfig")), contents);
         relink(format!("..{round}"), root.join("live/..data"));
         match round {
@@ -91,7 +91,7 @@ fn swapped_as_kubernetes_swaps_a_volume() {
 
 #[test]
 fn the_middle_of_a_chain_of_links_is_repointed() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("store-{round}/file")), contents);
         relink(root.join(format!("store-{round}/file")), root.join("middle/link"));
         if round == 0 {
@@ -102,7 +102,7 @@ fn the_middle_of_a_chain_of_links_is_repointed() {
 
 #[test]
 fn the_end_of_a_chain_of_links_is_rewritten() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         write(root.join("store/file"), contents);
         if round == 0 {
             relink("../store/file", root.join("middle/link"));
@@ -113,7 +113,7 @@ fn the_end_of_a_chain_of_links_is_rewritten() {
 
 #[test]
 fn a_linked_directory_is_repointed() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("release-{round}/kubeconfig")), contents);
         relink(format!("release-{round}"), root.join("live"));
     });
@@ -121,7 +121,7 @@ fn a_linked_directory_is_repointed() {
 
 #[test]
 fn the_directory_is_replaced() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         write(root.join("next/kubeconfig"), contents);
         if round > 0 {
             fs::rename(root.join("live"), root.join(format!("old-{round}"))).unwrap();
@@ -132,7 +132,7 @@ fn the_directory_is_replaced() {
 
 #[test]
 fn the_directory_is_deleted_and_made_again() {
-    follows(|root, round, contents| {
+    assert_changes_are_noticed(|root, round, contents| {
         if round > 0 {
             fs::remove_dir_all(root.join("live")).unwrap();
         }
@@ -174,7 +174,7 @@ fn a_change_lost_in_a_queue_overflow_is_found() {
 }
 
 /// The limits under `/proc/sys/user` belong to the sandbox's own user namespace.
-fn polls_while_there_are_no(what: &str) {
+fn assert_polls_without(what: &str) {
     let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
     let set_limit = |limit| sandbox.sh(r#"echo "$1" > "/proc/sys/user/max_inotify_$2""#, &[limit, what]);
     set_limit("0");
@@ -198,10 +198,10 @@ fn polls_while_there_are_no(what: &str) {
 
 #[test]
 fn without_inotify_instances_it_warns_once_and_polls() {
-    polls_while_there_are_no("instances");
+    assert_polls_without("instances");
 }
 
 #[test]
 fn without_inotify_watches_it_warns_once_and_polls() {
-    polls_while_there_are_no("watches");
+    assert_polls_without("watches");
 }

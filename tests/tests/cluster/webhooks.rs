@@ -1,4 +1,4 @@
-//! Events, and their delivery.
+//! The `webhooks` setting: which events are sent, and how they are delivered.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Each way of asking the approver for more than a rule gives.
+//! The approver grants what its rules allow, and denies each way of asking for more.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ const SCHEDULER: &str = "system:kube-scheduler";
 const FLEET_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/keylet-fleet/leases";
 
 /// Requests that differ from `proper` by one thing more, each with the reason for which it is denied.
-fn greedy_variants(proper: &Request) -> Vec<(Request, &'static str)> {
+fn overreaching_variants(proper: &Request) -> Vec<(Request, &'static str)> {
     let with = |change: &dyn Fn(&mut Request)| proper.clone().with(change);
     let attribute = |kind: DnType, value: DnValue| {
         with(&|request| request.params.distinguished_name.push(kind.clone(), value.clone()))
@@ -52,7 +52,7 @@ fn greedy_variants(proper: &Request) -> Vec<(Request, &'static str)> {
 
 #[track_caller]
 pub fn assert_no_variant_passes(plane: &ControlPlane, proper: &Request, by: By) {
-    for (request, reasons) in greedy_variants(proper) {
+    for (request, reasons) in overreaching_variants(proper) {
         let (serving, client) = reasons.split_once('|').unwrap_or((reasons, reasons));
         request.is_denied(plane, by, if proper.signer == SERVING_SIGNER { serving } else { client });
     }

@@ -1,4 +1,4 @@
-//! From a bare cluster, of each shape, to boxes that rotate.
+//! `keylet cluster init` takes each kind of bare cluster to one in which boxes enrol and renew.
 
 use keylet_tests::{Action, Front, Part, Version, clock, pki, process};
 

@@ -28,7 +28,7 @@ pub const POLICY: [&str; 3] = [
     "--serving-dns-suffixes=edge.test",
 ];
 
-/// A controller at work, with no more rights than `cluster init` gives it.
+/// A running `keylet controller`, with no more rights than `cluster init` gives it.
 pub struct Controller {
     pub process: Process,
     /// Holds its `controller.kubeconfig`.

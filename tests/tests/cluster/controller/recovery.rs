@@ -9,7 +9,7 @@ use super::*;
 use crate::support::*;
 
 /// A device that has enrolled and has registered a recovery key.
-fn provided(plane: &ControlPlane) -> (String, Who, Key) {
+fn enrol_with_recovery_key(plane: &ControlPlane) -> (String, Who, Key) {
     let (name, key) = (fresh_name(), Key::generate());
     let device = Who::device(&name);
     enrol(plane, &device, &name, "device");
@@ -26,7 +26,7 @@ fn events(plane: &ControlPlane, name: &str, reason: &str) -> usize {
 #[test]
 fn only_a_fresh_proof_by_the_registered_key_for_this_very_request_recovers() {
     let plane = managed();
-    let ((name, device, key), (_, other, others_key)) = (provided(plane), provided(plane));
+    let ((name, device, key), (_, other, others_key)) = (enrol_with_recovery_key(plane), enrol_with_recovery_key(plane));
     let (token, bare) = (fleet_token(plane), Request::of(&device));
     let (by, proper) = (By::Token(&token), bare.clone().proved_by(&key));
     let with_proof = |proof: String| Request { proof: Some(proof), ..bare.clone() };
@@ -117,7 +117,7 @@ fn may_write(plane: &ControlPlane, who: &Who) -> bool {
 #[test]
 fn retiring_stops_one_box_of_any_kind_with_its_apps_until_it_is_forgotten() {
     let plane = managed();
-    let ((name, device, key), node, host) = (provided(plane), fresh_name(), fresh_name());
+    let ((name, device, key), node, host) = (enrol_with_recovery_key(plane), fresh_name(), fresh_name());
     let scheduler = |host: &str| Who::component("system:kube-scheduler", host);
     enrol(plane, &scheduler(&host), &host, "system:kube-scheduler");
     let waiting = Request::of(&Who::new("alice", &[])).submit(plane, By::User(&Who::node(&node)));
@@ -221,7 +221,7 @@ fn the_fleets_token_rotates_without_stranding_a_box_that_is_off() {
     let daemon = device.daemon();
     crate::fleet::wait_for_member(plane, &device, |member| member["recovery"] == true);
     drop(daemon);
-    let (silent, who, key) = provided(plane);
+    let (silent, who, key) = enrol_with_recovery_key(plane);
 
     admin(plane, &["token", "rotate"]).success();
     let second = fleet_token(plane);

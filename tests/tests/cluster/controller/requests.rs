@@ -1,4 +1,4 @@
-//! CSRs made by hand, so that they can ask for what no keylet would.
+//! CSRs built by the test, so that they can ask for things that keylet never would.
 
 use keylet_tests::control_plane::CSRS;
 use keylet_tests::http::Message;
@@ -18,6 +18,7 @@ pub struct Who {
     pub groups: Vec<String>,
 }
 
+/// The credential with which a test's request authenticates.
 #[derive(Clone, Copy)]
 pub enum By<'a> {
     Token(&'a str),
@@ -25,6 +26,7 @@ pub enum By<'a> {
     User(&'a Who),
 }
 
+/// A CSR that a test builds and submits.
 #[derive(Clone)]
 pub struct Request {
     pub name: Option<String>,
@@ -40,6 +42,7 @@ pub struct Request {
     pub foreign: Option<String>,
 }
 
+/// A private key for a CSR or for recovery.
 #[derive(Clone)]
 pub struct Key(std::rc::Rc<KeyPair>);
 

@@ -72,7 +72,7 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
 
     // The server gets the key, but nothing is promoted while the host might yet undo that.
     host.restart();
-    admin.wait_for(STATUS, "distribute", &[&turn(&plane)]);
+    admin.wait_for(STATUS, "distribute", &[&sync_lock_holder(&plane)]);
     wait::holds("nothing is promoted", Duration::from_secs(5), || !has("current.key"));
     let resumed = host.start_sync(&admin, "--wait", &["sh", "-c", "[ ! -e once ] && touch once"]).finish();
 
@@ -95,7 +95,7 @@ fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished(
     assert!(![controller.log(), resumed.to_string()].concat().contains(&secret));
 }
 
-fn turn(plane: &ControlPlane) -> String {
+fn sync_lock_holder(plane: &ControlPlane) -> String {
     String::from_utf8(pki::from_base64(plane.get(SECRET)["data"]["turn"].as_str().unwrap())).unwrap()
 }
 
