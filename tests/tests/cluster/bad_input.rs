@@ -118,7 +118,7 @@ fn a_bad_join_leaves_a_working_identity_untouched() {
 }
 
 #[test]
-fn a_cluster_without_kubeadms_rbac() {
+fn a_join_without_kubeadms_rbac_is_explained() {
     let plane = planes::private(Options { rbac: false, auto_approve: false, ..Options::default() });
     let args = [&plane.endpoint(), "--token", &plane.token(), PIN, &plane.pin()];
     assert_join_refused(&plane, &args, &["cluster-info", "--ca-file"]);

@@ -102,7 +102,7 @@ fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
 }
 
 #[test]
-fn one_that_is_stuck_delays_no_other_and_a_restart_asks_for_nothing_new() {
+fn a_stuck_certificate_delays_no_other_and_a_restart_makes_no_new_csr() {
     let plane = planes::kubeadm();
     let device = Device::joined(plane);
     device.configure(
@@ -147,7 +147,7 @@ fn an_app_follows_its_box_to_another_cluster() {
 }
 
 #[test]
-fn one_that_is_not_for_the_api_server_is_proven_by_its_contents_and_renewed() {
+fn a_certificate_for_another_service_is_verified_by_its_contents_and_renewed() {
     let plane = planes::kubeadm();
     let entry = "{signerName: example.com/web, commonName: web, dnsNames: [web.example], usages: [server auth], dir: web, renewAfter: 1s}";
     let answered = |names: &[&str], validity| {

@@ -153,7 +153,7 @@ fn a_server_certificate_that_ended_before_the_last_proven_time_is_refused() {
 }
 
 #[test]
-fn a_wild_date_does_not_poison_the_next_start() {
+fn a_wrong_date_header_does_not_affect_the_next_start() {
     let (plane, front) = (planes::by_hand(), cluster(0, -DAY..30 * DAY));
     let device = bootstrapped(plane, &front.url());
     let daemon = device.daemon();

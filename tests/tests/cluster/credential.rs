@@ -38,7 +38,7 @@ fn an_inline_token_replaced_three_times_fails_only_the_plain_client() {
 }
 
 #[test]
-fn the_boxs_own_credential_is_lent_for_ten_seconds() {
+fn the_boxs_own_credential_may_be_cached_for_ten_seconds() {
     let device = Device::joined(planes::kubeadm());
     let before = clock::now();
     let credential = device.run(&["credential"]).success().json();
@@ -57,7 +57,7 @@ fn the_boxs_own_credential_is_lent_for_ten_seconds() {
 }
 
 #[test]
-fn the_loan_ends_no_later_than_the_certificate() {
+fn a_cached_credential_expires_no_later_than_its_certificate() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     // A slow start may find the certificate dead already; then try again.
     wait::until("a credential near its end", || {
@@ -89,7 +89,7 @@ fn the_reply_is_in_the_version_that_the_client_asks_for() {
 }
 
 #[test]
-fn without_an_identity_it_prints_none() {
+fn without_an_identity_no_credential_is_printed() {
     let output = Device::default().run(&["credential"]).exits(1);
     assert_refused(&output, &["no identity"]);
     assert_eq!(output.stdout, "");

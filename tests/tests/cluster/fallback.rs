@@ -44,7 +44,7 @@ fn a_box_that_was_off_past_its_expiry_enrols_without_showing_the_dead_certificat
 }
 
 #[test]
-fn with_certificate_and_token_both_dead_it_stays_up_until_a_token_is_written() {
+fn with_no_valid_certificate_or_token_the_daemon_waits_for_a_new_token() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let validity = clock::now() - 30 * DAY..clock::now() - HOUR;
     let dead = plant_identity(&device, plane.kubeconfig(), plane.client_ca(), validity);
@@ -77,7 +77,7 @@ fn after_a_rebuild_of_the_cluster_the_old_pair_is_kept_until_the_token_works() {
 }
 
 #[test]
-fn a_passing_401_costs_no_identity() {
+fn a_transient_401_does_not_discard_the_identity() {
     let plane = planes::kubeadm();
     let (front, device, daemon) = enrolled_behind_front(plane);
     let (certificate, mut refusals) = (device.certificate(), 0..2);

@@ -33,7 +33,7 @@ fn assert_unusable(text: impl AsRef<[u8]>, words: &[&str]) {
 }
 
 #[test]
-fn yaml_as_any_tool_or_editor_writes_it() {
+fn yaml_is_read_as_any_tool_or_editor_writes_it() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let (token, url, ca) = (plane.token(), plane.url(), pki::base64(plane.ca.pem()));
     let plain = plane.kubeconfig().token(&token).to_string();
@@ -94,7 +94,7 @@ fn yaml_as_any_tool_or_editor_writes_it() {
 }
 
 #[test]
-fn paths_and_precedence() {
+fn paths_and_precedence_match_kubectl() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let (pair, token, inline) = (user_pair(plane, "by-certificate"), plane.token(), plane.token());
     device.write("etc/pki/ca.crt", format!("a note\n{}\n{}", Authority::new("unused").pem(), plane.ca.pem()));
@@ -126,7 +126,7 @@ fn paths_and_precedence() {
 }
 
 #[test]
-fn every_pem_key_form() {
+fn every_pem_key_form_is_read() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let openssl =
         |args: &[&str]| process::run(Command::new(tools::openssl().unwrap()).args(args)).success().stdout;
@@ -195,7 +195,7 @@ fn in_a_kubeconfig_list_the_first_to_define_a_name_wins() {
 }
 
 #[test]
-fn a_path_prefix_and_a_tls_server_name() {
+fn a_path_prefix_and_a_tls_server_name_are_honoured() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let (gateway, token) = (Front::start(plane), plane.token());
     gateway.set_certificate(&plane.ca.issue(&Template::server(&["gateway.keylet.test"])));
@@ -229,7 +229,7 @@ fn without_a_ca_the_systems_roots_are_used() {
 }
 
 #[test]
-fn skipping_verification_is_loud_and_never_enrols() {
+fn skipping_verification_warns_and_never_enrols() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let (front, token) = (Front::start(plane), plane.token());
     let insecure = Kubeconfig::new(&front.url(), "").cluster("insecure-skip-tls-verify", true).token(&token);

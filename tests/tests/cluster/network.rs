@@ -97,7 +97,7 @@ fn resets_at_any_point_of_a_conversation_only_delay_it() {
 }
 
 #[test]
-fn one_byte_at_a_time_is_enough() {
+fn a_link_that_passes_one_byte_at_a_time_works() {
     let plane = planes::oldest();
     let (link, device) = (Relay::start(plane.address()), Device::default());
     link.set(Fault::Trickle);

@@ -128,7 +128,7 @@ fn the_oldest_release_takes_the_node_and_its_heartbeat() {
 }
 
 #[test]
-fn no_pod_comes_to_the_node() {
+fn no_pod_is_scheduled_on_the_node() {
     let plane = plane();
     let (device, _daemon) = registered(plane);
     let node = node(plane, &device);

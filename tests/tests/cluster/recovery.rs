@@ -4,8 +4,8 @@ use keylet_tests::front::Seen;
 use keylet_tests::{Action, ControlPlane, Device, Front, Process, clock, device, process, wait};
 use serde_json::{Value, json};
 
-use crate::clones::{Board, DEVICE_TREE};
 use crate::controller::{admin, fleet_token, join, managed, record};
+use crate::copied_state::{Board, DEVICE_TREE};
 use crate::support::*;
 
 /// Starts the daemon, and waits until the box could recover.

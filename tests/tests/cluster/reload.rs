@@ -161,7 +161,7 @@ fn a_file_of_a_list_that_is_being_replaced_does_not_hand_over_to_the_next() {
 }
 
 #[test]
-fn an_error_of_a_balancer_does_not_vouch_for_a_wrong_token() {
+fn a_load_balancers_error_does_not_count_as_accepting_a_wrong_token() {
     let (plane, device) = (planes::kubeadm(), Device::default());
     let (front, token) = (Front::start(plane), plane.token());
     let source =
@@ -181,7 +181,7 @@ fn an_error_of_a_balancer_does_not_vouch_for_a_wrong_token() {
 }
 
 #[test]
-fn an_unchanged_set_causes_nothing() {
+fn an_edit_that_changes_no_value_causes_no_request_or_write() {
     let (front, device, mut daemon) = enrolled_behind_front(planes::kubeadm());
     let (requests, files) = (front.seen().len(), snapshot(&device.state_dir()));
 

@@ -118,7 +118,7 @@ fn a_token_follows_its_box_to_another_cluster_with_or_without_a_daemon() {
 }
 
 #[test]
-fn a_node_is_told_that_it_cannot_ask() {
+fn a_node_is_told_that_it_cannot_request_tokens() {
     let device = Device::joined(planes::kubeadm());
     device.configure("tokens: [{serviceAccount: default/default, audience: a, file: token}]");
     let _daemon = device.daemon();

@@ -7,7 +7,7 @@ use keylet_tests::pki::Template;
 use keylet_tests::{Front, process, tools};
 use rcgen::{CustomExtension, DnType, DnValue, SanType};
 
-use super::requests::*;
+use super::csr_builder::*;
 use super::*;
 
 const SCHEDULER: &str = "system:kube-scheduler";

@@ -2,7 +2,7 @@
 
 use keylet_tests::{Action, Front, Part, Version, clock, pki, process};
 
-use super::requests::*;
+use super::csr_builder::*;
 use super::*;
 use crate::support::*;
 

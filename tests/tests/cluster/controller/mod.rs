@@ -1,9 +1,9 @@
 //! The cluster side: `cluster init`, `token`, `controller`, and `fleet retire` and `forget`.
 
 mod approver;
+mod csr_builder;
 mod init;
 mod recovery;
-mod requests;
 mod resilience;
 mod tokens;
 

@@ -4,7 +4,7 @@ use keylet_tests::clock;
 use keylet_tests::control_plane::CSRS;
 
 use super::approver::assert_no_variant_passes;
-use super::requests::*;
+use super::csr_builder::*;
 use super::*;
 use crate::support::*;
 
@@ -26,7 +26,8 @@ fn events(plane: &ControlPlane, name: &str, reason: &str) -> usize {
 #[test]
 fn only_a_fresh_proof_by_the_registered_key_for_this_very_request_recovers() {
     let plane = managed();
-    let ((name, device, key), (_, other, others_key)) = (enrol_with_recovery_key(plane), enrol_with_recovery_key(plane));
+    let ((name, device, key), (_, other, others_key)) =
+        (enrol_with_recovery_key(plane), enrol_with_recovery_key(plane));
     let (token, bare) = (fleet_token(plane), Request::of(&device));
     let (by, proper) = (By::Token(&token), bare.clone().proved_by(&key));
     let with_proof = |proof: String| Request { proof: Some(proof), ..bare.clone() };
@@ -210,7 +211,7 @@ fn of_two_boxes_that_were_off_past_both_expiries_the_retired_one_does_not_come_b
 }
 
 #[test]
-fn the_fleets_token_rotates_without_stranding_a_box_that_is_off() {
+fn the_fleets_token_rotates_without_locking_out_a_box_that_is_off() {
     let plane = &prepared(Options { signing_duration: "1h".into(), ..bare_options() }, &["--recovery"]);
     let (_controller, first) = (Controller::start(plane, &[]), fleet_token(plane));
     let (device, exists) = (Device::default(), |token: &str| {

@@ -3,24 +3,24 @@
 use keylet_tests::control_plane::CSRS;
 use keylet_tests::{Action, Front, Part, clock, pki};
 
-use super::requests::*;
+use super::csr_builder::*;
 use super::tokens::{plant, signature};
 use super::*;
 use crate::support::status_reply;
 
 /// One plane for all, each with controllers of its own, so they take turns.
 #[test]
-fn the_controller_outlasts_its_surroundings() {
+fn the_controller_survives_crashes_restarts_and_bad_objects() {
     let plane = &prepared(bare_options(), &["--recovery"]);
     two_replicas_enrol_a_name_once(plane);
     a_crash_before_the_approval_loses_nothing(plane);
     one_step_or_request_that_fails_stops_no_other(plane);
     a_watch_that_is_too_old_is_followed_by_a_new_list(plane);
-    no_object_is_too_large_or_too_odd_to_get_past(plane);
-    what_found_no_room_is_found_later(plane);
+    an_oversized_or_malformed_object_blocks_no_other(plane);
+    an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane);
     a_key_from_before_the_enrolment_is_not_registered(plane);
     a_new_credential_and_a_restarted_server_are_taken_up(plane);
-    a_binding_that_frees_keylets_tokens_is_refused_and_reported(plane);
+    a_binding_that_auto_approves_keylets_tokens_is_refused_and_reported(plane);
 }
 
 fn two_replicas_enrol_a_name_once(plane: &ControlPlane) {
@@ -105,7 +105,7 @@ fn a_watch_that_is_too_old_is_followed_by_a_new_list(plane: &ControlPlane) {
     }
 }
 
-fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
+fn an_oversized_or_malformed_object_blocks_no_other(plane: &ControlPlane) {
     let (token, bare) = (fleet_token(plane), Request::of(&Who::node("nobody")));
     let named =
         |name: &str| Request { name: Some(name.into()), ..bare.clone() }.submit(plane, By::Token(&token));
@@ -129,7 +129,7 @@ fn no_object_is_too_large_or_too_odd_to_get_past(plane: &ControlPlane) {
     plane.delete(CSRS);
 }
 
-fn what_found_no_room_is_found_later(plane: &ControlPlane) {
+fn an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane: &ControlPlane) {
     const ROOM: usize = 10_000;
     const PAGE: usize = 1000;
     let filler = |number: usize| {
@@ -209,7 +209,7 @@ fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {
     assert!(controller.process.is_running() && !controller.process.log().contains(&token[7..]));
 }
 
-fn a_binding_that_frees_keylets_tokens_is_refused_and_reported(plane: &ControlPlane) {
+fn a_binding_that_auto_approves_keylets_tokens_is_refused_and_reported(plane: &ControlPlane) {
     plane.bind("system:certificates.k8s.io:certificatesigningrequests:nodeclient", "system:bootstrappers");
 
     wait::until("a refusal", || !admin(plane, &["token", "create", "--for", "a"]).succeeded());

@@ -53,7 +53,7 @@ fn nothing_is_called_safe_without_evidence_from_every_box_and_server() {
     admin.run(&add).success().mentions(&["differed"]);
 
     boxes_block_until_excused(&plane, &admin, &b, &add);
-    each_server_must_show_it(&plane, &admin, &b);
+    each_server_must_be_seen_to_use_the_new_ca(&plane, &admin, &b);
 }
 
 fn bad_files_change_nothing(plane: &ControlPlane, admin: &Admin) {
@@ -106,7 +106,7 @@ fn boxes_block_until_excused(plane: &ControlPlane, admin: &Admin, b: &Authority,
     admin.wait_for(&format!("{STATUS} {ignore}"), "distribute", &["has-it"]);
 }
 
-fn each_server_must_show_it(plane: &ControlPlane, admin: &Admin, b: &Authority) {
+fn each_server_must_be_seen_to_use_the_new_ca(plane: &ControlPlane, admin: &Admin, b: &Authority) {
     let (a, status) = (&*plane.ca, format!("{STATUS} --ignore has-it,tells-nothing,unheard"));
     let remove = format!("trust remove {} --ignore has-it,tells-nothing,unheard", short(a));
     assert_refused(&admin.run(&remove), &["does not accept clients of the new CA"]);

@@ -17,6 +17,7 @@ use super::Admin;
 pub const STATUS: &str = "signing-key status";
 pub const SECRET: &str = "/api/v1/namespaces/keylet-system/secrets/signing-keys";
 
+/// One control-plane host: an API server and its key files.
 #[derive(Clone, Copy)]
 pub struct Host<'a> {
     pub plane: &'a ControlPlane,

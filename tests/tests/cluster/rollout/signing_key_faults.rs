@@ -17,7 +17,7 @@ use crate::support::*;
 const STOP_ONCE: &str = "touch asked; until [ -e stopped ]; do sleep 0.1; done";
 
 #[test]
-fn a_change_that_does_not_show_is_undone_and_one_that_was_cut_short_is_finished() {
+fn a_change_that_takes_no_effect_is_undone_and_an_interrupted_one_is_finished() {
     let plane = planes::private(Options::default());
     let (admin, host) = (Admin::of(&plane), Host { plane: &plane, replica: None });
     let sync_with = |flags, restart: &[&str]| host.start_sync(&admin, flags, restart).finish();

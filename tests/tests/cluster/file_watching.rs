@@ -43,12 +43,12 @@ fn relink(target: impl AsRef<Path>, link: impl AsRef<Path>) {
 }
 
 #[test]
-fn written_in_place() {
+fn notices_a_write_in_place() {
     assert_changes_are_noticed(|root, _, contents| write(root.join("live/kubeconfig"), contents));
 }
 
 #[test]
-fn written_in_place_by_a_writer_that_keeps_it_open() {
+fn notices_a_write_by_a_writer_that_keeps_the_file_open() {
     let open = std::sync::Mutex::new(Vec::new());
     assert_changes_are_noticed(|root, _, contents| {
         fs::create_dir_all(root.join("live")).unwrap();
@@ -59,7 +59,7 @@ fn written_in_place_by_a_writer_that_keeps_it_open() {
 }
 
 #[test]
-fn renamed_over() {
+fn notices_a_file_renamed_over_the_old_one() {
     assert_changes_are_noticed(|root, _, contents| {
         write(root.join("elsewhere/next"), contents);
         fs::create_dir_all(root.join("live")).unwrap();
@@ -68,7 +68,7 @@ fn renamed_over() {
 }
 
 #[test]
-fn deleted_and_created_again() {
+fn notices_a_file_deleted_and_created_again() {
     assert_changes_are_noticed(|root, round, contents| {
         if round > 0 {
             fs::remove_file(root.join("live/kubeconfig")).unwrap();
@@ -78,7 +78,7 @@ fn deleted_and_created_again() {
 }
 
 #[test]
-fn swapped_as_kubernetes_swaps_a_volume() {
+fn notices_a_swap_like_that_of_a_kubernetes_volume() {
     assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("live/..{round}/kubeconfig")), contents);
         relink(format!("..{round}"), root.join("live/..data"));
@@ -90,7 +90,7 @@ fn swapped_as_kubernetes_swaps_a_volume() {
 }
 
 #[test]
-fn the_middle_of_a_chain_of_links_is_repointed() {
+fn notices_the_middle_of_a_chain_of_links_being_repointed() {
     assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("store-{round}/file")), contents);
         relink(root.join(format!("store-{round}/file")), root.join("middle/link"));
@@ -101,7 +101,7 @@ fn the_middle_of_a_chain_of_links_is_repointed() {
 }
 
 #[test]
-fn the_end_of_a_chain_of_links_is_rewritten() {
+fn notices_the_end_of_a_chain_of_links_being_rewritten() {
     assert_changes_are_noticed(|root, round, contents| {
         write(root.join("store/file"), contents);
         if round == 0 {
@@ -112,7 +112,7 @@ fn the_end_of_a_chain_of_links_is_rewritten() {
 }
 
 #[test]
-fn a_linked_directory_is_repointed() {
+fn notices_a_linked_directory_being_repointed() {
     assert_changes_are_noticed(|root, round, contents| {
         write(root.join(format!("release-{round}/kubeconfig")), contents);
         relink(format!("release-{round}"), root.join("live"));
@@ -120,7 +120,7 @@ fn a_linked_directory_is_repointed() {
 }
 
 #[test]
-fn the_directory_is_replaced() {
+fn notices_the_directory_being_replaced() {
     assert_changes_are_noticed(|root, round, contents| {
         write(root.join("next/kubeconfig"), contents);
         if round > 0 {
@@ -131,7 +131,7 @@ fn the_directory_is_replaced() {
 }
 
 #[test]
-fn the_directory_is_deleted_and_made_again() {
+fn notices_the_directory_being_deleted_and_made_again() {
     assert_changes_are_noticed(|root, round, contents| {
         if round > 0 {
             fs::remove_dir_all(root.join("live")).unwrap();
@@ -141,7 +141,7 @@ fn the_directory_is_deleted_and_made_again() {
 }
 
 #[test]
-fn the_directory_does_not_exist_yet() {
+fn notices_a_directory_that_did_not_exist_at_start() {
     let plane = planes::kubeadm();
     for directory in ["a", "a/b", "a/b/c"] {
         let device = Device::default();

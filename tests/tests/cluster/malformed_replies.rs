@@ -48,7 +48,7 @@ fn hostile_replies() -> Vec<(&'static str, Reply)> {
 }
 
 #[test]
-fn the_daemon_reports_each_in_bounded_memory_and_recovers() {
+fn the_daemon_reports_each_malformed_reply_in_bounded_memory_and_recovers() {
     let plane = planes::kubeadm();
     let (front, device, daemon) = enrolled_behind_front(plane);
     let (ordinary_kb, certificate) = (daemon.proc_status("VmHWM"), device.certificate());
@@ -116,7 +116,7 @@ fn large_and_oddly_escaped_members_that_keylet_does_not_need_are_skipped() {
 }
 
 #[test]
-fn a_servers_words_cannot_reach_the_terminal_or_forge_a_log_line() {
+fn a_servers_message_cannot_control_the_terminal_or_forge_a_log_line() {
     let plane = planes::kubeadm();
     let front = Front::start(plane);
     let status = json!({"kind": "Status", "code": 500, "message": "marker\u{1b}[2J\nforged line"});

@@ -100,7 +100,10 @@ fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
     scene.publish(&(old.clone() + &new.pem()));
     let both = format!("{},{}", short_pin(&old_pin), short_pin(&new.certificate.pin()));
     wait::until("the report", || scene.check_in()["ca"] == *both);
-    assert_eq!((scene.trusted_cas(), &scene.check_in()["by"]), (old.clone() + &new.pem(), &json!(short_pin(&old_pin))));
+    assert_eq!(
+        (scene.trusted_cas(), &scene.check_in()["by"]),
+        (old.clone() + &new.pem(), &json!(short_pin(&old_pin)))
+    );
 
     front.set_certificate(&new.issue(&Template::server(&["127.0.0.1"])));
     scene.publish(&new.pem());
@@ -121,7 +124,7 @@ fn a_box_follows_the_small_config_map() {
 }
 
 #[test]
-fn without_that_it_follows_cluster_info() {
+fn without_the_config_map_a_box_follows_cluster_info() {
     a_box_follows_from_one_ca_to_the_next("cluster-info");
 }
 
@@ -243,7 +246,7 @@ fn joining_again_with_the_old_ca_does_not_take_the_new_one_away() {
 }
 
 #[test]
-fn a_refusal_of_cluster_info_stays_in_sight_until_the_next_reading() {
+fn a_refusal_of_cluster_info_is_reported_until_the_next_read() {
     let scene = Fixture::with("cluster-info");
     scene.device.configure("");
     scene.publish(&Authority::new("kubernetes").pem());

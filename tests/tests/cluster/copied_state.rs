@@ -43,7 +43,7 @@ impl Board {
 }
 
 #[test]
-fn by_default_a_move_is_a_warning_until_it_is_adopted() {
+fn by_default_changed_hardware_is_a_warning_until_it_is_adopted() {
     for source in [DEVICE_TREE, SOC, DMI] {
         let board = Board::enrolled(source, &planes::kubeadm().url(), "");
         let device = &board.device;
@@ -100,7 +100,7 @@ fn enroll_gives_a_copy_its_own_name_and_key() {
 }
 
 #[test]
-fn a_placeholder_or_unreadable_serial_strands_no_box() {
+fn a_placeholder_or_unreadable_serial_locks_no_box_out() {
     let board = Board::enrolled(DMI, &planes::kubeadm().url(), "onHardwareChange: refuse");
     let assert_unconcerned = || {
         let _daemon = board.device.daemon();

@@ -14,7 +14,7 @@ use crate::planes;
 use crate::support::*;
 
 #[test]
-fn a_server_that_answers_404_to_everything_does_not_capture_a_renewal() {
+fn a_renewal_fails_over_from_a_server_that_answers_404_to_everything() {
     let plane = planes::kubeadm();
     let (good, bad, device) = (Relay::start(plane.address()), Front::start(plane), Device::default());
     bad.set_rule(|_| Action::Reply(status_reply(404, "no such thing")));
@@ -128,7 +128,7 @@ fn damage_to_another_file_does_not_undo_a_join() {
 }
 
 #[test]
-fn a_wrong_edit_that_an_https_proxy_fails_on_does_not_hide_the_home() {
+fn after_a_ca_edit_that_breaks_the_https_proxy_the_last_good_endpoint_is_used() {
     let plane = planes::kubeadm();
     let tunnel = Tunnel::start(Protocol::Connect, plane.address());
     let (_proxy, url) = tunnel.behind_tls(&plane.ca.issue(&Template::server(&["127.0.0.1"])));
@@ -201,7 +201,7 @@ fn the_proxy_falls_back_to_its_last_good_credential_only_on_an_unchanged_endpoin
 }
 
 #[test]
-fn a_join_that_waits_gives_way_to_the_renewal_of_the_identity_in_place() {
+fn a_pending_join_does_not_block_the_renewal_of_the_existing_identity() {
     let (home, other) = (planes::kubeadm(), planes::by_hand());
     let device = Device::joined(home);
     device.configure("renewAfter: 40s");

@@ -79,7 +79,7 @@ fn the_join_line_works_through_an_https_proxy_that_the_system_trusts() {
 }
 
 #[test]
-fn doctor_goes_the_way_of_the_running_daemon_with_its_credential() {
+fn doctor_uses_the_route_and_credential_of_the_running_daemon() {
     let (plane, island) = (planes::kubeadm(), Island::new());
     let tunnel = Tunnel::start(Protocol::Connect, plane.address());
     let _bridge = island.bridge(&tunnel.address().to_string(), tunnel.address());

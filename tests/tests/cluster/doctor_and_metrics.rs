@@ -42,7 +42,7 @@ fn promtool() -> Command {
 }
 
 #[test]
-fn a_sound_box_passes_every_step_and_nothing_changes() {
+fn a_healthy_box_passes_every_step_and_nothing_changes() {
     let plane = planes::kubeadm();
     for device in [Device::joined(plane), bootstrapped(plane, &plane.url())] {
         let (before, requests) = (snapshot(device.directory.path()), plane.csrs(&device.name).len());
@@ -53,7 +53,7 @@ fn a_sound_box_passes_every_step_and_nothing_changes() {
 }
 
 #[test]
-fn faults_on_the_box_are_named() {
+fn doctor_names_local_faults() {
     let device = Device::default();
     assert_fails_at(&device, "state directory", &["keylet join"]);
     device.write("state", "not a directory");
@@ -63,18 +63,23 @@ fn faults_on_the_box_are_named() {
 }
 
 #[test]
-fn faults_on_the_way_are_named() {
+fn doctor_names_faults_between_the_box_and_the_server() {
     let plane = planes::kubeadm();
     let (ca, link, front) = (plane.client_ca(), Relay::start(plane.address()), Front::start(plane));
 
     front.set_certificate(
         &ca.issue(&Template::server(&["127.0.0.1"]).valid(clock::now() - 9000..clock::now() - 8000)),
     );
-    assert_fails_at(&device_with_certificate(plane.kubeconfig().server(&front.url()), ca), "clock", &["clock says"]);
+    assert_fails_at(
+        &device_with_certificate(plane.kubeconfig().server(&front.url()), ca),
+        "clock",
+        &["clock says"],
+    );
 
     let island = Island::new();
     for (host, step) in [(SERVER_NAME, "name lookup"), ("127.0.0.1", "TCP")] {
-        let mut device = device_with_certificate(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
+        let mut device =
+            device_with_certificate(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
         device.launcher = island.sandbox.launcher();
         assert_fails_at(&device, step, &[host]);
     }
@@ -91,7 +96,11 @@ fn faults_on_the_way_are_named() {
         "TLS",
         &["wrong.example"],
     );
-    assert_fails_at(&device_with_certificate(plane.kubeconfig(), &Authority::new("other")), "authentication", &["401"]);
+    assert_fails_at(
+        &device_with_certificate(plane.kubeconfig(), &Authority::new("other")),
+        "authentication",
+        &["401"],
+    );
 }
 
 #[test]
