@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 pub use self::node_name::{NameError, NodeName};
-use crate::pki::{CertificateSpec, Subject};
+use crate::pki::{AltNames, CertificateSpec, Subject, Usage};
 
 const NODE_PREFIX: &str = "system:node:";
 const DEVICE_PREFIX: &str = "keylet:device:";
@@ -105,6 +105,15 @@ impl Identity {
             IdentityKind::Node => CertificateSpec::NODE_SIGNER,
             _ => CertificateSpec::CLIENT_SIGNER,
         }
+    }
+}
+
+impl CertificateSpec {
+    /// The client certificate that a box with this identity requests.
+    pub fn of(identity: &Identity, expiration_seconds: Option<u32>) -> Self {
+        let (subject, signer, usages) =
+            (identity.subject(), identity.signer().to_owned(), Usage::CLIENT.to_vec());
+        Self { subject, signer, usages, alt_names: AltNames::default(), expiration_seconds }
     }
 }
 

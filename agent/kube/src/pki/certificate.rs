@@ -3,20 +3,26 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use der::asn1::BitStringRef;
+use der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
+use der::{AnyRef, Decode, Encode, Sequence};
 use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::SectionKind;
 use x509_cert::certificate::{CertificateInner, Raw};
-use x509_cert::der::oid::ObjectIdentifier;
-use x509_cert::der::{AnyRef, Decode, Encode, Reader, SliceReader};
 
 use super::{CaPin, PkiError, Purpose, pem, sha256};
 use crate::text::hex;
 
-const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
-const ORGANIZATION: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.10");
+/// The outer layer of a certificate. The body is not parsed, so it keeps the exact bytes that were signed.
+#[derive(Sequence)]
+struct SignedCertificate<'a> {
+    tbs_certificate: AnyRef<'a>,
+    signature_algorithm: AnyRef<'a>,
+    signature: BitStringRef<'a>,
+}
 
 /// Who a certificate stands for. To Kubernetes these are the user and the groups.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +60,7 @@ impl Certificate {
             let attributes = body.subject().iter().filter(move |attribute| attribute.oid == oid);
             attributes.map(|attribute| String::from_utf8_lossy(attribute.value.value()).into_owned())
         };
-        let mut organizations: Vec<_> = values(ORGANIZATION).collect();
+        let mut organizations: Vec<_> = values(ORGANIZATION_NAME).collect();
         organizations.sort_unstable();
         let time = |time: x509_cert::time::Time| ClusterTime(0) + time.to_unix_duration();
         let serial = body.serial_number().as_bytes();
@@ -140,14 +146,13 @@ impl CaBundle {
             &signature::RSA_PSS_2048_8192_SHA384,
             &signature::RSA_PSS_2048_8192_SHA512,
         ];
-        let parsed = CertificateInner::<Raw>::from_der(&certificate.der).ok()?;
-        let body =
-            SliceReader::new(AnyRef::from_der(&certificate.der).ok()?.value()).ok()?.tlv_bytes().ok()?;
+        let signed = SignedCertificate::from_der(&certificate.der).ok()?;
+        let body = signed.tbs_certificate.to_der().ok()?;
         self.0.iter().find(|ca| {
             CertificateInner::<Raw>::from_der(&ca.der).is_ok_and(|ca| {
                 let key = ca.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes();
                 let is_by = |algorithm| {
-                    UnparsedPublicKey::new(algorithm, key).verify(body, parsed.signature().raw_bytes())
+                    UnparsedPublicKey::new(algorithm, key).verify(&body, signed.signature.raw_bytes())
                 };
                 ALGORITHMS.iter().any(|algorithm| is_by(*algorithm).is_ok())
             })

@@ -1,35 +1,72 @@
-//! Private keys, alone and with their certificates.
+//! Private keys, and the providers that generate them and sign with them.
 
 use std::fmt;
 use std::sync::Arc;
 
+use rustls::SignatureScheme;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::SectionKind;
 use rustls::sign::SigningKey;
 use zeroize::Zeroizing;
 
-use super::{CaPin, Certificate, PkiError, pem};
+use super::{CaPin, Certificate, PkiError, pem, sec1};
 use crate::secret::Secret;
 
+/// Generates private keys and signs with them. Only a key's provider interprets its stored form.
+pub trait KeyProvider: Send + Sync {
+    /// Makes an ECDSA key on P-256, and returns it through [`PrivateKey::load`]. This may block.
+    fn generate(&self) -> Result<PrivateKey, PkiError>;
+
+    /// Returns what signs with the key that is stored as `stored`. It must know its public key.
+    fn signing_key(&self, stored: &[u8]) -> Result<Arc<dyn SigningKey>, PkiError>;
+}
+
+/// The provider of keys that are held in memory and stored as ordinary PEM files.
+pub struct FileKeys;
+
+impl KeyProvider for FileKeys {
+    fn generate(&self) -> Result<PrivateKey, PkiError> {
+        let pair =
+            rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(|_| PkiError::Generation)?;
+        PrivateKey::from_der(Zeroizing::new(pair).serialize_der().into())
+    }
+
+    fn signing_key(&self, stored: &[u8]) -> Result<Arc<dyn SigningKey>, PkiError> {
+        let der = PrivateKeyDer::try_from(stored).map_err(|_| PkiError::UnsupportedKey)?;
+        rustls::crypto::ring::sign::any_supported_type(&der).map_err(|_| PkiError::UnsupportedKey)
+    }
+}
+
+/// A handle to a private key, whose signatures are all made by the [`KeyProvider`] that it came from.
 #[derive(Clone)]
 pub struct PrivateKey(Arc<KeyParts>);
 
 struct KeyParts {
-    label: &'static str,
-    der: Zeroizing<Vec<u8>>,
-    signer: Arc<dyn SigningKey>,
+    pem_label: &'static str,
+    /// Read only by [`PrivateKey::to_pem`].
+    stored: Zeroizing<Vec<u8>>,
+    signing_key: Arc<dyn SigningKey>,
     pin: CaPin,
 }
 
 impl PrivateKey {
-    /// A fresh P-256 key.
-    pub fn generate() -> Result<Self, PkiError> {
-        let pair =
-            rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(|_| PkiError::Generation)?;
-        Self::from_der(Zeroizing::new(pair).serialize_der().into())
+    /// The key that `provider` stores as `stored`. It is exported as a PEM block with the label `pem_label`.
+    pub fn load(
+        provider: &dyn KeyProvider,
+        pem_label: &'static str,
+        stored: Zeroizing<Vec<u8>>,
+    ) -> Result<Self, PkiError> {
+        let signing_key = provider.signing_key(&stored)?;
+        let pin = CaPin::of_public_key(&signing_key.public_key().ok_or(PkiError::UnsupportedKey)?);
+        Ok(Self(Arc::new(KeyParts { pem_label, stored, signing_key, pin })))
     }
 
-    /// The first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1.
+    /// A new key from [`FileKeys`].
+    pub fn generate() -> Result<Self, PkiError> {
+        FileKeys.generate()
+    }
+
+    /// Reads the first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1. Its provider is [`FileKeys`].
     pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
         Self::from_der(first_key(bytes)?)
     }
@@ -38,7 +75,7 @@ impl PrivateKey {
     pub fn from_pem_for(bytes: &[u8], certificate: &Certificate) -> Result<Self, PkiError> {
         let der = first_key(bytes)?;
         Self::from_der(der.clone())
-            .or_else(|error| Self::from_der(super::sec1::complete(&der, certificate).map_err(|_| error)?))
+            .or_else(|error| Self::from_der(sec1::complete(&der, certificate).map_err(|_| error)?))
     }
 
     /// As in Go, the contents decide the form, whatever the label says.
@@ -49,34 +86,32 @@ impl PrivateKey {
             PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
             _ => "PRIVATE KEY",
         };
-        let signer =
-            rustls::crypto::ring::sign::any_supported_type(&typed).map_err(|_| PkiError::UnsupportedKey)?;
-        let pin = CaPin::of_public_key(&signer.public_key().ok_or(PkiError::UnsupportedKey)?);
-        Ok(Self(Arc::new(KeyParts { label, der, signer, pin })))
+        Self::load(&FileKeys, label, der)
     }
 
+    /// Exports the key in its stored form.
     pub fn to_pem(&self) -> Secret {
-        Secret::new(pem::encode(self.0.label, &self.0.der))
+        Secret::new(pem::encode(self.0.pem_label, &self.0.stored))
     }
 
-    /// The hash of the public half.
+    /// The hash of the public key.
     pub fn pin(&self) -> CaPin {
         self.0.pin
     }
 
-    /// The public half, as a SubjectPublicKeyInfo.
+    /// The public key, as the DER of a SubjectPublicKeyInfo.
     pub fn spki(&self) -> Vec<u8> {
-        self.0.signer.public_key().map(|spki| spki.to_vec()).unwrap_or_default()
+        self.0.signing_key.public_key().map(|spki| spki.to_vec()).unwrap_or_default()
     }
 
-    /// ECDSA with SHA-256, for the keys that keylet makes itself.
+    /// Signs with ECDSA on P-256 and SHA-256. That suits every key that keylet generates.
     pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>, PkiError> {
-        let signer = self.0.signer.choose_scheme(&[rustls::SignatureScheme::ECDSA_NISTP256_SHA256]);
+        let signer = self.0.signing_key.choose_scheme(&[SignatureScheme::ECDSA_NISTP256_SHA256]);
         signer.and_then(|signer| signer.sign(message).ok()).ok_or(PkiError::UnsupportedKey)
     }
 
-    pub(super) fn der(&self) -> &[u8] {
-        &self.0.der
+    pub(super) fn signing_key(&self) -> Arc<dyn SigningKey> {
+        self.0.signing_key.clone()
     }
 }
 
@@ -97,51 +132,5 @@ impl Eq for PrivateKey {}
 impl fmt::Debug for PrivateKey {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "<key for {}>", self.pin())
-    }
-}
-
-/// A certificate, any intermediates, and the key that belongs to it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CertifiedKey {
-    /// Never empty.
-    chain: Arc<[Certificate]>,
-    key: PrivateKey,
-}
-
-impl CertifiedKey {
-    pub fn new(chain: Vec<Certificate>, key: PrivateKey) -> Result<Self, PkiError> {
-        if chain.first().ok_or(PkiError::NoCertificate)?.pin != key.pin() {
-            return Err(PkiError::KeyMismatch);
-        }
-        Ok(Self { chain: chain.into(), key })
-    }
-
-    /// From one file that holds both.
-    pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
-        Self::new(Certificate::chain_from_pem(bytes)?, PrivateKey::from_pem(bytes)?)
-    }
-
-    pub fn leaf(&self) -> &Certificate {
-        &self.chain[0]
-    }
-
-    pub fn key(&self) -> &PrivateKey {
-        &self.key
-    }
-
-    pub fn chain_pem(&self) -> String {
-        super::certificate::to_pem(&self.chain)
-    }
-
-    /// Certificates first and then the key, as the kubelet writes them.
-    pub fn to_pem(&self) -> Secret {
-        Secret::new([&self.chain_pem(), self.key.to_pem().expose()].concat())
-    }
-
-    pub fn for_tls(&self) -> rustls::sign::CertifiedKey {
-        rustls::sign::CertifiedKey::new(
-            self.chain.iter().map(|certificate| certificate.der.clone()).collect(),
-            self.key.0.signer.clone(),
-        )
     }
 }

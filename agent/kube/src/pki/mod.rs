@@ -1,8 +1,9 @@
 //! Keys, certificates, pins and bootstrap tokens.
 
 mod certificate;
+mod certified_key;
 mod key;
-mod key_provider;
+mod p256;
 pub mod pem;
 mod pin;
 mod purpose;
@@ -13,8 +14,8 @@ mod submitted;
 mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};
-pub use key::{CertifiedKey, PrivateKey};
-pub use key_provider::{FileKeys, KeyProvider};
+pub use certified_key::CertifiedKey;
+pub use key::{FileKeys, KeyProvider, PrivateKey};
 pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{RecoveryClaim, RecoveryKey, RecoveryProof};

@@ -7,12 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 
-use super::{CaPin, PkiError, PrivateKey, Subject};
-
-/// What a SubjectPublicKeyInfo has in front of an uncompressed point on P-256.
-const P256_HEADER: &[u8] =
-    b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
-const POINT_BYTES: usize = 65;
+use super::{CaPin, PkiError, PrivateKey, Subject, p256};
 
 /// The public half of a recovery key. As text, its SubjectPublicKeyInfo in base64.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,8 +44,7 @@ impl RecoveryKey {
     pub const SIGNER: &str = "keylet.internal/recovery-key";
 
     pub fn from_spki(der: &[u8]) -> Result<Self, RecoveryError> {
-        let point = der.strip_prefix(P256_HEADER).filter(|point| point.len() == POINT_BYTES);
-        point.map(|_| Self(der.to_vec())).ok_or(RecoveryError::Key)
+        p256::public_point(der).map(|_| Self(der.to_vec())).ok_or(RecoveryError::Key)
     }
 
     pub fn of(key: &PrivateKey) -> Result<Self, RecoveryError> {
@@ -58,9 +52,10 @@ impl RecoveryKey {
     }
 
     pub fn has_signed(&self, claim: RecoveryClaim<'_>, proof: &RecoveryProof) -> bool {
-        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.0[P256_HEADER.len()..])
-            .verify(claim.statement(proof.at).as_bytes(), &proof.signature)
-            .is_ok()
+        p256::public_point(&self.0).is_some_and(|point| {
+            let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, point);
+            key.verify(claim.statement(proof.at).as_bytes(), &proof.signature).is_ok()
+        })
     }
 }
 

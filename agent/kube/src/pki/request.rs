@@ -1,10 +1,8 @@
 //! What an identity asks for, and whether a certificate is that.
 
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
-use zeroize::Zeroizing;
+use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
 
-use super::{AltNames, Certificate, CertifiedKey, PkiError, PrivateKey, Subject, Usage, pem, sha256};
-use crate::identity::Identity;
+use super::{AltNames, Certificate, CertifiedKey, PkiError, PrivateKey, Subject, Usage, p256, pem, sha256};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertificateSpec {
@@ -33,13 +31,6 @@ impl CertificateSpec {
     pub const NODE_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
     pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
     pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
-
-    /// The client certificate of a box.
-    pub fn of(identity: &Identity, expiration_seconds: Option<u32>) -> Self {
-        let (subject, signer, usages) =
-            (identity.subject(), identity.signer().to_owned(), Usage::CLIENT.to_vec());
-        Self { subject, signer, usages, alt_names: AltNames::default(), expiration_seconds }
-    }
 
     /// Whether the API server is who the certificate is for, and so who proves it.
     pub fn is_for_api_server(&self) -> bool {
@@ -79,9 +70,10 @@ impl CertificateSpec {
                 .push(SanType::DnsName(name.as_str().try_into().map_err(|_| PkiError::Generation)?));
         }
         params.subject_alt_names.extend(self.alt_names.addresses.iter().copied().map(SanType::IpAddress));
-        let signer = KeyPair::from_pkcs8_der_and_sign_algo(&key.der().into(), &rcgen::PKCS_ECDSA_P256_SHA256);
-        let signer = Zeroizing::new(signer.map_err(|_| PkiError::UnsupportedKey)?);
-        let request = params.serialize_request(&*signer).map_err(|_| PkiError::Generation)?;
+        let spki = key.spki();
+        let signer =
+            RequestSigner { key, public_point: p256::public_point(&spki).ok_or(PkiError::UnsupportedKey)? };
+        let request = params.serialize_request(&signer).map_err(|_| PkiError::Generation)?;
         Ok(pem::encode("CERTIFICATE REQUEST", request.der()))
     }
 
@@ -106,5 +98,27 @@ impl CertificateSpec {
             .iter()
             .find(|usage| !leaf.purpose.allows(**usage))
             .map_or(Ok(()), |usage| Err(MismatchError::Usage(*usage)))
+    }
+}
+
+/// Lets rcgen sign a request through the key's provider, without seeing the private key.
+struct RequestSigner<'a> {
+    key: &'a PrivateKey,
+    public_point: &'a [u8],
+}
+
+impl rcgen::PublicKeyData for RequestSigner<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.public_point
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl rcgen::SigningKey for RequestSigner<'_> {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        self.key.sign(message).map_err(|_| rcgen::Error::RemoteKeyError)
     }
 }
