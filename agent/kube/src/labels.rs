@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use serde::Serialize;
+
 use crate::identity::NodeName;
 
 /// What NodeRestriction lets a node set under Kubernetes' own prefixes, beside two whole domains.
@@ -23,7 +25,8 @@ pub struct Label {
     pub value: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A taint of a Node. It serializes as Kubernetes has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Taint {
     pub key: String,
     pub value: String,

@@ -17,6 +17,7 @@ pub mod labels;
 pub mod observable;
 pub mod pki;
 pub mod problem;
+mod protobuf;
 pub mod retry;
 pub mod secret;
 pub mod text;

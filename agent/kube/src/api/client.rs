@@ -32,6 +32,8 @@ pub struct Reply<'a> {
     home: Option<&'a mut Option<Connection>>,
     /// How much more of the body may come.
     room: usize,
+    /// Whether its `Content-Type` is JSON.
+    pub is_json: bool,
 }
 
 /// The method of a request, and with it the type of its body.
@@ -45,7 +47,7 @@ pub enum Verb {
     /// As `Merge`, but lists are merged by their keys too.
     MergeLists,
     /// As `Merge`, with the fewest bytes each way: the reply is protobuf.
-    MergeTersely,
+    MergeWithProtobufReply,
 }
 
 /// An API object, or the part of one that keylet reads, with the members to keep of a reply.
@@ -167,14 +169,8 @@ impl Client {
         filter: &mut Filter<'_>,
     ) -> Result<(), ApiError> {
         let clock = self.clock().clone();
-        let mut reply = self.send(verb, path, body).await?;
-        let read = async {
-            reply.next_value(filter).await?;
-            reply
-                .finish(&mut |rest| rest.trim_ascii().is_empty().then_some(()).ok_or(JsonError::Malformed))
-                .await
-        };
-        in_time(&clock, limits::REQUEST_TIMEOUT, read).await
+        let reply = self.send(verb, path, body).await?;
+        in_time(&clock, limits::REQUEST_TIMEOUT, reply.read_into(filter)).await
     }
 
     pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
@@ -210,8 +206,14 @@ impl Client {
         let keeps = head.keeps_alive()
             && framing != Framing::UntilClose
             && (is_success || matches!(code, 403 | 404 | 409));
-        let reply =
-            Reply { connection, home: keeps.then_some(&mut self.connection), room: limits::REPLY_BYTES };
+        let is_json =
+            head.fields.get("content-type").is_some_and(|kind| kind.starts_with("application/json"));
+        let reply = Reply {
+            is_json,
+            connection,
+            home: keeps.then_some(&mut self.connection),
+            room: limits::REPLY_BYTES,
+        };
         if is_success {
             return Ok(reply);
         }
@@ -248,7 +250,7 @@ impl Client {
         let mut head =
             format!("{} {}{path} HTTP/1.1\r\nHost: {}\r\n", verb.method(), server.prefix(), server.address);
         head += match verb {
-            Verb::MergeTersely => "Accept: application/vnd.kubernetes.protobuf\r\n",
+            Verb::MergeWithProtobufReply => "Accept: application/vnd.kubernetes.protobuf\r\n",
             _ => concat!(
                 "User-Agent: keylet/",
                 env!("CARGO_PKG_VERSION"),
@@ -272,7 +274,7 @@ impl Verb {
             Self::Get => "GET",
             Self::Post => "POST",
             Self::Delete => "DELETE",
-            Self::Merge | Self::MergeLists | Self::MergeTersely => "PATCH",
+            Self::Merge | Self::MergeLists | Self::MergeWithProtobufReply => "PATCH",
         }
     }
 
@@ -280,7 +282,7 @@ impl Verb {
         match self {
             Self::Get => None,
             Self::Post | Self::Delete => Some("json"),
-            Self::Merge | Self::MergeTersely => Some("merge-patch+json"),
+            Self::Merge | Self::MergeWithProtobufReply => Some("merge-patch+json"),
             Self::MergeLists => Some("strategic-merge-patch+json"),
         }
     }
@@ -291,6 +293,12 @@ impl Reply<'_> {
     pub async fn next_value(&mut self, filter: &mut Filter<'_>) -> Result<(), ApiError> {
         while !filter.is_complete() && self.take(&mut |piece| filter.feed(piece)).await? {}
         Ok(())
+    }
+
+    /// Feeds `filter` the whole body, which must be one JSON value.
+    pub async fn read_into(mut self, filter: &mut Filter<'_>) -> Result<(), ApiError> {
+        self.next_value(filter).await?;
+        self.finish(&mut |rest| rest.trim_ascii().is_empty().then_some(()).ok_or(JsonError::Malformed)).await
     }
 
     /// Reads the rest of the body, and keeps the connection for the next request.

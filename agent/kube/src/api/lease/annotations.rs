@@ -1,0 +1,187 @@
+//! The JSON in a Lease's annotations: a box's check-in, and an administrator's request to renew.
+
+use std::time::Duration;
+
+use keylet_core::time::ClusterTime;
+use serde::{Deserialize, Serialize};
+
+use crate::json::{self, lenient};
+
+/// The names of the annotations. The `serde(rename)` attributes that name them must agree.
+pub(super) const CHECK_IN: &str = "keylet/check-in";
+pub(super) const PROBLEM: &str = "keylet/problem";
+pub(super) const ROTATE: &str = "keylet/rotate";
+
+/// What a box reports about itself. Times are Unix seconds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CheckIn {
+    /// When the box wrote this.
+    pub at: i64,
+    /// The interval between its check-ins.
+    pub every_seconds: i64,
+    /// When its certificate expires.
+    pub not_after: i64,
+    /// When it plans to renew.
+    pub renew_at: i64,
+    /// Whether it could get a new certificate after this one has expired.
+    pub way_back: bool,
+    /// Its version of keylet.
+    pub version: String,
+    /// The CAs that it trusts and has on its disk, each by its short pin.
+    pub trusts: Vec<String>,
+    /// The short pin of the CA that issued its certificate, if that is one of `trusts`.
+    pub issuer: Option<String>,
+    /// Any others of `trusts` that have issued its further certificates.
+    pub other_issuers: Vec<String>,
+    /// The id of the fleet's recovery token that it has on its disk, once its recovery key is registered.
+    pub recovery_token: Option<String>,
+    /// Its current problem, as `Reason: message`. This has an annotation of its own.
+    pub problem: Option<String>,
+}
+
+/// An administrator's request that a box renew its certificate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rotation {
+    /// Any certificate that the box received after this time meets the request, so it cannot cause a loop.
+    pub asked_at: ClusterTime,
+    /// The period over which the boxes spread their renewals.
+    pub spread: Duration,
+}
+
+/// A [`CheckIn`] as it is written. The names are short because every heartbeat's reply repeats them.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct CheckInJson {
+    #[serde(skip_deserializing)]
+    v: u8,
+    #[serde(deserialize_with = "lenient::integer")]
+    at: Option<i64>,
+    #[serde(deserialize_with = "lenient::integer")]
+    every: Option<i64>,
+    #[serde(deserialize_with = "lenient::integer")]
+    end: Option<i64>,
+    #[serde(deserialize_with = "lenient::integer")]
+    renew: Option<i64>,
+    #[serde(deserialize_with = "lenient::integer")]
+    back: Option<i64>,
+    #[serde(deserialize_with = "lenient::text")]
+    agent: Option<String>,
+    #[serde(deserialize_with = "lenient::text")]
+    ca: Option<String>,
+    #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    by: Option<String>,
+    #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    also: Option<String>,
+    #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    rt: Option<String>,
+}
+
+/// A [`Rotation`] as it is written.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RotationJson {
+    #[serde(skip_deserializing)]
+    v: u8,
+    #[serde(deserialize_with = "lenient::integer")]
+    asked_at_millis: Option<i64>,
+    #[serde(deserialize_with = "lenient::integer")]
+    spread_seconds: Option<i64>,
+}
+
+impl CheckIn {
+    /// Reads whatever a box has written, so that every box is listed. Nonsense shows as long expired.
+    pub(super) fn from_annotation(text: &str, problem: Option<String>) -> Self {
+        let read: CheckInJson = json::from_bytes(text.as_bytes()).unwrap_or_default();
+        let number = |number: Option<i64>| number.unwrap_or(0).clamp(0, 1 << 40);
+        let list = |text: Option<String>| {
+            text.unwrap_or_default().split_terminator(',').map(str::to_owned).collect()
+        };
+        Self {
+            at: number(read.at),
+            every_seconds: number(read.every),
+            not_after: number(read.end),
+            renew_at: number(read.renew),
+            way_back: number(read.back) != 0,
+            version: read.agent.unwrap_or_default(),
+            trusts: list(read.ca),
+            issuer: read.by,
+            other_issuers: list(read.also),
+            recovery_token: read.rt,
+            problem,
+        }
+    }
+
+    pub(super) fn to_annotation(&self) -> String {
+        json::to_string(&CheckInJson {
+            v: 1,
+            at: Some(self.at),
+            every: Some(self.every_seconds),
+            end: Some(self.not_after),
+            renew: Some(self.renew_at),
+            back: Some(self.way_back.into()),
+            agent: Some(self.version.clone()),
+            ca: Some(self.trusts.join(",")),
+            by: self.issuer.clone(),
+            also: Some(self.other_issuers.join(",")).filter(|pins| !pins.is_empty()),
+            rt: self.recovery_token.clone(),
+        })
+    }
+}
+
+impl Rotation {
+    pub(super) fn from_annotation(text: &[u8]) -> Option<Self> {
+        let read: RotationJson = json::from_bytes(text)?;
+        let spread = Duration::from_secs(read.spread_seconds?.try_into().ok()?);
+        Some(Self { asked_at: ClusterTime(read.asked_at_millis?), spread })
+    }
+
+    pub(super) fn to_annotation(self) -> String {
+        let spread_seconds = Some(i64::try_from(self.spread.as_secs()).unwrap_or(i64::MAX));
+        json::to_string(&RotationJson { v: 1, asked_at_millis: Some(self.asked_at.0), spread_seconds })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> CheckIn {
+        CheckIn::from_annotation(text, None)
+    }
+
+    #[test]
+    fn a_check_in_is_written_byte_for_byte_as_the_first_release_wrote_it() {
+        let least = r#"{"v":1,"at":1,"every":2,"end":3,"renew":4,"back":0,"agent":"0.1.0","ca":""}"#;
+        let most = r#"{"v":1,"at":1,"every":2,"end":3,"renew":4,"back":1,"agent":"0.1.0","ca":"a,b,c","by":"a","also":"b,c","rt":"abcdef"}"#;
+        for text in [least, most] {
+            assert_eq!(read(text).to_annotation(), text);
+        }
+        let CheckIn { at, every_seconds, not_after, renew_at, other_issuers, .. } = read(most);
+        assert_eq!([at, every_seconds, not_after, renew_at], [1, 2, 3, 4]);
+        assert_eq!(other_issuers, ["b", "c"]);
+    }
+
+    #[test]
+    fn a_member_of_the_wrong_type_reads_as_its_default() {
+        let empty = read("{}");
+        for wrong in ["null", "1.5", "[]", r#"["a"]"#, r#"{"a":[1]}"#] {
+            let text = format!(r#"{{"v":{wrong},"at":{wrong},"ca":{wrong},"new":{wrong},"end":3}}"#);
+            assert_eq!(read(&text), CheckIn { not_after: 3, ..empty.clone() }, "{wrong}");
+        }
+        for nonsense in ["", "x", "7", r#"{"at":"#, &"[".repeat(512)] {
+            assert_eq!(read(nonsense), empty, "{nonsense}");
+        }
+        let odd = read(r#"{"at":"5","every":-1,"end":9223372036854775807,"agent":2}"#);
+        assert_eq!((odd.at, odd.every_seconds, odd.not_after, &*odd.version), (5, 0, 1 << 40, "2"));
+    }
+
+    #[test]
+    fn a_rotation_needs_its_time_and_its_spread() {
+        let rotation = Rotation { asked_at: ClusterTime(7), spread: Duration::from_secs(60) };
+        assert_eq!(rotation.to_annotation(), r#"{"v":1,"askedAtMillis":7,"spreadSeconds":60}"#);
+        assert_eq!(Rotation::from_annotation(rotation.to_annotation().as_bytes()), Some(rotation));
+        for wrong in ["", r#"{"askedAtMillis":7}"#, r#"{"askedAtMillis":7,"spreadSeconds":-1}"#] {
+            assert_eq!(Rotation::from_annotation(wrong.as_bytes()), None, "{wrong}");
+        }
+    }
+}
