@@ -29,6 +29,9 @@ pub fn fetch() -> Result<()> {
     tools::tinyproxy()?;
     tools::openssh("sshd")?;
     tools::python_with_kubernetes_client()?;
+    for release in tools::RELEASES {
+        release.binary()?;
+    }
     Ok(())
 }
 

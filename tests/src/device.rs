@@ -20,6 +20,8 @@ pub struct Device {
     pub launcher: Vec<String>,
     /// All that keylet finds in its environment, beside `PATH` and `HOME`.
     pub environment: Vec<(String, String)>,
+    /// The keylet that it runs, where that is not the one under test.
+    pub binary: Option<PathBuf>,
 }
 
 impl Default for Device {
@@ -32,7 +34,13 @@ impl Default for Device {
 impl Device {
     pub fn named(name: &str) -> Device {
         let directory = Scratch::new("box");
-        let device = Device { name: name.into(), directory, launcher: Vec::new(), environment: Vec::new() };
+        let device = Device {
+            name: name.into(),
+            directory,
+            launcher: Vec::new(),
+            environment: Vec::new(),
+            binary: None,
+        };
         device.configure("");
         device
     }
@@ -117,7 +125,8 @@ impl Device {
 
     /// `keylet ARGS --state-dir ... --config ...`.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = self.program(tools::keylet().unwrap_or_else(|error| panic!("{error:#}")));
+        let under_test = || tools::keylet().unwrap_or_else(|error| panic!("{error:#}"));
+        let mut command = self.program(self.binary.as_deref().unwrap_or_else(|| under_test()));
         command.args(args).args(["--config", &self.path("config.yaml")]);
         if !self.environment.iter().any(|(name, _)| name == "STATE_DIRECTORY") {
             command.args(["--state-dir", &self.path("state")]);

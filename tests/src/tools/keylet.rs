@@ -27,14 +27,12 @@ pub fn keylet() -> Result<&'static Path> {
 
 /// Builds the binary with a cargo profile, `dev` or `release`, and returns its path.
 pub fn build_keylet(profile: &str) -> Result<PathBuf> {
-    let mut build = cargo();
-    build.args([
-        "build",
-        "--package=keylet",
-        "--message-format=json-render-diagnostics",
-        "--profile",
-        profile,
-    ]);
+    executable_of(cargo().args(["build", "--package=keylet", "--profile", profile]))
+}
+
+/// Runs a `cargo build` of keylet, and returns the path of the binary.
+pub(super) fn executable_of(build: &mut Command) -> Result<PathBuf> {
+    build.arg("--message-format=json-render-diagnostics");
     let output = build.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "keylet does not build; see cargo's messages above");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();

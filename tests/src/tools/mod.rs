@@ -5,6 +5,7 @@ mod conda;
 mod debian;
 mod keylet;
 mod release;
+mod released;
 
 use std::env;
 use std::os::unix::fs::PermissionsExt;
@@ -17,6 +18,7 @@ pub use cache::{cache_dir, cached};
 pub use conda::conda_environment;
 pub use debian::{promtool, tinyproxy};
 pub use keylet::{build_keylet, cargo, keylet, workspace};
+pub use released::{RELEASES, Release};
 
 /// A Kubernetes release.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,6 +11,7 @@ mod ca_adoption;
 mod certificates;
 mod clocks;
 mod commands;
+mod compat;
 mod controller;
 mod copied_state;
 mod credential;
