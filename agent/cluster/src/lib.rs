@@ -1,11 +1,31 @@
-//! What an administrator does to a cluster, with a kubeconfig of their own.
+//! keylet's cluster commands and controllers: all that runs with an administrator's or the controller's credential.
+//!
+//! The binary's `cli::admin` parses the command lines and prints the results. A module uses only those below it:
+//!
+//! | Module | What it holds |
+//! |---|---|
+//! | [`controller`] | `keylet controller`: the approver, the bootstrap signer and the token cleaner |
+//! | [`init`] | `keylet cluster init`, and the RBAC that it applies |
+//! | [`tokens`] | `keylet token`: bootstrap tokens, and the fleet's recovery token |
+//! | [`signing_key`] | `keylet signing-key` and its controller: rotating the service-account signing key |
+//! | [`trust`] | `keylet trust`: changing the cluster's CA |
+//! | [`rollout`] | What those two share, such as the roster of API servers |
+//! | [`fleet`] | `keylet fleet`: listing, rotating, retiring and forgetting boxes |
+//! | [`reconciler`] | The caches and the retry loop that every controller is built from |
+//! | [`api`] | Typed API objects that a box never uses, one file for each |
+//! | `client` | [`AdminClient`] and [`AdminError`] |
+//!
+//! A new command is a module with functions that take an [`AdminClient`], and a file in `cli::admin` that
+//! calls them through [`AdminClient::run`]. A new controller is a file in [`controller`].
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+pub mod api;
 mod client;
 pub mod controller;
 pub mod fleet;
 pub mod init;
+pub mod reconciler;
 pub mod rollout;
 pub mod signing_key;
 pub mod tokens;

@@ -1,7 +1,7 @@
 //! Providing for the day when the certificate has ended: a registered key, and the fleet's token.
 
 use keylet_kube::api::csr::{self, Progress};
-use keylet_kube::api::{Client, registry};
+use keylet_kube::api::{Client, record, recovery_token};
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::Identity;
 use keylet_kube::pki::{CertificateSpec, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof};
@@ -20,8 +20,8 @@ pub async fn provide(
     identity: &Identity,
     report: &IdentityStatus,
 ) -> Result<(), Setback> {
-    let Some(token) = registry::recovery_token(client).await? else { return Ok(()) };
-    let record = registry::get(client, &identity.name).await?;
+    let Some(token) = recovery_token::get(client).await? else { return Ok(()) };
+    let record = record::get(client, &identity.name).await?;
     let registered = record.and_then(|record| record.recovery_key);
     let is_registered = |key: &PrivateKey| registered.is_some() && RecoveryKey::of(key).ok() == registered;
     let mut recovery = match &report.recovery {

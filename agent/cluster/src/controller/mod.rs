@@ -1,52 +1,40 @@
-//! `keylet controller`: independent steps, each a reconciler behind the same list-and-watch loop.
+//! The controllers of `keylet controller`. Each is independent of the others, and may run in several replicas.
 
 mod approver;
-mod cleaner;
-mod mirror;
-mod session;
-mod signer;
+mod auto_approval_check;
+mod bootstrap_signer;
+mod token_cleaner;
 
-use std::time::Duration;
+use std::convert::Infallible;
 
-use keylet_core::limits::{self, controller};
-use keylet_kube::api::{ApiError, bootstrap_token};
-use keylet_kube::yaml::Value;
+pub use approver::ApprovalPolicy;
+use smol::future::FutureExt;
 
-pub use approver::{Policy, release};
-pub use mirror::{ListWatch, Reflector};
-pub use session::{Pass, Reconciler, Session, Task, both};
+use crate::reconciler::{ControllerRunner, LocalBoxFuture, run_all};
+use crate::signing_key;
 
-/// The names are those of kube-controller-manager, where it has such a controller.
+/// A controller that `--controllers` can name. The names are kube-controller-manager's, where it has the same one.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "lower")]
-pub enum Step {
+pub enum ControllerName {
     BootstrapSigner,
     TokenCleaner,
     Approver,
     SigningKey,
 }
 
-impl Step {
-    pub fn start<'a>(self, session: &'a Session, policy: &Policy) -> Task<'a> {
-        match self {
-            Self::BootstrapSigner => signer::start(session),
-            Self::TokenCleaner => cleaner::start(session),
-            Self::Approver => approver::start(session, policy.clone()),
-            Self::SigningKey => super::signing_key::start(session),
+/// Runs the named controllers for ever. One that is named twice runs once.
+pub async fn run(runner: &ControllerRunner, names: &[ControllerName], policy: &ApprovalPolicy) -> Infallible {
+    let start = |name: &ControllerName| -> LocalBoxFuture<'_, Infallible> {
+        match name {
+            ControllerName::BootstrapSigner => Box::pin(bootstrap_signer::run(runner)),
+            ControllerName::TokenCleaner => Box::pin(token_cleaner::run(runner)),
+            ControllerName::Approver => {
+                Box::pin(approver::run(runner, policy).or(auto_approval_check::run(runner)))
+            }
+            ControllerName::SigningKey => Box::pin(signing_key::run_controller(runner)),
         }
-    }
-}
-
-fn token_feed(digest: fn(Value) -> Option<Value>) -> ListWatch {
-    let path = bootstrap_token::ALL.to_owned();
-    ListWatch { path, shape: bootstrap_token::SHAPE, capacity: limits::OBJECT_BYTES, digest }
-}
-
-fn sleep_for(seconds: i64) -> Duration {
-    Duration::from_secs(seconds.unsigned_abs()).min(controller::SLEEP_MAX)
-}
-
-/// If not, the server or the credential is at fault, and there is no use in going on to the next.
-fn concerns_one_object(error: &ApiError) -> bool {
-    matches!(error, ApiError::Json(_) | ApiError::Status { code: 400 | 402..429 | 500, .. })
+    };
+    let distinct = names.iter().enumerate().filter(|(at, name)| !names[..*at].contains(name));
+    run_all(distinct.map(|(_, name)| start(name))).await
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use keylet_kube::api::Client;
 use keylet_kube::api::lease::{self, CheckIn, Lease, Namespace, Rotation};
-use keylet_kube::api::registry::Record;
+use keylet_kube::api::record::Record;
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::clock::Clock;
 use keylet_kube::identity::{IdentityKind, NodeName};

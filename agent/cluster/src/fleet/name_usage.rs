@@ -2,13 +2,13 @@
 
 use keylet_core::limits;
 use keylet_kube::api::lease::{Lease, Namespace};
-use keylet_kube::api::registry::{self, Record};
 use keylet_kube::api::{ApiError, Client, node, object};
 use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 
 use crate::AdminError;
+use crate::api::record::{self, Record};
 
 /// The signs, beside a record, that a name is in use.
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,7 +69,7 @@ pub async fn ensure_prepared(client: &mut Client) -> Result<(), AdminError> {
 
 impl Records {
     pub async fn list(client: &mut Client) -> Result<Self, ApiError> {
-        Ok(Self { all: registry::list(client).await? })
+        Ok(Self { all: record::list(client).await? })
     }
 
     /// The record of the box that writes `lease`. A node cannot speak for a device of the same name.

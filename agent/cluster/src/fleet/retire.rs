@@ -5,9 +5,7 @@
 
 use keylet_core::limits::controller::ATTEMPTS;
 use keylet_kube::api::lease::Namespace;
-use keylet_kube::api::rbac::{self, Manifest};
-use keylet_kube::api::registry::{self, RESERVED_NAME};
-use keylet_kube::api::{ApiError, Client, Verb, approval, bootstrap_token, object};
+use keylet_kube::api::{ApiError, Client, Verb, list_watch, object};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::clock::Clock;
 use keylet_kube::identity::{IdentityKind, NodeName};
@@ -15,7 +13,11 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::{self, Value};
 
 use super::{NameUsage, ensure_prepared, name_usage};
-use crate::{AdminError, controller};
+use crate::AdminError;
+use crate::api::csr::{self, CsrSummary};
+use crate::api::manifest::{Kind, Manifest};
+use crate::api::record::{self, RESERVED_NAME, RecordUpdate};
+use crate::api::{bootstrap_token, grant, serving_claim};
 
 const POLICY: &str = "keylet-retired";
 /// The condition picks the retired, by the name in their user or their group, and cannot fail for others.
@@ -41,7 +43,7 @@ pub async fn retire(
     clock: &Clock,
 ) -> Result<Outcome, AdminError> {
     ensure_prepared(client).await?;
-    let (usage, record) = (name_usage(client, name).await?, registry::get(client, name).await?);
+    let (usage, record) = (name_usage(client, name).await?, record::get(client, name).await?);
     if name.to_string() == RESERVED_NAME || !(record.is_some() || usage.is_in_use || force) {
         return Err(unknown(
             name,
@@ -53,17 +55,17 @@ pub async fn retire(
             let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
             return Err(Problem::new(Reason::NotSafe, cause, "add --force if that is meant").into());
         }
-        let data = Value::map([("retired", timestamp(clock.now().cluster.seconds()).into())]);
-        registry::write(client, name, &IdentityKind::Node, record.as_ref(), data).await?;
+        let data = RecordUpdate::Retired { retired: timestamp(clock.now().cluster.seconds()) };
+        record::write(client, name, &IdentityKind::Node, record.as_ref(), &data).await?;
     }
     let is_enforced = enforce(client).await?;
     // Its Lease stays, to show when its certificate ends.
-    for path in &rbac::check_in_paths(name)[1..] {
+    for path in &grant::check_in_paths(name)[1..] {
         object::delete(client, path, None).await?;
     }
     // Its successor may have the same address.
     for held in record.iter().flat_map(|record| &record.serving) {
-        controller::release(client, name, held).await?;
+        serving_claim::release(client, name, held).await?;
     }
     // A box must not be able to make its own retirement fail, as by a flood of huge requests.
     if let Err(error) = deny_pending(client, name).await {
@@ -74,15 +76,15 @@ pub async fn retire(
 
 /// The record goes last, so that the name is not free while anything else remains.
 pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, AdminError> {
-    let (usage, record) = (name_usage(client, name).await?, registry::get(client, name).await?);
-    let mut paths = rbac::check_in_paths(name);
+    let (usage, record) = (name_usage(client, name).await?, record::get(client, name).await?);
+    let mut paths = grant::check_in_paths(name).to_vec();
     if !usage.is_kubelet {
         paths.extend([Namespace::Nodes.path_of(name), format!("/api/v1/nodes/{name}")]);
     }
     let record = record.filter(|record| record.name != RESERVED_NAME);
     if let Some(record) = &record {
         for held in &record.serving {
-            controller::release(client, name, held).await?;
+            serving_claim::release(client, name, held).await?;
         }
         // A token for this one name has been spent, and must not come back to life.
         let token = bootstrap_token::get(client, &record.token).await?;
@@ -94,7 +96,7 @@ pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, Adm
         object::delete(client, path, None).await?;
     }
     if let Some(record) = &record {
-        object::delete(client, &format!("{}/{name}", registry::PATH), Some(&record.version)).await?;
+        object::delete(client, &format!("{}/{name}", record::PATH), Some(&record.version)).await?;
     }
     let is_enforced = enforce(client).await?;
     match record {
@@ -115,12 +117,12 @@ pub async fn forget(client: &mut Client, name: &NodeName) -> Result<Outcome, Adm
 
 /// Returns `false` where the cluster is too old for admission policies.
 async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
-    let manifest = |kind| Manifest::new("admissionregistration.k8s.io/v1", kind, "", POLICY);
-    let (mut policy, mut attempts) = (manifest("ValidatingAdmissionPolicy"), 0);
+    let manifest = |kind| Manifest::new(kind, None, POLICY);
+    let (policy, mut attempts) = (manifest(Kind::ValidatingAdmissionPolicy), 0);
     loop {
         // Read before the records, so that of two commands at once the one that saw less fails.
         let version = object::version(client, &policy.path()).await?;
-        let records = registry::list(client).await?;
+        let records = record::list(client).await?;
         let retired: Vec<_> = records
             .iter()
             .filter(|record| record.is_retired)
@@ -131,9 +133,8 @@ async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
         }
         let spec = POLICY_SPEC.replace('\n', " ").replace("NAMES", &retired.join(","));
         let spec = yaml::parse(spec.as_bytes()).unwrap_or_default();
-        policy = policy.with("spec", spec.clone());
         let written = match version {
-            None => object::write(client, Verb::Post, &policy.collection, &policy.body).await,
+            None => client.create_new(&policy.collection(), &with_spec(policy.clone(), &spec)).await,
             Some(version) => {
                 let metadata = Value::map([("resourceVersion", version.into())]);
                 let patch = Value::map([("metadata", metadata), ("spec", spec)]);
@@ -151,21 +152,25 @@ async fn enforce(client: &mut Client) -> Result<bool, ApiError> {
         ("policyName", POLICY.into()),
         ("validationActions", [Value::from("Deny")].into_iter().collect()),
     ]);
-    let binding = manifest("ValidatingAdmissionPolicyBinding").with("spec", spec);
-    object::create(client, &binding.collection, &binding.body).await.map(|_| true)
+    let binding = with_spec(manifest(Kind::ValidatingAdmissionPolicyBinding), &spec);
+    client.create(&binding.collection(), &binding).await.map(|_| true)
+}
+
+fn with_spec(manifest: Manifest, spec: &Value) -> Manifest<Option<serde_json::Value>> {
+    manifest.with_body(serde_json::from_str(&Value::map([("spec", spec.clone())]).to_line()).ok())
 }
 
 /// So that nobody approves one by hand later.
 async fn deny_pending(client: &mut Client, name: &NodeName) -> Result<(), ApiError> {
     let mut names = Vec::new();
-    let mut keep = |csr: &Value| {
-        names.extend(approval::is_pending(csr).then(|| object::metadata(csr, "name").to_owned()))
-    };
-    object::list(client, approval::PATH, approval::OUTLINE, &mut keep).await?;
+    list_watch::list(client, csr::PATH, |csr: CsrSummary| {
+        names.extend(csr.is_pending().then_some(csr.metadata.name))
+    })
+    .await?;
     for csr in names {
-        let csr = approval::get(client, &csr).await?;
+        let csr = csr::get_pending(client, &csr).await?;
         if let Some(csr) = csr.filter(|csr| csr.requester().is_some_and(|identity| identity.name == *name)) {
-            match approval::rule(client, &csr, false, &format!("{name} is retired")).await {
+            match csr::deny(client, &csr, &format!("{name} is retired")).await {
                 Err(error) if error.is_status(409) || error.is_status(404) => {}
                 ruled => ruled?,
             }

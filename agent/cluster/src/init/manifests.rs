@@ -1,86 +1,120 @@
-//! The objects that joining, renewal and the controller need.
+//! The namespaces, the ServiceAccount and the RBAC that joining, renewal and the controller need.
 
-use keylet_kube::api::rbac::{Manifest, grant};
-use keylet_kube::api::registry;
+use keylet_kube::identity::Identity;
+use keylet_kube::pki::{CertificateSpec, RecoveryKey};
 
-const SYSTEM: &str = "keylet-system";
-const BOXES: &str = "system:nodes keylet:devices keylet:components";
-const CONTROLLER: &str = "keylet-system/keylet-controller keylet:controllers";
-/// The tokens that may enrol a node of any name.
-const OPEN_TOKENS: &str =
-    "system:bootstrappers:kubeadm:default-node-token system:bootstrappers:k3s:default-node-token";
-const ASK: &str = "create,get,watch certificatesigningrequests@certificates.k8s.io";
+use crate::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, RECOVERY_GROUP};
+use crate::api::grant::{self, cluster_role, cluster_role_binding, role};
+use crate::api::manifest::{Kind, Manifest};
+use crate::api::rbac::Verb::{Approve, Create, Delete, Get, List, Patch, Watch};
+use crate::api::rbac::api_group::{AUTHORIZATION, CERTIFICATES, COORDINATION, CORE, DISCOVERY, RBAC};
+use crate::api::rbac::{PolicyRule, Subject};
+use crate::api::{SYSTEM_NAMESPACE, record};
 
-/// Namespace, name, subjects and rules, as [`grant`] takes them.
-const GRANTS: [[&str; 4]; 15] = [
-    // A real kubelet lists as well, which this stock role allows.
-    ["", "keylet:join", OPEN_TOKENS, "system:node-bootstrapper"],
-    ["", "keylet:join-named", "system:bootstrappers:keylet:named", "system:node-bootstrapper"],
-    [
-        "",
-        "keylet:approve-join",
-        OPEN_TOKENS,
-        "system:certificates.k8s.io:certificatesigningrequests:nodeclient",
-    ],
-    [
-        "",
-        "keylet:approve-renewal",
-        "system:nodes",
-        "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient",
-    ],
-    ["", "keylet:renew", BOXES, ASK],
-    ["kube-public", "keylet:discovery", "@system:anonymous", "get configmaps cluster-info"],
-    ["kube-public", "keylet:trust", BOXES, "get configmaps cluster-info,keylet-trust"],
-    [registry::NAMESPACE, "keylet:records", BOXES, "get configmaps"],
-    [
-        "",
-        "keylet:controller",
-        CONTROLLER,
-        "get,list,watch certificatesigningrequests@certificates.k8s.io\n\
-         patch certificatesigningrequests/approval@certificates.k8s.io\n\
-         approve signers@certificates.k8s.io kubernetes.io/kube-apiserver-client,\
-         kubernetes.io/kube-apiserver-client-kubelet,kubernetes.io/kubelet-serving,keylet.internal/recovery-key\n\
-         create subjectaccessreviews@authorization.k8s.io\n\
-         get,list,watch nodes",
-    ],
-    ["kube-system", "keylet:controller", CONTROLLER, "get,list,watch,delete secrets"],
-    ["kube-public", "keylet:controller", CONTROLLER, "list,watch,patch configmaps cluster-info"],
-    ["kube-node-lease", "keylet:controller", CONTROLLER, "get leases@coordination.k8s.io"],
-    [
-        "default",
-        "keylet:controller",
-        CONTROLLER,
-        "get services kubernetes\nget endpointslices@discovery.k8s.io kubernetes",
-    ],
-    [SYSTEM, "keylet:controller", CONTROLLER, "get,create,delete configmaps"],
-    [
-        registry::NAMESPACE,
-        "keylet:controller",
-        CONTROLLER,
-        // It never patches a Lease, but can grant a box only what it has itself.
-        "get,create,patch configmaps\nget,create,patch leases@coordination.k8s.io\n\
-         create roles,rolebindings@rbac.authorization.k8s.io\ncreate events",
-    ],
-];
-
-const RECOVERY_GRANTS: [[&str; 4]; 2] = [
-    ["", "keylet:recover", "system:bootstrappers:keylet:recovery", ASK],
-    [SYSTEM, "keylet:recovery-token", BOXES, "get secrets recovery-token"],
-];
-/// Its presence shows that recovery is on.
-pub const RECOVERY_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/keylet:recover";
-
-/// In an order in which they can be made.
-pub fn rights(with_recovery: bool) -> Vec<Manifest> {
+/// All of them, in an order in which they can be created.
+pub fn all(with_recovery: bool) -> Vec<Manifest> {
     let mut all = vec![
-        Manifest::new("v1", "Namespace", "", SYSTEM),
-        Manifest::new("v1", "Namespace", "", registry::NAMESPACE),
-        Manifest::new("v1", "ServiceAccount", SYSTEM, "keylet-controller"),
+        Manifest::new(Kind::Namespace, None, SYSTEM_NAMESPACE),
+        Manifest::new(Kind::Namespace, None, record::NAMESPACE),
+        Manifest::new(Kind::ServiceAccount, Some(SYSTEM_NAMESPACE), grant::CONTROLLER_ACCOUNT),
     ];
-    for [namespace, name, subjects, rules] in
-        GRANTS.iter().chain(RECOVERY_GRANTS.iter().filter(|_| with_recovery))
-    {
-        all.append(&mut grant(namespace, name, subjects, rules));
+    all.extend(stock_role_bindings());
+    all.extend(box_rights());
+    all.extend(controller_rights());
+    if with_recovery {
+        all.extend(recovery_rights());
     }
     all
+}
+
+/// Bindings to Kubernetes' own roles, by which a token may ask and kube-controller-manager approves a node.
+fn stock_role_bindings() -> [Manifest; 4] {
+    // A real kubelet also lists CSRs, which this role allows.
+    const BOOTSTRAPPER: &str = "system:node-bootstrapper";
+    const APPROVE_JOIN: &str = "system:certificates.k8s.io:certificatesigningrequests:nodeclient";
+    const APPROVE_RENEWAL: &str = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
+    // These may enrol a node of any name.
+    let stock_tokens = [KUBEADM_GROUP, "system:bootstrappers:k3s:default-node-token"].map(Subject::group);
+    [
+        cluster_role_binding("keylet:join", &stock_tokens, BOOTSTRAPPER),
+        cluster_role_binding("keylet:join-named", &[Subject::group(NAMED_GROUP)], BOOTSTRAPPER),
+        cluster_role_binding("keylet:approve-join", &stock_tokens, APPROVE_JOIN),
+        cluster_role_binding("keylet:approve-renewal", &[Subject::group(Identity::NODES)], APPROVE_RENEWAL),
+    ]
+}
+
+fn box_rights() -> Vec<Manifest> {
+    let get_config_maps = |names| [PolicyRule::new(&[Get], CORE, &["configmaps"]).named(names)];
+    let anonymous = [Subject::user("system:anonymous")];
+    [
+        cluster_role("keylet:renew", &boxes(), &[request_certificates()]),
+        role("kube-public", "keylet:discovery", &anonymous, &get_config_maps(&["cluster-info"])),
+        role("kube-public", "keylet:trust", &boxes(), &get_config_maps(&["cluster-info", "keylet-trust"])),
+        role(
+            record::NAMESPACE,
+            "keylet:records",
+            &boxes(),
+            &[PolicyRule::new(&[Get], CORE, &["configmaps"])],
+        ),
+    ]
+    .concat()
+}
+
+fn controller_rights() -> Vec<Manifest> {
+    const NAME: &str = "keylet:controller";
+    let subjects = grant::controller_subjects();
+    let in_namespace = |namespace, rules: &[PolicyRule]| role(namespace, NAME, &subjects, rules);
+    let signers = [
+        CertificateSpec::CLIENT_SIGNER,
+        CertificateSpec::NODE_SIGNER,
+        CertificateSpec::SERVING_SIGNER,
+        RecoveryKey::SIGNER,
+    ];
+    let cluster_wide = [
+        PolicyRule::new(&[Get, List, Watch], CERTIFICATES, &["certificatesigningrequests"]),
+        PolicyRule::new(&[Patch], CERTIFICATES, &["certificatesigningrequests/approval"]),
+        PolicyRule::new(&[Approve], CERTIFICATES, &["signers"]).named(&signers),
+        PolicyRule::new(&[Create], AUTHORIZATION, &["subjectaccessreviews"]),
+        PolicyRule::new(&[Get, List, Watch], CORE, &["nodes"]),
+    ];
+    let cluster_info =
+        [PolicyRule::new(&[List, Watch, Patch], CORE, &["configmaps"]).named(&["cluster-info"])];
+    let api_server_addresses = [
+        PolicyRule::new(&[Get], CORE, &["services"]).named(&["kubernetes"]),
+        PolicyRule::new(&[Get], DISCOVERY, &["endpointslices"]).named(&["kubernetes"]),
+    ];
+    let fleet = [
+        PolicyRule::new(&[Get, Create, Patch], CORE, &["configmaps"]),
+        // The controller never patches a Lease, but RBAC lets it grant a box only the rights that it has itself.
+        PolicyRule::new(&[Get, Create, Patch], COORDINATION, &["leases"]),
+        PolicyRule::new(&[Create], RBAC, &["roles", "rolebindings"]),
+        PolicyRule::new(&[Create], CORE, &["events"]),
+    ];
+    [
+        cluster_role(NAME, &subjects, &cluster_wide),
+        in_namespace("kube-system", &[PolicyRule::new(&[Get, List, Watch, Delete], CORE, &["secrets"])]),
+        in_namespace("kube-public", &cluster_info),
+        in_namespace("kube-node-lease", &[PolicyRule::new(&[Get], COORDINATION, &["leases"])]),
+        in_namespace("default", &api_server_addresses),
+        in_namespace(SYSTEM_NAMESPACE, &[PolicyRule::new(&[Get, Create, Delete], CORE, &["configmaps"])]),
+        in_namespace(record::NAMESPACE, &fleet),
+    ]
+    .concat()
+}
+
+fn recovery_rights() -> Vec<Manifest> {
+    let get_token = PolicyRule::new(&[Get], CORE, &["secrets"]).named(&["recovery-token"]);
+    [
+        cluster_role(grant::RECOVERY_ROLE, &[Subject::group(RECOVERY_GROUP)], &[request_certificates()]),
+        role(SYSTEM_NAMESPACE, "keylet:recovery-token", &boxes(), &[get_token]),
+    ]
+    .concat()
+}
+
+fn boxes() -> [Subject; 3] {
+    [Identity::NODES, Identity::DEVICES, Identity::COMPONENTS].map(Subject::group)
+}
+
+fn request_certificates() -> PolicyRule {
+    PolicyRule::new(&[Create, Get, Watch], CERTIFICATES, &["certificatesigningrequests"])
 }

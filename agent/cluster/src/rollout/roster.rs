@@ -58,7 +58,7 @@ impl Roster {
         }
         let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
         let data = Value::map([("v", FORMAT.into()), ("servers", lines.into())]);
-        stored::ensure(client, "ConfigMap", NAME, data.clone()).await?;
+        stored::ensure(client, crate::api::manifest::Kind::ConfigMap, NAME, data.clone()).await?;
         let seen = stored::get(client, PATH).await?.unwrap_or_default();
         stored::check_format(OBJECT, seen.get("data").text_at("v"))?;
         Ok(object::write(client, Verb::Merge, PATH, &Value::map([("data", data)])).await?)

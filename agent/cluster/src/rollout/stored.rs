@@ -1,13 +1,13 @@
 //! ConfigMaps and Secrets that hold the state of a rollout, and change only by compare-and-swap.
 
 use keylet_core::limits::rollout::BUNDLE_BYTES;
-use keylet_kube::api::rbac::Manifest;
 use keylet_kube::api::{ApiError, Client, Verb, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::Value;
 
-use crate::{AdminError, init};
+use crate::AdminError;
+use crate::api::manifest::{Kind, Manifest};
 
 /// The value of `v` in what this version writes.
 pub const FORMAT: &str = "1";
@@ -29,13 +29,24 @@ pub async fn swap(client: &mut Client, path: &str, seen: &Value, mut patch: Valu
 }
 
 /// Makes an object of the core group in keylet's namespace, and that too. What exists stays as it is.
-pub async fn ensure(client: &mut Client, kind: &str, name: &str, data: Value) -> Result<(), ApiError> {
+pub async fn ensure(client: &mut Client, kind: Kind, name: &str, data: Value) -> Result<(), ApiError> {
     const SYSTEM: &str = "keylet-system";
-    let object = Manifest::new("v1", kind, SYSTEM, name).with("data", data);
-    for manifest in [Manifest::new("v1", "Namespace", "", SYSTEM), object] {
-        init::apply(client, &manifest).await?;
+    let mut object = Manifest::new(kind, Some(SYSTEM), name);
+    if !data.is_null() {
+        object = object
+            .with_data(data.members().iter().filter_map(|(key, value)| Some((key.as_str(), value.text()?))));
+    }
+    for manifest in [Manifest::new(Kind::Namespace, None, SYSTEM), object] {
+        manifest.apply(client).await?;
     }
     Ok(())
+}
+
+/// One value of a Secret; empty where there is none.
+pub fn decoded(secret: &Value, key: &str) -> zeroize::Zeroizing<String> {
+    use base64::Engine;
+    let bytes = base64::prelude::BASE64_STANDARD.decode(secret.get("data").text_at(key).unwrap_or_default());
+    String::from_utf8_lossy(&zeroize::Zeroizing::new(bytes.unwrap_or_default())).into_owned().into()
 }
 
 /// A format that is raised cannot be rewritten safely by this version.

@@ -13,42 +13,52 @@ mod sync;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keylet_kube::api::{Client, rbac};
+use keylet_kube::api::Client;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::transport::Dialer;
 use keylet_kube::yaml::Value;
 
 use super::rollout::roster::Roster;
 use super::rollout::stored::{self, FORMAT};
-use super::{AdminError, init};
-pub use controller::start;
+use crate::AdminError;
+use crate::api::manifest::{Kind, Manifest};
+use crate::api::rbac::Verb::{Get, List, Patch, Watch};
+use crate::api::rbac::{PolicyRule, api_group};
+use crate::api::{SYSTEM_NAMESPACE, grant};
+pub use controller::run as run_controller;
 pub use prune::prune;
 use state::State;
 pub use status::status;
 pub use sync::{Host, sync};
 
-const CONTROLLER: &str = "keylet-system/keylet-controller keylet:controllers";
-/// What the controller needs, by namespace. It is granted only in a cluster that rotates its key.
-const GRANTS: [(&str, &str); 3] = [
-    ("keylet-system", "get,list,watch,patch secrets,configmaps signing-keys\nget configmaps api-servers"),
-    ("kube-system", "list leases@coordination.k8s.io"),
-    ("", "system:service-account-issuer-discovery"),
-];
+/// What the controller needs. It is granted only in a cluster that rotates its key.
+fn controller_rights() -> Vec<Manifest> {
+    const NAME: &str = "keylet:signing-keys";
+    let subjects = grant::controller_subjects();
+    let own_state = [
+        PolicyRule::new(&[Get, List, Watch, Patch], api_group::CORE, &["secrets", "configmaps"])
+            .named(&["signing-keys"]),
+        PolicyRule::new(&[Get], api_group::CORE, &["configmaps"]).named(&["api-servers"]),
+    ];
+    let list_leases = PolicyRule::new(&[List], api_group::COORDINATION, &["leases"]);
+    let mut all = grant::role(SYSTEM_NAMESPACE, NAME, &subjects, &own_state).to_vec();
+    all.extend(grant::role("kube-system", NAME, &subjects, &[list_leases]));
+    all.push(grant::cluster_role_binding(NAME, &subjects, "system:service-account-issuer-discovery"));
+    all
+}
 
 /// Makes whatever a rotation needs, and asks the controller for one. Returns what to tell the operator.
 pub async fn rotate(client: &mut Client, dialer: &Dialer) -> Result<&'static str, AdminError> {
     Roster::warn_if_short(client).await;
     for (kind, name, data) in [
-        ("ServiceAccount", server::PROBE_ACCOUNT, Value::default()),
-        ("ConfigMap", state::NAME, Value::map([("v", FORMAT.into())])),
-        ("Secret", state::NAME, Value::map([("v", BASE64_STANDARD.encode(FORMAT).into())])),
+        (Kind::ServiceAccount, server::PROBE_ACCOUNT, Value::default()),
+        (Kind::ConfigMap, state::NAME, Value::map([("v", FORMAT.into())])),
+        (Kind::Secret, state::NAME, Value::map([("v", BASE64_STANDARD.encode(FORMAT).into())])),
     ] {
         stored::ensure(client, kind, name, data).await?;
     }
-    for (namespace, rules) in GRANTS {
-        for manifest in rbac::grant(namespace, "keylet:signing-keys", CONTROLLER, rules) {
-            init::apply(client, &manifest).await?;
-        }
+    for manifest in controller_rights() {
+        manifest.apply(client).await?;
     }
     let state = State::load(client).await?;
     if state.is_rotating() {

@@ -1,6 +1,5 @@
 //! Dropping old public keys, which ends every token that they signed.
 
-use keylet_kube::api::bootstrap_token::decoded;
 use keylet_kube::api::{Client, object};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
@@ -12,6 +11,7 @@ use super::server::{self, View};
 use super::state::State;
 use crate::AdminError;
 use crate::rollout::roster::Roster;
+use crate::rollout::stored::decoded;
 
 /// Drops the key `only`, or else every old one. `confirm` is told which tokens that ends, and may refuse.
 pub async fn prune(

@@ -5,7 +5,6 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keylet_kube::api::bootstrap_token::decoded;
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::pki::PrivateKey;
 use keylet_kube::problem::{Problem, Reason};
@@ -13,6 +12,7 @@ use keylet_kube::yaml::Value;
 
 use super::public::{self, PublicKey};
 use crate::AdminError;
+use crate::rollout::stored::decoded;
 use crate::rollout::stored::{self, damaged};
 
 pub const NAME: &str = "signing-keys";

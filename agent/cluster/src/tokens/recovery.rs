@@ -1,37 +1,73 @@
 //! The fleet's recovery token: publishing a new one, and deleting old ones once no box depends on them.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use keylet_core::limits;
-use keylet_kube::api::bootstrap_token::{self, RECOVERY_GROUP, Token, decoded};
-use keylet_kube::api::rbac::Manifest;
-use keylet_kube::api::registry::{self, RECOVERY_TOKEN_PATH};
-use keylet_kube::api::{ApiError, Client, Verb, lease, object};
+use keylet_kube::api::{ApiError, Filtered, ObjectMeta, lease, recovery_token};
 use keylet_kube::json::Shape;
 use keylet_kube::pki::BootstrapToken;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Value;
+use serde::{Deserialize, Serialize};
 
-use crate::{AdminError, fleet, init};
+use crate::api::bootstrap_token::{self, RECOVERY_GROUP, Token};
+use crate::api::manifest::{Kind, Manifest};
+use crate::api::record::Record;
+use crate::api::secret::SecretValue;
+use crate::api::{SYSTEM_NAMESPACE, grant};
+use crate::client::{AdminClient, AdminError};
+use crate::fleet;
 
-/// The Secret that boxes read.
+/// What the Secret that boxes read says of the recovery tokens.
 #[derive(Default)]
 struct Published {
+    /// The Secret's resourceVersion. `None` if there is no Secret.
     version: Option<String>,
+    /// The id of the current token. Empty if there is none.
     id: String,
     /// The ids of the tokens before it, each followed by a comma.
     previous: String,
 }
 
-/// Whether a token is published, and the cluster still knows it.
-pub async fn is_in_force(client: &mut Client) -> Result<bool, ApiError> {
+/// That Secret as the API holds it, or a merge patch of it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct RecoverySecret {
+    metadata: ObjectMeta,
+    data: RecoveryData,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct RecoveryData {
+    #[serde(skip_serializing_if = "SecretValue::is_empty")]
+    format: SecretValue,
+    #[serde(skip_serializing_if = "SecretValue::is_empty")]
+    token: SecretValue,
+    previous: SecretValue,
+}
+
+#[derive(Serialize)]
+struct NewSecretBody {
+    data: RecoveryData,
+}
+
+impl Filtered for RecoverySecret {
+    const SHAPE: Shape<'static> =
+        Shape::Members(&[("metadata", ObjectMeta::IDENTIFIERS), ("data", Shape::All)]);
+}
+
+/// Publishes a token and returns its id, unless a working one is published already.
+pub async fn ensure_published(client: &mut AdminClient) -> Result<Option<String>, AdminError> {
+    if is_current_token_stored(client).await? { Ok(None) } else { rotate(client).await.map(Some) }
+}
+
+/// Whether a token is published, and that bootstrap token still exists.
+async fn is_current_token_stored(client: &mut AdminClient) -> Result<bool, ApiError> {
     let id = read(client).await?.id;
     Ok(!id.is_empty() && bootstrap_token::get(client, &id).await?.is_some())
 }
 
-/// Returns the new token's id. The tokens before it go on working.
-pub async fn rotate(client: &mut Client) -> Result<String, AdminError> {
-    if object::version(client, init::RECOVERY_BINDING).await?.is_none() {
+/// Publishes a new token, and returns its id. The tokens before it go on working.
+pub async fn rotate(client: &mut AdminClient) -> Result<String, AdminError> {
+    let binding = Manifest::new(Kind::ClusterRoleBinding, None, grant::RECOVERY_ROLE);
+    if client.resource_version(&binding.path()).await?.is_none() {
         let remedy = "run `keylet cluster init --recovery`";
         return Err(Problem::new(Reason::NotFound, "this cluster offers no recovery", remedy).into());
     }
@@ -42,32 +78,37 @@ pub async fn rotate(client: &mut Client) -> Result<String, AdminError> {
         description: "lets keylet's boxes ask for recovery".to_owned(),
         ..Token::default()
     };
-    super::check(client, secret.id(), &token).await?;
+    super::check_cluster(client, secret.id(), &token).await?;
     super::store(client, &secret, &token).await?;
     let previous =
         if before.id.is_empty() { before.previous } else { format!("{}{},", before.previous, before.id) };
-    let data = encoded(&[("format", "1"), ("token", secret.as_secret().expose()), ("previous", &previous)]);
-    let new = Manifest::new("v1", "Secret", "keylet-system", "recovery-token").with("data", data.clone());
-    let (verb, path, body) = match before.version {
-        Some(version) => (Verb::Merge, RECOVERY_TOKEN_PATH, object::data_patch(&version, data)),
-        None => (Verb::Post, new.collection.as_str(), new.body),
+    let data = RecoveryData {
+        format: SecretValue::new("1"),
+        token: SecretValue::new(secret.as_secret().expose()),
+        previous: SecretValue::new(&previous),
     };
-    let published = object::write(client, verb, path, &body).await;
-    // After any other failure it may have been published all the same. So too after a 409, if the
-    // request was sent twice.
+    let published = match before.version {
+        Some(version) => patch(client, version, data).await,
+        None => {
+            let new = Manifest::new(Kind::Secret, Some(SYSTEM_NAMESPACE), "recovery-token");
+            client.create_new(&new.collection(), &new.with_body(NewSecretBody { data })).await
+        }
+    };
+    // The new token is deleted only if it is certain that no box can have read it. After a 5xx or a network
+    // failure it may have been published all the same, and so too after a 409, if the request was sent twice.
     if matches!(published, Err(ApiError::Status { code: ..500, .. })) && read(client).await?.id != secret.id()
     {
-        object::delete(client, &bootstrap_token::path(secret.id()), None).await?;
+        client.delete(&bootstrap_token::path(secret.id()), None).await?;
     }
     published?;
     Ok(secret.id().to_owned())
 }
 
 /// Deletes the tokens before the present one and returns their ids, unless a box still needs one.
-pub async fn prune(client: &mut Client) -> Result<Vec<String>, AdminError> {
+pub async fn prune(client: &mut AdminClient) -> Result<Vec<String>, AdminError> {
     let Published { version, id, previous } = read(client).await?;
     let Some(version) = version.filter(|_| !previous.is_empty()) else { return Ok(Vec::new()) };
-    if !is_in_force(client).await? {
+    if !is_current_token_stored(client).await? {
         let cause = format_args!("the present recovery token {id} has been deleted");
         return Err(Problem::new(Reason::NotSafe, cause, "run `keylet token rotate`").into());
     }
@@ -86,17 +127,16 @@ pub async fn prune(client: &mut Client) -> Result<Vec<String>, AdminError> {
     }
     let mut deleted = Vec::new();
     for old in previous.split_terminator(',').filter(|old| *old != id) {
-        if object::delete(client, &bootstrap_token::path(old), None).await? {
+        if client.delete(&bootstrap_token::path(old), None).await? {
             deleted.push(old.to_owned());
         }
     }
-    let patch = object::data_patch(&version, encoded(&[("previous", "")]));
-    object::write(client, Verb::Merge, RECOVERY_TOKEN_PATH, &patch).await?;
+    patch(client, version, RecoveryData::default()).await?;
     Ok(deleted)
 }
 
 /// Each box that may have a recovery key and is not retired, with the id of the token that it reports.
-pub async fn holders(client: &mut Client) -> Result<Vec<(String, Option<String>)>, ApiError> {
+pub(super) async fn holders(client: &mut AdminClient) -> Result<Vec<(String, Option<String>)>, ApiError> {
     let records = fleet::Records::list(client).await?;
     let mut held = vec![None; records.all.len()];
     for lease in lease::list(client).await? {
@@ -104,28 +144,23 @@ pub async fn holders(client: &mut Client) -> Result<Vec<(String, Option<String>)
             held[at] = lease.check_in.and_then(|check_in| check_in.recovery_token);
         }
     }
-    let can_recover = |record: &registry::Record| {
-        !record.is_retired && (record.recovery_key.is_some() || record.kind.is_none())
-    };
+    let can_recover =
+        |record: &Record| !record.is_retired && (record.recovery_key.is_some() || record.kind.is_none());
     let pairs = records.all.into_iter().zip(held).filter(|(record, _)| can_recover(record));
     Ok(pairs.map(|(record, held)| (record.name, held)).collect())
 }
 
-async fn read(client: &mut Client) -> Result<Published, ApiError> {
-    const SHAPE: Shape = Shape::Members(&[("metadata", object::IDENTIFIERS), ("data", Shape::All)]);
-    let found = object::get(client, RECOVERY_TOKEN_PATH, SHAPE, limits::OBJECT_BYTES).await?;
-    Ok(found.map_or_else(Published::default, |secret| Published {
-        version: Some(object::metadata(&secret, "resourceVersion").to_owned()),
-        id: decoded(&secret, "token")
-            .parse::<BootstrapToken>()
-            .map(|token| token.id().to_owned())
-            .unwrap_or_default(),
-        previous: decoded(&secret, "previous").to_string(),
-    }))
+async fn read(client: &mut AdminClient) -> Result<Published, ApiError> {
+    let Some(RecoverySecret { metadata, data }) = client.get(recovery_token::PATH).await? else {
+        return Ok(Published::default());
+    };
+    let id =
+        data.token.text().parse::<BootstrapToken>().map(|token| token.id().to_owned()).unwrap_or_default();
+    Ok(Published { version: Some(metadata.resource_version), id, previous: data.previous.text().to_string() })
 }
 
-fn encoded(values: &[(&str, &str)]) -> Value {
-    let mut data = Value::default();
-    values.iter().for_each(|(key, value)| data.set(key, BASE64_STANDARD.encode(value).into()));
-    data
+async fn patch(client: &mut AdminClient, version: String, data: RecoveryData) -> Result<(), ApiError> {
+    client
+        .patch(recovery_token::PATH, &RecoverySecret { metadata: ObjectMeta::at_version(version), data })
+        .await
 }

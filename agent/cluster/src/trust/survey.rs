@@ -1,20 +1,19 @@
 //! Gathers the evidence: what each box last reported, and what each API server shows now.
 
 use keylet_core::promotion::VerifierState;
-use keylet_kube::api::bootstrap_token::{self, Token};
 use keylet_kube::api::lease::{self, CheckIn};
-use keylet_kube::api::{ApiError, Client, object, registry};
-use keylet_kube::calendar::parse_timestamp;
+use keylet_kube::api::{ApiError, Client, list_watch};
 use keylet_kube::identity::NodeName;
 use keylet_kube::pki::{CaBundle, CertifiedKey, Usage};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
-use keylet_kube::yaml::Value;
 
 use super::authority::Loaded;
 use super::published::Published;
 use crate::AdminError;
+use crate::api::bootstrap_token::{self, Token, TokenSecret};
+use crate::api::record;
 use crate::rollout::readiness::some_of;
 use crate::rollout::roster::Roster;
 use crate::rollout::stored;
@@ -88,7 +87,7 @@ impl Survey {
         };
         let servers = servers.into_iter().map(judge).collect();
         let (boxes, excused) =
-            members(lease::list(client).await?, registry::list(client).await?, &given.ignore);
+            members(lease::list(client).await?, record::list(client).await?, &given.ignore);
         Ok(Self { published, roster, loaded, boxes, excused, servers })
     }
 
@@ -108,15 +107,15 @@ impl Survey {
             ),
         ] {
             let mut names = Vec::new();
-            let mut keep = |object: &Value| {
-                let name = object::metadata(object, "name").to_owned();
+            let keep = |object: TokenSecret| {
+                let name = object.metadata.name.clone();
                 if path == TOKENS {
-                    names.extend(shelved_id(object, self.published.rollout.at, now));
+                    names.extend(shelved_id(&object, self.published.rollout.at, now));
                 } else if kept.binary_search(&name).is_err() {
                     names.push(name);
                 }
             };
-            match object::list(client, path, bootstrap_token::SHAPE, &mut keep).await {
+            match list_watch::list(client, path, keep).await {
                 Err(error) => warnings.push(format!("cannot look for {what}: {error}")),
                 Ok(_) if names.is_empty() => {}
                 Ok(_) => warnings.push(format!("{what}: {}; {remedy}", some_of(&names))),
@@ -127,16 +126,16 @@ impl Survey {
 }
 
 /// The fleet's recovery token is on no shelf: only boxes that check in have it.
-fn shelved_id(secret: &Value, published_at: i64, now: i64) -> Option<String> {
-    let token = Token::from_node(secret);
-    let is_older = parse_timestamp(object::metadata(secret, "creationTimestamp")) <= Some(published_at);
+fn shelved_id(secret: &TokenSecret, published_at: i64, now: i64) -> Option<String> {
+    let token = Token::from(secret);
+    let is_older = secret.metadata.created() <= Some(published_at);
     (is_older && token.is_valid_at(now) && !token.is_in(bootstrap_token::RECOVERY_GROUP)).then_some(token.id)
 }
 
 /// Those with a check-in or a record, less the retired and the ignored; and the names of those.
 fn members(
     leases: Vec<lease::Lease>,
-    records: Vec<registry::Record>,
+    records: Vec<record::Record>,
     ignore: &[NodeName],
 ) -> (Vec<Member>, Vec<String>) {
     let mut heard: Vec<_> = leases.iter().map(|lease| lease.name.clone()).collect();

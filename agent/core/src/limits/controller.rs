@@ -17,7 +17,7 @@ pub const PAGE_BYTES: usize = 256 * KIB;
 pub const CONFIG_MAP_BYTES: usize = 2 * MIB;
 /// The most objects that one reflector caches: twice the largest measured fleet. More wait until there is
 /// room.
-pub const MIRROR_ENTRIES: usize = 10_000;
+pub const REFLECTOR_ENTRIES: usize = 10_000;
 /// The longest object name that is handled, which is Kubernetes' limit for most kinds. A CSR may have a
 /// longer name, and is then ignored.
 pub const NAME_BYTES: usize = 253;
@@ -27,12 +27,12 @@ pub const ATTEMPTS: usize = 8;
 pub const PROOF_SKEW: Duration = seconds(900);
 /// The margin around a token's expiry in which its `cluster-info` signature is neither added nor removed.
 /// Another signer's clock may differ, and the two would undo each other's writes.
-pub const EXPIRY_TRUCE: Duration = seconds(2);
+pub const EXPIRY_MARGIN: Duration = seconds(2);
 /// The longest sleep before work that is due at a time of day, since timers miss a step of the clock.
 pub const SLEEP_MAX: Duration = seconds(60);
 /// The interval between checks that Kubernetes' own approver would not approve CSRs made with keylet's
 /// tokens.
-pub const CONFINEMENT_CHECK: Duration = seconds(300);
+pub const AUTO_APPROVAL_CHECK: Duration = seconds(300);
 /// The wait before an unresponsive API server of the roster is asked again. Each attempt delays every request
 /// by a timeout.
 pub const ROSTER_RETRY: Duration = seconds(60);

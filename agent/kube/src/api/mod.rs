@@ -1,8 +1,6 @@
 //! The Kubernetes API: a client, and one file for each resource.
 
 pub mod access_review;
-pub mod approval;
-pub mod bootstrap_token;
 mod client;
 pub mod cluster_info;
 pub mod csr;
@@ -12,8 +10,8 @@ pub mod lease;
 pub mod list_watch;
 pub mod node;
 pub mod object;
-pub mod rbac;
-pub mod registry;
+pub mod record;
+pub mod recovery_token;
 pub mod token_request;
 
 pub use client::{Client, Filtered, Ignored, Verb};

@@ -75,6 +75,12 @@ impl Filtered for PartialObjectMetadata {
     const SHAPE: Shape<'static> = Shape::Members(&[("metadata", ObjectMeta::IDENTIFIERS)]);
 }
 
+impl AsRef<ObjectMeta> for PartialObjectMetadata {
+    fn as_ref(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+}
+
 impl Client {
     /// Creates an object in `collection`. Returns `false` if one of that name exists already.
     pub async fn create(&mut self, collection: &str, object: &impl Serialize) -> Result<bool, ApiError> {

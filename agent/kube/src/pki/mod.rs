@@ -10,7 +10,6 @@ mod purpose;
 mod recovery;
 mod request;
 mod sec1;
-mod submitted;
 mod token;
 
 pub use certificate::{CaBundle, Certificate, Subject};
@@ -18,9 +17,8 @@ pub use certified_key::CertifiedKey;
 pub use key::{FileKeys, KeyProvider, PrivateKey};
 pub use pin::{CaPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
-pub use recovery::{RecoveryClaim, RecoveryKey, RecoveryProof};
+pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};
-pub use submitted::{SubmittedError, SubmittedRequest};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

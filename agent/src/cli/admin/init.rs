@@ -1,18 +1,19 @@
-//! `keylet cluster`
+//! The command line of `keylet cluster init`.
 
 use std::process::ExitCode;
 
-use keylet_cluster::tokens::{self, recovery};
-use keylet_cluster::{AdminError, init};
-use keylet_kube::api::bootstrap_token::RECOVERY_GROUP;
-use keylet_kube::api::{Client, object};
+use keylet_cluster::api::manifest::{Applied, Manifest};
+use keylet_cluster::tokens::recovery;
+use keylet_cluster::{AdminClient, AdminError, init};
+use keylet_kube::json;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Value;
+use serde::Serialize;
 
 use super::AdminArgs;
 use crate::cli::{print, print_line};
 
+/// The arguments of `keylet cluster`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -40,16 +41,23 @@ struct Init {
     server: Option<ServerUrl>,
 }
 
+/// The output of `--dry-run`, which `kubectl apply` takes.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct List<'a> {
+    api_version: &'a str,
+    kind: &'a str,
+    items: &'a [Manifest],
+}
+
+/// Runs `keylet cluster init`.
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
     let Command::Init(init) = args.command;
-    keylet_cluster::AdminClient::run(&args.admin.source(), async |client| prepare(client, init).await)?;
+    AdminClient::run(&args.admin.source(), async |client| initialize(client, init).await)?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn prepare(client: &mut Client, args: Init) -> Result<(), AdminError> {
-    if args.recovery {
-        tokens::ensure_confined(client, tokens::generate()?.id(), RECOVERY_GROUP).await?;
-    }
+async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminError> {
     let manifests = init::manifests(client, args.server.as_ref(), args.recovery).await?;
     if args.dry_run {
         if args.recovery {
@@ -57,18 +65,27 @@ async fn prepare(client: &mut Client, args: Init) -> Result<(), AdminError> {
                 "these hold no secret: once they are applied, `keylet token rotate` makes the recovery token"
             );
         }
-        let items = manifests.into_iter().map(|manifest| manifest.body).collect();
-        let list = Value::map([("apiVersion", "v1".into()), ("kind", "List".into()), ("items", items)]);
-        return Ok(print(&list.to_indented())?);
+        return Ok(print(&json::to_pretty(&List { api_version: "v1", kind: "List", items: &manifests }))?);
     }
     for manifest in &manifests {
-        let (outcome, body) = (init::apply(client, manifest).await?, &manifest.body);
-        let name = [object::metadata(body, "namespace"), object::metadata(body, "name")].join("/");
-        let kind = body.text_at("kind").unwrap_or_default();
-        print_line(&format!("{kind} {} {outcome}", name.trim_start_matches('/')))?;
+        print_line(&describe(manifest, manifest.apply(client).await?))?;
     }
-    if args.recovery && !recovery::is_in_force(client).await? {
-        print_line(&format!("recovery token {} created", recovery::rotate(client).await?))?;
+    if args.recovery
+        && let Some(id) = recovery::ensure_published(client).await?
+    {
+        print_line(&format!("recovery token {id} created"))?;
     }
     Ok(())
+}
+
+/// One line of the output, in kubectl's words.
+fn describe(manifest: &Manifest, applied: Applied) -> String {
+    let name = format!("{}/{}", manifest.metadata.namespace, manifest.metadata.name);
+    let outcome = match applied {
+        Applied::Created => "created",
+        Applied::Configured => "configured",
+        Applied::Unchanged => "unchanged",
+        Applied::NotManaged => "left alone: keylet did not make it",
+    };
+    format!("{:?} {} {outcome}", manifest.kind, name.trim_start_matches('/'))
 }

@@ -1,4 +1,4 @@
-//! What the commands for the cluster share: whose kubeconfig, and how a listing is printed.
+//! The command lines of the cluster commands, and the flags and the table layout that they share.
 
 pub mod controller;
 pub mod fleet;
@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::text::Printable;
 
+/// The flags that choose an administrator's kubeconfig.
 #[derive(clap::Args)]
 pub struct AdminArgs {
     /// An administrator's kubeconfig [default: $KUBECONFIG, else ~/.kube/config, else a pod's service account]
@@ -22,6 +23,7 @@ pub struct AdminArgs {
     context: Option<String>,
 }
 
+/// The `--output` flag.
 #[derive(clap::Args)]
 pub struct OutputArgs {
     /// The form of the output
@@ -29,6 +31,7 @@ pub struct OutputArgs {
     pub output: Format,
 }
 
+/// The form in which a command prints its result.
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     #[default]
@@ -37,6 +40,7 @@ pub enum Format {
 }
 
 impl AdminArgs {
+    /// The kubeconfig that the flags, or else the environment, name.
     pub fn source(&self) -> KubeconfigSource {
         let mut source = self
             .kubeconfig
@@ -47,7 +51,7 @@ impl AdminArgs {
     }
 }
 
-/// Aligned columns. The cells may hold anything that a box or a server has sent.
+/// Lays rows out in aligned columns. Cells are escaped, as they may hold anything that a box or a server sent.
 pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> String {
     let mut lines: Vec<Vec<String>> = vec![header.iter().map(|title| (*title).to_owned()).collect()];
     lines.extend(rows.iter().map(|row| row.iter().map(|cell| Printable(cell).to_string()).collect()));

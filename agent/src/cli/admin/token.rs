@@ -1,24 +1,23 @@
-//! `keylet token`
+//! The command line of `keylet token`.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use keylet_cluster::tokens::invitation::Invitation;
-use keylet_cluster::tokens::{self, recovery};
+use keylet_cluster::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, NamePattern, Token, TokenScope};
+use keylet_cluster::tokens::{self, CreateOptions, Printout, recovery};
 use keylet_cluster::{AdminClient, AdminError};
-use keylet_kube::api::Client;
-use keylet_kube::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, NamePattern, Scope, Token};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::identity::IdentityKind;
+use keylet_kube::json;
 use keylet_kube::pki::{BootstrapToken, JoinToken};
 use keylet_kube::problem::Problem;
-use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Value;
+use serde::Serialize;
 
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line, usage};
 
+/// The arguments of `keylet token`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -84,32 +83,71 @@ struct Create {
     dry_run: bool,
 }
 
+/// The output of `keylet token list -o json`.
+#[derive(Serialize)]
+struct TokenList<'a> {
+    items: Vec<TokenItem<'a>>,
+}
+
+#[derive(Serialize)]
+struct TokenItem<'a> {
+    id: &'a str,
+    expires: Option<String>,
+    usages: &'a [&'a str],
+    groups: Vec<&'a str>,
+    description: &'a str,
+    #[serde(rename = "for")]
+    names: Option<String>,
+    identity: Option<String>,
+}
+
+/// Runs one subcommand of `keylet token`.
 pub fn run(args: Args) -> Result<ExitCode, Problem> {
     let source = args.admin.source();
     match args.command {
         Command::Generate => print_line(tokens::generate()?.as_secret().expose()),
         Command::Create(create) => {
-            let secret = create.token.as_deref().map_or_else(tokens::generate, whole_token)?;
-            let token = create.describe()?;
-            AdminClient::run(&source, async |client| {
-                let dialer = client.dialer().clone();
-                make(client, &dialer, create, secret, token).await
-            })
+            let secret = create.token.as_deref().map_or_else(tokens::generate, parse_token)?;
+            let (token, options) = (create.token()?, create.options());
+            let printout = AdminClient::run(&source, async |client| {
+                tokens::create(client, &secret, token, options).await
+            })?;
+            print(printout.expose())
         }
         Command::Delete { tokens } => {
-            let ids = tokens.iter().map(|text| id_of(text)).collect::<Result<_, _>>()?;
+            let ids = tokens.iter().map(|text| parse_id(text)).collect::<Result<_, _>>()?;
             AdminClient::run(&source, async |client| delete(client, ids).await)
         }
-        command => AdminClient::run(&source, async |client| {
-            let dialer = client.dialer().clone();
-            manage(client, &dialer, command).await
-        }),
+        Command::List(OutputArgs { output }) => {
+            AdminClient::run(&source, async |client| list(client, output).await)
+        }
+        Command::Rotate => {
+            let id = AdminClient::run(&source, recovery::rotate)?;
+            print(&format!(
+                "recovery token {id} published; once the boxes have checked in, run `keylet token prune`\n"
+            ))
+        }
+        Command::Prune => match AdminClient::run(&source, recovery::prune)? {
+            deleted if deleted.is_empty() => print("there is no old recovery token\n"),
+            deleted => print(&format!("deleted {}\n", deleted.join(", "))),
+        },
     }
     .map(|()| ExitCode::SUCCESS)
 }
 
 impl Create {
-    fn describe(&self) -> Result<Token, Problem> {
+    fn options(&self) -> CreateOptions {
+        let server = self.server.clone();
+        let printout = match (self.print_join_command, self.print_bootstrap_kubeconfig) {
+            (true, _) => Printout::JoinCommand { server },
+            (_, true) => Printout::BootstrapKubeconfig { server },
+            _ => Printout::Token,
+        };
+        CreateOptions { ttl: self.ttl, printout, dry_run: self.dry_run }
+    }
+
+    /// The token that the flags describe, without its id and expiry.
+    fn token(&self) -> Result<Token, Problem> {
         let tidy = |list: &[String]| -> Vec<String> {
             list.iter().map(|item| item.trim().to_ascii_lowercase()).filter(|item| !item.is_empty()).collect()
         };
@@ -134,8 +172,10 @@ impl Create {
             None if self.groups.is_empty() && authenticates => KUBEADM_GROUP.to_owned(),
             None => groups.join(","),
         };
-        let scope =
-            self.names.clone().map(|names| Scope { names, kind: self.identity.clone().unwrap_or_default() });
+        let scope = self
+            .names
+            .clone()
+            .map(|names| TokenScope { names, kind: self.identity.clone().unwrap_or_default() });
         let description = self.description.clone().unwrap_or_default();
         Ok(Token { signs, authenticates, groups, description, scope, ..Token::default() })
     }
@@ -150,8 +190,8 @@ fn is_token_group(group: &str) -> bool {
     })
 }
 
-fn whole_token(text: &str) -> Result<BootstrapToken, Problem> {
-    // Without /proc there is no `ps` to hide from.
+fn parse_token(text: &str) -> Result<BootstrapToken, Problem> {
+    // This fails only without /proc, where `ps` cannot show the argument either.
     let _ = keylet_platform::process::hide_argument(text);
     let token = text.parse::<JoinToken>().map(|token| token.token);
     token.map_err(|error| {
@@ -159,40 +199,13 @@ fn whole_token(text: &str) -> Result<BootstrapToken, Problem> {
     })
 }
 
-fn id_of(text: &str) -> Result<String, Problem> {
+fn parse_id(text: &str) -> Result<String, Problem> {
     let id = text.trim().to_ascii_lowercase();
-    if BootstrapToken::is_id(&id) { Ok(id) } else { Ok(whole_token(text)?.id().to_owned()) }
+    if BootstrapToken::is_id(&id) { Ok(id) } else { Ok(parse_token(text)?.id().to_owned()) }
 }
 
-async fn make(
-    client: &mut Client,
-    dialer: &Dialer,
-    args: Box<Create>,
-    secret: BootstrapToken,
-    mut token: Token,
-) -> Result<(), AdminError> {
-    // All that can fail comes first, so that no token is left that nobody has seen.
-    let output = if args.print_join_command || args.print_bootstrap_kubeconfig {
-        let (invitation, scope) = (Invitation::prepare(client, args.server).await?, token.scope.as_ref());
-        match args.print_join_command {
-            true => invitation.command((client, dialer), &secret, scope).await,
-            false => invitation.kubeconfig(&secret, scope),
-        }
-    } else {
-        // Any reply tells the cluster's time, by which the token is to end.
-        client.authenticate("").await?;
-        keylet_kube::secret::Secret::new(format!("{}\n", secret.as_secret().expose()))
-    };
-    token.expires = (!args.ttl.is_zero()).then(|| (dialer.clock.now().cluster + args.ttl).seconds());
-    tokens::check(client, secret.id(), &token).await?;
-    if !args.dry_run {
-        tokens::store(client, &secret, &token).await?;
-    }
-    Ok(print(output.expose())?)
-}
-
-async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), AdminError> {
-    // One that is mistyped must not leave the others in force.
+async fn delete(client: &mut AdminClient, ids: Vec<String>) -> Result<(), AdminError> {
+    // A mistyped id must not stop the other tokens from being deleted.
     let mut outcome = Ok(());
     for id in ids {
         match tokens::delete(client, &id).await {
@@ -203,46 +216,35 @@ async fn delete(client: &mut Client, ids: Vec<String>) -> Result<(), AdminError>
     outcome
 }
 
-async fn manage(client: &mut Client, dialer: &Dialer, command: Command) -> Result<(), AdminError> {
-    Ok(print(&match command {
-        Command::List(OutputArgs { output }) => {
-            let tokens = tokens::list(client).await?;
-            match output {
-                Format::Json => Value::map([("items", tokens.iter().map(to_node).collect())]).to_indented(),
-                Format::Text => table(&tokens, dialer.clock.now().cluster.seconds()),
-            }
-        }
-        Command::Rotate => format!(
-            "recovery token {} published; once the boxes have checked in, run `keylet token prune`\n",
-            recovery::rotate(client).await?
-        ),
-        _ => match recovery::prune(client).await? {
-            deleted if deleted.is_empty() => "there is no old recovery token\n".to_owned(),
-            deleted => format!("deleted {}\n", deleted.join(", ")),
-        },
+async fn list(client: &mut AdminClient, format: Format) -> Result<(), AdminError> {
+    let tokens = tokens::list(client).await?;
+    Ok(print(&match format {
+        Format::Json => json::to_pretty(&TokenList { items: tokens.iter().map(TokenItem::new).collect() }),
+        Format::Text => table(&tokens, client.clock().now().cluster.seconds()),
     })?)
 }
 
-fn usages(token: &Token) -> &'static str {
+fn usages(token: &Token) -> &'static [&'static str] {
     match (token.authenticates, token.signs) {
-        (true, true) => "authentication,signing",
-        (true, false) => "authentication",
-        (false, true) => "signing",
-        (false, false) => "",
+        (true, true) => &["authentication", "signing"],
+        (true, false) => &["authentication"],
+        (false, true) => &["signing"],
+        (false, false) => &[],
     }
 }
 
-fn to_node(token: &Token) -> Value {
-    let list = |text: &str| text.split_terminator(',').map(Value::from).collect();
-    Value::map([
-        ("id", token.id.as_str().into()),
-        ("expires", token.expires.map(timestamp).into()),
-        ("usages", list(usages(token))),
-        ("groups", list(&token.groups)),
-        ("description", token.description.as_str().into()),
-        ("for", token.scope.as_ref().map(|scope| scope.names.to_string()).into()),
-        ("identity", token.scope.as_ref().map(|scope| scope.kind.to_string()).into()),
-    ])
+impl<'a> TokenItem<'a> {
+    fn new(token: &'a Token) -> Self {
+        Self {
+            id: &token.id,
+            expires: token.expires.map(timestamp),
+            usages: usages(token),
+            groups: token.groups.split_terminator(',').collect(),
+            description: &token.description,
+            names: token.scope.as_ref().map(|scope| scope.names.to_string()),
+            identity: token.scope.as_ref().map(|scope| scope.kind.to_string()),
+        }
+    }
 }
 
 fn table(tokens: &[Token], now: i64) -> String {
@@ -251,7 +253,7 @@ fn table(tokens: &[Token], now: i64) -> String {
         vec![
             token.id.clone(),
             token.expires.map_or("forever".to_owned(), left),
-            usages(token).to_owned(),
+            usages(token).join(","),
             token.scope.as_ref().map(|scope| format!("{} ({})", scope.names, scope.kind)).unwrap_or_default(),
             token.groups.clone(),
             token.description.clone(),

@@ -1,145 +1,156 @@
-//! Whether an [`ParsedCsr`] is granted, given what the cluster knows of its name.
+//! The approver's second step: whether a [`ParsedCsr`] is approved, given what the cluster knows of its name.
 
 use keylet_core::limits::controller;
-use keylet_kube::api::approval::Pending;
-use keylet_kube::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP, Token};
-use keylet_kube::api::registry::{RESERVED_NAME, Record};
 use keylet_kube::calendar::timestamp;
-use keylet_kube::identity::IdentityKind;
+use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof};
-use keylet_kube::yaml::Value;
 
-use super::ask::{Denial, ParsedCsr, RequestKind, require};
+use super::denial::{Denial, require};
+use super::parsed_csr::{ParsedCsr, RequestKind};
+use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP, Token};
+use crate::api::csr::PendingCsr;
+use crate::api::record::{RESERVED_NAME, Record, RecordUpdate};
 use crate::fleet::NameUsage;
 
-/// Read from the server for this one CSR, never from a cache.
-pub struct Facts {
+/// What the cluster holds that bears on one CSR. It is read from the server for that CSR, never from a cache.
+pub struct ClusterState {
+    /// The token that sent an enrolment or a recovery, if it still exists.
     pub token: Option<Token>,
+    /// The Node and the Leases under the box's name. They are read only for an enrolment.
     pub usage: NameUsage,
     pub record: Option<Record>,
+    /// Unix seconds.
     pub now: i64,
 }
 
-/// What is to be done before the approval. Doing it twice is harmless.
-#[derive(Default)]
-pub struct Plan {
-    /// What it is, in a word or two.
-    pub grant: &'static str,
-    /// What to set in the record, if anything.
-    pub record: Value,
-    /// The reason of an Event.
+/// A decision to approve, with what is to be written before the approval. Writing that twice is harmless.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Approval {
+    /// What is approved, in a few words, for the condition's message.
+    pub summary: &'static str,
+    pub record_update: Option<RecordUpdate>,
+    /// The reason of an Event to record.
     pub event: Option<&'static str>,
 }
 
-/// `None` where the ruling is for somebody else.
-pub fn decide(csr: &Pending, ask: &ParsedCsr, facts: &Facts) -> Result<Option<Plan>, Denial> {
-    let (name, record) = (&ask.identity.name, facts.record.as_ref());
-    if record.is_some_and(|record| record.is_retired) {
-        return Err(format!("{name} is retired"));
+impl Approval {
+    fn new(summary: &'static str) -> Self {
+        Self { summary, record_update: None, event: None }
     }
-    let plain = |grant| Plan { grant, ..Plan::default() };
-    let known = || {
-        require(name.to_string() != RESERVED_NAME, "this name is reserved")?;
-        match record.map(|record| &record.kind) {
-            None => require(ask.identity.kind == IdentityKind::Node, "the cluster has no record of this box"),
-            Some(None) => {
-                Err(format!("the ConfigMap keylet-fleet/{name} is not a record that keylet can read"))
-            }
-            Some(Some(kind)) => {
-                require(*kind == ask.identity.kind, "this name is of another kind of identity")
-            }
+}
+
+/// Decides on a CSR. `None` leaves it pending, for another approver.
+///
+/// A serving certificate must then also pass [`super::serving::needs_claim`] for each of its names.
+pub fn decide(
+    csr: &PendingCsr,
+    parsed: &ParsedCsr,
+    state: &ClusterState,
+) -> Result<Option<Approval>, Denial> {
+    let record = state.record.as_ref();
+    if record.is_some_and(|record| record.is_retired) {
+        return Err(Denial::Retired(parsed.identity.name.clone()));
+    }
+    let enrolled = check_enrolled(&parsed.identity, record);
+    let approval = match &parsed.kind {
+        RequestKind::StockNodeClient => return Ok(None),
+        RequestKind::Enrolment { .. } => enrol(parsed, state),
+        RequestKind::Recovery { .. } => enrolled.and_then(|()| recover(csr, parsed, state)),
+        RequestKind::RecoveryKeyRegistration => {
+            enrolled.and_then(|()| register_recovery_key(csr, parsed, record))
         }
+        RequestKind::Renewal => enrolled.map(|()| Approval::new("renewal")),
+        RequestKind::App => enrolled.map(|()| Approval::new("an app's identity")),
+        RequestKind::Serving => enrolled.map(|()| Approval::new("a serving certificate")),
     };
-    Ok(Some(match &ask.want {
-        RequestKind::Stock => return Ok(None),
-        RequestKind::Enrolment(_) => enrol(ask, facts)?,
-        RequestKind::Recovery(_) => known().and_then(|()| recover(csr, ask, facts))?,
-        RequestKind::Registration => known().and_then(|()| register(csr, ask, record))?,
-        RequestKind::Renewal => known().map(|()| plain("renewal"))?,
-        RequestKind::App => known().map(|()| plain("an app's identity"))?,
-        RequestKind::Serving => known().map(|()| plain("a serving certificate"))?,
-    }))
+    approval.map(Some)
 }
 
-/// A token is accepted for some seconds after its end, and its CSR may have waited for a day.
-fn live_token<'a>(facts: &'a Facts, group: &str) -> Result<&'a Token, Denial> {
-    let is_live = |token: &&Token| token.is_valid_at(facts.now) && token.authenticates && token.is_in(group);
-    Ok(facts.token.as_ref().filter(is_live).ok_or("the token has expired or has been deleted")?)
+/// Checks that the record is of this kind of identity. A node that joined with a stock token has none.
+fn check_enrolled(identity: &Identity, record: Option<&Record>) -> Result<(), Denial> {
+    require(identity.name.to_string() != RESERVED_NAME, Denial::ReservedName)?;
+    match record.map(|record| &record.kind) {
+        None => require(identity.kind == IdentityKind::Node, Denial::NoRecord),
+        Some(None) => Err(Denial::UnreadableRecord(identity.name.clone())),
+        Some(Some(kind)) => require(*kind == identity.kind, Denial::OtherKind),
+    }
 }
 
-fn enrol(ask: &ParsedCsr, facts: &Facts) -> Result<Plan, Denial> {
-    let (name, key) = (&ask.identity.name, ask.request.pin().to_string());
-    let token = live_token(facts, NAMED_GROUP)?;
-    let scope = token.scope.as_ref().ok_or("the token does not say whom it enrols")?;
-    require(
-        scope.names.matches(name) && name.to_string() != RESERVED_NAME,
-        "the token is not for this name",
-    )?;
-    require(scope.kind == ask.identity.kind, &format!("the token is for --identity {}", scope.kind))?;
-    let record = match &facts.record {
-        None if !facts.usage.is_in_use => {
-            Value::map([("token", token.id.as_str().into()), ("enrolledKey", key.into())])
+/// The token is checked again: the API server accepts one for some seconds after its expiry, and a CSR may
+/// have waited for a day.
+fn valid_token<'a>(state: &'a ClusterState, group: &str) -> Result<&'a Token, Denial> {
+    let is_valid = |token: &&Token| token.is_valid_at(state.now) && token.authenticates && token.is_in(group);
+    state.token.as_ref().filter(is_valid).ok_or(Denial::TokenNotValid)
+}
+
+fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
+    let (name, key) = (&parsed.identity.name, parsed.request.pin().to_string());
+    let token = valid_token(state, NAMED_GROUP)?;
+    let scope = token.scope.as_ref().ok_or(Denial::TokenWithoutScope)?;
+    require(scope.names.matches(name) && name.to_string() != RESERVED_NAME, Denial::TokenForOtherName)?;
+    require(scope.kind == parsed.identity.kind, Denial::TokenForOtherKind(scope.kind.clone()))?;
+    let record_update = match &state.record {
+        None if !state.usage.is_in_use => {
+            Some(RecordUpdate::Enrolled { token: token.id.clone(), enrolled_key: key })
         }
-        // The approval or the CSR was lost. Once the box has been heard, its first key is worth nothing.
+        // The same key may ask again, since the approval or the CSR may have been lost. That ends once the
+        // box has used a certificate, so that a copy of its first key is worth nothing later.
         Some(record)
             if record.enrolled_key == key
                 && record.kind.as_ref() == Some(&scope.kind)
                 && record.recovery_key.is_none()
-                && !facts.usage.has_used_certificate =>
+                && !state.usage.has_used_certificate =>
         {
-            Value::default()
+            None
         }
-        _ if facts.usage.is_kubelet => {
-            return Err(format!("the name {name} is in use by a kubelet; choose another"));
-        }
-        _ => return Err(format!("the name {name} is in use; `keylet fleet forget {name}` frees it")),
+        _ if state.usage.is_kubelet => return Err(Denial::NameOfKubelet(name.clone())),
+        _ => return Err(Denial::NameInUse(name.clone())),
     };
-    Ok(Plan { grant: "enrolment", record, event: None })
+    Ok(Approval { record_update, ..Approval::new("enrolment") })
 }
 
-fn recover(csr: &Pending, ask: &ParsedCsr, facts: &Facts) -> Result<Plan, Denial> {
-    live_token(facts, RECOVERY_GROUP)?;
-    let registered = facts.record.as_ref().and_then(|record| Some((record, record.recovery_key.as_ref()?)));
-    let (record, recovery_key) = registered.ok_or("this box has registered no recovery key")?;
-    check_proof(csr, ask, recovery_key)?;
-    let (key, mut changes) = (ask.request.pin().to_string(), Value::default());
-    if record.recovered_key != key {
-        changes = Value::map([
-            ("recoveredKey", key.into()),
-            ("recovered", timestamp(facts.now).into()),
-            ("recoveries", record.recoveries.saturating_add(1).to_string().into()),
-        ]);
-    }
-    Ok(Plan { grant: "recovery", record: changes, event: Some("Recovered") })
+fn recover(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
+    valid_token(state, RECOVERY_GROUP)?;
+    let record = state.record.as_ref().ok_or(Denial::NoRecoveryKey)?;
+    check_proof(csr, parsed, record.recovery_key.as_ref().ok_or(Denial::NoRecoveryKey)?)?;
+    let key = parsed.request.pin().to_string();
+    let record_update = (record.recovered_key != key).then(|| RecordUpdate::Recovered {
+        recovered_key: key,
+        recovered: timestamp(state.now),
+        recoveries: record.recoveries.saturating_add(1).to_string(),
+    });
+    Ok(Approval { summary: "recovery", record_update, event: Some("Recovered") })
 }
 
-fn register(csr: &Pending, ask: &ParsedCsr, record: Option<&Record>) -> Result<Plan, Denial> {
-    let key = RecoveryKey::from_spki(&ask.request.key).map_err(|error| error.to_string())?;
-    let grant = "a recovery key";
+fn register_recovery_key(
+    csr: &PendingCsr,
+    parsed: &ParsedCsr,
+    record: Option<&Record>,
+) -> Result<Approval, Denial> {
+    let key = RecoveryKey::from_spki(&parsed.request.key)?;
+    let summary = "a recovery key";
     let event = match record.and_then(|record| record.recovery_key.as_ref()) {
-        Some(old) if *old == key => return Ok(Plan { grant, ..Plan::default() }),
+        Some(old) if *old == key => return Ok(Approval::new(summary)),
         Some(old) => {
-            let replacing = |cause| format!("another recovery key is registered, and {cause}");
-            check_proof(csr, ask, old).map_err(replacing)?;
+            check_proof(csr, parsed, old).map_err(|cause| Denial::OtherRecoveryKey(cause.into()))?;
             "RecoveryKeyReplaced"
         }
         None => "RecoveryKeyRegistered",
     };
-    // It would be from the box that had the name before.
+    // A request from before the enrolment comes from the box that had the name before.
     require(
         record.is_none_or(|record| record.token.is_empty() || record.created <= csr.created),
-        "the request is older than this box's enrolment",
+        Denial::OlderThanEnrolment,
     )?;
-    Ok(Plan { grant, record: Value::map([("recoveryKey", key.to_string().into())]), event: Some(event) })
+    let record_update = Some(RecordUpdate::RecoveryKey { recovery_key: key.to_string() });
+    Ok(Approval { summary, record_update, event: Some(event) })
 }
 
-fn check_proof(csr: &Pending, ask: &ParsedCsr, key: &RecoveryKey) -> Result<(), Denial> {
-    let text = csr.proof.as_ref().ok_or("the request has no proof by the recovery key")?;
-    let proof = text.parse::<RecoveryProof>().map_err(|error| error.to_string())?;
-    let claim = RecoveryClaim { signer: &csr.signer, subject: &ask.request.subject, key: ask.request.pin() };
-    require(key.has_signed(claim, &proof), "the proof is not by the recovery key, or not for this request")?;
-    require(
-        proof.at.abs_diff(csr.created) <= controller::PROOF_SKEW.as_secs(),
-        "the proof is for another time",
-    )
+/// Checks that the CSR carries a recent proof, signed by `key`, for this very request.
+fn check_proof(csr: &PendingCsr, parsed: &ParsedCsr, key: &RecoveryKey) -> Result<(), Denial> {
+    let proof: RecoveryProof = csr.proof.as_ref().ok_or(Denial::NoProof)?.parse()?;
+    let claim =
+        RecoveryClaim { signer: &csr.signer, subject: &parsed.request.subject, key: parsed.request.pin() };
+    require(key.has_signed(claim, &proof), Denial::WrongProof)?;
+    require(proof.at.abs_diff(csr.created) <= controller::PROOF_SKEW.as_secs(), Denial::ProofForOtherTime)
 }

@@ -1,196 +1,196 @@
-//! `approver`: rules on the CSRs that are addressed to keylet.
+//! The `approver` controller, which approves or denies the CSRs that are addressed to keylet.
 //!
-//! `ask` and `decide` hold every rule and do no I/O. The record is written first, by compare-and-swap,
-//! and the approval last, so a crash or a second replica only repeats what has been done.
+//! The rules are pure functions, in `parsed_csr`, `decide` and `serving::needs_claim`; this file reads their
+//! inputs and writes their results. The box's record is written first, by compare-and-swap, and the approval
+//! last, so a crash or a second replica only repeats what has been done.
 
-mod ask;
-mod confinement;
+mod api_server_names;
 mod decide;
+mod denial;
+mod parsed_csr;
 mod policy;
 mod serving;
+mod submitted_request;
 
-use keylet_core::backoff::Backoff;
+use std::convert::Infallible;
+
 use keylet_core::limits::{self, controller};
-use keylet_core::time::BootTime;
-use keylet_kube::api::approval::{self, Pending};
+use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
-use keylet_kube::api::{ApiError, Client, bootstrap_token, object, rbac, registry};
-use keylet_kube::clock::{Clock, seed};
 use keylet_kube::identity::IdentityKind;
 use keylet_kube::pki::sha256;
-use keylet_kube::transport::Dialer;
+use keylet_kube::retry::Retry;
 use keylet_kube::warnings::WarningSlot;
-use keylet_kube::yaml::Value;
 
-use super::{ListWatch, Pass, Reconciler, Reflector, Session, Task, both};
-use crate::{AdminError, explain, fleet};
-use ask::{Denial, ParsedCsr, RequestKind};
-use decide::{Facts, Plan};
-pub use policy::Policy;
-pub use serving::release;
+use self::decide::{Approval, ClusterState};
+use self::denial::Denial;
+use self::parsed_csr::{ParsedCsr, RequestKind};
+pub use self::policy::ApprovalPolicy;
+use self::serving::ServingNames;
+use crate::api::csr::{self, CsrSummary, PendingCsr};
+use crate::api::{bootstrap_token, grant, record};
+use crate::client::{AdminClient, AdminError, explain};
+use crate::fleet;
+use crate::reconciler::{
+    AnyReflector, CacheEntry, ControllerRunner, ReconcileResult, Reflector, concerns_one_object,
+};
 
-struct Approver {
-    policy: Policy,
-    dialer: Dialer,
-    other_servers: serving::OtherServers,
-    /// The CSRs that could not be dealt with. They wait, so that they hold up no others.
+struct Approver<'a> {
+    policy: &'a ApprovalPolicy,
+    csrs: &'a Reflector<QueuedCsr>,
+    /// `None` if the policy allows no serving certificates.
+    serving_names: Option<ServingNames<'a>>,
+    /// The CSRs whose handling failed. They wait for `retry`, so that they hold up no others.
     failed: Vec<String>,
-    retry_at: BootTime,
-    backoff: Backoff,
-    complaint: WarningSlot,
+    retry: Retry,
+    warning: WarningSlot,
 }
 
-pub fn start(session: &Session, policy: Policy) -> Task<'_> {
-    let digest = |csr: Value| {
-        let is_known = ask::SIGNERS.contains(&csr.get("spec").text_at("signerName")?);
-        (is_known
-            && approval::is_pending(&csr)
-            && object::metadata(&csr, "name").len() <= controller::NAME_BYTES)
-            .then(|| object::metadata(&csr, "resourceVersion").into())
-    };
-    let path = approval::PATH.to_owned();
-    let mut feeds =
-        vec![ListWatch { path, shape: approval::OUTLINE, capacity: limits::OBJECT_BYTES, digest }];
-    feeds.extend(policy.covers_serving().then(serving::node_feed));
-    let approver = Approver {
+/// A pending CSR to one of the approver's signers.
+#[derive(PartialEq)]
+struct QueuedCsr {
+    resource_version: String,
+}
+
+impl CacheEntry for QueuedCsr {
+    type Object = CsrSummary;
+
+    fn from_object(csr: CsrSummary) -> Option<Self> {
+        let is_wanted = parsed_csr::SIGNERS.contains(&csr.signer())
+            && csr.is_pending()
+            && csr.metadata.name.len() <= controller::NAME_BYTES;
+        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version })
+    }
+}
+
+/// Runs the controller for ever.
+pub async fn run(runner: &ControllerRunner, policy: &ApprovalPolicy) -> Infallible {
+    let csrs = Reflector::new(csr::PATH);
+    let nodes = policy.covers_serving().then(|| Reflector::new("/api/v1/nodes"));
+    let mut reflectors: Vec<&dyn AnyReflector> = vec![&csrs];
+    reflectors.extend(nodes.iter().map(|nodes| nodes as &dyn AnyReflector));
+    let mut approver = Approver {
         policy,
-        dialer: session.dialer.clone(),
-        other_servers: Default::default(),
+        csrs: &csrs,
+        serving_names: nodes.as_ref().map(|nodes| ServingNames::new(policy, nodes)),
         failed: Vec::new(),
-        retry_at: BootTime::default(),
-        backoff: Backoff::new(limits::RETRY_GAP, seed()),
-        complaint: WarningSlot::default(),
+        retry: Retry::new(&runner.dialer.clock, limits::RETRY_GAP, controller::RETRY_MAX),
+        warning: WarningSlot::default(),
     };
-    both(session.run("approver", feeds, Box::new(approver)), confinement::start(session))
+    runner.run("approver", &reflectors, async |client| approver.reconcile(client).await).await
 }
 
-impl Reconciler for Approver {
-    fn reconcile<'a>(
-        &'a mut self,
-        client: &'a mut Client,
-        seen: &'a [Reflector],
-        clock: &'a Clock,
-    ) -> Pass<'a> {
-        Box::pin(async move {
-            let is_retry = clock.now().boot >= self.retry_at;
-            if is_retry {
-                std::mem::take(&mut self.failed).iter().for_each(|name| seen[0].put_back(name));
-            }
-            let names = seen[0].take_changed();
-            for (done, name) in names.iter().enumerate() {
-                match Box::pin(self.handle(client, name, seen)).await {
-                    Ok(()) => {}
-                    Err(AdminError::Other(problem)) => {
-                        self.complaint.set(Some(problem));
-                        self.failed.push(name.clone());
-                    }
-                    Err(AdminError::Api(error))
-                        if super::concerns_one_object(&error) || error.is_untrusted() =>
-                    {
-                        if !error.is_status(409) {
-                            self.complaint.set(Some(explain(&error, client)));
-                        }
-                        self.failed.push(name.clone());
-                    }
-                    Err(error) => {
-                        self.failed.push(name.clone());
-                        self.retry_at = clock.now().boot + controller::RETRY_MAX;
-                        names[done + 1..].iter().for_each(|name| seen[0].put_back(name));
-                        return Err(error);
-                    }
+impl Approver<'_> {
+    /// Handles the CSRs that are new or changed, and those whose retry is due.
+    async fn reconcile(&mut self, client: &mut AdminClient) -> ReconcileResult {
+        let is_retry_due = self.retry.due().is_none_or(|due| client.clock().now().boot >= due);
+        if is_retry_due {
+            std::mem::take(&mut self.failed).iter().for_each(|name| self.csrs.requeue(name));
+        }
+        let mut names = self.csrs.take_changed().into_iter();
+        while let Some(name) = names.next() {
+            let Err(error) = Box::pin(self.handle(client, &name)).await else { continue };
+            self.failed.push(name);
+            match error {
+                AdminError::Other(problem) => _ = self.warning.set(Some(problem)),
+                AdminError::Api(error) if error.is_status(409) => {}
+                AdminError::Api(error) if concerns_one_object(&error) || error.is_untrusted() => {
+                    self.warning.set(Some(explain(&error, client)));
+                }
+                error => {
+                    // The pass is retried without this CSR at first, in case the CSR itself is the cause.
+                    self.retry.failed(Some(controller::RETRY_MAX));
+                    names.for_each(|name| self.csrs.requeue(&name));
+                    return Err(error);
                 }
             }
-            let now = clock.now().boot;
-            if self.failed.is_empty() {
-                self.backoff.reset();
-                self.complaint.set(None);
-                return Ok(None);
-            }
-            if is_retry {
-                self.retry_at = now + self.backoff.next_delay(controller::RETRY_MAX);
-            }
-            Ok(Some(self.retry_at.since(now)))
-        })
-    }
-}
-
-impl Approver {
-    async fn handle(&self, client: &mut Client, name: &str, seen: &[Reflector]) -> Result<(), AdminError> {
-        let Some(csr) = approval::get(client, name).await? else { return Ok(()) };
-        let ruling = match ask::read(&csr, &self.policy) {
-            Ok(None) => None,
-            Ok(Some(ask)) => self.consider(client, &csr, &ask, seen).await?,
-            Err(denial) => Some(Err(denial)),
-        };
-        let Some(ruling) = ruling else { return Ok(()) };
-        let (Ok(message) | Err(message)) = &ruling;
-        approval::rule(client, &csr, ruling.is_ok(), message).await?;
-        log::info!(
-            "approver: {} {name} of {}: {message}",
-            if ruling.is_ok() { "approved" } else { "denied" },
-            csr.user
-        );
-        Ok(())
+        }
+        if self.failed.is_empty() {
+            self.retry.succeeded();
+            self.warning.set(None);
+        } else if is_retry_due {
+            self.retry.failed(None);
+        }
+        Ok(self.retry.due().map(|due| due.since(client.clock().now().boot)))
     }
 
-    /// Does all but the ruling itself, and returns its message.
-    async fn consider(
-        &self,
-        client: &mut Client,
-        csr: &Pending,
-        ask: &ParsedCsr,
-        seen: &[Reflector],
-    ) -> Result<Option<Result<String, Denial>>, AdminError> {
-        let (name, kind) = (&ask.identity.name, &ask.identity.kind);
-        let is_enrolment = matches!(ask.want, RequestKind::Enrolment(_));
-        let token = match &ask.want {
-            RequestKind::Enrolment(id) | RequestKind::Recovery(id) => {
-                bootstrap_token::get(client, id).await?
-            }
-            _ => None,
+    /// Approves or denies one CSR, or leaves it pending.
+    async fn handle(&mut self, client: &mut AdminClient, name: &str) -> Result<(), AdminError> {
+        let Some(csr) = csr::get_pending(client, name).await? else { return Ok(()) };
+        let parsed = match ParsedCsr::parse(&csr, self.policy) {
+            Ok(Some(parsed)) => parsed,
+            Ok(None) => return Ok(()),
+            Err(denial) => return deny(client, &csr, &denial).await,
         };
-        // Before the record: whoever sees the Lease that another replica made then sees its record too.
-        let usage = if is_enrolment { fleet::name_usage(client, name).await? } else { Default::default() };
-        let record = registry::get(client, name).await?;
-        let at = self.dialer.clock.now().cluster;
-        let facts = Facts { token, usage, record, now: at.seconds() };
-        let Plan { grant, record, event } = match decide::decide(csr, ask, &facts) {
-            Ok(Some(plan)) => plan,
-            other => return Ok(other.err().map(Err)),
+        let state = read_state(client, &parsed).await?;
+        let approval = match decide::decide(&csr, &parsed, &state) {
+            Ok(Some(approval)) => approval,
+            Ok(None) => return Ok(()),
+            Err(denial) => return deny(client, &csr, &denial).await,
         };
-        if let (RequestKind::Serving, Some(nodes)) = (&ask.want, seen.get(1))
-            && let Some(denial) = serving::claim(
-                (client, &self.dialer),
-                ask,
-                facts.record.as_ref(),
-                (nodes, &self.policy, &self.other_servers),
-            )
-            .await?
+        if let (RequestKind::Serving, Some(serving_names)) = (&parsed.kind, &mut self.serving_names)
+            && let Err(denial) = serving_names.claim(client, &parsed, state.record.as_ref()).await?
         {
-            return Ok(Some(Err(denial)));
+            return deny(client, &csr, &denial).await;
         }
-        if !record.is_null() {
-            registry::write(client, name, kind, facts.record.as_ref(), record).await?;
-        }
-        if is_enrolment && *kind != IdentityKind::Node {
-            for manifest in rbac::check_in_objects(&ask.identity) {
-                object::create(client, &manifest.collection, &manifest.body).await?;
-            }
-        }
-        let message = format!("{grant} for {name}");
-        if let Some(reason) = event {
-            // Named after the key, so that a copy of the request makes no second Event.
-            let id = u64::from_be_bytes(sha256(&ask.request.key).first_chunk().copied().unwrap_or_default());
-            let message = format!("{message}, with the key {}", ask.request.pin());
-            let event = Event { is_warning: false, reason, message, at, id };
-            match event::create_for_record(client, name, &event).await {
-                // The record has it too, and a box must not be stranded for want of an Event.
-                Err(error @ ApiError::Status { .. }) => {
-                    log::warn!("approver: cannot record an Event: {error}")
-                }
-                created => created?,
-            }
-        }
-        Ok(Some(Ok(message)))
+        approve(client, &csr, &parsed, &state, approval).await
     }
+}
+
+async fn read_state(client: &mut AdminClient, parsed: &ParsedCsr) -> Result<ClusterState, ApiError> {
+    let name = &parsed.identity.name;
+    let token = match &parsed.kind {
+        RequestKind::Enrolment { token_id } | RequestKind::Recovery { token_id } => {
+            bootstrap_token::get(client, token_id).await?
+        }
+        _ => None,
+    };
+    // The Lease is read before the record. Another replica writes them in the other order, so whoever sees
+    // its Lease sees its record too.
+    let usage = match parsed.kind {
+        RequestKind::Enrolment { .. } => fleet::name_usage(client, name).await?,
+        _ => Default::default(),
+    };
+    let record = record::get(client, name).await?;
+    Ok(ClusterState { token, usage, record, now: client.clock().now().cluster.seconds() })
+}
+
+/// Writes all that goes with an approval, and then the approval itself.
+async fn approve(
+    client: &mut AdminClient,
+    csr: &PendingCsr,
+    parsed: &ParsedCsr,
+    state: &ClusterState,
+    approval: Approval,
+) -> Result<(), AdminError> {
+    let (name, kind) = (&parsed.identity.name, &parsed.identity.kind);
+    if let Some(update) = &approval.record_update {
+        record::write(client, name, kind, state.record.as_ref(), update).await?;
+    }
+    if matches!(parsed.kind, RequestKind::Enrolment { .. }) && *kind != IdentityKind::Node {
+        for manifest in grant::check_in_objects(&parsed.identity) {
+            client.create(&manifest.collection(), &manifest).await?;
+        }
+    }
+    let message = format!("{} for {name}", approval.summary);
+    if let Some(reason) = approval.event {
+        // The Event is named after the key, so that a copy of the request makes no second one.
+        let id = u64::from_be_bytes(sha256(&parsed.request.key).first_chunk().copied().unwrap_or_default());
+        let message = format!("{message}, with the key {}", parsed.request.pin());
+        let event = Event { is_warning: false, reason, message, at: client.clock().now().cluster, id };
+        match event::create_for_record(client, name, &event).await {
+            // The record holds the same facts, and a box must not be stranded for want of an Event.
+            Err(error @ ApiError::Status { .. }) => log::warn!("approver: cannot record an Event: {error}"),
+            created => created?,
+        }
+    }
+    csr::approve(client, csr, &message).await?;
+    log::info!("approver: approved {} of {}: {message}", csr.name, csr.user);
+    Ok(())
+}
+
+async fn deny(client: &mut AdminClient, csr: &PendingCsr, denial: &Denial) -> Result<(), AdminError> {
+    csr::deny(client, csr, &denial.to_string()).await?;
+    log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
+    Ok(())
 }

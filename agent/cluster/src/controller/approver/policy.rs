@@ -1,4 +1,4 @@
-//! What the operator allows. By default that is nothing.
+//! The approver's flags, which say which apps and which serving names it may approve.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -6,8 +6,9 @@ use std::str::FromStr;
 use keylet_core::address_range::AddressRange;
 use keylet_kube::identity::{AppName, NodeName};
 
+/// The apps and the serving names that the operator allows. By default there are none.
 #[derive(Clone, Default, clap::Args)]
-pub struct Policy {
+pub struct ApprovalPolicy {
     /// The apps that boxes may ask an identity for
     #[arg(long, value_name = "APP", value_delimiter = ',')]
     pub allowed_apps: Vec<AppName>,
@@ -16,19 +17,20 @@ pub struct Policy {
     pub serving_ip_ranges: Vec<AddressRange>,
     /// Serving certificates may be for NAME.SUFFIX; a lone dot allows NAME itself
     #[arg(long, value_name = "SUFFIX", value_delimiter = ',')]
-    pub serving_dns_suffixes: Vec<Suffix>,
+    pub serving_dns_suffixes: Vec<DnsSuffix>,
 }
 
-/// With its leading dot; empty for the root.
+/// A domain under which boxes may have serving names. It is held with its leading dot, or empty for the root.
 #[derive(Clone, Debug)]
-pub struct Suffix(String);
+pub struct DnsSuffix(String);
 
-impl Policy {
-    /// If not, serving requests are left to whoever else approves them.
+impl ApprovalPolicy {
+    /// Whether any serving name or address is allowed. If not, serving CSRs are left to another approver.
     pub fn covers_serving(&self) -> bool {
         !self.serving_ip_ranges.is_empty() || !self.serving_dns_suffixes.is_empty()
     }
 
+    /// Whether a serving certificate may be for `address`.
     pub fn allows_address(&self, address: IpAddr) -> bool {
         let is_host = !(address.is_loopback() || address.is_unspecified() || address.is_multicast());
         is_host && self.serving_ip_ranges.iter().any(|range| range.contains(address))
@@ -40,17 +42,19 @@ impl Policy {
         suffixes.filter_map(|suffix| name.strip_suffix(&suffix.0)?.parse().ok())
     }
 
+    /// Whether the serving certificate of `owner` may be for `name`.
     pub fn allows_dns_name(&self, owner: &NodeName, name: &str) -> bool {
         let Some(rest) = name.strip_prefix(&owner.to_string()) else { return false };
-        let fits = |Suffix(suffix): &Suffix| rest == suffix || (rest.is_empty() && name.ends_with(suffix));
-        // Clients inside the cluster know the API server by the first, and everyone themselves by the second.
+        let fits =
+            |DnsSuffix(suffix): &DnsSuffix| rest == suffix || (rest.is_empty() && name.ends_with(suffix));
+        // Pods reach the API server as `kubernetes`, and every machine reaches itself as `localhost`.
         !matches!(name.split('.').next(), Some("kubernetes" | "localhost"))
             && name.parse::<IpAddr>().is_err()
             && self.serving_dns_suffixes.iter().any(fits)
     }
 }
 
-impl FromStr for Suffix {
+impl FromStr for DnsSuffix {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -71,7 +75,10 @@ mod tests {
     #[test]
     fn an_address_must_be_a_hosts_and_inside_a_range_of_its_family() {
         let allows = |range: &str, address: &str| {
-            let policy = Policy { serving_ip_ranges: vec![range.parse().unwrap()], ..Policy::default() };
+            let policy = ApprovalPolicy {
+                serving_ip_ranges: vec![range.parse().unwrap()],
+                ..ApprovalPolicy::default()
+            };
             policy.allows_address(address.parse().unwrap())
         };
         for (range, inside, outside) in [
@@ -92,7 +99,10 @@ mod tests {
     #[test]
     fn a_dns_name_must_be_the_boxs_own_under_a_suffix() {
         let allows = |suffix: &str, owner: &str, name: &str| {
-            let policy = Policy { serving_dns_suffixes: vec![suffix.parse().unwrap()], ..Policy::default() };
+            let policy = ApprovalPolicy {
+                serving_dns_suffixes: vec![suffix.parse().unwrap()],
+                ..ApprovalPolicy::default()
+            };
             policy.allows_dns_name(&owner.parse().unwrap(), name)
         };
         assert!(allows(".Edge.example.", "a", "a.edge.example"));
@@ -106,6 +116,6 @@ mod tests {
         for name in ["kubernetes", "kubernetes.default.svc", "localhost", "10.0.0.1"] {
             assert!(!allows(".", name, name), "{name}");
         }
-        assert!("".parse::<Suffix>().is_err() && "*.example".parse::<Suffix>().is_err());
+        assert!("".parse::<DnsSuffix>().is_err() && "*.example".parse::<DnsSuffix>().is_err());
     }
 }

@@ -1,213 +1,186 @@
-//! Keeping a serving certificate to names and addresses that are nobody else's.
+//! The approver's last step for a serving certificate: claiming its names and addresses, if they are free.
 //!
-//! Each one that is approved is claimed with a ConfigMap, whose creation only one box can win. The box's
-//! record lists its claims, and it gives one up by being given a certificate without it.
+//! The box's record lists its claims. It gives one up by being issued a certificate without that name.
 
-use std::cell::RefCell;
-
-use keylet_core::limits;
-use keylet_core::time::BootTime;
-use keylet_kube::api::rbac::Manifest;
-use keylet_kube::api::registry::{self, Record};
-use keylet_kube::api::{ApiError, Client, Verb, object};
+use keylet_kube::api::{Filtered, ObjectMeta};
 use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
-use keylet_kube::pki::sha256;
-use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::text::hex;
-use keylet_kube::transport::{DialError, Dialer, Endpoint, VerifyError};
-use keylet_kube::yaml::Value;
+use serde::Deserialize;
 
-use super::Policy;
-use super::ask::{Denial, ParsedCsr};
-use crate::controller::{ListWatch, Reflector};
-use crate::rollout::roster::Roster;
-use crate::{AdminError, fleet};
+use super::api_server_names::{self, RosterCheck, canonical};
+use super::denial::Denial;
+use super::parsed_csr::ParsedCsr;
+use super::policy::ApprovalPolicy;
+use crate::api::record::{self, Record, RecordUpdate};
+use crate::api::serving_claim;
+use crate::client::{AdminClient, AdminError};
+use crate::fleet;
+use crate::reconciler::{CacheEntry, Reflector};
 
-const CLAIM: Shape = Shape::Members(&[
-    ("metadata", object::IDENTIFIERS),
-    ("data", Shape::Members(&[("holder", Shape::Message)])),
-]);
+/// Finds out who uses a serving name or address, and claims those that are free.
+pub struct ServingNames<'a> {
+    policy: &'a ApprovalPolicy,
+    nodes: &'a Reflector<NodeAddresses>,
+    roster: RosterCheck,
+}
 
-/// The API servers of the roster, with the last failure to reach one and when to try again.
-#[derive(Default)]
-pub struct OtherServers(RefCell<Option<(Problem, BootTime)>>);
+/// Who uses a DNS name or an address.
+pub enum NameUser {
+    Nobody,
+    ApiServer,
+    /// A box, perhaps the requester, has claimed it with this ConfigMap.
+    Claim {
+        holder: String,
+        config_map: String,
+    },
+    /// Another box that is in service has it as its name, or as an address of its Node.
+    OtherBox(NodeName),
+}
 
-impl OtherServers {
-    /// One that cannot be asked is the request's own fault, and costs its timeout only now and then.
-    async fn are_served_as(
-        &self,
-        client: &mut Client,
-        dialer: &Dialer,
-        name: &str,
-    ) -> Result<bool, AdminError> {
-        if let Some((problem, _)) = self.0.borrow().clone().filter(|(_, at)| dialer.clock.now().boot < *at) {
-            return Err(problem.into());
-        }
-        for server in Roster::stored(client).await? {
-            let endpoint = Endpoint { server, ..client.endpoint.clone() };
-            match is_served_as(dialer, &endpoint, name).await {
-                Ok(false) => {}
-                Ok(true) => return Ok(true),
-                Err(error) => {
-                    let cause =
-                        format_args!("new serving names wait for every server of the roster: {error}");
-                    let remedy = "start it, or name the others with `keylet trust status --api-server URL`";
-                    let problem = Problem::new(Reason::ServerUnreachable, cause, remedy);
-                    self.0.replace(Some((
-                        problem.clone(),
-                        dialer.clock.now().boot + limits::controller::ROSTER_RETRY,
-                    )));
-                    return Err(problem.into());
-                }
-            }
-        }
-        Ok(false)
+/// The addresses that a Node reports, in one string to save memory, with a comma before and after each.
+#[derive(PartialEq)]
+pub struct NodeAddresses(String);
+
+/// A Node, of which only its addresses are read.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    metadata: ObjectMeta,
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeStatus {
+    addresses: Option<Vec<NodeAddress>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    address: String,
+}
+
+/// Decides whether `requester` may have `name`, and if so, whether it has yet to claim it.
+pub fn needs_claim(requester: &NodeName, name: &str, user: NameUser) -> Result<bool, Denial> {
+    let name = name.to_owned();
+    match user {
+        NameUser::Nobody => Ok(true),
+        NameUser::Claim { holder, .. } if holder == requester.to_string() => Ok(false),
+        NameUser::Claim { holder, config_map } => Err(Denial::NameClaimed { name, holder, config_map }),
+        NameUser::ApiServer => Err(Denial::NameOfApiServer(name)),
+        NameUser::OtherBox(owner) => Err(Denial::NameOfOtherBox { name, owner }),
     }
 }
 
-/// The addresses that Nodes report, each between commas.
-pub fn node_feed() -> ListWatch {
-    const ADDRESSES: Shape = Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::Message)]))]);
-    let digest = |node: Value| {
-        let mut all = String::from(",");
-        for address in node.get("status").get("addresses").items() {
-            all += &canonical(address.text_at("address").unwrap_or_default());
-            all.push(',');
-        }
-        Some(all.into())
-    };
-    let shape = Shape::Members(&[("metadata", object::IDENTIFIERS), ("status", ADDRESSES)]);
-    ListWatch { path: "/api/v1/nodes".to_owned(), shape, capacity: limits::OBJECT_BYTES, digest }
-}
+impl<'a> ServingNames<'a> {
+    pub fn new(policy: &'a ApprovalPolicy, nodes: &'a Reflector<NodeAddresses>) -> Self {
+        Self { policy, nodes, roster: RosterCheck::default() }
+    }
 
-/// Returns why not, if one of them is another's.
-pub async fn claim(
-    (client, dialer): (&mut Client, &Dialer),
-    ask: &ParsedCsr,
-    record: Option<&Record>,
-    (nodes, policy, others): (&Reflector, &Policy, &OtherServers),
-) -> Result<Option<Denial>, AdminError> {
-    let (owner, names) = (&ask.identity.name, &ask.request.alt_names);
-    let mut wanted = names.dns.clone();
-    wanted.extend(names.addresses.iter().map(ToString::to_string));
-    let api_servers = api_server_addresses(client).await?;
-    let mut unclaimed = Vec::new();
-    for name in &wanted {
-        if api_servers.contains(name) || is_served_as(dialer, &client.endpoint, name).await? {
-            return Ok(Some(format!("{name} is the API server's")));
-        }
-        match object::get(client, &manifest(name).path(), CLAIM, limits::OBJECT_BYTES).await? {
-            // What another Node reports later does not take it away.
-            Some(found) if holder(&found) == owner.to_string() => continue,
-            Some(found) => {
-                let (holder, claim) = (holder(&found), object::metadata(&found, "name"));
-                return Ok(Some(format!(
-                    "{name} is held by {holder}, in the ConfigMap keylet-system/{claim}"
-                )));
+    /// Claims every name and address of the request, or none if one of them is not free.
+    pub async fn claim(
+        &mut self,
+        client: &mut AdminClient,
+        parsed: &ParsedCsr,
+        record: Option<&Record>,
+    ) -> Result<Result<(), Denial>, AdminError> {
+        let (requester, alt_names) = (&parsed.identity.name, &parsed.request.alt_names);
+        let mut wanted = alt_names.dns.clone();
+        wanted.extend(alt_names.addresses.iter().map(ToString::to_string));
+        let api_addresses = api_server_names::service_addresses(client).await?;
+        let mut unclaimed = Vec::new();
+        for name in &wanted {
+            match needs_claim(requester, name, self.user_of(client, name, requester, &api_addresses).await?) {
+                Ok(true) => unclaimed.push(name),
+                Ok(false) => {}
+                Err(denial) => return Ok(Err(denial)),
             }
-            None => unclaimed.push(name),
         }
-        // Only for a new name, so that a server which is down holds no renewal up.
-        if others.are_served_as(client, dialer, name).await? {
-            return Ok(Some(format!("{name} is the API server's")));
+        // Release, record, claim: in this order every claim is in its holder's record, wherever a crash comes.
+        let held = record.map_or(&[][..], |record| &record.serving);
+        if held != wanted {
+            for name in held.iter().filter(|name| !wanted.contains(name)) {
+                serving_claim::release(client, requester, name).await?;
+            }
+            let update = RecordUpdate::Serving { serving: wanted.join(",") };
+            record::write(client, requester, &parsed.identity.kind, record, &update).await?;
         }
-        let mut rivals = nodes_with(nodes, name);
-        rivals.extend(policy.short_names(name));
-        for rival in rivals.iter().filter(|rival| *rival != owner) {
-            let is_in_service = match registry::get(client, rival).await? {
+        for name in unclaimed {
+            serving_claim::create(client, requester, name).await?;
+        }
+        Ok(Ok(()))
+    }
+
+    async fn user_of(
+        &mut self,
+        client: &mut AdminClient,
+        name: &String,
+        requester: &NodeName,
+        api_addresses: &[String],
+    ) -> Result<NameUser, AdminError> {
+        if api_addresses.contains(name)
+            || api_server_names::serves(client.dialer(), &client.endpoint, name).await?
+        {
+            return Ok(NameUser::ApiServer);
+        }
+        // A claim ends the search. So a Node that reports the address later does not take it away, and a
+        // server of the roster that is down holds up no renewal.
+        if let Some(claim) = serving_claim::get(client, name).await? {
+            return Ok(NameUser::Claim {
+                holder: claim.holder().to_owned(),
+                config_map: claim.metadata.name,
+            });
+        }
+        if self.roster.any_serves(client, name).await? {
+            return Ok(NameUser::ApiServer);
+        }
+        for other in self.boxes_known_as(name).into_iter().filter(|other| other != requester) {
+            let is_in_service = match record::get(client, &other).await? {
                 Some(record) => !record.is_retired,
-                None => fleet::name_usage(client, rival).await?.is_in_use,
+                None => fleet::name_usage(client, &other).await?.is_in_use,
             };
             if is_in_service {
-                return Ok(Some(format!("{name} belongs to {rival}")));
+                return Ok(NameUser::OtherBox(other));
             }
         }
+        Ok(NameUser::Nobody)
     }
-    // In this order, every claim is in its holder's record, wherever a crash comes.
-    let held = record.map_or(&[][..], |record| &record.serving);
-    if held != wanted {
-        for name in held.iter().filter(|name| !wanted.contains(name)) {
-            release(client, owner, name).await?;
+
+    /// The Nodes that are called `name` or report it as an address, and the boxes for which it is NAME.SUFFIX.
+    fn boxes_known_as(&self, name: &str) -> Vec<NodeName> {
+        let (delimited, mut boxes) = (format!(",{name},"), Vec::new());
+        self.nodes.for_each(|node, NodeAddresses(addresses)| {
+            if node == name || addresses.contains(&delimited) {
+                boxes.extend(node.parse::<NodeName>().ok());
+            }
+        });
+        boxes.extend(self.policy.short_names(name));
+        boxes
+    }
+}
+
+impl CacheEntry for NodeAddresses {
+    type Object = Node;
+
+    fn from_object(node: Node) -> Option<Self> {
+        let mut all = String::from(",");
+        for NodeAddress { address } in node.status.addresses.iter().flatten() {
+            all += &canonical(address);
+            all.push(',');
         }
-        let data = Value::map([("serving", wanted.join(",").into())]);
-        registry::write(client, owner, &ask.identity.kind, record, data).await?;
+        Some(Self(all))
     }
-    for name in unclaimed {
-        let data =
-            [("format", "1".into()), ("holder", owner.to_string().into()), ("name", name.as_str().into())];
-        let claim = manifest(name).with("data", Value::map(data));
-        object::write(client, Verb::Post, &claim.collection, &claim.body).await?;
-    }
-    Ok(None)
 }
 
-/// Gives up the claim to `name`, if it is `owner`'s.
-pub async fn release(client: &mut Client, owner: &NodeName, name: &str) -> Result<(), ApiError> {
-    let path = manifest(name).path();
-    let found = object::get(client, &path, CLAIM, limits::OBJECT_BYTES).await?;
-    if let Some(claim) = found.filter(|claim| holder(claim) == owner.to_string()) {
-        object::delete(client, &path, Some(object::metadata(&claim, "resourceVersion"))).await?;
-    }
-    Ok(())
-}
-
-fn manifest(name: &str) -> Manifest {
-    Manifest::new(
-        "v1",
-        "ConfigMap",
-        "keylet-system",
-        &format!("serving-{}", hex(&sha256(name.as_bytes())[..16])),
-    )
-}
-
-fn holder(claim: &Value) -> &str {
-    claim.get("data").text_at("holder").unwrap_or_default()
-}
-
-fn nodes_with(nodes: &Reflector, name: &str) -> Vec<NodeName> {
-    let (listed, mut found) = (format!(",{name},"), Vec::new());
-    nodes.each(&mut |node, addresses| {
-        if node == name || addresses.text().is_some_and(|all| all.contains(&listed)) {
-            found.extend(node.parse().ok());
-        }
-    });
-    found
-}
-
-/// Those of the Service `kubernetes` and of every server behind it.
-async fn api_server_addresses(client: &mut Client) -> Result<Vec<String>, ApiError> {
-    const SHAPE: Shape = Shape::Members(&[
-        ("spec", Shape::Members(&[("clusterIPs", Shape::All)])),
-        ("endpoints", Shape::Members(&[("addresses", Shape::All)])),
+impl Filtered for Node {
+    const SHAPE: Shape<'static> = Shape::Members(&[
+        ("metadata", ObjectMeta::IDENTIFIERS),
+        ("status", Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::Message)]))])),
     ]);
-    let mut found = Vec::new();
-    for path in [
-        "/api/v1/namespaces/default/services/kubernetes",
-        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes",
-    ] {
-        let object = object::get(client, path, SHAPE, limits::OBJECT_BYTES).await?.unwrap_or_default();
-        let mut add = |list: &Value| found.extend(list.items().iter().filter_map(Value::text).map(canonical));
-        add(object.get("spec").get("clusterIPs"));
-        object.get("endpoints").items().iter().for_each(|endpoint| add(endpoint.get("addresses")));
-    }
-    Ok(found)
 }
 
-/// Whether the API server's certificate is valid for `name`. Only the API server is dialled.
-async fn is_served_as(dialer: &Dialer, endpoint: &Endpoint, name: &str) -> Result<bool, ApiError> {
-    let Ok(host) = name.parse() else { return Ok(false) };
-    if host == endpoint.server.address.host {
-        return Ok(true);
+impl AsRef<ObjectMeta> for Node {
+    fn as_ref(&self) -> &ObjectMeta {
+        &self.metadata
     }
-    match Box::pin(dialer.dial(&Endpoint { tls_name: Some(host), ..endpoint.clone() }, None)).await {
-        Ok(_) => Ok(true),
-        Err(DialError::Untrusted { cause: VerifyError::WrongName(_), .. }) => Ok(false),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn canonical(text: &str) -> String {
-    text.parse::<std::net::IpAddr>()
-        .map_or_else(|_| text.to_ascii_lowercase(), |address| address.to_canonical().to_string())
 }

@@ -1,8 +1,7 @@
-//! What a box is given to join with: a command line, or a bootstrap kubeconfig.
+//! What `keylet token create` prints for a box to join with: a command line, or a bootstrap kubeconfig.
 
 use keylet_core::limits;
-use keylet_kube::api::bootstrap_token::Scope;
-use keylet_kube::api::{Client, object};
+use keylet_kube::api::Client;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::IdentityKind;
 use keylet_kube::kubeconfig::write::{self, User};
@@ -10,20 +9,24 @@ use keylet_kube::pki::{BootstrapToken, CaBundle, sha256};
 use keylet_kube::secret::Secret;
 use keylet_kube::text::hex;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::transport::{Dialer, Endpoint, Trust};
+use keylet_kube::transport::{Endpoint, Trust};
 use keylet_kube::yaml::Quoted;
 
-use crate::{AdminError, init};
+use crate::api::bootstrap_token::TokenScope;
+use crate::api::cluster_info;
+use crate::client::{AdminClient, AdminError};
 
-pub struct Invitation {
-    /// As boxes reach it, and so without the administrator's proxy.
+/// What a box must know, beside a token, to join this cluster: the server's address and its CAs.
+pub struct JoinInstructions {
+    /// The server as boxes reach it, and so without the administrator's proxy.
     endpoint: Endpoint,
     ca: CaBundle,
 }
 
-impl Invitation {
-    pub async fn prepare(client: &mut Client, server: Option<ServerUrl>) -> Result<Self, AdminError> {
-        let ca = init::published_ca(client).await?;
+impl JoinInstructions {
+    /// Reads the cluster's CAs. Without a `server`, boxes are given the address that `client` uses.
+    pub async fn load(client: &mut AdminClient, server: Option<ServerUrl>) -> Result<Self, AdminError> {
+        let ca = cluster_info::published_ca(client).await?;
         let tls_name = client.endpoint.tls_name.clone().filter(|_| server.is_none());
         let server = server.unwrap_or_else(|| {
             let own = &client.endpoint.server;
@@ -35,14 +38,14 @@ impl Invitation {
         Ok(Self { endpoint: Endpoint { server, tls_name, trust: Trust::Roots(ca.clone()), proxy: None }, ca })
     }
 
-    /// Looks at the cluster as a box without a credential would, to tell which kind of line works.
+    /// The `keylet join` line. Anonymous requests, as a box would make, show whether k3s's or kubeadm's form works.
     pub async fn command(
         &self,
-        (admin, dialer): (&Client, &Dialer),
+        admin: &AdminClient,
         token: &BootstrapToken,
-        scope: Option<&Scope>,
+        scope: Option<&TokenScope>,
     ) -> Secret {
-        let mut stranger = Client::new(dialer, admin.endpoint.clone(), Credential::default());
+        let mut anonymous = Client::new(admin.dialer(), admin.endpoint.clone(), Credential::default());
         let (server, token) = (self.endpoint.server.to_string(), token.as_secret().expose());
         let address = server.trim_start_matches("https://");
         // A shell would take the brackets of an IPv6 address for a pattern.
@@ -50,12 +53,12 @@ impl Invitation {
         let address =
             if is_plain { address.to_owned() } else { format!("'{}'", address.replace('\'', "'\\''")) };
         let mut line = format!("keylet join {address} --token ");
-        match stranger.get_bytes("/cacerts", limits::DISCOVERY_BYTES).await {
+        match anonymous.get_bytes("/cacerts", limits::DISCOVERY_BYTES).await {
             Ok(k3s) if CaBundle::from_pem(&k3s).is_ok() => {
                 line += &format!("K10{}::{token}", hex(&sha256(&k3s)))
             }
             _ => {
-                let info = object::version(&mut stranger, keylet_kube::api::cluster_info::PATH).await;
+                let info = anonymous.resource_version(keylet_kube::api::cluster_info::PATH).await;
                 if !matches!(info, Ok(Some(_))) {
                     log::warn!(
                         "a box cannot read cluster-info here: run `keylet cluster init`, or where anonymous \
@@ -81,9 +84,10 @@ impl Invitation {
         Secret::new(line + "\n")
     }
 
-    pub fn kubeconfig(&self, token: &BootstrapToken, scope: Option<&Scope>) -> Secret {
+    /// A bootstrap kubeconfig. A named token's scope goes into an extension, which keylet reads on the box.
+    pub fn kubeconfig(&self, token: &BootstrapToken, scope: Option<&TokenScope>) -> Secret {
         let plain = write::kubeconfig(&self.endpoint, None, &User::Token(token));
-        let Some(Scope { names, kind }) = scope else { return plain };
+        let Some(TokenScope { names, kind }) = scope else { return plain };
         let mut extension = format!(
             "\n    extensions:\n    - name: keylet\n      extension:\n        identity: {}\n",
             Quoted(&kind.to_string())

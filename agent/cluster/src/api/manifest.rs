@@ -1,0 +1,160 @@
+//! The objects that keylet creates and labels as its own, and how one is applied to a cluster.
+
+use std::collections::BTreeMap;
+
+use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, Verb};
+use keylet_kube::json::Shape;
+use serde::{Deserialize, Serialize};
+
+use super::rbac::{PolicyRule, RoleRef, Subject};
+
+const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
+const MANAGER: &str = "keylet";
+
+/// The members of `metadata` that [`is_managed_by_keylet`] and a conditional patch need.
+pub const OWNERSHIP: Shape = Shape::Members(&[
+    ("resourceVersion", Shape::Message),
+    ("labels", Shape::Members(&[(MANAGED_BY_LABEL, Shape::Message)])),
+]);
+
+/// An object to create, labelled as managed by keylet. `B` holds its members beside `metadata`.
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest<B = Body> {
+    api_version: &'static str,
+    pub kind: Kind,
+    pub metadata: ObjectMeta,
+    #[serde(flatten)]
+    pub body: B,
+}
+
+/// The kinds of object that keylet creates from a [`Manifest`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Kind {
+    ClusterRole,
+    ClusterRoleBinding,
+    ConfigMap,
+    Lease,
+    Namespace,
+    Role,
+    RoleBinding,
+    Secret,
+    ServiceAccount,
+    ValidatingAdmissionPolicy,
+    ValidatingAdmissionPolicyBinding,
+}
+
+/// The members beside `metadata` of the objects that [`Manifest::apply`] can apply.
+#[derive(Clone, Serialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+pub enum Body {
+    Empty {},
+    Data { data: BTreeMap<String, String> },
+    Role { rules: Vec<PolicyRule> },
+    Binding { role_ref: RoleRef, subjects: Vec<Subject> },
+}
+
+/// What [`Manifest::apply`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applied {
+    Created,
+    Configured,
+    Unchanged,
+    /// An object of that name exists without keylet's label, so it was left alone.
+    NotManaged,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Existing {
+    metadata: ObjectMeta,
+}
+
+impl Filtered for Existing {
+    const SHAPE: Shape<'static> = Shape::Members(&[("metadata", OWNERSHIP)]);
+}
+
+/// Whether an object has keylet's label. keylet changes no other.
+pub fn is_managed_by_keylet(metadata: &ObjectMeta) -> bool {
+    metadata.labels.get(MANAGED_BY_LABEL).is_some_and(|manager| manager == MANAGER)
+}
+
+impl Manifest {
+    /// An object with nothing but its metadata. `namespace` is `None` for a cluster-scoped kind.
+    pub fn new(kind: Kind, namespace: Option<&str>, name: &str) -> Self {
+        let metadata = ObjectMeta {
+            namespace: namespace.unwrap_or_default().to_owned(),
+            labels: [(MANAGED_BY_LABEL.to_owned(), MANAGER.to_owned())].into(),
+            ..ObjectMeta::named(name)
+        };
+        Self { api_version: kind.api_version_and_resource().0, kind, metadata, body: Body::Empty {} }
+    }
+
+    /// The same object with these entries as its `data`.
+    pub fn with_data<'a>(self, entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let data = entries.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        self.with_body(Body::Data { data })
+    }
+
+    /// Creates the object, or updates it if keylet made it. The `data` of an existing object is never changed.
+    pub async fn apply(&self, client: &mut Client) -> Result<Applied, ApiError> {
+        let path = self.path();
+        let Some(Existing { metadata }) = client.get(&path).await? else {
+            let is_new = client.create(&self.collection(), self).await?;
+            return Ok(if is_new { Applied::Created } else { Applied::Unchanged });
+        };
+        if !is_managed_by_keylet(&metadata) {
+            return Ok(Applied::NotManaged);
+        }
+        if let Body::Data { .. } = self.body {
+            return Ok(Applied::Unchanged);
+        }
+        // If a patch changes nothing, the server stores nothing and keeps the resourceVersion.
+        let patch = Self { metadata: ObjectMeta::at_version(&metadata.resource_version), ..self.clone() };
+        let patched: Existing = client.write(Verb::Merge, &path, &patch).await?;
+        let is_same = patched.metadata.resource_version == metadata.resource_version;
+        Ok(if is_same { Applied::Unchanged } else { Applied::Configured })
+    }
+}
+
+impl<B> Manifest<B> {
+    /// The same object with `body` as its members beside `metadata`.
+    pub fn with_body<New>(self, body: New) -> Manifest<New> {
+        Manifest { api_version: self.api_version, kind: self.kind, metadata: self.metadata, body }
+    }
+
+    /// The path to which the object is posted.
+    pub fn collection(&self) -> String {
+        let (api_version, resource) = self.kind.api_version_and_resource();
+        let root = if api_version == "v1" { "api" } else { "apis" };
+        match self.metadata.namespace.as_str() {
+            "" => format!("/{root}/{api_version}/{resource}"),
+            namespace => format!("/{root}/{api_version}/namespaces/{namespace}/{resource}"),
+        }
+    }
+
+    /// The path of the object itself.
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.collection(), self.metadata.name)
+    }
+}
+
+impl Kind {
+    fn api_version_and_resource(self) -> (&'static str, &'static str) {
+        const RBAC: &str = "rbac.authorization.k8s.io/v1";
+        const ADMISSION: &str = "admissionregistration.k8s.io/v1";
+        match self {
+            Self::ClusterRole => (RBAC, "clusterroles"),
+            Self::ClusterRoleBinding => (RBAC, "clusterrolebindings"),
+            Self::ConfigMap => ("v1", "configmaps"),
+            Self::Lease => ("coordination.k8s.io/v1", "leases"),
+            Self::Namespace => ("v1", "namespaces"),
+            Self::Role => (RBAC, "roles"),
+            Self::RoleBinding => (RBAC, "rolebindings"),
+            Self::Secret => ("v1", "secrets"),
+            Self::ServiceAccount => ("v1", "serviceaccounts"),
+            Self::ValidatingAdmissionPolicy => (ADMISSION, "validatingadmissionpolicies"),
+            Self::ValidatingAdmissionPolicyBinding => (ADMISSION, "validatingadmissionpolicybindings"),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The API objects that only the cluster commands and the controllers use, one file for each.
+//!
+//! Those that a box uses too are in [`keylet_kube::api`].
+
+pub mod bootstrap_token;
+pub mod cluster_info;
+pub mod csr;
+pub mod grant;
+pub mod manifest;
+pub mod rbac;
+pub mod record;
+pub mod secret;
+pub mod serving_claim;
+
+/// The namespace of the controller's ServiceAccount, and of keylet's objects that belong to no one box.
+pub const SYSTEM_NAMESPACE: &str = "keylet-system";

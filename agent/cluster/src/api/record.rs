@@ -1,0 +1,81 @@
+//! Listing and writing the boxes' records. A box only reads its own, with [`keylet_kube::api::record`].
+
+use keylet_kube::api::record::{LABEL, RecordObject};
+pub use keylet_kube::api::record::{NAMESPACE, PATH, Record, get};
+use keylet_kube::api::{ApiError, Client, ObjectMeta, list_watch};
+use keylet_kube::identity::{IdentityKind, NodeName};
+use serde::Serialize;
+
+/// Kubernetes keeps a ConfigMap of this name in every namespace, so no box can have it.
+pub const RESERVED_NAME: &str = "kube-root-ca.crt";
+
+/// One change to a record, as the entries that it sets in the ConfigMap. Times are in RFC 3339.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+pub enum RecordUpdate {
+    /// The box has enrolled with the token of this id, and the key of this pin.
+    Enrolled { token: String, enrolled_key: String },
+    /// The box has recovered with the key of this pin, at this time, and so many times in all.
+    Recovered { recovered_key: String, recovered: String, recoveries: String },
+    /// The box has registered this recovery key.
+    RecoveryKey { recovery_key: String },
+    /// The box claims these serving names and addresses, with commas between them.
+    Serving { serving: String },
+    /// The box was retired at this time.
+    Retired { retired: String },
+}
+
+#[derive(Serialize)]
+struct ConfigMap<'a> {
+    metadata: ObjectMeta,
+    data: Data<'a>,
+}
+
+#[derive(Serialize)]
+struct Data<'a> {
+    #[serde(flatten)]
+    update: &'a RecordUpdate,
+    #[serde(flatten)]
+    initial: Option<InitialData>,
+}
+
+/// The entries that are set once, when a record is created.
+#[derive(Serialize)]
+struct InitialData {
+    format: &'static str,
+    identity: String,
+}
+
+/// Every record, sorted by name.
+pub async fn list(client: &mut Client) -> Result<Vec<Record>, ApiError> {
+    let (path, mut records) = (format!("{PATH}?labelSelector={LABEL}"), Vec::new());
+    list_watch::list(client, &path, |object: RecordObject| records.push(Record::from(object))).await?;
+    // etcd lists in this order, but not every store does.
+    records.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    Ok(records)
+}
+
+/// Applies `update` to the record that was `seen`, or where there was none, creates one of `kind` with it.
+///
+/// It is a 409 if the record has been changed or created since.
+pub async fn write(
+    client: &mut Client,
+    name: &NodeName,
+    kind: &IdentityKind,
+    seen: Option<&Record>,
+    update: &RecordUpdate,
+) -> Result<(), ApiError> {
+    let labels = [(LABEL.to_owned(), "true".to_owned())].into();
+    match seen {
+        Some(seen) => {
+            let metadata = ObjectMeta { labels, ..ObjectMeta::at_version(&seen.version) };
+            let patch = ConfigMap { metadata, data: Data { update, initial: None } };
+            client.patch(&format!("{PATH}/{name}"), &patch).await
+        }
+        None => {
+            let metadata = ObjectMeta { labels, ..ObjectMeta::named(name.to_string()) };
+            let initial = Some(InitialData { format: "1", identity: kind.to_string() });
+            client.create_new(PATH, &ConfigMap { metadata, data: Data { update, initial } }).await
+        }
+    }
+}
