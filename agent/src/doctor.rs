@@ -1,4 +1,6 @@
-//! Each step of the way from the box to a renewal, tested without changing anything.
+//! `keylet doctor`: tests each step of a renewal in turn, without changing anything.
+
+use std::sync::Arc;
 
 use keylet_core::protocol::Auth;
 use keylet_core::route::Destination;
@@ -10,45 +12,45 @@ use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{self, Dialer, Endpoint, ResolvedRoute, Stage};
-use keylet_platform::disk;
 
-use crate::daemon::Inputs;
 use crate::handoff::webhooks;
-use crate::renewal::{self, ManagerConfig};
+use crate::manager::{Inputs, Plan};
+use crate::renewal::{AsyncStore, ManagerConfig, problems};
 use crate::settings::{Settings, Webhook};
 use crate::store::{self, Store, StoredCertificate};
+use crate::system::System;
 
-/// Hears of each step: its name, and what was found or `None` if it failed.
-pub type Tell<'a> = &'a mut dyn FnMut(&str, Option<&str>);
+/// Is called for each step with its name, and with what was found or `None` if it failed.
+pub type StepReporter<'a> = &'a mut dyn FnMut(&str, Option<&str>);
 
 const CSR_ROLE: &str = "system:certificates.k8s.io:certificatesigningrequests";
 
-/// Tells of one step, and stops the examination if it failed.
-pub fn step<T>(tell: Tell, name: &str, result: Result<(T, String), Problem>) -> Result<T, Problem> {
-    tell(name, result.as_ref().ok().map(|(_, found)| found.as_str()));
+/// Reports one step, whose `result` is a value for later steps and a description of what was found.
+pub fn step<T>(report: StepReporter, name: &str, result: Result<(T, String), Problem>) -> Result<T, Problem> {
+    report(name, result.as_ref().ok().map(|(_, found)| found.as_str()));
     result.map(|(value, _)| value)
 }
 
-/// The steps after the configuration.
+/// Runs the steps that follow the configuration, up to the first that fails.
 pub async fn examine(
     store: Result<Store, Problem>,
-    mut inputs: Inputs,
-    tell: Tell<'_>,
+    inputs: Inputs,
+    report: StepReporter<'_>,
 ) -> Result<(), Problem> {
-    let dialer = Dialer::default();
-    let (orders, current) =
-        step(tell, "state directory", store.and_then(|store| read_state(&store, &mut inputs, &dialer)))?;
+    let system = System::default();
+    let (dialer, state) = (&system.dialer, async { read_state(store?, &inputs, &system).await }.await);
+    let (inputs, config, current) = step(report, "state directory", state)?;
 
     for webhook in &inputs.settings.webhooks {
-        let route = route_of(webhook, &inputs.settings, orders.endpoints.first());
-        step(tell, &format!("route to {webhook}"), route.map(|found| ((), found)))?;
+        let route = route_of(webhook, &inputs.settings, config.endpoints.first());
+        step(report, &format!("route to {webhook}"), route.map(|found| ((), found)))?;
     }
 
     // One request shows how far a connection gets, and the cluster's time.
     let mut first_failure = None;
     let mut reached = None;
-    for endpoint in &orders.endpoints {
-        match Client::new(&dialer, endpoint.clone(), Credential::default()).authenticate("").await {
+    for endpoint in &config.endpoints {
+        match Client::new(dialer, endpoint.clone(), Credential::default()).authenticate("").await {
             Ok(()) | Err(ApiError::Status { .. }) => {
                 reached = Some(endpoint);
                 break;
@@ -59,22 +61,22 @@ pub async fn examine(
     let (endpoint, failure) = match (reached, first_failure) {
         (Some(endpoint), _) => (endpoint, None),
         (None, Some((endpoint, error))) => (endpoint, Some(error)),
-        (None, None) => return Err(renewal::no_server()),
+        (None, None) => return Err(problems::no_server()),
     };
-    connection_steps(endpoint, failure, &dialer, tell)?;
+    connection_steps(endpoint, failure, dialer, report)?;
 
     let now = dialer.clock.now();
     let current =
-        current.filter(|current| !current.validity.has_ended(now.cluster) || orders.fallbacks.is_empty());
+        current.filter(|current| !current.validity.has_ended(now.cluster) || config.fallbacks.is_empty());
     let mut client =
-        step(tell, "authentication", authenticate(&dialer, endpoint, current.as_ref(), &orders).await)?;
-    // Its rules cannot be asked about, as the stock approver's can.
-    let by_controller = Identity::of(&orders.spec.subject).is_some_and(|own| own.kind != IdentityKind::Node)
+        step(report, "authentication", authenticate(dialer, endpoint, current.as_ref(), &config).await)?;
+    // An access review tells what the stock approver would do, but not what keylet's controller would.
+    let by_controller = Identity::of(&config.spec.subject).is_some_and(|own| own.kind != IdentityKind::Node)
         || (current.is_none()
-            && orders.fallbacks.iter().any(|fallback| {
-                fallback.recovery_key.is_some() || fallback.login.intended != Default::default()
+            && config.fallbacks.iter().any(|fallback| {
+                fallback.recovery_key.is_some() || fallback.auth_info.intended != Default::default()
             }));
-    step(tell, "permission to renew", may_renew(&mut client, current.is_some(), by_controller).await)
+    step(report, "permission to renew", may_renew(&mut client, current.is_some(), by_controller).await)
 }
 
 fn route_of(
@@ -84,30 +86,31 @@ fn route_of(
 ) -> Result<String, Problem> {
     let (destination, endpoint) =
         webhooks::target(webhook, settings.service_tunnel.as_ref(), active_endpoint);
-    let way = match transport::route_to(destination, &endpoint).map_err(|error| error.to_problem())? {
+    let route = match transport::route_to(destination, &endpoint).map_err(|error| error.to_problem())? {
         ResolvedRoute::Through(proxy) => format!("through {proxy}"),
         _ => "direct".to_owned(),
     };
     Ok(if destination == Destination::ApiServer {
-        format!("as the API server {}, {way}", endpoint.server)
+        format!("as the API server {}, {route}", endpoint.server)
     } else {
-        way
+        route
     })
 }
 
-fn read_state(
-    store: &Store,
-    inputs: &mut Inputs,
-    dialer: &Dialer,
-) -> Result<((ManagerConfig, Option<StoredCertificate>), String), Problem> {
-    inputs.read(store, true);
-    let floor = inputs.snapshot.clone()?.time_floor;
-    dialer.clock.with(|clock, _| clock.set_floor(floor));
-    let (assignment, layout) = (inputs.assignment(), store.layout());
+async fn read_state(
+    store: Store,
+    inputs: &Inputs,
+    system: &System,
+) -> Result<((Inputs, ManagerConfig, Option<StoredCertificate>), String), Problem> {
+    let layout = store.layout().clone();
+    let inputs = inputs.reread(&AsyncStore::new(Arc::new(store), system), system, true).await;
+    let floor = inputs.stored.clone()?.time_floor;
+    system.clock().with(|clock, _| clock.set_floor(floor));
+    let plan = Plan::new(&inputs);
     for dir in [&layout.state_dir, &layout.cert_dir].into_iter().filter(|dir| dir.exists()) {
-        disk::check_writable(dir).map_err(store::cannot_write(dir))?;
+        system.disk.check_writable(dir).map_err(store::cannot_write(dir))?;
     }
-    let found = match (&assignment.held.current, assignment.orders.fallbacks.first()) {
+    let found = match (&plan.identity.current, plan.config.fallbacks.first()) {
         (Some(current), _) => current.pair.leaf().subject.common_name.clone(),
         (None, Some(fallback)) => format!("no identity yet, but there is {}", fallback.label),
         (None, None) => {
@@ -120,17 +123,17 @@ fn read_state(
                     "run `keylet join`",
                 )
             };
-            return Err(assignment.obstacle.or(unread).unwrap_or_else(none));
+            return Err(plan.obstacle.or(unread).unwrap_or_else(none));
         }
     };
-    Ok(((assignment.orders, assignment.held.current), format!("{}: {found}", layout.state_dir.display())))
+    Ok(((inputs, plan.config, plan.identity.current), format!("{}: {found}", layout.state_dir.display())))
 }
 
 fn connection_steps(
     endpoint: &Endpoint,
     failure: Option<ApiError>,
     dialer: &Dialer,
-    tell: Tell,
+    report: StepReporter,
 ) -> Result<(), Problem> {
     let problem = failure.as_ref().map(|error| error.to_problem(&endpoint.server));
     let stage =
@@ -146,7 +149,7 @@ fn connection_steps(
         ),
     };
     let is_clock = problem.clone().filter(|problem| problem.reason == Reason::ClockWrong);
-    step(tell, "clock", is_clock.map_or(Ok(((), clock)), Err))?;
+    step(report, "clock", is_clock.map_or(Ok(((), clock)), Err))?;
 
     let (address, proxy) = (&endpoint.server.address, transport::proxy_for(endpoint).ok().flatten());
     let lookup = match (&proxy, address.host.ip()) {
@@ -161,19 +164,19 @@ fn connection_steps(
         (Stage::Tcp, "TCP", format!("{address} answers")),
         (Stage::Tls, "TLS", format!("verified as {name}")),
     ] {
-        step(tell, name, problem.clone().filter(|_| stage == Some(this)).map_or(Ok(((), found)), Err))?;
+        step(report, name, problem.clone().filter(|_| stage == Some(this)).map_or(Ok(((), found)), Err))?;
     }
     Ok(())
 }
 
-/// With the certificate, or else with each credential that would ask at this server, until one is accepted.
+/// Authenticates with the certificate, or else with each credential that would ask at this server, until one is accepted.
 async fn authenticate(
     dialer: &Dialer,
     endpoint: &Endpoint,
     current: Option<&StoredCertificate>,
-    orders: &ManagerConfig,
+    config: &ManagerConfig,
 ) -> Result<(Client, String), Problem> {
-    let mut problem = renewal::no_credential(current.map(|current| current.validity.not_after));
+    let mut problem = problems::no_credential(current.map(|current| current.validity.not_after));
     let own = current.filter(|current| !current.validity.has_ended(dialer.clock.now().cluster));
     let own = own.map(|own| {
         (
@@ -182,28 +185,35 @@ async fn authenticate(
             "the certificate",
         )
     });
-    let fallbacks = orders
+    let fallbacks = config
         .fallbacks
         .iter()
         .enumerate()
-        .filter(|(_, with)| current.is_none() && with.endpoints.contains(endpoint));
-    for (auth, login, who) in own
-        .into_iter()
-        .chain(fallbacks.map(|(turn, with)| (Auth::Fallback(turn), with.login.clone(), &*with.label)))
-    {
+        .filter(|(_, fallback)| current.is_none() && fallback.endpoints.contains(endpoint));
+    for (auth, login, who) in own.into_iter().chain(
+        fallbacks
+            .map(|(index, fallback)| (Auth::Fallback(index), fallback.auth_info.clone(), &*fallback.label)),
+    ) {
         let mut client =
             Client::new(dialer, endpoint.clone(), keylet_kube::exec_plugin::obtain(&login).await?.credential);
         match client.authenticate("").await {
             Ok(()) => return Ok((client, format!("the server accepts {who}"))),
-            Err(error) => problem = renewal::failed_request(&error, endpoint, Some(auth), orders),
+            Err(error) => problem = problems::failed_request(&error, endpoint, Some(auth), config),
         }
     }
     Err(problem)
 }
 
-async fn may_renew(client: &mut Client, is_node: bool, by_controller: bool) -> Result<((), String), Problem> {
-    let (group, approval) =
-        if is_node { ("system:nodes", "selfnodeclient") } else { ("system:bootstrappers", "nodeclient") };
+async fn may_renew(
+    client: &mut Client,
+    has_certificate: bool,
+    by_controller: bool,
+) -> Result<((), String), Problem> {
+    let (group, approval) = if has_certificate {
+        ("system:nodes", "selfnodeclient")
+    } else {
+        ("system:bootstrappers", "nodeclient")
+    };
     let (asking, approving) = ("system:node-bootstrapper".to_owned(), format!("{CSR_ROLE}:{approval}"));
     for (verb, subresource, role, lack) in [
         ("create", "", &asking, "may not create a CSR"),

@@ -1,64 +1,54 @@
-//! The status as Prometheus metrics.
+//! The status as Prometheus metrics, for `keylet status -o prometheus` and the `metricsFile` setting.
 
 use std::convert::Infallible;
-use std::fmt::Write;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use keylet_core::limits;
-use keylet_kube::calendar::parse_timestamp;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Value;
-use keylet_platform::disk::{self, Disk, RealDisk};
-use smol::Timer;
+use keylet_kube::warnings::WarningSlot;
+use keylet_platform::disk::{self, Disk};
 use smol::future::FutureExt;
 
-use crate::daemon::board::SharedStatus;
+use crate::status::{CertificateReport, ReportBuilder, StateName, StatusReport, Timestamp, Topic};
 
-const STATES: [&str; 6] = ["unenrolled", "enrolling", "valid", "renewing", "expired", "rejected"];
+/// One line of a gauge: its labels in braces, or nothing, and its value.
+type Sample = (String, i64);
 
-/// Times are timestamps, so an alert goes on firing after one has passed, even from a stale file.
+/// Renders `report`, or only the gauges' names where the state could not be read.
 ///
-/// `is_live` adds what changes without anything happening, and so would wear the disk in a file.
-pub fn render(status: &Value, is_live: bool) -> String {
-    let extras = status
-        .get("certificates")
-        .items()
-        .iter()
-        .map(|extra| (extra.text_at("dir").unwrap_or_default(), extra));
-    let certificates: Vec<_> = [("box", status)].into_iter().chain(extras).collect();
-    let time = |node: &Value| node.text().and_then(parse_timestamp);
-    let flag = |key| status.get(key).boolean().map(|truth| (String::new(), i64::from(truth)));
-    let of_identity = |member: &str| {
-        let sample = |(name, holder): &(&str, &Value)| {
-            let identity = holder.get("identity");
+/// Times are timestamps, so an alert goes on firing after one has passed, even from a stale file.
+/// `is_live` adds the gauges that change although nothing happens, which would wear the disk in a file.
+pub fn render(report: Option<&StatusReport>, is_live: bool) -> String {
+    let own = ("box", report.map(|own| own.state), report.and_then(|own| own.identity.as_ref()));
+    let extras = report.iter().flat_map(|report| &report.certificates);
+    let certificates: Vec<_> = [own]
+        .into_iter()
+        .chain(extras.map(|extra| (&*extra.dir, Some(extra.state), extra.identity.as_ref())))
+        .collect();
+    let times = |time: fn(&CertificateReport) -> Option<Timestamp>| {
+        let sample = |(name, _, certificate): &(&str, _, Option<&CertificateReport>)| {
+            let certificate = (*certificate)?;
             Some((
-                labels(&[("certificate", name), ("common_name", identity.text_at("commonName")?)]),
-                time(identity.get(member))?,
+                labels(&[("certificate", name), ("common_name", &certificate.common_name)]),
+                time(certificate)?.0,
             ))
         };
         certificates.iter().filter_map(sample).collect()
     };
-    let states = certificates.iter().flat_map(|(name, holder)| {
-        STATES.map(|state| {
-            (
-                labels(&[("certificate", name), ("state", state)]),
-                i64::from(holder.text_at("state") == Some(state)),
-            )
+    let states = certificates.iter().flat_map(|(name, current, _)| {
+        StateName::ALL.map(|state| {
+            (labels(&[("certificate", name), ("state", state.as_str())]), i64::from(*current == Some(state)))
         })
     });
-    let mut problems = Vec::new();
-    let warnings = status.get("warnings").items().iter().map(|warning| ("warning", warning));
-    for (severity, problem) in [("problem", status.get("problem"))].into_iter().chain(warnings) {
-        let sample = problem
-            .text_at("reason")
-            .map(|reason| (labels(&[("reason", reason), ("severity", severity)]), 1));
-        problems.extend(sample.filter(|sample| !problems.contains(sample)));
-    }
+    let unlabelled = |value: fn(&StatusReport) -> Option<i64>| {
+        report.and_then(value).map(|value| (String::new(), value)).into_iter().collect()
+    };
 
     let mut text = String::new();
-    let mut gauge = |name: &str, help: &str, samples: Vec<(String, i64)>| {
-        // Writing to a string cannot fail.
-        let _ = write!(text, "# HELP keylet_{name} {help}\n# TYPE keylet_{name} gauge\n");
+    let mut gauge = |name: &str, help: &str, samples: Vec<Sample>| {
+        text += &format!("# HELP keylet_{name} {help}\n# TYPE keylet_{name} gauge\n");
         samples.iter().for_each(|(labels, value)| text += &format!("keylet_{name}{labels} {value}\n"));
     };
     gauge(
@@ -66,65 +56,84 @@ pub fn render(status: &Value, is_live: bool) -> String {
         "The version of keylet.",
         vec![(labels(&[("version", env!("CARGO_PKG_VERSION"))]), 1)],
     );
-    gauge("certificate_expiry_timestamp_seconds", "When the certificate ends.", of_identity("notAfter"));
+    gauge(
+        "certificate_expiry_timestamp_seconds",
+        "When the certificate ends.",
+        times(|own| Some(own.not_after)),
+    );
     gauge(
         "certificate_renewal_timestamp_seconds",
         "When the certificate is due to be renewed.",
-        of_identity("renewAt"),
+        times(|own| own.renew_at),
     );
     gauge("state", "1 for the state that the certificate is in.", states.collect());
-    gauge("problem", "1 for each reason that status shows.", problems);
-    gauge("way_back", "Whether the box has a bootstrap credential.", flag("wayBack").into_iter().collect());
+    gauge("problem", "1 for each reason that status shows.", report.map(problem_samples).unwrap_or_default());
+    gauge(
+        "way_back",
+        "Whether the box has a bootstrap credential.",
+        unlabelled(|own| Some(own.way_back.into())),
+    );
     if is_live {
-        let plain = |value: Option<i64>| value.map(|value| (String::new(), value)).into_iter().collect();
-        gauge("running", "Whether the daemon runs.", flag("running").into_iter().collect());
+        gauge("running", "Whether the daemon runs.", unlabelled(|own| Some(own.running.into())));
         gauge(
             "last_contact_timestamp_seconds",
             "When the server last answered.",
-            plain(time(status.get("lastContact"))),
+            unlabelled(|own| Some(own.last_contact?.0)),
         );
         gauge(
             "clock_offset_seconds",
             "How far the box's clock is ahead.",
-            plain(status.get("clockOffsetSeconds").integer()),
+            unlabelled(|own| own.clock_offset_seconds),
         );
     }
     text
 }
 
-fn labels(pairs: &[(&str, &str)]) -> String {
-    let escape = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    format!(
-        "{{{}}}",
-        pairs
-            .iter()
-            .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
-            .collect::<Vec<_>>()
-            .join(",")
-    )
+/// One sample for each reason and severity, however many warnings share them.
+fn problem_samples(report: &StatusReport) -> Vec<Sample> {
+    let problem = report.problem.iter().map(|problem| ("problem", problem));
+    let mut samples = Vec::new();
+    for (severity, problem) in problem.chain(report.warnings.iter().map(|warning| ("warning", warning))) {
+        let sample = (labels(&[("reason", problem.reason.name()), ("severity", severity)]), 1);
+        if !samples.contains(&sample) {
+            samples.push(sample);
+        }
+    }
+    samples
 }
 
-/// Keeps `file` current for node_exporter. It is written only when it would change.
-pub async fn keep_file(file: PathBuf, board: &SharedStatus) -> Infallible {
-    let (complaint, mut seen, mut retry) = (board.complaints.register(), [None; 4], Timer::never());
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escape = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let pairs: Vec<_> = pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+/// Keeps `file` up to date for node_exporter, for ever. `warning` shows why it cannot be written.
+pub async fn write_file(file: PathBuf, reports: &ReportBuilder, warning: Rc<WarningSlot>) -> Infallible {
+    let (system, mut changes) = (&reports.system, reports.status.subscribe(Topic::SHOWN));
     loop {
-        board.any_change(&mut seen).or(async { _ = retry.await }).await;
-        // A renewal passes through several states within a moment.
-        Timer::after(limits::APPROVAL_GRACE).await;
-        let (text, path) =
-            (render(&board.status(true, false).await.unwrap_or_default(), false), file.clone());
-        let written = smol::unblock(move || {
-            if RealDisk.read(&path, text.len()).is_ok_and(|old| old == text.as_bytes()) {
-                return Ok(());
-            }
-            disk::check_writable(disk::parent(&path))
-                .and_then(|()| disk::replace_file(&RealDisk, &path, text.as_bytes(), 0o644))
-        });
-        let problem = written.await.err().map(|error| {
-            let remedy = "the directory must exist and keylet's user must be able to write there; under systemd, add ReadWritePaths=";
-            Problem::new(Reason::OutputFailed, format_args!("cannot write the metrics to {}: {error}", file.display()), remedy)
-        });
-        retry = if problem.is_some() { Timer::after(limits::REREAD_MAX) } else { Timer::never() };
-        complaint.set(problem);
+        let retry_at = warning.is_set().then(|| system.clock().local().boot + limits::REREAD_MAX);
+        async { _ = changes.next().await }.or(system.clock().sleep_until(retry_at)).await;
+        // A renewal passes through several states within a moment, and only the last is worth a write.
+        system.clock().sleep(limits::APPROVAL_GRACE).await;
+        let text = render(reports.build(false).await.ok().as_ref(), false);
+        let (disk, path) = (system.disk.clone(), file.clone());
+        let written = system.unblock(move || write_if_changed(&*disk, &path, &text)).await;
+        warning.set(written.err().map(|error| {
+            Problem::new(
+                Reason::OutputFailed,
+                format_args!("cannot write the metrics to {}: {error}", file.display()),
+                "the directory must exist and keylet's user must be able to write there; under systemd, add \
+                 ReadWritePaths=",
+            )
+        }));
     }
+}
+
+fn write_if_changed(disk: &dyn Disk, file: &Path, text: &str) -> io::Result<()> {
+    if disk.read(file, text.len()).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    disk.check_writable(disk::parent(file))?;
+    disk::replace_file(disk, file, text.as_bytes(), 0o644)
 }

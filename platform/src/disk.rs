@@ -1,4 +1,4 @@
-//! Files that survive a power cut, on a trait so that a test can fail or lose any operation.
+//! Writing files so that they survive a power cut. The file system is a trait, so that a test can make it fail.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
@@ -25,6 +25,22 @@ pub trait Disk: Send + Sync {
     fn remove(&self, path: &Path) -> io::Result<()>;
     fn sync_file(&self, path: &Path) -> io::Result<()>;
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Follows links.
+    fn metadata(&self, path: &Path) -> io::Result<Metadata>;
+    /// Gives a file to `group`, and only then lets that group read it.
+    fn share_with_group(&self, path: &Path, group: u32) -> io::Result<()>;
+    /// Fails as making a file in `dir` would, but writes nothing.
+    fn check_writable(&self, dir: &Path) -> io::Result<()>;
+    /// Whether `dir` lives in memory, and so is empty after a boot.
+    fn is_volatile(&self, dir: &Path) -> bool;
+}
+
+/// The size and permissions of a file.
+#[derive(Clone, Copy, Debug)]
+pub struct Metadata {
+    pub len: u64,
+    pub mode: u32,
+    pub group: u32,
 }
 
 /// Gives `path` new contents, durably. After a crash it holds the old ones or the new, whole.
@@ -35,14 +51,16 @@ pub fn replace_file(disk: &dyn Disk, path: &Path, bytes: &[u8], mode: u32) -> io
 }
 
 /// As [`replace_file`], for its owner and any `group` alone. No other group can read it at any moment.
-pub fn replace_private_file(path: &Path, bytes: &[u8], group: Option<u32>) -> io::Result<()> {
-    replace(&RealDisk, path, &|temporary| {
-        RealDisk.create(temporary, bytes, 0o600)?;
-        if group.is_some() {
-            std::os::unix::fs::lchown(temporary, None, group)?;
-            std::fs::set_permissions(temporary, std::os::unix::fs::PermissionsExt::from_mode(0o640))?;
-        }
-        RealDisk.sync_file(temporary)
+pub fn replace_private_file(
+    disk: &dyn Disk,
+    path: &Path,
+    bytes: &[u8],
+    group: Option<u32>,
+) -> io::Result<()> {
+    replace(disk, path, &|temporary| {
+        disk.create(temporary, bytes, 0o600)?;
+        group.map_or(Ok(()), |group| disk.share_with_group(temporary, group))?;
+        disk.sync_file(temporary)
     })
 }
 
@@ -66,6 +84,7 @@ pub fn ensure_dir(disk: &dyn Disk, dir: &Path, mode: u32) -> io::Result<()> {
     }
 }
 
+/// Removes a file or link. One that is not there is no error.
 pub fn remove_if_present(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     match disk.remove(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -97,7 +116,7 @@ fn replace(disk: &dyn Disk, path: &Path, prepare: &dyn Fn(&Path) -> io::Result<(
     disk.sync_dir(parent(path))
 }
 
-/// Fails with `FileTooLarge` past `limit` bytes. `size` is what to expect, or 0 where that is not known.
+/// Reads `source` to its end, and fails with `FileTooLarge` past `limit` bytes. `size` is what to expect, or 0 where that is not known.
 pub fn read_at_most(source: impl Read, size: usize, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if size <= limit {
@@ -168,9 +187,31 @@ impl Disk for RealDisk {
             result => result,
         }
     }
+
+    fn metadata(&self, path: &Path) -> io::Result<Metadata> {
+        fs::metadata(path).map(|file| Metadata { len: file.len(), mode: file.mode(), group: file.gid() })
+    }
+
+    fn share_with_group(&self, path: &Path, group: u32) -> io::Result<()> {
+        std::os::unix::fs::lchown(path, None, Some(group))?;
+        fs::set_permissions(path, Permissions::from_mode(0o640))
+    }
+
+    fn check_writable(&self, dir: &Path) -> io::Result<()> {
+        rustix::fs::access(dir, rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK)?;
+        let stats = rustix::fs::statvfs(dir)?;
+        let free = if rustix::process::geteuid().is_root() { stats.f_bfree } else { stats.f_bavail };
+        if stats.f_blocks > 0 && free == 0 { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+    }
+
+    fn is_volatile(&self, dir: &Path) -> bool {
+        const TMPFS: u32 = 0x0102_1994;
+        const RAMFS: u32 = 0x8584_58f6;
+        rustix::fs::statfs(dir).is_ok_and(|stats| matches!(stats.f_type as u32, TMPFS | RAMFS))
+    }
 }
 
-/// Sole use of a directory, until dropped or the process ends. It works on a read-only disk too.
+/// An exclusive `flock` on a directory, held until it is dropped or the process ends. It works on a read-only disk too.
 pub struct DirLock(File, PathBuf);
 
 impl DirLock {
@@ -193,19 +234,4 @@ impl DirLock {
             Err(error) => Err(error.into()),
         }
     }
-}
-
-/// Whether `dir` lives in memory, and so is empty after a boot.
-pub fn is_volatile(dir: &Path) -> bool {
-    const TMPFS: u32 = 0x0102_1994;
-    const RAMFS: u32 = 0x8584_58f6;
-    rustix::fs::statfs(dir).is_ok_and(|stats| matches!(stats.f_type as u32, TMPFS | RAMFS))
-}
-
-/// Fails as making a file in `dir` would, but writes nothing.
-pub fn check_writable(dir: &Path) -> io::Result<()> {
-    rustix::fs::access(dir, rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK)?;
-    let stats = rustix::fs::statvfs(dir)?;
-    let free = if rustix::process::geteuid().is_root() { stats.f_bfree } else { stats.f_bavail };
-    if stats.f_blocks > 0 && free == 0 { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
 }

@@ -2,16 +2,16 @@
 
 use keylet_core::limits;
 use keylet_kube::problem::Problem;
-use keylet_kube::transport::Dialer;
 
 use super::Common;
-use super::attend::{ask, attend};
-use crate::daemon::requests::Request;
+use super::request::{send, wait_with_progress};
+use crate::control::Request;
+use crate::system::System;
 
 pub fn run(common: &Common) -> Result<(), Problem> {
     let (settings, state_dir) = (common.settings()?, common.state_dir()?);
-    state_dir.enter()?;
-    attend(limits::RETRY_MAX, async |notes| {
-        ask(common, (&state_dir, settings, Dialer::default()), Request::Adopt, notes).await
+    state_dir.become_owner()?;
+    wait_with_progress(limits::RETRY_MAX, async |progress| {
+        send(common, (&state_dir, settings, System::default()), Request::Adopt, progress).await
     })
 }

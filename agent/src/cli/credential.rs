@@ -1,19 +1,24 @@
 //! `keylet credential`
 
+use std::path::Path;
+
 use keylet_core::limits;
 use keylet_core::time::WallTime;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::clock::{local_time, with_timeout};
+use keylet_kube::exec_credential::{ExecCredential, ExecCredentialStatus};
 use keylet_kube::exec_plugin::{self, CachedCredential};
+use keylet_kube::json;
 use keylet_kube::kubeconfig::{AuthInfo, KubeconfigSource};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::{self, Value};
 use keylet_platform::disk::RealDisk;
 use zeroize::Zeroizing;
 
 use super::{Common, SourceArgs, print};
-use crate::daemon::requests::{Note, Request};
-use crate::daemon::{self, control};
+use crate::control::{self, Request};
+use crate::manager;
+use crate::progress::ProgressSender;
+use crate::status::StatusReport;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,32 +29,27 @@ pub struct Args {
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let CachedCredential { credential, until } = match args.source.source(common)? {
         Some(source) => {
-            let lease = match read_whole(&source)? {
+            let cached = match read_auth_info(&source)? {
                 AuthInfo { plugin: None, credential, .. } => CachedCredential { credential, until: None },
                 login => smol::block_on(exec_plugin::obtain(&login))?,
             };
             CachedCredential {
-                until: lease.until.into_iter().chain(lease.credential.ends_at()).min(),
-                ..lease
+                until: cached.until.into_iter().chain(cached.credential.ends_at()).min(),
+                ..cached
             }
         }
-        None => own(common)?,
+        None => own_certificate(common)?,
     };
     let now = local_time().wall;
     let end = until.map(|until| WallTime::from_seconds(until) - limits::CREDENTIAL_MARGIN);
     let expiry = end.into_iter().fold(now + limits::CREDENTIAL_LEASE, WallTime::min).max(now);
-    let mut status = exec_plugin::credential_node(&credential);
-    status.set("expirationTimestamp", timestamp(expiry.seconds()).into());
-    let reply = Value::map([
-        ("kind", "ExecCredential".into()),
-        ("apiVersion", api_version().into()),
-        ("status", status),
-    ]);
-    print(&Zeroizing::new(reply.to_line()))
+    let expiration_timestamp = Some(timestamp(expiry.seconds()));
+    let status = ExecCredentialStatus { expiration_timestamp, ..(&credential).into() };
+    print(&Zeroizing::new(json::to_string(&ExecCredential::new(api_version(), status)) + "\n"))
 }
 
-/// This process has no last good to keep, so it waits a moment for a writer to finish.
-fn read_whole(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
+/// Reads the kubeconfig's user. This process has no earlier value to fall back on, so it waits a moment for a writer.
+fn read_auth_info(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
     let deadline = local_time().boot + limits::CREDENTIAL_PATIENCE;
     loop {
         let login = source
@@ -73,29 +73,20 @@ fn read_whole(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
 }
 
 /// The box's certificate, with its end on the local clock.
-fn own(common: &Common) -> Result<CachedCredential, Problem> {
+fn own_certificate(common: &Common) -> Result<CachedCredential, Problem> {
     let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
-    state_dir.enter()?;
+    state_dir.become_owner()?;
     let unusable = |cause: String| Problem::new(Reason::TokenNeeded, cause, "see `keylet status`");
     let current = state_dir.store()?.load()?.current;
     let current =
-        current.ok_or_else(|| unusable(format!("there is no identity in {}", state_dir.dir.display())))?;
-    if let Some(refusal) = daemon::hardware_refusal(&current, settings.on_hardware_change) {
+        current.ok_or_else(|| unusable(format!("there is no identity in {}", state_dir.path.display())))?;
+    if let Some(refusal) = manager::hardware_refusal(&current, settings.on_hardware_change) {
         return Err(refusal);
     }
     let (now, mut end) = (local_time().wall.seconds(), current.validity.not_after.seconds());
     if end <= now {
         // The clock may be ahead, and a running daemon knows by how much.
-        let status = control::connect(&state_dir.dir).and_then(|daemon| {
-            smol::block_on(with_timeout(
-                limits::CONTROL_TIMEOUT,
-                daemon.ask(&Request::Status { wait: false }, &Note::channel().0),
-            ))?
-            .ok()
-        });
-        end = end.saturating_add(
-            status.and_then(|status| status.get("clockOffsetSeconds").integer()).unwrap_or(0),
-        );
+        end = end.saturating_add(clock_offset(&state_dir.path).unwrap_or(0));
     }
     if end <= now {
         let ended = timestamp(current.validity.not_after.seconds());
@@ -107,12 +98,16 @@ fn own(common: &Common) -> Result<CachedCredential, Problem> {
     Ok(CachedCredential { credential: current.pair.into(), until: Some(end) })
 }
 
-/// A client accepts only the version that it asked for.
+/// How many seconds the box's clock is ahead of the cluster's, if a running daemon knows.
+fn clock_offset(state_dir: &Path) -> Option<i64> {
+    let (daemon, progress) = (control::connect(state_dir)?, ProgressSender::discard());
+    let status = daemon.request::<StatusReport>(&Request::Status { wait: false }, &progress);
+    smol::block_on(with_timeout(limits::CONTROL_TIMEOUT, status))?.ok()?.clock_offset_seconds
+}
+
+/// The ExecCredential version that the client asked for, which is the only one that it accepts.
 fn api_version() -> String {
-    let asked = std::env::var("KUBERNETES_EXEC_INFO").ok().and_then(|info| yaml::parse(info.as_bytes()).ok());
-    asked
-        .as_ref()
-        .and_then(|info| info.text_at("apiVersion"))
-        .unwrap_or("client.authentication.k8s.io/v1")
-        .to_owned()
+    let asked = ExecCredential::parse(std::env::var("KUBERNETES_EXEC_INFO").unwrap_or_default().as_bytes())
+        .api_version;
+    if asked.is_empty() { "client.authentication.k8s.io/v1".to_owned() } else { asked }
 }

@@ -13,16 +13,17 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{Host, ProxyUrl, ServerUrl};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::{self, Disk, RealDisk};
-use smol::channel::Sender;
 use zeroize::Zeroizing;
 
-use super::attend::{ask, attend};
+use super::request::{send, wait_with_progress};
 use super::{Common, usage};
-use crate::daemon::requests::{JoinRequest, Note, Request};
-use crate::daemon::{self, StateDir};
-use crate::join::{Anchor, discover, fetch_discovery_file};
+use crate::control::{JoinRequest, Request};
+use crate::join::{TrustProof, discover, fetch_discovery_file};
+use crate::progress::ProgressSender;
 use crate::settings::NameTemplate;
-use crate::store;
+use crate::state_dir::StateDir;
+use crate::system::System;
+use crate::{manager, store};
 
 const FRESH_LINE: &str =
     "`keylet token create` and `kubeadm token create` print a whole line with --print-join-command";
@@ -78,7 +79,7 @@ pub struct Args {
 }
 
 /// The arguments, with their files read. Root reads them before it gives its rights up.
-struct Given<'a> {
+struct JoinInputs<'a> {
     args: &'a Args,
     discovery_token: Option<JoinToken>,
     login: AuthInfo,
@@ -97,16 +98,16 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         // Without /proc there is no `ps` to hide from.
         let _ = keylet_platform::process::hide_argument(secret);
     }
-    let (settings, state_dir, given) = (common.settings()?, common.state_dir()?, Given::read(args)?);
+    let (settings, state_dir, given) = (common.settings()?, common.state_dir()?, JoinInputs::read(args)?);
     settings.unknown_keys.iter().for_each(|problem| log::warn!("{}", problem.message));
     let by_template = args.node_name.as_ref().unwrap_or(&settings.node_name).resolve();
 
-    state_dir.enter()?;
+    state_dir.become_owner()?;
     let snapshot = state_dir.store()?.load()?;
     let is_refused = snapshot
         .current
         .as_ref()
-        .is_some_and(|current| daemon::hardware_refusal(current, settings.on_hardware_change).is_some());
+        .is_some_and(|current| manager::hardware_refusal(current, settings.on_hardware_change).is_some());
     let IntendedIdentity { kind, name: fixed } = given.login.intended.clone();
     let name_was_given =
         args.node_name.is_some() || fixed.is_some() || (snapshot.name_was_given && !is_refused);
@@ -116,24 +117,24 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         name: fixed.or(enrolled).filter(|_| args.node_name.is_none()).map_or(by_template, Ok)?,
     };
     ensure_writable(&state_dir)?;
-    let dialer = Dialer::default();
-    dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
-    attend(args.timeout, async |notes| {
+    let system = System::default();
+    system.clock().with(|clock, _| clock.set_floor(snapshot.time_floor));
+    wait_with_progress(args.timeout, async |progress| {
         let request = Request::Join(Box::new(
-            Box::pin(given.into_request((identity, name_was_given), &dialer, notes)).await?,
+            Box::pin(given.into_request((identity, name_was_given), &system.dialer, progress)).await?,
         ));
-        ask(common, (&state_dir, settings, dialer), request, notes).await
+        send(common, (&state_dir, settings, system), request, progress).await
     })
 }
 
-/// Before the network is used, so that the plainest fault comes first.
+/// Checks the state directory before the network is used, so that the simplest fault is the one reported.
 fn ensure_writable(state_dir: &StateDir) -> Result<(), Problem> {
-    let checked = disk::ensure_dir(&RealDisk, &state_dir.dir, 0o755)
-        .and_then(|()| disk::check_writable(&state_dir.dir));
-    Ok(checked.map_err(store::cannot_write(&state_dir.dir))?)
+    let checked = disk::ensure_dir(&RealDisk, &state_dir.path, 0o755)
+        .and_then(|()| RealDisk.check_writable(&state_dir.path));
+    Ok(checked.map_err(store::cannot_write(&state_dir.path))?)
 }
 
-impl<'a> Given<'a> {
+impl<'a> JoinInputs<'a> {
     fn read(args: &'a Args) -> Result<Self, Problem> {
         let parse = |text: &str| {
             text.parse::<JoinToken>().map_err(|error| usage(error, &format!("copy it again; {FRESH_LINE}")))
@@ -184,11 +185,11 @@ impl<'a> Given<'a> {
                 "give --token, or make this file the bootstrap kubeconfig",
             ));
         }
-        let has_anchor = self.ca.is_some()
+        let can_verify = self.ca.is_some()
             || self.args.discovery_file.is_some()
             || !self.args.discovery_token_ca_cert_hash.is_empty()
             || self.discovery_token.as_ref().is_some_and(|given| given.k3s_ca_hash.is_some());
-        match (has_anchor, self.args.discovery_token_unsafe_skip_ca_verification) {
+        match (can_verify, self.args.discovery_token_unsafe_skip_ca_verification) {
             (true, _) => {}
             (false, Some(true)) => {
                 log::warn!("the CA is not pinned: anyone who has this token could pose as the cluster")
@@ -207,7 +208,7 @@ impl<'a> Given<'a> {
         self,
         (identity, name_was_given): (Identity, bool),
         dialer: &Dialer,
-        notes: &Sender<Note>,
+        progress: &ProgressSender,
     ) -> Result<JoinRequest, Problem> {
         let (args, pins) = (self.args, &self.args.discovery_token_ca_cert_hash[..]);
         let own_ca = self.ca.clone().map(Trust::Roots);
@@ -220,7 +221,7 @@ impl<'a> Given<'a> {
                     proxy: self.proxy.clone(),
                     ..Endpoint::new(server, own_ca.clone().unwrap_or(Trust::System))
                 };
-                Some(fetch_discovery_file(dialer, &host, &path, notes).await?)
+                Some(fetch_discovery_file(dialer, &host, &path, progress).await?)
             }
             None => self.local_file,
         };
@@ -237,10 +238,11 @@ impl<'a> Given<'a> {
         endpoint.proxy = self.proxy.or(endpoint.proxy);
         endpoint.trust = match (&endpoint.trust, &self.discovery_token) {
             (_, Some(given)) if !has_ca => {
-                let anchor = given
-                    .k3s_ca_hash
-                    .map_or(Anchor::Signed { token: &given.token, pins }, |hash| Anchor::K3s { hash });
-                Trust::Roots(discover(dialer, &endpoint, &anchor, notes).await?)
+                let proof =
+                    given.k3s_ca_hash.map_or(TrustProof::Signed { token: &given.token, pins }, |hash| {
+                        TrustProof::K3s { hash }
+                    });
+                Trust::Roots(discover(dialer, &endpoint, &proof, progress).await?)
             }
             (Trust::Roots(_), _) => endpoint.trust,
             _ => own_ca.ok_or_else(|| {

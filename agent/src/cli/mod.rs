@@ -3,7 +3,6 @@
 #[cfg_attr(not(feature = "cluster"), path = "admin_unavailable.rs")]
 mod admin;
 mod adopt;
-mod attend;
 mod config;
 mod credential;
 mod doctor;
@@ -11,6 +10,7 @@ mod join;
 #[cfg(all(test, feature = "cluster"))]
 mod manual;
 mod proxy;
+mod request;
 mod reset;
 mod rotate;
 mod run;
@@ -25,10 +25,12 @@ use keylet_core::limits;
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
+use keylet_platform::disk::RealDisk;
 
 use self::admin::{controller, fleet, init, signing_key, token, trust};
-use crate::daemon::{Options, StateDir};
+use crate::manager::Options;
 use crate::settings::Settings;
+use crate::state_dir::StateDir;
 
 /// Gives this box a Kubernetes identity, and keeps it valid
 #[derive(Parser)]
@@ -40,6 +42,7 @@ struct Cli {
     command: Command,
 }
 
+// The flags that every command takes.
 #[derive(clap::Args)]
 struct Common {
     /// Where the identity is kept [default: $STATE_DIRECTORY, else /var/lib/keylet, else $XDG_STATE_HOME/keylet]
@@ -100,11 +103,12 @@ struct SourceArgs {
     context: Option<String>,
 }
 
-/// For man pages and completions.
+/// The definition of the command line, for man pages and completions.
 pub fn command() -> clap::Command {
     Cli::command()
 }
 
+/// Parses the command line, runs the command, and returns its exit code.
 pub fn main() -> ExitCode {
     let Cli { common, command } = Cli::parse();
     crate::logging::start();
@@ -135,14 +139,14 @@ fn exit(result: Result<ExitCode, Problem>) -> ExitCode {
 
 impl Common {
     fn settings(&self) -> Result<Settings, Problem> {
-        Settings::load(self.config.as_deref())
+        Settings::load(&RealDisk, self.config.as_deref())
     }
 
     fn state_dir(&self) -> Result<StateDir, Problem> {
         StateDir::find(self.state_dir.as_deref())
     }
 
-    /// For a command that a person waits for.
+    /// The manager's options for a command that a person waits for.
     fn options(&self) -> Options {
         Options {
             config: self.config.clone(),
@@ -160,7 +164,7 @@ impl SourceArgs {
     fn source(&self, common: &Common) -> Result<Option<KubeconfigSource>, Problem> {
         let mut source = match &self.kubeconfig {
             Some(paths) => KubeconfigSource::list(paths),
-            None if common.state_dir.is_some() || common.state_dir()?.dir.exists() => {
+            None if common.state_dir.is_some() || common.state_dir()?.path.exists() => {
                 let misplaced = |_| usage("--context needs a kubeconfig", "name one with --kubeconfig");
                 return self.context.as_ref().map(misplaced).map_or(Ok(None), Err);
             }
@@ -171,6 +175,7 @@ impl SourceArgs {
     }
 }
 
+/// A mistake on the command line, which gives exit code 2.
 fn usage(cause: impl std::fmt::Display, remedy: &str) -> Problem {
     Problem::new(Reason::BadConfiguration, cause, remedy)
 }

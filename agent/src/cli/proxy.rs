@@ -9,9 +9,9 @@ use keylet_kube::transport::Dialer;
 use smol::future::FutureExt;
 
 use super::{Common, SourceArgs, usage};
-use crate::daemon;
 use crate::handoff::proxy::Listener;
 use crate::settings::{Listen, LocalProxy};
+use crate::{daemon, manager};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,11 +38,11 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
     };
     let (reload, reloads) = smol::channel::bounded(1);
     let work = async {
-        let supply = Rc::new(CredentialSource::default());
-        let follower = KubeconfigReloader::start(source, &supply).await?;
+        let credentials = Rc::new(CredentialSource::default());
+        let reloader = KubeconfigReloader::start(source, &credentials).await?;
         let listener = Listener::bind(&config)?;
         keylet_platform::systemd::ready();
-        match follower.run(&supply, reloads).or(listener.serve(supply.clone(), dialer)).await {}
+        match reloader.run(&credentials, reloads).or(listener.serve(credentials.clone(), dialer)).await {}
     };
     // If the queue is full, a reload is coming anyway.
     smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))
@@ -50,11 +50,11 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
 
 fn own_kubeconfig(common: &Common, dialer: &Dialer) -> Result<KubeconfigSource, Problem> {
     let (settings, state_dir) = (common.settings()?, common.state_dir()?);
-    state_dir.enter()?;
+    state_dir.become_owner()?;
     let store = state_dir.store()?;
     let snapshot = store.load()?;
     dialer.clock.with(|clock, _| clock.set_floor(snapshot.time_floor));
     let refusal =
-        snapshot.current.and_then(|current| daemon::hardware_refusal(&current, settings.on_hardware_change));
+        snapshot.current.and_then(|current| manager::hardware_refusal(&current, settings.on_hardware_change));
     refusal.map_or(Ok(KubeconfigSource::file(&store.layout().kubeconfig)), Err)
 }

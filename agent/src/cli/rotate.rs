@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::problem::Problem;
-use keylet_kube::transport::Dialer;
 
 use super::Common;
-use super::attend::{ask, attend};
-use crate::daemon::requests::Request;
+use super::request::{send, wait_with_progress};
+use crate::control::Request;
+use crate::system::System;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,9 +22,9 @@ pub struct Args {
 
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let (settings, state_dir) = (common.settings()?, common.state_dir()?);
-    state_dir.enter()?;
-    attend(args.timeout, async |notes| {
+    state_dir.become_owner()?;
+    wait_with_progress(args.timeout, async |progress| {
         let request = if args.recovery_key { Request::RotateRecoveryKey } else { Request::Rotate };
-        ask(common, (&state_dir, settings, Dialer::default()), request, notes).await
+        send(common, (&state_dir, settings, System::default()), request, progress).await
     })
 }

@@ -8,7 +8,8 @@ use keylet_kube::labels::{Label, Taint};
 use keylet_kube::problem::Problem;
 
 use super::Common;
-use crate::daemon::{self, NodeFlags, Options};
+use crate::daemon;
+use crate::manager::{NodeFlags, Options};
 use crate::settings::NameTemplate;
 
 #[derive(clap::Args)]
@@ -54,6 +55,6 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
         retry_max: limits::RETRY_MAX,
         ..common.options()
     };
-    state_dir.enter()?;
-    smol::block_on(daemon::serve(&state_dir, options, settings))
+    state_dir.become_owner()?;
+    smol::block_on(daemon::run(&state_dir, options, settings))
 }

@@ -1,5 +1,6 @@
 //! `keylet status`
 
+use std::fmt::Display;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,15 +8,18 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_kube::calendar::{parse_duration, span};
 use keylet_kube::clock::with_timeout;
+use keylet_kube::json;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
-use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Value;
 
 use super::{Common, print};
-use crate::daemon::requests::{Note, Request};
-use crate::daemon::{Agent, StateDir, control};
+use crate::control::{self, Request};
+use crate::manager::IdentityManager;
+use crate::progress::ProgressSender;
 use crate::settings::Settings;
+use crate::state_dir::StateDir;
+use crate::status::{ReportBuilder, StatusPublisher, StatusReport};
+use crate::system::System;
 
 /// The width of a serial console.
 const COLUMNS: usize = 80;
@@ -45,7 +49,7 @@ enum Format {
 pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     // A broken configuration shows among the warnings.
     let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
-    state_dir.enter()?;
+    state_dir.become_owner()?;
     let status = smol::block_on(async {
         let wait = async {
             while !fetch(common, &state_dir, &settings, true).await.is_ok_and(|status| is_usable(&status)) {
@@ -71,76 +75,89 @@ pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     })?;
     print(&match args.output {
         Format::Text => render(&status),
-        Format::Json => status.to_indented(),
-        Format::Prometheus => crate::metrics::render(&status, true),
+        Format::Json => json::to_pretty(&status),
+        Format::Prometheus => crate::metrics::render(Some(&status), true),
     })?;
     Ok(if is_usable(&status) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// From the daemon, which can wait; else from the files, at once.
+/// Gets the status from the daemon, which can `wait` for a usable identity, or else at once from the files.
 async fn fetch(
     common: &Common,
     state_dir: &StateDir,
     settings: &Settings,
     wait: bool,
-) -> Result<Value, Problem> {
-    let notes = Note::channel().0;
-    if let Some(daemon) = control::connect(&state_dir.dir) {
-        match daemon.ask(&Request::Status { wait }, &notes).await {
+) -> Result<StatusReport, Problem> {
+    if let Some(daemon) = control::connect(&state_dir.path) {
+        match daemon.request(&Request::Status { wait }, &ProgressSender::discard()).await {
             Err(problem) if problem.reason == Reason::NotRunning => {}
             result => return result,
         }
     }
-    let (mut agent, handle) =
-        Agent::new(Arc::new(state_dir.store()?), Dialer::default(), common.options(), settings.clone())?;
-    agent.glance().await;
-    handle.serve(Request::Status { wait: false }, false, &notes).await
+    let (store, system, publisher) =
+        (Arc::new(state_dir.store()?), System::default(), StatusPublisher::default());
+    let cert_dir = store.layout().cert_dir.clone();
+    let (manager, _) =
+        IdentityManager::new(store, &system, (common.options(), settings.clone()), None, publisher.clone());
+    manager.inspect(&state_dir.path).await;
+    ReportBuilder { status: publisher.reader(), system, cert_dir, is_daemon: false }.build(false).await
 }
 
-fn is_usable(status: &Value) -> bool {
-    matches!(status.text_at("state"), Some("valid" | "renewing"))
+fn is_usable(status: &StatusReport) -> bool {
+    status.state.0.is_usable()
 }
 
-fn render(status: &Value) -> String {
-    let (identity, mut text) = (status.get("identity"), String::new());
-    let mut row = |label: &str, value: Option<&str>| text.extend(value.map(|value| wrap(label, value)));
-    let running = if status.get("running").boolean() == Some(true) { "running" } else { "not running" };
-    row("State", Some(&format!("{} ({running})", status.text_at("state").unwrap_or_default())));
-    row("Identity", identity.text_at("commonName"));
-    row("Server", status.text_at("server"));
-    row("Valid until", identity.text_at("notAfter"));
-    row("Renews", identity.text_at("renewAt").filter(|_| is_usable(status)));
-    if let Some(left) = status.get("offlineSeconds").integer().filter(|_| is_usable(status)) {
-        let after = match status.get("wayBack").boolean() {
-            _ if status.get("recovery").boolean() == Some(true) => "after that it recovers by itself",
-            Some(true) => "its way back after that is its bootstrap credential, while that lasts",
-            _ => "there is no way back after that without a new token",
+fn render(status: &StatusReport) -> String {
+    let mut text = String::new();
+    let mut row = |label: &str, value: &dyn Display| text += &wrap(label, &value.to_string());
+    let running = if status.running { "running" } else { "not running" };
+    row("State", &format_args!("{} ({running})", status.state.as_str()));
+    if let Some(identity) = &status.identity {
+        row("Identity", &identity.common_name);
+    }
+    if let Some(server) = &status.server {
+        row("Server", server);
+    }
+    if let Some(identity) = &status.identity {
+        row("Valid until", &identity.not_after);
+        if let Some(renew_at) = identity.renew_at.filter(|_| is_usable(status)) {
+            row("Renews", &renew_at);
+        }
+    }
+    if let Some(left) = status.offline_seconds.filter(|_| is_usable(status)) {
+        let after = match (status.recovery, status.way_back) {
+            (true, _) => "after that it recovers by itself",
+            (false, true) => "its way back after that is its bootstrap credential, while that lasts",
+            (false, false) => "there is no way back after that without a new token",
         };
-        row("Offline", Some(&format!("may stay offline for {}; {after}", span(left.unsigned_abs()))));
+        row("Offline", &format_args!("may stay offline for {}; {after}", span(left.unsigned_abs())));
     }
-    row("Last contact", status.text_at("lastContact"));
-    if let Some(offset) =
-        status.get("clockOffsetSeconds").integer().filter(|offset| offset.unsigned_abs() > 2)
-    {
+    if let Some(last_contact) = &status.last_contact {
+        row("Last contact", last_contact);
+    }
+    if let Some(offset) = status.clock_offset_seconds.filter(|offset| offset.unsigned_abs() > 2) {
         let side = if offset > 0 { "ahead of" } else { "behind" };
-        row("Clock", Some(&format!("{} {side} the cluster's", span(offset.unsigned_abs()))));
+        row("Clock", &format_args!("{} {side} the cluster's", span(offset.unsigned_abs())));
     }
-    row("Request", status.text_at("pendingRequest"));
-    for extra in status.get("certificates").items() {
-        let until =
-            extra.get("identity").text_at("notAfter").map(|end| format!(" until {end}")).unwrap_or_default();
-        let [dir, state] = ["dir", "state"].map(|key| extra.text_at(key).unwrap_or_default());
-        row("Certificate", Some(&format!("{dir}: {state}{until}")));
+    if let Some(request) = &status.pending_request {
+        row("Request", request);
     }
-    let warnings = status.get("warnings").items().iter().map(|warning| ("Warning", warning));
-    for (label, problem) in [("Problem", status.get("problem"))].into_iter().chain(warnings) {
-        row(label, problem.text_at("message"));
-        row("  Remedy", problem.text_at("remedy"));
+    for extra in &status.certificates {
+        let until = extra.identity.as_ref().map(|identity| format!(" until {}", identity.not_after));
+        row(
+            "Certificate",
+            &format_args!("{}: {}{}", extra.dir, extra.state.as_str(), until.unwrap_or_default()),
+        );
+    }
+    let warnings = status.warnings.iter().map(|warning| ("Warning", warning));
+    for (label, problem) in status.problem.iter().map(|problem| ("Problem", problem)).chain(warnings) {
+        row(label, &problem.message);
+        row("  Remedy", &problem.remedy);
     }
     text
 }
 
-/// A command in backquotes stays on one line, so that it can be copied.
+/// One labelled row, wrapped to the console's width. A command in backquotes stays whole, so that it can be copied.
 fn wrap(label: &str, value: &str) -> String {
     let value = Printable(value).to_string();
     let mut is_quoted = false;

@@ -1,5 +1,6 @@
 //! Handing a credential to the other programs on the box.
 
+mod identity;
 mod output_dir;
 pub mod outputs;
 pub mod proxy;
@@ -9,6 +10,7 @@ pub mod webhooks;
 use std::convert::Infallible;
 use std::io;
 
+pub use identity::follow_identity;
 use keylet_core::limits;
 use smol::LocalExecutor;
 use smol::future::BoxedLocal;

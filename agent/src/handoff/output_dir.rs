@@ -108,7 +108,7 @@ impl OutputDir {
         }
         // The directory is open to all; the generation inside it is what keeps others out.
         disk::ensure_dir(&RealDisk, &self.path, 0o755)?;
-        disk::check_writable(&self.path)?;
+        RealDisk.check_writable(&self.path)?;
         if let Some((name, _)) = files
             .iter()
             .find(|(name, _)| self.path.join(name).symlink_metadata().is_ok_and(|found| !found.is_symlink()))

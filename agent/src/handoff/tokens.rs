@@ -1,104 +1,137 @@
-//! Keeping one service-account token fresh in its file. While that fails, the file stays as it is.
+//! Keeping one service-account token fresh in its file. While renewal fails, the file stays as it is.
 
 use std::convert::Infallible;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_core::schedule::token_renewal;
-use keylet_core::time::ClusterTime;
-use keylet_kube::api::{Client, token_request};
-use keylet_kube::clock::{seed, sleep_until};
+use keylet_core::time::{BootTime, ClusterTime};
+use keylet_kube::api::Client;
+use keylet_kube::api::token_request::{self, TokenRequest};
 use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::jwt::Claims;
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{ClusterMatch, Dialer};
-use keylet_kube::yaml;
+use keylet_kube::retry::Retry;
+use keylet_kube::transport::ClusterMatch;
+use keylet_kube::warnings::WarningSlot;
 use keylet_platform::account;
-use keylet_platform::disk::{self, Disk, RealDisk};
+use keylet_platform::disk::{self, Disk};
 use smol::future::FutureExt;
+use zeroize::Zeroizing;
 
-use crate::daemon::board::SharedStatus;
 use crate::settings::TokenFile;
+use crate::status::{SharedStatus, Topic};
+use crate::system::System;
 
-pub async fn keep(wanted: TokenFile, board: &SharedStatus, dialer: Dialer) -> Infallible {
-    let (complaint, clock) = (board.complaints.register(), &board.clock);
-    let target = wanted.clone();
-    let stored = smol::unblock(move || {
-        RealDisk
-            .read(&target.file, limits::TOKEN_BYTES)
-            .ok()
-            .map(zeroize::Zeroizing::new)
-            .filter(|_| is_in_place(&target))
-    });
-    let (stored, own) = (stored.await, board.wait_for(|report| report.current).await);
-    // A restart asks for nothing while the token in the file is the right one. One from before the box's
-    // certificate may be of another cluster.
-    let stored = stored.and_then(|bytes| term_of(&bytes, &wanted));
-    let mut renew_at = stored
-        .filter(|(issued, _)| *issued + limits::RENEWAL_GAP >= own.validity.issued_at)
-        .map(|(issued, end)| token_renewal(issued, end));
-    let (mut backoff, mut ready_at) = (Backoff::new(limits::RETRY_FIRST, seed()), clock.now().boot);
-    let (mut seen, mut seen_network, mut last, mut cluster) = ([None; 4], None, None, None);
+/// When a token was issued, and when it ends.
+struct Lifetime {
+    issued: ClusterTime,
+    ends: ClusterTime,
+}
+
+/// Why a token was not renewed.
+struct RenewError {
+    problem: Problem,
+    /// The pause that the server asked for.
+    retry_after: Option<Duration>,
+}
+
+/// Keeps the token of one entry of `tokens`, for ever. `warning` shows why that fails.
+pub async fn run(
+    entry: TokenFile,
+    system: &System,
+    status: &SharedStatus,
+    warning: Rc<WarningSlot>,
+) -> Infallible {
+    let clock = system.clock();
+    let mut renew_at = stored_renewal_time(&entry, system, status).await;
+    let mut retry = Retry::new(clock, limits::RETRY_FIRST, limits::RETRY_MAX);
+    // However short a token's life, two are not requested in quick succession.
+    let mut not_before = BootTime(0);
+    let (mut changes, mut last_requester, mut last_endpoint) = (status.subscribe(Topic::ALL), None, None);
     loop {
-        let file = wanted.file.clone();
-        if renew_at.is_some() && !smol::unblock(move || file.exists()).await {
+        let (disk, file) = (system.disk.clone(), entry.file.clone());
+        if renew_at.is_some() && system.unblock(move || disk.metadata(&file).is_err()).await {
             renew_at = None;
         }
-        let access = asker(&wanted, board);
-        if let Some(ClientConfig { endpoint, .. }) = &access {
-            let former = cluster.replace(endpoint.clone());
-            let has_left = |former| endpoint.compare_cluster(former, &[]) != ClusterMatch::Same;
-            renew_at.take_if(|_| former.as_ref().is_some_and(has_left));
+        let requester = requester(&entry, system, status);
+        if let Some(ClientConfig { endpoint, .. }) = &requester
+            && let Some(former) = last_endpoint.replace(endpoint.clone())
+            && former.compare_cluster(endpoint, &[]) != ClusterMatch::Same
+        {
+            renew_at = None;
         }
-        if std::mem::replace(&mut last, access.clone()) != access && complaint.is_set() {
-            ready_at = clock.now().boot;
+        if std::mem::replace(&mut last_requester, requester.clone()) != requester {
+            retry.retry_within(Duration::ZERO);
         }
-        let due = access.as_ref().map(|_| renew_at.map_or(ready_at, |at| clock.now().when(at).max(ready_at)));
-        if let Some(access) = access.filter(|_| due <= Some(clock.now().boot)) {
-            let renewed = Box::pin(renew(&wanted, access, &dialer)).await;
-            if let Ok(at) = renewed {
-                renew_at = Some(at);
-                backoff.reset();
-            }
-            // Each try costs a handshake on a metered link, so only the first minutes are hurried.
-            let is_urgent = renew_at.is_some_and(|at| clock.now().cluster.since(at) < limits::RETRY_MAX);
-            let cap = if is_urgent { limits::TOKEN_RETRY_MAX } else { limits::RETRY_MAX };
-            ready_at = clock.now().boot
-                + if renewed.is_ok() { limits::RENEWAL_GAP } else { backoff.next_delay(cap) };
-            complaint.set(renewed.err());
+        let (now, earliest) = (clock.now(), retry.due().unwrap_or(not_before));
+        let due = requester.as_ref().map(|_| renew_at.map_or(earliest, |at| now.when(at).max(earliest)));
+        let Some(requester) = requester.filter(|_| due <= Some(now.boot)) else {
+            let changed = async {
+                if changes.next().await == Topic::Network {
+                    retry.retry_within(limits::RETRY_GAP);
+                }
+            };
+            changed.or(clock.sleep_until(due)).await;
             continue;
-        }
-        let network = async {
-            board.network.changed(&mut seen_network).await;
-            ready_at = ready_at.min(clock.now().boot + limits::RETRY_GAP);
         };
-        board.any_change(&mut seen).or(network).or(sleep_until(due)).await;
+        match Box::pin(renew(&entry, requester, system)).await {
+            Ok(lifetime) => {
+                renew_at = Some(token_renewal(lifetime.issued, lifetime.ends));
+                not_before = clock.now().boot + limits::RENEWAL_GAP;
+                retry.succeeded();
+                warning.set(None);
+            }
+            Err(error) => {
+                // Each attempt costs a handshake on a metered link, so only the first minutes have quick retries.
+                let is_urgent = renew_at.is_some_and(|at| clock.now().cluster.since(at) < limits::RETRY_MAX);
+                retry.set_max_delay(if is_urgent { limits::TOKEN_RETRY_MAX } else { limits::RETRY_MAX });
+                retry.failed(error.retry_after);
+                warning.set(Some(error.problem));
+            }
+        }
     }
 }
 
-/// `None` while that identity is not to be had, which its own report explains.
-fn asker(wanted: &TokenFile, board: &SharedStatus) -> Option<ClientConfig> {
-    let own = board.report.get()?;
-    let report = match &wanted.asker {
-        Some(asker) => board.extras.get().into_iter().find(|(dir, _)| dir == asker)?.1,
-        None => own.clone(),
-    };
-    let login = report.access(board.clock.now()).filter(|_| report.state.is_usable())?.login;
-    Some(ClientConfig { endpoint: own.active_endpoint?, login })
+/// When to renew the token that is in the file at start, if it is the right one. A restart then requests nothing.
+async fn stored_renewal_time(
+    entry: &TokenFile,
+    system: &System,
+    status: &SharedStatus,
+) -> Option<ClusterTime> {
+    let (disk, wanted) = (system.disk.clone(), entry.clone());
+    let stored = system.unblock(move || {
+        let token = Zeroizing::new(disk.read(&wanted.file, limits::TOKEN_BYTES).ok()?);
+        lifetime_of(&token, &wanted.request).filter(|_| has_right_permissions(&*disk, &wanted))
+    });
+    let (stored, certificate) = (stored.await, status.wait_for(|own| own.current.clone()).await);
+    // A token from before the box's certificate may be of another cluster.
+    let stored =
+        stored.filter(|token| token.issued + limits::RENEWAL_GAP >= certificate.validity.issued_at)?;
+    Some(token_renewal(stored.issued, stored.ends))
 }
 
-async fn renew(wanted: &TokenFile, access: ClientConfig, dialer: &Dialer) -> Result<ClusterTime, Problem> {
-    let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
-        let message = format_args!("cannot renew the token in {}: {cause}", wanted.file.display());
-        Problem::new(Reason::TokenRequestFailed, message, remedy)
+/// The identity that requests the token: the box's or an app's. `None` while that is not usable.
+fn requester(entry: &TokenFile, system: &System, status: &SharedStatus) -> Option<ClientConfig> {
+    let (own, now) = (status.identity()?, system.clock().now());
+    let config = match &entry.asker {
+        Some(dir) => status.extras().iter().find(|extra| extra.dir == *dir)?.status.usable_client_config(now),
+        None => own.usable_client_config(now),
     };
-    let asker =
-        access.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
-    if asker.is_some_and(|asker| asker.kind == IdentityKind::Node) {
+    Some(ClientConfig { endpoint: own.active_endpoint.clone()?, ..config? })
+}
+
+async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> Result<Lifetime, RenewError> {
+    let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
+        let message = format_args!("cannot renew the token in {}: {cause}", entry.file.display());
+        RenewError { problem: Problem::new(Reason::TokenRequestFailed, message, remedy), retry_after: None }
+    };
+    let identity =
+        requester.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
+    if identity.is_some_and(|identity| identity.kind == IdentityKind::Node) {
         return Err(failed(
             &"Kubernetes gives a node tokens only for its pods, whatever RBAC says",
             "name an app identity with `app`, or join this box as a device",
@@ -107,54 +140,52 @@ async fn renew(wanted: &TokenFile, access: ClientConfig, dialer: &Dialer) -> Res
     let unwritable = |error: io::Error| {
         failed(&error, "keylet's user must be able to write there, and be in the entry's group")
     };
-    let target = wanted.clone();
-    // First, so that no token is minted that cannot be kept.
-    let group = smol::unblock(move || prepare(&target)).await.map_err(unwritable)?;
-    let mut client = Client::new(dialer, access.endpoint, access.login.credential);
-    let token = token_request::create(&mut client, &wanted.request).await.map_err(|error| {
+    // This comes first, so that no token is minted that cannot be kept.
+    let (disk, wanted) = (system.disk.clone(), entry.clone());
+    let group = system.unblock(move || prepare_directory(&*disk, &wanted)).await.map_err(unwritable)?;
+    let mut client = Client::new(&system.dialer, requester.endpoint, requester.login.credential);
+    let token = token_request::create(&mut client, &entry.request).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
         let remedy = "check that the service account exists, that the asking identity may create \
                       serviceaccounts/token for it, and any admission policy";
         let is_refusal = [403, 404, 422].into_iter().any(|code| error.is_status(code));
-        failed(&problem.message, if is_refusal { remedy } else { &problem.remedy })
+        let remedy = if is_refusal { remedy } else { &problem.remedy };
+        RenewError { retry_after: error.retry_after(), ..failed(&problem.message, remedy) }
     })?;
-    let (issued, end) = term_of(token.expose().as_bytes(), wanted).ok_or_else(|| {
+    let lifetime = lifetime_of(token.expose().as_bytes(), &entry.request).ok_or_else(|| {
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
-    let file = wanted.file.clone();
-    smol::unblock(move || disk::replace_private_file(&file, token.expose().as_bytes(), group))
-        .await
-        .map_err(unwritable)?;
-    Ok(token_renewal(issued, end))
+    let (disk, file) = (system.disk.clone(), entry.file.clone());
+    let written =
+        system.unblock(move || disk::replace_private_file(&*disk, &file, token.expose().as_bytes(), group));
+    written.await.map_err(unwritable)?;
+    Ok(lifetime)
 }
 
-/// Makes the directory, and returns the group's id.
-fn prepare(wanted: &TokenFile) -> io::Result<Option<u32>> {
-    let group = wanted.group.as_ref().map(|name| {
+/// Makes the file's directory and checks that it can be written. Returns the id of the entry's group.
+fn prepare_directory(disk: &dyn Disk, entry: &TokenFile) -> io::Result<Option<u32>> {
+    let group = entry.group.as_ref().map(|name| {
         let id = account::group_id(name).filter(|id| account::may_give_to(*id));
         id.ok_or_else(|| io::Error::other(format!("there is no group `{name}` that keylet's user is in")))
     });
-    let (group, dir) = (group.transpose()?, disk::parent(&wanted.file));
-    disk::ensure_dir(&RealDisk, dir, 0o755)?;
-    disk::check_writable(dir).map(|()| group)
+    let (group, dir) = (group.transpose()?, disk::parent(&entry.file));
+    disk::ensure_dir(disk, dir, 0o755)?;
+    disk.check_writable(dir).map(|()| group)
 }
 
-/// Whether the file is there, and open to the group that is wanted and no other.
-fn is_in_place(wanted: &TokenFile) -> bool {
-    wanted.file.metadata().is_ok_and(|found| match &wanted.group {
-        Some(name) => found.mode() & 0o077 == 0o040 && account::group_id(name) == Some(found.gid()),
-        None => found.mode() & 0o077 == 0,
+/// Whether the file can be read by the entry's group, and by no other.
+fn has_right_permissions(disk: &dyn Disk, entry: &TokenFile) -> bool {
+    disk.metadata(&entry.file).is_ok_and(|file| match &entry.group {
+        Some(name) => file.mode & 0o077 == 0o040 && account::group_id(name) == Some(file.group),
+        None => file.mode & 0o077 == 0,
     })
 }
 
-/// When `token` was issued and ends, if it is for the account and audiences that are wanted. Its signature is not our business.
-fn term_of(token: &[u8], wanted: &TokenFile) -> Option<(ClusterTime, ClusterTime)> {
-    let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').nth(1)?).ok()?;
-    let claims = yaml::parse(&payload).ok()?;
-    let time = |claim| Some(ClusterTime::from_seconds(claims.get(claim).integer()?.clamp(0, 1 << 40)));
-    let audiences = claims.get("aud").items().iter().map(|audience| audience.text());
-    let is_wanted = audiences.eq(wanted.request.audiences.iter().map(|audience| Some(audience.as_str())))
-        && claims.text_at("sub")?
-            == format!("system:serviceaccount:{}:{}", wanted.request.namespace, wanted.request.account);
-    is_wanted.then_some((time("iat")?, time("exp")?))
+/// The lifetime of `token`, if it is for the account and audiences of `request`. Its signature is not checked.
+fn lifetime_of(token: &[u8], request: &TokenRequest) -> Option<Lifetime> {
+    let claims = Claims::of(token)?;
+    let time = |seconds: i64| ClusterTime::from_seconds(seconds.clamp(0, 1 << 40));
+    let is_requested = claims.audiences == request.audiences
+        && claims.subject? == format!("system:serviceaccount:{}:{}", request.namespace, request.account);
+    is_requested.then_some(Lifetime { issued: time(claims.issued_at?), ends: time(claims.expires_at?) })
 }

@@ -1,4 +1,4 @@
-//! Discovery. No credential is sent here: the server is not yet known to be the right one.
+//! Discovery: learning the cluster's CAs from a server that is not yet trusted. No credential is sent.
 
 use std::path::Path;
 
@@ -10,16 +10,15 @@ use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, sha256};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
-use smol::channel::Sender;
 
-use super::{AttemptError, patiently};
-use crate::daemon::requests::Note;
+use super::retry::{AttemptError, retry_with_progress};
+use crate::progress::ProgressSender;
 
 const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-join-command`";
 
-/// What the operator gave to tell the right cluster by.
-pub enum Anchor<'a> {
-    /// kubeadm's way. With no pins, the token's signature alone is believed.
+/// What the operator gave to `join` by which the right cluster's CAs are recognized.
+pub enum TrustProof<'a> {
+    /// As in kubeadm: the token has signed `cluster-info`, and a CA matches one of the pins, if there are any.
     Signed { token: &'a BootstrapToken, pins: &'a [CaPin] },
     /// The hash in a k3s token.
     K3s { hash: [u8; 32] },
@@ -47,96 +46,99 @@ enum DiscoveryError {
     Unusable(String),
 }
 
-/// The CAs of the cluster at `endpoint`, whose own `trust` is ignored.
+/// Fetches and verifies the CAs of the cluster at `endpoint`, whose own `trust` is ignored.
 pub async fn discover(
     dialer: &Dialer,
     endpoint: &Endpoint,
-    anchor: &Anchor<'_>,
-    notes: &Sender<Note>,
+    proof: &TrustProof<'_>,
+    progress: &ProgressSender,
 ) -> Result<CaBundle, Problem> {
-    let step = |text: String| drop(notes.force_send(Note::Step(text)));
-    step(format!("fetching the cluster's CA from {}", endpoint.server));
+    progress.step(format!("fetching the cluster's CA from {}", endpoint.server));
     let mut unverified = Client::new(dialer, endpoint.trusting(Trust::SkipVerify), Credential::default());
-    let mut suspicions = 0;
-    let found = patiently(notes, async || {
+    let mut mismatches = 0;
+    let found = retry_with_progress(&dialer.clock, progress, async || {
         let checked = async {
-            let published = fetch(&mut unverified, anchor).await?;
-            let (bundle, anchored) = anchor.check(&published)?;
+            let published = fetch(&mut unverified, proof).await?;
+            let (bundle, vouched_for) = proof.check(&published)?;
             // Only the CAs that the operator vouched for may vouch for the rest of the bundle.
             let mut verified =
-                Client::new(dialer, endpoint.trusting(Trust::Roots(anchored)), Credential::default());
-            if fetch(&mut verified, anchor).await? != published {
-                return Err(Stop::Discovery(DiscoveryError::Changed));
+                Client::new(dialer, endpoint.trusting(Trust::Roots(vouched_for)), Credential::default());
+            if fetch(&mut verified, proof).await? != published {
+                return Err(FetchError::Discovery(DiscoveryError::Changed));
             }
             Ok(bundle)
         };
         checked.await.map_err(|stop| match stop {
-            Stop::Api(error) => AttemptError::of(&error, endpoint),
-            Stop::Discovery(error @ DiscoveryError::Unsigned(_)) => AttemptError::Passing(error.into(), None),
-            // After an edit of cluster-info, its signatures lag by some milliseconds.
-            Stop::Discovery(DiscoveryError::WrongSignature(_) | DiscoveryError::Changed)
-                if suspicions < 2 =>
-            {
-                suspicions += 1;
-                AttemptError::Quiet
+            FetchError::Api(error) => AttemptError::of(&error, endpoint),
+            FetchError::Discovery(error @ DiscoveryError::Unsigned(_)) => {
+                AttemptError::Transient(error.into(), None)
             }
-            Stop::Discovery(error) => AttemptError::Final(error.into()),
+            // After an edit of cluster-info, its signatures lag by some milliseconds.
+            FetchError::Discovery(DiscoveryError::WrongSignature(_) | DiscoveryError::Changed)
+                if mismatches < 2 =>
+            {
+                mismatches += 1;
+                AttemptError::Silent
+            }
+            FetchError::Discovery(error) => AttemptError::Final(error.into()),
         })
     });
     let bundle = found.await?;
-    step(match anchor {
-        Anchor::Signed { pins: [], .. } => "the token's signature holds; the CA is not pinned".to_owned(),
-        Anchor::Signed { .. } => {
+    progress.step(match proof {
+        TrustProof::Signed { pins: [], .. } => "the token's signature holds; the CA is not pinned".to_owned(),
+        TrustProof::Signed { .. } => {
             "the token's signature and the CA pin hold, and the server is verified".to_owned()
         }
-        Anchor::K3s { .. } => "the CA matches the token's hash, and the server is verified".to_owned(),
+        TrustProof::K3s { .. } => "the CA matches the token's hash, and the server is verified".to_owned(),
     });
     Ok(bundle)
 }
 
-/// The server and the CAs in the kubeconfig at `path` of `host`.
+/// Fetches the kubeconfig at `path` from `host`, and returns the server and the CAs that it names.
 pub async fn fetch_discovery_file(
     dialer: &Dialer,
     host: &Endpoint,
     path: &str,
-    notes: &Sender<Note>,
+    progress: &ProgressSender,
 ) -> Result<Endpoint, Problem> {
-    let _ = notes.force_send(Note::Step(format!("fetching the discovery file from {}", host.server)));
+    progress.step(format!("fetching the discovery file from {}", host.server));
     let mut client = Client::new(dialer, host.clone(), Credential::default());
-    let fetched = patiently(notes, async || match client.get_bytes(path, limits::DISCOVERY_BYTES).await {
-        Err(error @ ApiError::Status { code: 300..=428, .. }) => {
-            let cause = format_args!("cannot fetch the discovery file from {}: {error}", host.server);
-            Err(AttemptError::Final(Problem::new(
-                Reason::BadReply,
-                cause,
-                "check its URL; redirects are not followed",
-            )))
+    let fetched = retry_with_progress(&dialer.clock, progress, async || {
+        match client.get_bytes(path, limits::DISCOVERY_BYTES).await {
+            Err(error @ ApiError::Status { code: 300..=428, .. }) => {
+                let cause = format_args!("cannot fetch the discovery file from {}: {error}", host.server);
+                Err(AttemptError::Final(Problem::new(
+                    Reason::BadReply,
+                    cause,
+                    "check its URL; redirects are not followed",
+                )))
+            }
+            result => result.map_err(|error| AttemptError::of(&error, host)),
         }
-        result => result.map_err(|error| AttemptError::of(&error, host)),
     });
     Ok(read_published("the discovery file", &fetched.await?, |config| config.published_endpoint())?)
 }
 
-enum Stop {
+enum FetchError {
     Api(ApiError),
     Discovery(DiscoveryError),
 }
 
-impl From<DiscoveryError> for Stop {
+impl From<DiscoveryError> for FetchError {
     fn from(error: DiscoveryError) -> Self {
         Self::Discovery(error)
     }
 }
 
 /// What the cluster publishes: a kubeconfig that the token has signed, or k3s's PEM bundle.
-async fn fetch(client: &mut Client, anchor: &Anchor<'_>) -> Result<Vec<u8>, Stop> {
+async fn fetch(client: &mut Client, proof: &TrustProof<'_>) -> Result<Vec<u8>, FetchError> {
     let stop = |what, error| match error {
         ApiError::Status { code: 401 | 403 | 404, .. } => {
-            Stop::Discovery(DiscoveryError::Unpublished(what, error))
+            FetchError::Discovery(DiscoveryError::Unpublished(what, error))
         }
-        error => Stop::Api(error),
+        error => FetchError::Api(error),
     };
-    let Anchor::Signed { token, .. } = anchor else {
+    let TrustProof::Signed { token, .. } = proof else {
         return client
             .get_bytes("/cacerts", limits::DISCOVERY_BYTES)
             .await
@@ -153,8 +155,8 @@ async fn fetch(client: &mut Client, anchor: &Anchor<'_>) -> Result<Vec<u8>, Stop
     Ok(kubeconfig.into_bytes())
 }
 
-impl Anchor<'_> {
-    /// The whole bundle, and those of its CAs that the anchor vouches for.
+impl TrustProof<'_> {
+    /// The whole bundle, and those of its CAs that this vouches for.
     fn check(&self, published: &[u8]) -> Result<(CaBundle, CaBundle), DiscoveryError> {
         match self {
             Self::Signed { pins, .. } => {

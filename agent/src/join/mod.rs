@@ -1,7 +1,9 @@
-//! The first half of a join: finding out, safely, which CA the cluster has.
+//! The first half of `keylet join`: finding out, safely, which CAs the cluster has.
+//!
+//! The second half, requesting the certificate, needs the store and is in `manager::join`.
 
 mod discovery;
-mod patience;
+mod retry;
 
-pub use discovery::{Anchor, discover, fetch_discovery_file};
-pub use patience::{AttemptError, patiently};
+pub use self::discovery::{TrustProof, discover, fetch_discovery_file};
+pub use self::retry::{AttemptError, retry_with_progress};

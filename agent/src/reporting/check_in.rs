@@ -1,4 +1,4 @@
-//! Reporting through the box's Lease, and hearing there of a request to renew.
+//! The check-in: the box writes its status on its Lease, and reads there any request to renew.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -6,198 +6,237 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::BootTime;
-use keylet_kube::api::lease::{self, CheckIn, Rotation};
+use keylet_kube::api::lease::{self, CheckIn, Lease, Rotation};
 use keylet_kube::api::{ApiError, Client};
+use keylet_kube::clock::Clock;
 use keylet_kube::identity::Identity;
 use keylet_kube::problem::Reason;
-use keylet_kube::warnings::WarningSlot;
+use keylet_kube::warnings::{WarningSlot, Warnings};
 
-use super::{complaint, reportable};
-use crate::daemon::Handle;
-use crate::daemon::report::IdentityStatus;
+use super::errors::{reportable_problem, request_failed};
+use crate::manager::{CommandSender, Trigger};
+use crate::status::{ContactRecorder, IdentityStatus, SharedStatus};
 use crate::store::StoredCertificate;
 
-pub struct Reporter<'a> {
-    handle: &'a Handle,
-    pace: ReportSchedule,
-    /// What was last said or tried, without its time, and of which certificates.
-    last: Option<(CheckIn, String)>,
+/// Checks in at the configured interval and after each change, and starts the renewals that `fleet rotate` asks for.
+pub(super) struct CheckInReporter {
+    clock: Clock,
+    status: SharedStatus,
+    warning: Rc<WarningSlot>,
+    contact: ContactRecorder,
+    commands: CommandSender,
+    check: Trigger,
+    schedule: ReportSchedule,
+    /// What was last sent or attempted. Any difference from it brings the next check-in forward.
+    last: Option<Contents>,
+    /// Whether the last check-in failed in a way that suggests an outage.
     is_failing: bool,
-    was_cut_off: bool,
-    /// Whether the server has answered a check-in, if only to refuse it. The reader clears it.
-    pub was_answered: bool,
-    /// The request that has been heard, and when to act on it if that is still to come.
-    rotation: Option<(Rotation, Option<BootTime>)>,
-    /// The certificate that the box had when it last acted on one.
+    /// Whether the last call held the check-in back until the manager reaches the server.
+    was_held_back: bool,
+    rotation: Option<RotationRequest>,
+    /// The certificate that the box had when it last acted on a request to renew.
     renewed_from: Option<StoredCertificate>,
-    complaint: Rc<WarningSlot>,
 }
 
-impl<'a> Reporter<'a> {
-    pub fn new(handle: &'a Handle) -> Self {
-        let (pace, complaint) =
-            (ReportSchedule::new(keylet_kube::clock::seed()), handle.board.complaints.register());
+/// What came of one call to [`CheckInReporter::send_due`].
+#[derive(Default)]
+pub(super) struct CheckInOutcome {
+    /// Whether the server answered a check-in, if only to refuse it.
+    pub was_answered: bool,
+    pub next_due: Option<BootTime>,
+}
+
+/// The parts of a check-in that are cheap to work out, which is done at every heartbeat.
+#[derive(PartialEq)]
+struct Contents {
+    /// Without its time and its issuers.
+    check_in: CheckIn,
+    /// Those of all the box's certificates. A new one may have another issuer.
+    serials: Vec<String>,
+}
+
+/// An administrator's request to renew that the box has read.
+#[derive(Clone, Copy)]
+struct RotationRequest {
+    rotation: Rotation,
+    /// When to start the renewal. `None` once it has been started.
+    start_at: Option<BootTime>,
+}
+
+impl CheckInReporter {
+    pub fn new(
+        clock: &Clock,
+        status: SharedStatus,
+        (warnings, contact): (&Warnings, ContactRecorder),
+        (commands, check): (CommandSender, Trigger),
+    ) -> Self {
         Self {
-            handle,
-            pace,
+            clock: clock.clone(),
+            status,
+            warning: warnings.register(),
+            contact,
+            commands,
+            check,
+            schedule: ReportSchedule::new(clock.random()),
             last: None,
             is_failing: false,
-            was_cut_off: false,
-            was_answered: false,
+            was_held_back: false,
             rotation: None,
             renewed_from: None,
-            complaint,
         }
     }
 
     pub fn network_changed(&mut self) {
         if self.is_failing {
-            self.pace.hurry();
+            self.schedule.hurry();
         }
     }
 
-    /// The request to renew that has been heard already.
+    /// The request to renew that has been read already.
     pub fn known_rotation(&self) -> Option<Rotation> {
-        self.rotation.map(|(rotation, _)| rotation)
+        self.rotation.map(|request| request.rotation)
     }
 
-    /// The Lease has been seen to hold another request than that.
-    pub fn rotation_seen(&mut self) {
-        self.pace.hurry();
+    /// Brings the next check-in forward: the Lease holds a new request to renew, or has lost the last check-in.
+    pub fn check_in_soon(&mut self) {
+        self.schedule.hurry();
     }
 
-    /// The Lease has been made anew, and has lost the last check-in.
-    pub fn lease_lost(&mut self) {
-        self.pace.hurry();
-    }
-
-    /// Reports if that is due, and returns when to be called again.
-    pub async fn act(
+    /// Checks in if that is due. `interval` is `None` where check-ins are off.
+    pub async fn send_due(
         &mut self,
         client: &mut Client,
         identity: &Identity,
-        report: &IdentityStatus,
-        every: Option<Duration>,
-    ) -> Option<BootTime> {
-        let clock = &self.handle.board.clock;
-        let (Some(every), Some(current)) = (every, &report.current) else {
+        own: &IdentityStatus,
+        interval: Option<Duration>,
+    ) -> CheckInOutcome {
+        let (Some(interval), Some(current)) = (interval, &own.current) else {
             (self.last, self.rotation) = (None, None);
-            self.complaint.set(None);
-            return None;
+            self.warning.set(None);
+            return CheckInOutcome::default();
         };
-        let extras = self.handle.board.extras.get().into_iter().filter_map(|(_, extra)| extra.current);
-        let serials = extras.chain([current.clone()]).map(|held| held.pair.leaf().serial.clone()).collect();
-        let news = Some((self.news(report, current, every), serials));
-        // Until the agent has been answered, the time is a guess; and while it is not, it tries for both.
-        let is_cut_off = report.last_contact.is_none()
-            || report
-                .problem
-                .as_ref()
-                .is_some_and(|problem| self.is_failing && problem.reason == Reason::ServerUnreachable);
-        // Once the agent has reached the server again, so can this.
-        let is_back = std::mem::replace(&mut self.was_cut_off, is_cut_off) && !is_cut_off;
-        if std::mem::replace(&mut self.last, news) != self.last || is_back {
-            self.pace.hurry();
+        // Until the manager has had an answer, the cluster's time is a guess. During an outage its retries are enough.
+        let is_unreachable =
+            own.problem.as_ref().is_some_and(|problem| problem.reason == Reason::ServerUnreachable);
+        let is_held_back = own.last_contact.is_none() || (self.is_failing && is_unreachable);
+        let is_released = std::mem::replace(&mut self.was_held_back, is_held_back) && !is_held_back;
+        let contents = self.contents(own, current, interval);
+        if self.last.as_ref() != Some(&contents) || is_released {
+            self.schedule.hurry();
         }
-        if is_cut_off {
-            return None;
+        let check_in = self.last.insert(contents).check_in.clone();
+        if is_held_back {
+            return CheckInOutcome::default();
         }
-        if self.pace.due() <= clock.now().boot {
-            let result = self.send(client, identity, report, current).await;
-            self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
-            self.was_answered = !self.is_failing;
-            match &result {
-                Ok(()) => {
-                    self.pace.succeeded(clock.now().boot, every);
-                    self.handle.board.last_heard.set(Some(clock.now().boot));
-                }
-                Err(error) => {
-                    self.pace.failed(clock.now().boot, error.failure(), limits::RETRY_MAX.min(every), every)
-                }
-            }
-            let failed = |error| complaint(self.handle, client, &error, Reason::CheckInFailed, "check in");
-            self.complaint.set(result.err().and_then(failed));
+        let is_due = self.schedule.due() <= self.clock.now().boot;
+        if is_due {
+            let result = self.send(client, identity, check_in, own, current).await;
+            self.record(result, client, interval);
         }
-        if self.rotation.as_mut().and_then(|(_, at)| at.take_if(|at| *at <= clock.now().boot)).is_some() {
+        let now = self.clock.now().boot;
+        if self.rotation.as_mut().and_then(|request| request.start_at.take_if(|at| *at <= now)).is_some() {
             log::info!("renewing, as the cluster's administrator has asked");
             self.renewed_from = Some(current.clone());
-            self.handle.renew().await;
+            self.commands.renew().await;
         }
-        self.rotation.and_then(|(_, at)| at).into_iter().chain([self.pace.due()]).min()
+        let next_due =
+            self.rotation.and_then(|request| request.start_at).into_iter().chain([self.schedule.due()]).min();
+        CheckInOutcome { was_answered: is_due && !self.is_failing, next_due }
     }
 
-    fn news(&self, report: &IdentityStatus, current: &StoredCertificate, every: Duration) -> CheckIn {
-        let others = report.warnings.iter().cloned().chain(self.handle.board.other_problems());
-        let mut problems =
-            reportable(report).into_iter().chain(others.filter(|other| other.reason.is_worth_reporting()));
+    fn contents(&self, own: &IdentityStatus, current: &StoredCertificate, interval: Duration) -> Contents {
+        let warnings = own.warnings.iter().cloned().chain(self.status.other_problems());
+        let mut problems = reportable_problem(own)
+            .into_iter()
+            .chain(warnings.filter(|warning| warning.reason.is_worth_reporting()));
         let problem =
             problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
-        let cas = report.active_endpoint.as_ref().and_then(|active_endpoint| active_endpoint.trust.roots());
-        CheckIn {
+        let check_in = CheckIn {
             at: 0,
-            every_seconds: i64::try_from(every.as_secs()).unwrap_or(i64::MAX),
+            every_seconds: i64::try_from(interval.as_secs()).unwrap_or(i64::MAX),
             not_after: current.validity.not_after.seconds(),
-            renew_at: report.renew_at.map_or(0, |time| time.seconds()),
-            way_back: report.way_back,
+            renew_at: own.renew_at.map_or(0, |time| time.seconds()),
+            way_back: own.has_fallback,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            trusts: cas.iter().flat_map(|cas| cas.certificates()).map(|ca| ca.pin.short()).collect(),
+            trusts: own.cas().iter().flat_map(|cas| cas.certificates()).map(|ca| ca.pin.short()).collect(),
             issuer: None,
             other_issuers: Vec::new(),
-            recovery_token: report.registration().map(|held| held.token.id().to_owned()),
+            recovery_token: own.registration().map(|registration| registration.token.id().to_owned()),
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
-        }
+        };
+        let extras = self.status.extras();
+        let leaves = extras.iter().map(|extra| &extra.status).chain([own]).filter_map(IdentityStatus::leaf);
+        Contents { check_in, serials: leaves.map(|leaf| leaf.serial.clone()).collect() }
     }
 
     async fn send(
         &mut self,
         client: &mut Client,
         identity: &Identity,
-        report: &IdentityStatus,
+        mut check_in: CheckIn,
+        own: &IdentityStatus,
         current: &StoredCertificate,
     ) -> Result<(), ApiError> {
-        let (clock, Some((news, _))) = (&self.handle.board.clock, self.last.clone()) else { return Ok(()) };
-        // Not part of the news, which is worked out at every heartbeat: this takes a signature check.
-        let mut other_issuers = Vec::new();
-        for (_, extra) in self.handle.board.extras.get() {
-            let pin = extra.other_issuer(report).map(|pin| pin.short());
-            other_issuers.extend(pin.filter(|pin| !other_issuers.contains(pin)));
+        check_in.at = self.clock.now().cluster.seconds();
+        check_in.issuer = own.issuer().map(|pin| pin.short());
+        for pin in self.status.extras().iter().filter_map(|extra| extra.status.other_issuer(own)) {
+            if !check_in.other_issuers.contains(&pin.short()) {
+                check_in.other_issuers.push(pin.short());
+            }
         }
-        let issuer = report.issuer().map(|pin| pin.short());
-        let news = CheckIn { at: clock.now().cluster.seconds(), issuer, other_issuers, ..news };
-        let name = &identity.name;
-        let lease = lease::check_in(client, lease::Namespace::of(&identity.kind), name, &news).await?;
-        // On a slow link the box's idea of the time lags, so the dates alone could call for a second renewal.
-        let has_renewed =
-            self.handle.board.report.get().is_some_and(|latest| latest.current != self.renewed_from);
-        match lease.rotation {
-            Some(rotation)
-                if rotation.asked_at <= current.validity.issued_at
-                    || (has_renewed && self.rotation == Some((rotation, None))) =>
-            {
-                self.rotation = None;
-                lease::clear_rotation(client, name, &lease).await?;
-            }
-            // While the renewal that it caused is under way or has been refused, it causes no other.
-            Some(rotation)
-                if self
-                    .rotation
-                    .is_some_and(|(known, at)| known == rotation && (at.is_some() || self.has_trouble())) => {
-            }
-            Some(rotation) => {
-                let now = clock.now();
-                let wait = rotation.spread / 65536 * u32::from(current.validity.spread);
-                self.rotation = Some((rotation, Some(now.when(rotation.asked_at) + wait)));
-            }
-            None => self.rotation = None,
+        let lease =
+            lease::check_in(client, lease::Namespace::of(&identity.kind), &identity.name, &check_in).await?;
+        if self.read_rotation(&lease, current) {
+            lease::clear_rotation(client, &identity.name, &lease).await?;
         }
         Ok(())
     }
 
-    fn has_trouble(&self) -> bool {
-        self.handle
-            .board
-            .report
-            .get()
-            .is_some_and(|report| report.problem.is_some() || report.pending_request.is_some())
+    /// Schedules the renewal that `lease` asks for. Returns whether the request has been met, and can be removed.
+    fn read_rotation(&mut self, lease: &Lease, current: &StoredCertificate) -> bool {
+        let Some(rotation) = lease.rotation else {
+            self.rotation = None;
+            return false;
+        };
+        let (known, latest) =
+            (self.rotation.filter(|known| known.rotation == rotation), self.status.identity());
+        // On a slow link the box's idea of the time lags, so the dates alone could call for a second renewal.
+        let has_renewed_for_it = known.is_some_and(|known| known.start_at.is_none())
+            && latest.as_ref().is_some_and(|latest| latest.current != self.renewed_from);
+        if rotation.asked_at <= current.validity.issued_at || has_renewed_for_it {
+            self.rotation = None;
+            return true;
+        }
+        // While the renewal that a request caused is under way or has been refused, the request causes no other.
+        let is_renewing =
+            latest.is_some_and(|latest| latest.problem.is_some() || latest.pending_request.is_some());
+        if !known.is_some_and(|known| known.start_at.is_some() || is_renewing) {
+            let wait = rotation.spread / 65536 * u32::from(current.validity.spread);
+            let start_at = Some(self.clock.now().when(rotation.asked_at) + wait);
+            self.rotation = Some(RotationRequest { rotation, start_at });
+        }
+        false
+    }
+
+    /// Schedules the next check-in by the result of this one.
+    fn record(&mut self, result: Result<(), ApiError>, client: &Client, interval: Duration) {
+        let now = self.clock.now().boot;
+        self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
+        match result {
+            Ok(()) => {
+                self.schedule.succeeded(now, interval);
+                self.contact.record(now);
+                self.warning.set(None);
+            }
+            Err(error) => {
+                self.schedule.failed(now, error.failure(), limits::RETRY_MAX.min(interval), interval);
+                self.warning.set(request_failed(
+                    &error,
+                    client,
+                    &self.check,
+                    (Reason::CheckInFailed, "check in"),
+                ));
+            }
+        }
     }
 }

@@ -1,117 +1,141 @@
-//! Showing the box in the cluster: its check-in, what it fetches then and, where that is asked for, its Node.
+//! Reporting to the cluster: the box's check-in, what it fetches then and, if that is configured, its Node.
 //!
-//! It reads what the agent posts and has the agent store what it fetched, so nothing that goes wrong here can disturb a renewal.
+//! This reads the status and has the manager store what it fetched, so a fault here cannot disturb a renewal.
+//! `check_in` and `node` write; `tasks` runs `trust` and `recovery` after each check-in.
 
 mod check_in;
-mod errands;
+mod errors;
+mod events;
 mod node;
 mod recovery;
+mod tasks;
 mod trust;
 
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::path::Path;
+use std::rc::Rc;
 
 use keylet_core::limits;
-use keylet_core::protocol::Failure;
-use keylet_kube::api::{ApiError, Client};
+use keylet_core::time::BootTime;
+use keylet_kube::api::Client;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
+use keylet_kube::warnings::{WarningSlot, Warnings};
 use smol::future::FutureExt;
 
-use self::check_in::Reporter;
-use self::errands::{CheckInTasks, Setback};
-use self::node::Registrar;
-use crate::daemon::Handle;
-use crate::daemon::report::IdentityStatus;
-use crate::settings::NodeSettings;
+use self::check_in::CheckInReporter;
+use self::node::NodeReporter;
+use self::tasks::CheckInTasks;
+use crate::manager::{CommandSender, Trigger};
+use crate::settings::Settings;
+use crate::status::{ContactRecorder, IdentityStatus, SharedStatus, Topic};
+use crate::system::System;
 
-pub async fn keep(handle: &Handle, dialer: Dialer) -> Infallible {
-    let board = &*handle.board;
-    let (mut reporter, mut registrar) = (Reporter::new(handle), Registrar::new(handle));
-    let (mut errands, misfit) = (CheckInTasks::new(handle, &dialer), board.complaints.register());
-    let (mut client, mut seen, mut seen_network): (Option<Client>, _, _) = (None, [None; 4], None);
-    loop {
-        let (report, mut settings) = (board.report.get(), board.settings.get());
-        let access = report
-            .as_ref()
-            .filter(|report| report.state.is_usable())
-            .and_then(|report| report.access(board.clock.now()));
-        let identity = report
-            .as_ref()
-            .and_then(|report| Identity::held_by(&report.current.as_ref()?.pair.leaf().subject));
-        let is_misfit =
-            settings.node.register && identity.as_ref().is_some_and(|own| own.kind != IdentityKind::Node);
-        settings.node.register &= !is_misfit;
-        misfit.set(is_misfit.then(|| {
+/// The task that reports to the cluster. Its three parts take turns on one connection.
+pub struct Reporting {
+    dialer: Dialer,
+    status: SharedStatus,
+    /// Has the manager check the certificate with the server.
+    check: Trigger,
+    check_in: CheckInReporter,
+    node: NodeReporter,
+    tasks: CheckInTasks,
+    /// Set while `node.register` is on for an identity that is not a node.
+    not_a_node: Rc<WarningSlot>,
+}
+
+impl Reporting {
+    pub fn new(
+        system: &System,
+        status: SharedStatus,
+        (warnings, contact): (&Warnings, ContactRecorder),
+        (commands, check): (CommandSender, Trigger),
+        state_dir: &Path,
+    ) -> Box<Self> {
+        let senders = (commands.clone(), check.clone());
+        Box::new(Self {
+            check_in: CheckInReporter::new(
+                system.clock(),
+                status.clone(),
+                (warnings, contact.clone()),
+                senders,
+            ),
+            node: NodeReporter::new(system, (warnings, contact), check.clone(), state_dir),
+            tasks: CheckInTasks::new(system, warnings, (commands, check.clone())),
+            not_a_node: warnings.register(),
+            dialer: system.dialer.clone(),
+            status,
+            check,
+        })
+    }
+
+    /// Reports for ever. Nothing is sent while the box has no usable identity.
+    pub async fn run(mut self: Box<Self>) -> Infallible {
+        let (clock, mut changes) = (self.dialer.clock.clone(), self.status.subscribe(Topic::ALL));
+        let mut client: Option<Client> = None;
+        loop {
+            let (own, settings) = (self.status.identity(), self.status.settings());
+            let config = own.as_ref().and_then(|own| own.usable_client_config(clock.now()));
+            let identity = own.as_ref().and_then(|own| own.identity());
+            let keeps_node = self.may_keep_node(&settings, identity.as_ref());
+            self.node.observe(own.as_ref(), keeps_node);
+            let mut due = None;
+            if let (Some(own), Some(config), Some(identity)) = (own, config, identity) {
+                let credential = config.login.credential;
+                client
+                    .take_if(|client| client.endpoint != config.endpoint || client.credential != credential);
+                let client =
+                    client.get_or_insert_with(|| Client::new(&self.dialer, config.endpoint, credential));
+                due = Box::pin(self.send_due(client, &identity, &own, &settings, keeps_node)).await;
+            }
+            // Between check-ins the box is silent. Between heartbeats the connection is worth keeping.
+            client.take_if(|_| !keeps_node);
+            let changed = async {
+                if changes.next().await == Topic::Network {
+                    self.check_in.network_changed();
+                    self.node.network_changed();
+                }
+            };
+            changed.or(clock.sleep_until(due)).await;
+        }
+    }
+
+    fn may_keep_node(&self, settings: &Settings, identity: Option<&Identity>) -> bool {
+        let is_misconfigured =
+            settings.node.register && identity.is_some_and(|own| own.kind != IdentityKind::Node);
+        self.not_a_node.set(is_misconfigured.then(|| {
             let remedy = "turn `node.register` off, or join as a node";
             Problem::new(Reason::NodeFailed, "only a node identity can keep a Node", remedy)
         }));
-        registrar.notice(report.as_ref(), &settings.node);
-        let mut due = None;
-        if let (Some(report), Some(access), Some(identity)) = (report, access, identity) {
-            client.take_if(|client| {
-                client.endpoint != access.endpoint || client.credential != access.login.credential
-            });
-            let client =
-                client.get_or_insert_with(|| Client::new(&dialer, access.endpoint, access.login.credential));
-            let before = board.clock.now();
-            let node_due =
-                Box::pin(registrar.act(client, &identity.name, &report, &settings.node, &mut reporter)).await;
-            let report_due = Box::pin(reporter.act(client, &identity, &report, settings.check_in)).await;
-            let was_heard = std::mem::take(&mut reporter.was_answered);
-            let errand_due =
-                Box::pin(errands.act(client, &identity, &report, settings.check_in, was_heard)).await;
-            due = node_due.into_iter().chain(report_due).chain(errand_due).min();
-            let after = board.clock.now();
-            let expected = before.cluster + after.boot.since(before.boot);
-            // Every timer was set by the time as it was known. The agent's check has them set again.
-            if after.cluster.since(expected).max(expected.since(after.cluster)) > limits::CLOCK_JUMP {
-                handle.doubt();
-            }
+        settings.node.register && !is_misconfigured
+    }
+
+    /// Sends whatever is due, and returns when the next thing is.
+    async fn send_due(
+        &mut self,
+        client: &mut Client,
+        identity: &Identity,
+        own: &IdentityStatus,
+        settings: &Settings,
+        keeps_node: bool,
+    ) -> Option<BootTime> {
+        let before = self.dialer.clock.now();
+        let mut node_due = None;
+        if keeps_node {
+            let sent = self.node.send_due(client, &identity.name, own, &settings.node, &mut self.check_in);
+            node_due = Some(Box::pin(sent).await);
         }
-        // Between check-ins the box is silent; between heartbeats the connection is worth keeping.
-        client.take_if(|_| !settings.node.register);
-        let network = async {
-            board.network.changed(&mut seen_network).await;
-            reporter.network_changed();
-            registrar.network_changed();
-        };
-        board.any_change(&mut seen).or(network).or(keylet_kube::clock::sleep_until(due)).await;
-    }
-}
-
-/// The addresses that the box goes by.
-pub fn own_addresses(node: &NodeSettings) -> Vec<IpAddr> {
-    if !node.addresses.is_empty() {
-        return node.addresses.clone();
-    }
-    let mut addresses = keylet_platform::addresses::own().unwrap_or_default();
-    addresses.truncate(limits::ALT_NAMES - 2);
-    addresses
-}
-
-/// The problem that the cluster should hear of. That it could not be reached is old news once it hears.
-fn reportable(report: &IdentityStatus) -> Option<Problem> {
-    report.problem.clone().filter(|problem| problem.reason != Reason::ServerUnreachable)
-}
-
-/// What to show for a failed report. Where the certificate itself may be at fault, the agent finds out and says.
-fn complaint(
-    handle: &Handle,
-    client: &Client,
-    error: &ApiError,
-    reason: Reason,
-    doing: &str,
-) -> Option<Problem> {
-    let problem = error.to_problem(&client.endpoint.server);
-    if error.is_status(401)
-        || (error.failure().is_worth_another_server() && problem.reason != Reason::BadReply)
-    {
-        handle.doubt();
-        if matches!(error.failure(), Failure::Network) || error.is_status(401) {
-            return None;
+        let check_in = Box::pin(self.check_in.send_due(client, identity, own, settings.check_in)).await;
+        let tasks_due =
+            Box::pin(self.tasks.run_due(client, identity, own, settings.check_in, check_in.was_answered))
+                .await;
+        let after = self.dialer.clock.now();
+        let expected = before.cluster + after.boot.since(before.boot);
+        // A reply has corrected the cluster's time. The manager's check makes every task set its timers again.
+        if after.cluster.since(expected).max(expected.since(after.cluster)) > limits::CLOCK_JUMP {
+            self.check.fire();
         }
+        [node_due, check_in.next_due, tasks_due].into_iter().flatten().min()
     }
-    Some(Problem::new(reason, format_args!("cannot {doing}: {}", problem.message), problem.remedy))
 }

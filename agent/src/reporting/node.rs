@@ -1,330 +1,358 @@
-//! Keeping the box's Node: claim, status, heartbeat and Events.
+//! Keeping the box's Node: creating it, writing its status, and renewing its Lease as a kubelet does.
 
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
-use keylet_core::reporting::{RateLimiter, ReportSchedule};
+use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::{BootTime, ClusterTime};
-use keylet_kube::api::event::{self, Event};
+use keylet_kube::api::lease::{self, Lease};
 use keylet_kube::api::node::{self, Found, Times, Wanted};
-use keylet_kube::api::{ApiError, Client, lease};
-use keylet_kube::clock::with_timeout;
+use keylet_kube::api::{ApiError, Client};
+use keylet_kube::clock::Clock;
 use keylet_kube::identity::NodeName;
+use keylet_kube::pki::sha256;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::warnings::WarningSlot;
-use keylet_platform::machine::{self, Description};
+use keylet_kube::text::hex;
+use keylet_kube::warnings::{WarningSlot, Warnings};
+use keylet_platform::machine::Description;
 
-use super::check_in::Reporter;
-use super::{complaint, own_addresses, reportable};
-use crate::daemon::Handle;
-use crate::daemon::report::IdentityStatus;
+use super::check_in::CheckInReporter;
+use super::errors::{reportable_problem, request_failed};
+use super::events::EventQueue;
+use crate::manager::Trigger;
 use crate::settings::NodeSettings;
+use crate::status::{ContactRecorder, IdentityStatus};
+use crate::system::System;
 
-pub struct Registrar<'a> {
-    handle: &'a Handle,
-    pace: ReportSchedule,
-    wanted: Option<Wanted>,
-    /// Whether the addresses may have changed since they were looked up.
-    has_new_addresses: bool,
-    /// When to write the whole Node again. `None` for at once: nothing is known of it.
-    resync_at: Option<BootTime>,
-    last_beat: Option<(BootTime, ClusterTime)>,
-    ready_since: Option<ClusterTime>,
-    problem_since: Option<ClusterTime>,
-    noticed: Option<IdentityStatus>,
-    events: Vec<Event>,
-    allowance: RateLimiter,
-    /// For failures, for the pod range, and for taints.
-    complaints: [Rc<WarningSlot>; 3],
+/// Keeps the box's Node Ready: a heartbeat every few seconds, and a full update after a change or an outage.
+pub(super) struct NodeReporter {
+    system: System,
+    contact: ContactRecorder,
+    check: Trigger,
+    state_dir: PathBuf,
+    failure_warning: Rc<WarningSlot>,
+    pod_range_warning: Rc<WarningSlot>,
+    taints_warning: Rc<WarningSlot>,
+    /// `None` while `node.register` is off.
+    state: Option<NodeState>,
 }
 
-enum Setback {
+/// What is known of the Node, and when to write to it next.
+struct NodeState {
+    schedule: ReportSchedule,
+    /// The Node as it was last worked out from the settings and the status.
+    desired: Option<Wanted>,
+    /// Whether the addresses may have changed since they were looked up.
+    has_new_addresses: bool,
+    /// When to update the whole Node again. `None` for at once.
+    resync_at: Option<BootTime>,
+    /// When the last heartbeat was sent, and the `renewTime` that it had.
+    last_heartbeat: Option<(BootTime, ClusterTime)>,
+    ready_since: Option<ClusterTime>,
+    problem_since: Option<ClusterTime>,
+    events: EventQueue,
+}
+
+/// Why the Node could not be updated.
+enum NodeError {
     Api(ApiError),
-    /// With the failure whose pace suits it.
+    /// Something else has the Node or its Lease. The failure sets how soon this is tried again.
     Taken(Failure, Problem),
 }
 
-impl From<ApiError> for Setback {
+impl From<ApiError> for NodeError {
     fn from(error: ApiError) -> Self {
         Self::Api(error)
     }
 }
 
-impl<'a> Registrar<'a> {
-    pub fn new(handle: &'a Handle) -> Self {
+impl NodeReporter {
+    pub fn new(
+        system: &System,
+        (warnings, contact): (&Warnings, ContactRecorder),
+        check: Trigger,
+        state_dir: &Path,
+    ) -> Self {
         Self {
-            handle,
-            pace: ReportSchedule::new(keylet_kube::clock::seed()),
-            wanted: None,
-            has_new_addresses: true,
-            resync_at: None,
-            last_beat: None,
-            ready_since: None,
-            problem_since: None,
-            noticed: None,
-            events: Vec::new(),
-            allowance: RateLimiter::default(),
-            complaints: std::array::from_fn(|_| handle.board.complaints.register()),
+            system: system.clone(),
+            contact,
+            check,
+            state_dir: state_dir.to_owned(),
+            failure_warning: warnings.register(),
+            pod_range_warning: warnings.register(),
+            taints_warning: warnings.register(),
+            state: None,
         }
     }
 
     pub fn network_changed(&mut self) {
-        self.has_new_addresses = true;
-        if self.resync_at.is_none() {
-            self.pace.hurry();
+        let Some(state) = &mut self.state else { return };
+        state.has_new_addresses = true;
+        if state.resync_at.is_none() {
+            state.schedule.hurry();
         }
     }
 
-    /// Turns what has happened to the identity into Events, which wait until they can be sent.
-    pub fn notice(&mut self, report: Option<&IdentityStatus>, settings: &NodeSettings) {
-        if !settings.register {
-            if self.noticed.is_some() {
-                *self = Self::new(self.handle);
+    /// Notes the identity's latest status, also while nothing can be sent. Without `keeps_node`, all is forgotten.
+    pub fn observe(&mut self, own: Option<&Rc<IdentityStatus>>, keeps_node: bool) {
+        if !keeps_node {
+            self.state = None;
+            for warning in [&self.failure_warning, &self.pod_range_warning, &self.taints_warning] {
+                warning.set(None);
             }
             return;
         }
-        let (Some(before), Some(report)) = (std::mem::replace(&mut self.noticed, report.cloned()), report)
-        else {
-            return;
-        };
-        if let Some(line) = report.identity_line().filter(|_| {
-            report.current.as_ref().map(|new| &new.pair) != before.current.as_ref().map(|old| &old.pair)
-        }) {
-            self.queue(false, if before.state.is_usable() { "Rotated" } else { "Enrolled" }, line);
-        }
-        let reason = |report: &IdentityStatus| report.problem.as_ref().map(|problem| problem.reason);
-        if let Some(problem) = report.problem.as_ref().filter(|_| reason(report) != reason(&before)) {
-            self.queue(true, problem.reason.name(), problem.to_string());
+        let state = self.state.get_or_insert_with(|| NodeState::new(self.system.clock()));
+        if state.events.observe(own, self.system.clock()) {
+            state.schedule.hurry();
         }
     }
 
-    /// Does what is due, and returns when to be called again.
-    pub async fn act(
+    /// Sends a heartbeat or a full update if one is due, and returns when the next is.
+    pub async fn send_due(
         &mut self,
         client: &mut Client,
         name: &NodeName,
-        report: &IdentityStatus,
+        own: &IdentityStatus,
         settings: &NodeSettings,
-        reporter: &mut Reporter<'_>,
-    ) -> Option<BootTime> {
-        if !settings.register {
-            return None;
-        }
-        let (clock, wanted) = (&self.handle.board.clock, self.want(name, report, settings));
-        if self.pace.due() <= clock.now().boot {
-            let (began, is_afresh) = (clock.now().boot, self.resync_at.is_none());
-            let result = self.contact(client, &wanted, reporter).await;
-            let (now, failure) = (clock.now().boot, &self.complaints[0]);
+        check_in: &mut CheckInReporter,
+    ) -> BootTime {
+        let clock = self.system.clock();
+        let mut state = self.state.take().unwrap_or_else(|| NodeState::new(clock));
+        let desired = state.update_desired(name, own, settings, &self.system);
+        if state.schedule.due() <= clock.now().boot {
+            let (started, is_first) = (clock.now().boot, state.resync_at.is_none());
+            let result = self.send(&mut state, client, &desired, check_in).await;
+            let now = clock.now().boot;
             match result {
                 Ok(()) => {
                     let succeeded =
-                        if is_afresh { ReportSchedule::succeeded_afresh } else { ReportSchedule::succeeded };
-                    succeeded(&mut self.pace, now, settings.heartbeat);
-                    self.handle.board.last_heard.set(Some(now));
-                    failure.set(None);
+                        if is_first { ReportSchedule::succeeded_afresh } else { ReportSchedule::succeeded };
+                    succeeded(&mut state.schedule, now, settings.heartbeat);
+                    self.contact.record(now);
+                    self.failure_warning.set(None);
                 }
-                Err(setback) => {
-                    let (kind, problem) = match setback {
-                        Setback::Taken(kind, problem) => (kind, Some(problem)),
-                        Setback::Api(error) => (
+                Err(error) => {
+                    let (failure, warning) = match error {
+                        NodeError::Taken(failure, problem) => (failure, Some(problem)),
+                        NodeError::Api(error) => (
                             error.failure(),
-                            complaint(self.handle, client, &error, Reason::NodeFailed, "keep the Node"),
+                            request_failed(
+                                &error,
+                                client,
+                                &self.check,
+                                (Reason::NodeFailed, "keep the Node"),
+                            ),
                         ),
                     };
-                    // An attempt that met silence has done its waiting.
-                    let from = if kind == Failure::Network { began } else { now };
-                    self.pace.failed(from, kind, limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX);
-                    // The controller may give the Node up meanwhile, and a heartbeat alone does not undo that.
-                    self.resync_at = None;
-                    failure.set(problem);
+                    // The time that an attempt spent waiting for an answer counts towards the back-off.
+                    let from = if failure == Failure::Network { started } else { now };
+                    state.schedule.failed(from, failure, limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX);
+                    // Kubernetes may mark the Node Unknown meanwhile, and a heartbeat alone does not undo that.
+                    state.resync_at = None;
+                    self.failure_warning.set(warning);
                 }
             }
         }
-        Some(self.pace.due())
+        self.state.insert(state).schedule.due()
     }
 
-    fn want(&mut self, name: &NodeName, report: &IdentityStatus, settings: &NodeSettings) -> Wanted {
-        let known = self
-            .wanted
-            .as_ref()
-            .filter(|_| !std::mem::take(&mut self.has_new_addresses) && settings.addresses.is_empty());
-        let wanted = Wanted {
-            name: name.clone(),
-            labels: settings.labels.clone(),
-            taints: settings.taints.clone(),
-            addresses: known.map_or_else(|| own_addresses(settings), |known| known.addresses.clone()),
-            problem: reportable(report),
-        };
-        let before = self.wanted.replace(wanted.clone());
-        if before.as_ref() != Some(&wanted) {
-            self.problem_since.take_if(|_| {
-                before.is_none_or(|before| before.problem.is_some() != wanted.problem.is_some())
-            });
-            self.resync_at = None;
-            self.pace.hurry();
-        }
-        wanted
-    }
-
-    async fn contact(
-        &mut self,
+    async fn send(
+        &self,
+        state: &mut NodeState,
         client: &mut Client,
-        wanted: &Wanted,
-        reporter: &mut Reporter<'_>,
-    ) -> Result<(), Setback> {
-        let (machine, now) = (machine::describe(), self.handle.board.clock.now());
-        // A suspend is an outage that no request has seen.
-        if self.last_beat.is_none_or(|(at, _)| now.boot.since(at) >= limits::LEASE_DURATION) {
-            (self.resync_at, self.ready_since) = (None, None);
+        desired: &Wanted,
+        check_in: &mut CheckInReporter,
+    ) -> Result<(), NodeError> {
+        let (clock, machine) = (self.system.clock(), self.system.machine.describe());
+        let (now, holder) = (clock.now().boot, self.holder_identity(&machine));
+        // After a suspend the Node is as stale as after an outage, though no request has failed.
+        if state.last_heartbeat.is_none_or(|(at, _)| now.since(at) >= limits::LEASE_DURATION) {
+            (state.resync_at, state.ready_since) = (None, None);
         }
-        let holder = self.holder(&machine);
-        if self.resync_at.is_some_and(|at| at > now.boot) {
-            let time = self.beat_time();
-            let beat = lease::beat(client, &wanted.name, &holder, time, reporter.known_rotation());
-            let echo = with_timeout(limits::HEARTBEAT_TIMEOUT, beat).await;
-            let echo = echo.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))?;
-            if echo.has_new_rotation {
-                reporter.rotation_seen();
+        if state.resync_at.is_some_and(|at| at > now) {
+            let heartbeat = lease::beat(
+                client,
+                &desired.name,
+                &holder,
+                state.renew_time(clock),
+                check_in.known_rotation(),
+            );
+            let reply = with_heartbeat_timeout(clock, heartbeat).await?;
+            if reply.has_new_rotation {
+                check_in.check_in_soon();
             }
-            self.resync_at.take_if(|_| !echo.is_still_held);
+            state.resync_at.take_if(|_| !reply.is_still_held);
         }
-        if self.resync_at.is_none_or(|at| at <= now.boot) {
-            self.resync(client, wanted, &machine, &holder, reporter).await?;
+        if state.resync_at.is_none_or(|at| at <= now) {
+            self.resync(state, client, desired, (&machine, &holder), check_in).await?;
         }
-        self.last_beat = Some((now.boot, self.beat_time()));
-        while let Some(event) = self.events.first() {
-            match event::create(client, &wanted.name, event).await {
-                Err(error) if error.failure().is_worth_another_server() => break,
-                // One that is refused is dropped: the condition and the check-in say the same.
-                _ => drop(self.events.remove(0)),
-            }
-        }
+        state.last_heartbeat = Some((now, state.renew_time(clock)));
+        state.events.send(client, &desired.name).await;
         Ok(())
     }
 
+    /// Takes the Lease and writes the whole Node, unless either is somebody else's.
     async fn resync(
-        &mut self,
+        &self,
+        state: &mut NodeState,
         client: &mut Client,
-        wanted: &Wanted,
-        machine: &Description,
-        holder: &str,
-        reporter: &mut Reporter<'_>,
-    ) -> Result<(), Setback> {
-        let name = &wanted.name;
-        let found = with_timeout(limits::HEARTBEAT_TIMEOUT, node::get(client, name)).await;
-        let found = found.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))?;
-        if found.as_ref().is_some_and(|found| !found.is_keylets()) {
-            let remedy = format_args!(
-                "turn --register-node off, or give the box another name; if that Node is disused, `kubectl delete node {name}`"
-            );
-            let problem = Problem::new(
-                Reason::NodeTaken,
-                format_args!("the Node {name} is a real kubelet's, or was made by someone else"),
-                remedy,
-            );
-            return Err(Setback::Taken(Failure::status(403), problem));
+        desired: &Wanted,
+        (machine, holder): (&Description, &str),
+        check_in: &mut CheckInReporter,
+    ) -> Result<(), NodeError> {
+        let (clock, name) = (self.system.clock(), &desired.name);
+        let existing = with_heartbeat_timeout(clock, node::get(client, name)).await?;
+        if existing.as_ref().is_some_and(|node| !node.is_keylets()) {
+            return Err(node_taken(name));
         }
-        let lease = lease::get(client, name).await?;
-        let now = self.handle.board.clock.now();
-        let is_fresh = |renewed: ClusterTime| {
-            now.cluster.since(renewed).max(renewed.since(now.cluster)) < limits::LEASE_DURATION
-        };
-        if lease.as_ref().is_some_and(|lease| {
-            lease.holder.as_deref().is_some_and(|other| other != holder)
-                && lease.renewed.is_some_and(is_fresh)
-        }) {
-            let cause =
-                format_args!("something else has renewed the Lease of the Node {name} within the last 40 s");
-            let remedy = "after a reboot this passes by itself; if it lasts, two boxes share the name, and one must join under another";
-            return Err(Setback::Taken(Failure::Network, Problem::new(Reason::NodeTaken, cause, remedy)));
+        let (lease, now) = (lease::get(client, name).await?, clock.now());
+        if lease.as_ref().is_some_and(|lease| is_held_by_another(lease, holder, now.cluster)) {
+            return Err(lease_taken(name));
         }
-        lease::claim(client, name, lease.as_ref(), holder, self.beat_time()).await?;
-        match lease {
-            Some(lease) if lease.rotation.is_some() && lease.rotation != reporter.known_rotation() => {
-                reporter.rotation_seen()
-            }
-            Some(_) => {}
-            None => reporter.lease_lost(),
+        lease::claim(client, name, lease.as_ref(), holder, state.renew_time(clock)).await?;
+        // A Lease that had to be made has no check-in.
+        if lease.is_none_or(|lease| lease.rotation.is_some() && lease.rotation != check_in.known_rotation()) {
+            check_in.check_in_soon();
         }
         let times = Times {
             now: now.cluster,
-            ready_since: *self.ready_since.get_or_insert(now.cluster),
-            problem_since: *self.problem_since.get_or_insert(now.cluster),
+            ready_since: *state.ready_since.get_or_insert(now.cluster),
+            problem_since: *state.problem_since.get_or_insert(now.cluster),
         };
-        let (found, next) = match found {
-            Some(found) => {
-                node::relabel(client, wanted, machine, &found).await?;
-                (node::post_status(client, wanted, machine, times).await?, limits::NODE_RESYNC)
+        let (node, resync_after) = match existing {
+            Some(existing) => {
+                node::relabel(client, desired, machine, &existing).await?;
+                (node::post_status(client, desired, machine, times).await?, limits::NODE_RESYNC)
             }
             None => {
-                let created = node::create(client, wanted, machine, times).await?;
-                // A `join` before the daemon started is an enrolment that nobody has told of.
-                if !self.events.iter().any(|event| event.reason == "Enrolled") {
-                    self.queue(
-                        false,
-                        "Enrolled",
-                        self.noticed.as_ref().and_then(IdentityStatus::identity_line).unwrap_or_default(),
-                    );
-                }
+                let created = node::create(client, desired, machine, times).await?;
+                state.events.node_created(clock);
                 (created, limits::POD_RANGE_WAIT)
             }
         };
-        self.resync_at = Some(now.boot + next);
-        self.warn(&found, wanted);
+        state.resync_at = Some(now.boot + resync_after);
+        self.set_warnings(&node, desired);
         Ok(())
     }
 
-    fn warn(&self, found: &Found, wanted: &Wanted) {
-        let ([_, range, taints], name) = (&self.complaints, &wanted.name);
-        range.set(found.pod_range().map(|range| {
-            let cause = format_args!(
-                "the Node has been given the pod address range {range}, which it will never use"
-            );
+    fn set_warnings(&self, node: &Found, desired: &Wanted) {
+        self.pod_range_warning.set(node.pod_range().map(|range| {
             Problem::new(
                 Reason::PodRangeUsed,
-                cause,
+                format_args!(
+                    "the Node has been given the pod address range {range}, which it will never use"
+                ),
                 "256 Nodes use up a /16: if ranges are short, turn --register-node off and delete the Node",
             )
         }));
-        taints.set((!found.has_taints_of(wanted)).then(|| {
-            let remedy =
-                format_args!("use `kubectl taint`, or `kubectl delete node {name}` and restart keylet");
+        self.taints_warning.set((!node.has_taints_of(desired)).then(|| {
             Problem::new(
                 Reason::TaintsDiffer,
                 "the Node was made with other taints, and a node may not change its own",
-                remedy,
+                format_args!(
+                    "use `kubectl taint`, or `kubectl delete node {}` and restart keylet",
+                    desired.name
+                ),
             )
         }));
     }
 
-    fn queue(&mut self, is_warning: bool, reason: &'static str, message: String) {
-        let now = self.handle.board.clock.now();
-        if self.events.len() < limits::EVENT_BURST as usize && self.allowance.take(now.boot) {
-            self.events.push(Event {
-                is_warning,
-                reason,
-                message,
-                at: now.cluster,
-                id: keylet_kube::clock::seed(),
-            });
-            self.pace.hurry();
+    /// The Lease's `holderIdentity`. It is the same after keylet restarts, and differs on every copy of the disk.
+    fn holder_identity(&self, machine: &Description) -> String {
+        let hash = sha256(format!("{}{}", machine.boot_id, self.state_dir.display()).as_bytes());
+        format!("keylet-{}", hex(&hash[..4]))
+    }
+}
+
+impl NodeState {
+    fn new(clock: &Clock) -> Self {
+        Self {
+            schedule: ReportSchedule::new(clock.random()),
+            desired: None,
+            has_new_addresses: true,
+            resync_at: None,
+            last_heartbeat: None,
+            ready_since: None,
+            problem_since: None,
+            events: EventQueue::default(),
         }
     }
 
-    /// Cluster time, which no step of the box's clock moves. The controller ignores one that is not later.
-    fn beat_time(&self) -> ClusterTime {
-        let now = self.handle.board.clock.now().cluster;
-        self.last_beat.map_or(now, |(_, last)| {
-            if last.since(now) < limits::REPORT_GAP { now.max(ClusterTime(last.0 + 1)) } else { now }
-        })
+    /// Works out how the Node should look. If that has changed, a full update is due at once.
+    fn update_desired(
+        &mut self,
+        name: &NodeName,
+        own: &IdentityStatus,
+        settings: &NodeSettings,
+        system: &System,
+    ) -> Wanted {
+        let cached = (self.desired.as_ref())
+            .filter(|_| !std::mem::take(&mut self.has_new_addresses) && settings.addresses.is_empty());
+        let desired = Wanted {
+            name: name.clone(),
+            labels: settings.labels.clone(),
+            taints: settings.taints.clone(),
+            addresses: cached
+                .map_or_else(|| system.node_addresses(&settings.addresses), |last| last.addresses.clone()),
+            problem: reportable_problem(own),
+        };
+        let before = self.desired.replace(desired.clone());
+        if before.as_ref() != Some(&desired) {
+            if before.is_none_or(|before| before.problem.is_some() != desired.problem.is_some()) {
+                self.problem_since = None;
+            }
+            self.resync_at = None;
+            self.schedule.hurry();
+        }
+        desired
     }
 
-    /// The same across restarts, and different on every copy of the disk.
-    fn holder(&self, machine: &Description) -> String {
-        let hash = keylet_kube::pki::sha256(
-            format!("{}{}", machine.boot_id, self.handle.board.state_dir.display()).as_bytes(),
-        );
-        format!("keylet-{}", keylet_kube::text::hex(&hash[..4]))
+    /// The next `renewTime`. Kubernetes ignores one that is not later than the last, so a small step back is hidden.
+    fn renew_time(&self, clock: &Clock) -> ClusterTime {
+        let now = clock.now().cluster;
+        match self.last_heartbeat {
+            Some((_, last)) if last.since(now) < limits::REPORT_GAP => now.max(ClusterTime(last.0 + 1)),
+            _ => now,
+        }
     }
+}
+
+/// A request on a kept connection that has died silently must fail soon, or the Node's grace period runs out.
+async fn with_heartbeat_timeout<T>(
+    clock: &Clock,
+    request: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    let result = clock.timeout(limits::HEARTBEAT_TIMEOUT, request).await;
+    result.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))
+}
+
+fn is_held_by_another(lease: &Lease, own_holder: &str, now: ClusterTime) -> bool {
+    let is_recent =
+        |renewed: ClusterTime| now.since(renewed).max(renewed.since(now)) < limits::LEASE_DURATION;
+    lease.holder.as_deref().is_some_and(|holder| holder != own_holder) && lease.renewed.is_some_and(is_recent)
+}
+
+/// This lasts until a person acts, so it is retried as slowly as a 403.
+fn node_taken(name: &NodeName) -> NodeError {
+    let problem = Problem::new(
+        Reason::NodeTaken,
+        format_args!("the Node {name} is a real kubelet's, or was made by someone else"),
+        format_args!(
+            "turn --register-node off, or give the box another name; if that Node is disused, `kubectl delete node {name}`"
+        ),
+    );
+    NodeError::Taken(Failure::status(403), problem)
+}
+
+/// After a reboot this passes within a minute, so it is retried as quickly as an outage.
+fn lease_taken(name: &NodeName) -> NodeError {
+    let problem = Problem::new(
+        Reason::NodeTaken,
+        format_args!("something else has renewed the Lease of the Node {name} within the last 40 s"),
+        "after a reboot this passes by itself; if it lasts, two boxes share the name, and one must join under another",
+    );
+    NodeError::Taken(Failure::Network, problem)
 }

@@ -1,101 +1,132 @@
-//! Providing for the day when the certificate has ended: a registered key, and the fleet's token.
+//! Setting up recovery while the certificate is still valid: registering a key, and fetching the fleet's token.
+//!
+//! With those two a box gets a new certificate after its last one has ended.
 
 use keylet_kube::api::csr::{self, Progress};
 use keylet_kube::api::{Client, record, recovery_token};
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CertificateSpec, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof};
+use keylet_kube::pki::{
+    BootstrapToken, CertificateSpec, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof,
+};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
 
-use super::Setback;
-use crate::daemon::report::IdentityStatus;
-use crate::daemon::{Change, Handle};
+use super::errors::TaskError;
+use crate::manager::{CommandSender, StoreUpdate};
+use crate::status::IdentityStatus;
 use crate::store::{Recovery, Registration};
-
-/// Succeeds where the box could recover now, or the cluster offers no recovery. Nothing held is ever given up.
-pub async fn provide(
-    (handle, dialer): (&Handle, &Dialer),
-    client: &mut Client,
-    identity: &Identity,
-    report: &IdentityStatus,
-) -> Result<(), Setback> {
-    let Some(token) = recovery_token::get(client).await? else { return Ok(()) };
-    let record = record::get(client, &identity.name).await?;
-    let registered = record.and_then(|record| record.recovery_key);
-    let is_registered = |key: &PrivateKey| registered.is_some() && RecoveryKey::of(key).ok() == registered;
-    let mut recovery = match &report.recovery {
-        Some(recovery) => recovery.clone(),
-        None => {
-            let hardware = report.current.as_ref().and_then(|current| current.hardware.clone());
-            let key = PrivateKey::generate()?;
-            Recovery { key, next_key: None, hardware, registration: None }
-        }
-    };
-    if let Some(next) = recovery.next_key.take_if(|next| is_registered(next)) {
-        recovery.key = next;
-    }
-    let is_held = is_registered(&recovery.key);
-    let wanted = is_held.then(|| Registration { identity: identity.clone(), token: token.clone() });
-    if wanted.is_some() && wanted != recovery.registration {
-        // The token that works is not given up for one that may not.
-        let mut trial = Client::new(dialer, client.endpoint.clone(), Credential::from(&token));
-        trial.authenticate("").await.map_err(|error| match error.is_status(401) {
-            true => Setback::Waiting(unavailable("the server does not accept the fleet's token", RUN_INIT)),
-            false => error.into(),
-        })?;
-    }
-    // A record that has lost its key may be restored while the box is off.
-    if registered.is_some() {
-        recovery.registration = wanted;
-    }
-    if report.recovery.as_ref() != Some(&recovery) {
-        // Before a key is sent, so that a power cut cannot leave the cluster with one that the box has lost.
-        handle.change(Change::Recovery { from: report.recovery.clone(), to: recovery.clone() }).await?;
-    }
-    match (&recovery.next_key, is_held) {
-        (None, true) => Ok(()),
-        (Some(next), true) => register(dialer, client, identity, next, Some(&recovery.key)).await,
-        (_, false) if registered.is_none() => register(dialer, client, identity, &recovery.key, None).await,
-        (_, false) => Err(Setback::Refused(unavailable(
-            "the cluster holds another recovery key for its name",
-            &format!(
-                "unless this box was wiped or replaced, someone else has had its identity; to have it register anew: \
-                 kubectl -n keylet-fleet patch configmap {} -p '{{\"data\": {{\"recoveryKey\": null}}}}'",
-                identity.name
-            ),
-        ))),
-    }
-}
+use crate::system::System;
 
 const RUN_INIT: &str = "run `keylet cluster init --recovery`, and check that `keylet controller` is running";
 
-/// Always a setback: only the record, at the next look, shows that the key is registered.
+/// Keeps the box's recovery key registered with the cluster, and the fleet's recovery token stored.
+pub(super) struct RecoverySetup {
+    pub system: System,
+    pub commands: CommandSender,
+}
+
+impl RecoverySetup {
+    /// Succeeds if the box could recover now, or the cluster offers no recovery. A stored key is never discarded.
+    pub async fn ensure(
+        &self,
+        client: &mut Client,
+        identity: &Identity,
+        own: &IdentityStatus,
+    ) -> Result<(), TaskError> {
+        let Some(token) = recovery_token::get(client).await? else { return Ok(()) };
+        let registered = record::get(client, &identity.name).await?.and_then(|record| record.recovery_key);
+        let is_registered =
+            |key: &PrivateKey| registered.is_some() && RecoveryKey::of(key).ok() == registered;
+        let mut recovery = match &own.recovery {
+            Some(recovery) => recovery.clone(),
+            None => {
+                let hardware = own.current.as_ref().and_then(|current| current.hardware.clone());
+                Recovery {
+                    key: self.system.generate_key().await?,
+                    next_key: None,
+                    hardware,
+                    registration: None,
+                }
+            }
+        };
+        if let Some(next) = recovery.next_key.take_if(|next| is_registered(next)) {
+            recovery.key = next;
+        }
+        let has_registered_key = is_registered(&recovery.key);
+        let registration =
+            has_registered_key.then(|| Registration { identity: identity.clone(), token: token.clone() });
+        if registration.is_some() && registration != recovery.registration {
+            self.verify_token(client, &token).await?;
+        }
+        // If the cluster's record has no key, the registration stays: the record may be restored while the box is off.
+        if registered.is_some() {
+            recovery.registration = registration;
+        }
+        if own.recovery.as_ref() != Some(&recovery) {
+            // A key is stored before it is sent, so that a power cut cannot leave the cluster with one that is lost.
+            self.commands
+                .store(StoreUpdate::Recovery { from: own.recovery.clone(), to: recovery.clone() })
+                .await?;
+        }
+        match (&recovery.next_key, has_registered_key) {
+            (None, true) => Ok(()),
+            (Some(next), true) => register(client, identity, next, Some(&recovery.key)).await,
+            (_, false) if registered.is_none() => register(client, identity, &recovery.key, None).await,
+            (_, false) => Err(TaskError::Refused(other_key_registered(identity))),
+        }
+    }
+
+    /// Tries a new token before it replaces one that works.
+    async fn verify_token(&self, client: &Client, token: &BootstrapToken) -> Result<(), TaskError> {
+        let mut trial = Client::new(&self.system.dialer, client.endpoint.clone(), Credential::from(token));
+        trial.authenticate("").await.map_err(|error| match error.is_status(401) {
+            true => {
+                TaskError::Transient(unavailable("the server does not accept the fleet's token", RUN_INIT))
+            }
+            false => error.into(),
+        })
+    }
+}
+
+/// Asks the controller, by a CSR, to register `key`. Replacing a registered key takes a proof signed with that one.
+///
+/// This never returns `Ok`: only the box's record, when it is next read, shows that the key is registered.
 async fn register(
-    dialer: &Dialer,
     client: &mut Client,
     identity: &Identity,
     key: &PrivateKey,
     replaces: Option<&PrivateKey>,
-) -> Result<(), Setback> {
+) -> Result<(), TaskError> {
     let spec =
         CertificateSpec { signer: RecoveryKey::SIGNER.to_owned(), ..CertificateSpec::of(identity, None) };
-    let now = dialer.clock.now().cluster.seconds();
-    // A CSR that has been answered lingers for a day, and must not stand in for a new one that long.
+    let now = client.clock().now().cluster.seconds();
+    // An answered CSR stays for a day. With the hour in its name, it blocks a new one for an hour at most.
     let name = format!("{}-{}", spec.request_name(key), now / 3600);
     let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
     let proof = replaces.map(|old| RecoveryProof::sign(old, claim, now)).transpose()?;
     let request = match csr::create(client, &name, &spec, &spec.request_pem(key)?, proof.as_ref()).await {
+        Ok(_) => return Err(TaskError::InProgress),
         Err(error) if error.is_status(409) => csr::get(client, &name).await?,
-        // The controller is given its moment before anything is said.
-        created => return created.map_err(Setback::from).and(Err(Setback::Again)),
+        Err(error) => return Err(error.into()),
     };
     Err(match request.progress {
-        Progress::Denied(why) | Progress::Failed(why) => {
-            Setback::Refused(unavailable(&format!("the request {name} was denied: {why}"), "see the reason"))
-        }
-        _ => Setback::Waiting(unavailable("its recovery key has not been registered yet", RUN_INIT)),
+        Progress::Denied(why) | Progress::Failed(why) => TaskError::Refused(unavailable(
+            &format!("the request {name} was denied: {why}"),
+            "see the reason",
+        )),
+        _ => TaskError::Transient(unavailable("its recovery key has not been registered yet", RUN_INIT)),
     })
+}
+
+fn other_key_registered(identity: &Identity) -> Problem {
+    unavailable(
+        "the cluster holds another recovery key for its name",
+        &format!(
+            "unless this box was wiped or replaced, someone else has had its identity; to have it register anew: \
+             kubectl -n keylet-fleet patch configmap {} -p '{{\"data\": {{\"recoveryKey\": null}}}}'",
+            identity.name
+        ),
+    )
 }
 
 fn unavailable(cause: &str, remedy: &str) -> Problem {
@@ -103,7 +134,7 @@ fn unavailable(cause: &str, remedy: &str) -> Problem {
     Problem::new(Reason::RecoveryUnavailable, message, remedy)
 }
 
-impl From<PkiError> for Setback {
+impl From<PkiError> for TaskError {
     fn from(error: PkiError) -> Self {
         Self::Refused(unavailable(&error.to_string(), "restart keylet, and report this if it comes back"))
     }

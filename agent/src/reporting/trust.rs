@@ -1,4 +1,4 @@
-//! Following the CAs that the cluster publishes.
+//! Adopting the CAs that the cluster publishes, so that the box follows a change of CA.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,97 +13,123 @@ use keylet_kube::transport::url::ProxyKind;
 use keylet_kube::transport::{Dialer, Trust, proxy_for};
 use keylet_platform::disk::RealDisk;
 
-use super::Setback;
-use crate::daemon::report::IdentityStatus;
-use crate::daemon::{Change, Handle};
+use super::errors::TaskError;
+use crate::manager::{CommandSender, StoreUpdate};
+use crate::status::IdentityStatus;
 
-#[derive(Default)]
-pub struct Follower {
-    /// `cluster-info` grows with every token, so it is not read at each check-in.
+/// Reads the CAs that the cluster publishes, and has the manager store them once they have verified the server.
+pub(super) struct CaUpdater {
+    dialer: Dialer,
+    commands: CommandSender,
+    /// When `cluster-info` may be read again. It grows with every token, so it is not read at each check-in.
     cluster_info_due: BootTime,
-    /// What was last read, or why that cannot be used. `None` if the cluster publishes nothing.
+    /// The CAs that were last read, or why they cannot be used. `None` if the cluster publishes none.
     published: Option<Result<CaBundle, String>>,
-    /// Short pins. An image that was made during a rollout has never seen these published.
+    /// The short pins of the CAs that the cluster has withdrawn. An image made during a rollout may hold one.
     withdrawn: String,
-    /// Whether the box is refused even the small ConfigMap, which shows that `cluster init` has not been run.
-    pub is_stock_cluster: bool,
+    is_stock_cluster: bool,
 }
 
-impl Follower {
-    /// Adopts the published CAs if they are news and verify the server. `client` is verified by those held.
-    pub async fn look(
+impl CaUpdater {
+    pub fn new(dialer: Dialer, commands: CommandSender) -> Self {
+        Self {
+            dialer,
+            commands,
+            cluster_info_due: BootTime(0),
+            published: None,
+            withdrawn: String::new(),
+            is_stock_cluster: false,
+        }
+    }
+
+    /// Whether the box may not read the ConfigMap `keylet-trust`, which shows that `cluster init` has not been run.
+    pub fn is_stock_cluster(&self) -> bool {
+        self.is_stock_cluster
+    }
+
+    /// Adopts the published CAs if they differ from those that `client` trusts, and verify its server.
+    pub async fn update(
         &mut self,
-        (handle, dialer): (&Handle, &Dialer),
         client: &mut Client,
-        report: &IdentityStatus,
-        every: Duration,
-    ) -> Result<(), Setback> {
-        self.read(dialer, client, every).await?;
+        own: &IdentityStatus,
+        check_in_interval: Duration,
+    ) -> Result<(), TaskError> {
+        self.read_published(client, check_in_interval).await?;
         let Some(published) = self.published.clone() else { return Ok(()) };
-        // An operator's edit that has not been seen to work yet would be written over.
-        let (Trust::Roots(held), false) = (&client.endpoint.trust, report.is_edited) else { return Ok(()) };
-        let published = published.map_err(|cause| refuse(format_args!("cannot be read: {cause}")))?;
-        let own =
-            held.only(|ca| report.own_cas.contains(&ca.pin) && !self.withdrawn.contains(&ca.pin.short()));
-        let next = published.with(own.as_ref());
-        let is_same = next.certificates().len() == held.certificates().len()
-            && next.certificates().iter().all(|ca| held.certificates().contains(ca));
-        if is_same && published.only(|ca| report.own_cas.contains(&ca.pin)).is_none() {
+        // Adopting would overwrite an operator's edit that has not been seen to work yet.
+        let (Trust::Roots(trusted), false) = (&client.endpoint.trust, own.has_unproven_edit) else {
+            return Ok(());
+        };
+        let published = published.map_err(|cause| not_adopted(format_args!("cannot be read: {cause}")))?;
+        let added_by_operator = trusted
+            .only(|ca| own.operator_cas.contains(&ca.pin) && !self.withdrawn.contains(&ca.pin.short()));
+        let next = published.with(added_by_operator.as_ref());
+        let is_unchanged = next.certificates().len() == trusted.certificates().len()
+            && next.certificates().iter().all(|ca| trusted.certificates().contains(ca));
+        // Once the cluster publishes a CA that the operator added, the store notes that it is the cluster's.
+        if is_unchanged && published.only(|ca| own.operator_cas.contains(&ca.pin)).is_none() {
             return Ok(());
         }
-        // An https proxy is verified with the same CAs, and its own will not be the cluster's.
-        let has_tls_hop =
+        // An https proxy is verified with the same CAs, and its CA is not among those that the cluster publishes.
+        let has_tls_proxy =
             matches!(proxy_for(&client.endpoint), Ok(Some(proxy)) if proxy.kind == ProxyKind::Https);
         let trial =
-            client.endpoint.trusting(Trust::Roots(if has_tls_hop { &next } else { &published }.clone()));
-        match Client::new(dialer, trial, client.credential.clone()).authenticate("").await {
+            client.endpoint.trusting(Trust::Roots(if has_tls_proxy { &next } else { &published }.clone()));
+        match Client::new(&self.dialer, trial, client.credential.clone()).authenticate("").await {
             Err(error) if error.is_untrusted() => {
-                return Err(refuse(format_args!("do not verify it: {error}")));
+                return Err(not_adopted(format_args!("do not verify it: {error}")));
             }
             result => result?,
         }
-        Ok(handle.change(Change::Trust { from: client.endpoint.clone(), next, published }).await?)
+        self.commands.store(StoreUpdate::Cas { from: client.endpoint.clone(), next, published }).await?;
+        Ok(())
     }
 
-    async fn read(&mut self, dialer: &Dialer, client: &mut Client, every: Duration) -> Result<(), ApiError> {
-        let small = cluster_info::trust_bundle(client).await;
-        self.is_stock_cluster = small.as_ref().is_err_and(|error| error.is_status(403));
-        match small {
+    /// Reads the small ConfigMap `keylet-trust` or, where there is none, `cluster-info`.
+    async fn read_published(
+        &mut self,
+        client: &mut Client,
+        check_in_interval: Duration,
+    ) -> Result<(), ApiError> {
+        let bundle = cluster_info::trust_bundle(client).await;
+        self.is_stock_cluster = bundle.as_ref().is_err_and(|error| error.is_status(403));
+        match bundle {
             Ok((pem, withdrawn)) => {
                 self.published = Some(CaBundle::from_pem(pem.as_bytes()).map_err(|error| error.to_string()));
                 self.withdrawn = withdrawn;
                 return Ok(());
             }
-            Err(error) if !is_absent(&error) => return Err(error),
-            Err(_) if dialer.clock.now().boot < self.cluster_info_due => return Ok(()),
+            Err(error) if !is_unavailable(&error) => return Err(error),
+            Err(_) if self.dialer.clock.now().boot < self.cluster_info_due => return Ok(()),
             Err(_) => {}
         }
-        // Under kubeadm's RBAC only someone without a credential may read it; elsewhere only someone with one.
-        let mut nobody = Client::new(dialer, client.endpoint.clone(), Credential::default());
-        let mut info = cluster_info::get(&mut nobody, "").await;
+        // Under kubeadm's RBAC only an anonymous caller may read it; elsewhere only an authenticated one.
+        let mut anonymous = Client::new(&self.dialer, client.endpoint.clone(), Credential::default());
+        let mut info = cluster_info::get(&mut anonymous, "").await;
         if info.as_ref().is_err_and(|error| error.is_status(401) || error.is_status(403)) {
             info = cluster_info::get(client, "").await;
         }
-        let text = match info {
-            Err(error) if !is_absent(&error) => return Err(error),
+        let kubeconfig = match info {
+            Err(error) if !is_unavailable(&error) => return Err(error),
             info => info.ok().and_then(|info| info.kubeconfig),
         };
-        self.cluster_info_due = dialer.clock.now().boot + every;
+        self.cluster_info_due = self.dialer.clock.now().boot + check_in_interval;
         let parse = |text: String| {
             Kubeconfig::parse(Path::new("cluster-info"), text.as_bytes(), &RealDisk, &mut Vec::new())?
                 .published_ca()
         };
-        self.published = text.map(|text| parse(text).map_err(|error| error.to_string()));
+        self.published = kubeconfig.map(|text| parse(text).map_err(|error| error.to_string()));
         Ok(())
     }
 }
 
-fn is_absent(error: &ApiError) -> bool {
+/// Whether the object does not exist, or the box may not read it.
+fn is_unavailable(error: &ApiError) -> bool {
     error.is_status(403) || error.is_status(404)
 }
 
-fn refuse(cause: std::fmt::Arguments) -> Setback {
-    Setback::Refused(Problem::new(
+fn not_adopted(cause: std::fmt::Arguments) -> TaskError {
+    TaskError::Refused(Problem::new(
         Reason::TrustNotAdopted,
         format_args!("this box keeps its CAs, because those that its cluster publishes {cause}"),
         "publish the server's CA with `keylet trust add`; `keylet trust status` shows what is there",

@@ -34,6 +34,11 @@ enum SubjectSource {
 }
 
 impl ExtraCertificate {
+    /// Whether the certificate is a client certificate for the API server.
+    pub fn is_for_api_server(&self) -> bool {
+        [CertificateSpec::NODE_SIGNER, CertificateSpec::CLIENT_SIGNER].contains(&self.signer.as_str())
+    }
+
     pub fn app(&self) -> Option<&AppName> {
         if let SubjectSource::App(app) = &self.subject { Some(app) } else { None }
     }

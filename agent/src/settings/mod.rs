@@ -28,7 +28,7 @@ use keylet_kube::calendar::parse_duration;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 use keylet_kube::yaml;
-use keylet_platform::disk::{Disk, RealDisk};
+use keylet_platform::disk::Disk;
 
 pub use self::certificates::ExtraCertificate;
 pub use self::handoff::{Listen, LocalProxy, Output};
@@ -100,9 +100,9 @@ impl Default for Settings {
 
 impl Settings {
     /// Reads `path`, or else the default file. Only the default may be missing.
-    pub fn load(path: Option<&Path>) -> Result<Self, Problem> {
+    pub fn load(disk: &dyn Disk, path: Option<&Path>) -> Result<Self, Problem> {
         let file = path.unwrap_or(Path::new(DEFAULT_CONFIG));
-        match RealDisk.read(file, limits::FILE_BYTES) {
+        match disk.read(file, limits::FILE_BYTES) {
             Ok(bytes) => Self::parse(&bytes, file),
             Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => Ok(Self::default()),
             Err(error) => Err(Problem::new(

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use keylet_core::limits;
-use keylet_platform::disk::{Disk, parent};
+use keylet_platform::disk::{Disk, Metadata, parent};
 
 const EIO: i32 = 5;
 
@@ -389,5 +389,30 @@ impl Disk for ModelDisk {
             }
             Ok(())
         })
+    }
+
+    fn metadata(&self, path: &Path) -> io::Result<Metadata> {
+        self.operate(OperationKind::Read, |state| {
+            let len = state.file(path)?.1.len() as u64;
+            let mode = if let Entry::File { mode, .. } = state.entry(path)? { *mode } else { 0o600 };
+            Ok(Metadata { len, mode, group: 0 })
+        })
+    }
+
+    fn share_with_group(&self, _path: &Path, _group: u32) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn check_writable(&self, dir: &Path) -> io::Result<()> {
+        let fault = self.state().active_fault();
+        self.operate(OperationKind::Read, |state| match fault {
+            Some((_, Self::Full)) => Err(ErrorKind::StorageFull.into()),
+            Some((_, Self::ReadOnly)) => Err(ErrorKind::ReadOnlyFilesystem.into()),
+            _ => state.require_dir(dir),
+        })
+    }
+
+    fn is_volatile(&self, _dir: &Path) -> bool {
+        false
     }
 }

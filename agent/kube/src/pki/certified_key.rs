@@ -36,6 +36,11 @@ impl CertifiedKey {
         &self.key
     }
 
+    /// The certificate, and then any intermediates.
+    pub fn chain(&self) -> &[Certificate] {
+        &self.chain
+    }
+
     /// The certificates in PEM, without the key.
     pub fn chain_pem(&self) -> String {
         super::certificate::to_pem(&self.chain)

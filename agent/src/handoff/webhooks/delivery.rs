@@ -8,8 +8,8 @@ use keylet_kube::transport::http::HttpError;
 use keylet_kube::transport::url::ProxyUrl;
 use keylet_kube::transport::{DialError, Dialer, Endpoint, ResolvedRoute, VerifyError, route_to};
 
-use crate::daemon::report::IdentityStatus;
 use crate::settings::Webhook;
+use crate::status::IdentityStatus;
 
 pub struct DeliveryError {
     pub problem: Problem,
@@ -49,7 +49,7 @@ pub async fn deliver(
     };
     let (destination, endpoint) = target(webhook, tunnel, report.active_endpoint.as_ref());
     // One that has ended would fail the handshake even with a receiver that does not insist on it.
-    let pair = report.access(dialer.clock.now()).and_then(|access| access.login.credential.pair);
+    let pair = report.client_config(dialer.clock.now()).and_then(|access| access.login.credential.pair);
     let dialled = match webhook.is_plain {
         true => Box::pin(keylet_kube::transport::dial_loopback(&endpoint.server.address)).await,
         false => Box::pin(dialer.dial_other(destination, &endpoint, pair.as_ref())).await,

@@ -9,7 +9,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::hex;
 use keylet_kube::yaml::Value;
 
-use crate::daemon::report::IdentityStatus;
+use crate::status::IdentityStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -61,7 +61,7 @@ impl DeliveryState {
         } else if self.cas != pins.join(",") {
             (self.cas, self.round) = (pins.join(","), self.round.wrapping_add(1));
             Kind::TrustChanged
-        } else if !is_confirmed && report.setbacks == 0 {
+        } else if !is_confirmed && report.failures == 0 {
             // The box's clock is no ground for an alarm before the cluster's has been asked for.
             return None;
         } else {
@@ -94,7 +94,8 @@ impl DeliveryState {
     }
 
     fn describe(&self, kind: Kind, report: &IdentityStatus, pins: Vec<String>, now: ClusterTime) -> Value {
-        let identity = report.identity_node();
+        let identity = keylet_kube::json::to_string(&crate::status::CertificateReport::of(report));
+        let identity = keylet_kube::yaml::parse(identity.as_bytes()).unwrap_or_default();
         let name = report
             .current
             .as_ref()
@@ -102,7 +103,7 @@ impl DeliveryState {
         let count = if matches!(kind, Kind::Enrolled | Kind::Rotated) { 0 } else { self.round };
         let id = sha256(format!("{} {} {count}", kind.name(), self.serial).as_bytes());
         let data = Value::map([
-            ("state", report.state_name().into()),
+            ("state", crate::status::StateName(report.state).as_str().into()),
             ("identity", identity.clone()),
             ("problem", report.problem.as_ref().map(Problem::to_node).into()),
             ("cas", pins.into_iter().map(Value::from).collect()),

@@ -15,6 +15,7 @@ use keylet_core::limits;
 use keylet_kube::clock::{seed, sleep_until};
 use keylet_kube::observable::Observable;
 use keylet_kube::transport::Dialer;
+use keylet_kube::warnings::Warnings;
 use keylet_kube::yaml::{self, Value};
 use keylet_platform::disk::{self, Disk, RealDisk};
 use smol::Timer;
@@ -22,24 +23,30 @@ use smol::future::FutureExt;
 
 pub use self::delivery::target;
 use self::events::{DeliveryState, Event};
-use crate::daemon::board::SharedStatus;
 use crate::settings::Webhook;
+use crate::status::{SharedStatus, Topic};
 
 /// Holds a file for each receiver, with what it has heard.
 pub fn ledger_dir(state_dir: &Path) -> PathBuf {
     state_dir.join("webhooks")
 }
 
-pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Infallible {
+pub async fn keep(
+    webhook: Webhook,
+    status: &SharedStatus,
+    warnings: &Warnings,
+    state_dir: &Path,
+    dialer: Dialer,
+) -> Infallible {
     let hash = keylet_kube::pki::sha256(format!("{webhook}{}", webhook.path).as_bytes());
-    let file = ledger_dir(&board.state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
+    let file = ledger_dir(state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
     let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Observable::<()>::default());
     let source = file.clone();
     let mut heard = DeliveryState::from_node(&smol::unblock(move || read(&source)).await);
     let collect = async {
-        let mut seen = None;
+        let mut changes = status.subscribe(&[Topic::Identity]);
         loop {
-            let (report, now) = (board.report.get(), board.clock.now());
+            let (report, now) = (status.identity(), dialer.clock.now());
             while let Some(event) = report.as_ref().and_then(|report| heard.next(report, now)) {
                 let mut queue = queue.borrow_mut();
                 if queue.len() == limits::WEBHOOK_QUEUE {
@@ -49,18 +56,22 @@ pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Inf
                 queue.push_back(Rc::new(event));
                 arrivals.touch();
             }
-            let warning = report.iter().filter_map(events::deadlines).flatten().find(|at| *at > now.cluster);
-            board.report.changed(&mut seen).or(sleep_until(warning.map(|at| now.when(at)))).await;
+            let warning = report
+                .as_deref()
+                .into_iter()
+                .filter_map(events::deadlines)
+                .flatten()
+                .find(|at| *at > now.cluster);
+            async { _ = changes.next().await }.or(sleep_until(warning.map(|at| now.when(at)))).await;
         }
     };
     let send = async {
-        let (complaint, mut backoff) =
-            (board.complaints.register(), Backoff::new(limits::RETRY_FIRST, seed()));
-        let [mut seen_arrivals, mut seen_network, mut seen_settings] = [None; 3];
+        let (complaint, mut backoff) = (warnings.register(), Backoff::new(limits::RETRY_FIRST, seed()));
+        let (mut seen_arrivals, mut changes) = (None, status.subscribe(&[Topic::Network, Topic::Settings]));
         loop {
             let (next, mut pause) = (queue.borrow().front().cloned(), Timer::never());
-            if let (Some(event), Some(report)) = (next, board.report.get()) {
-                let tunnel = board.settings.get().service_tunnel;
+            if let (Some(event), Some(report)) = (next, status.identity()) {
+                let tunnel = status.settings().service_tunnel.clone();
                 let sent =
                     Box::pin(delivery::deliver(&webhook, &event.body, &report, tunnel.as_ref(), &dialer))
                         .await;
@@ -80,8 +91,7 @@ pub async fn keep(webhook: Webhook, board: &SharedStatus, dialer: Dialer) -> Inf
             let paused = async {
                 pause.await;
             };
-            let changed =
-                board.network.changed(&mut seen_network).or(board.settings.changed(&mut seen_settings));
+            let changed = async { _ = changes.next().await };
             arrivals.changed(&mut seen_arrivals).or(changed).or(paused).await;
         }
     };

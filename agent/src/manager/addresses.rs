@@ -1,11 +1,13 @@
-//! The addresses that a serving certificate is for. Links come up one by one after a boot and go down for
-//! hours, and neither is a change of address.
+//! The addresses that a serving certificate is requested for.
 
 use std::net::IpAddr;
 
 use keylet_core::limits;
 use keylet_core::time::BootTime;
 
+/// The box's addresses with short-lived losses smoothed out.
+///
+/// Links come up one by one after a boot, and go down for hours. Neither should cost a new certificate.
 pub struct SteadyAddresses {
     kept: Vec<IpAddr>,
     /// When to give up those that are missing.
@@ -18,7 +20,7 @@ impl SteadyAddresses {
         Self { kept, give_up_at: None }
     }
 
-    /// A new address counts at once, the loss of some after a while, and the loss of all never.
+    /// Returns the addresses to request. A new one counts at once, the loss of some after a while, and of all never.
     pub fn follow(&mut self, found: Vec<IpAddr>, now: BootTime) -> Vec<IpAddr> {
         let has_new = found.iter().any(|address| !self.kept.contains(address));
         let has_lost_some = !found.is_empty() && self.kept.iter().any(|address| !found.contains(address));

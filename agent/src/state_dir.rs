@@ -1,4 +1,4 @@
-//! The state directory: finding it, becoming its owner, and having it alone.
+//! The state directory: finding it, becoming its owner, and locking it against other keylets.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -12,28 +12,30 @@ use crate::store::{self, Layout, Store, StoreError};
 
 const SYSTEM_DIR: &str = "/var/lib/keylet";
 
+/// The location of the box's state, as the command line and the environment give it.
 #[derive(Clone, Debug)]
 pub struct StateDir {
-    pub dir: PathBuf,
+    pub path: PathBuf,
     /// Set by `run`'s flags. The store remembers them for other commands.
     pub cert_dir: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
 }
 
-/// The store, which no other keylet may write while this lasts.
+/// The box's store, locked so that no other keylet writes to it until this is dropped.
 pub struct LockedStore {
     pub store: Arc<Store>,
     locks: Vec<DirLock>,
 }
 
 impl LockedStore {
-    /// A directory that was removed and made again is no longer the one that is locked.
+    /// Whether the locks still cover the store. They do not once a directory has been removed and made again.
     pub fn is_intact(&self) -> bool {
         self.locks.iter().all(DirLock::is_in_place)
     }
 }
 
 impl StateDir {
+    /// `--state-dir`, else systemd's `STATE_DIRECTORY`, else the system's directory, else the user's.
     pub fn find(flag: Option<&Path>) -> Result<Self, Problem> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
@@ -49,12 +51,13 @@ impl StateDir {
             .or_else(system)
             .or_else(|| Some(home()?.join("keylet")));
         Ok(Self {
-            dir: absolute(&dir.unwrap_or_else(|| SYSTEM_DIR.into()))?,
+            path: absolute(&dir.unwrap_or_else(|| SYSTEM_DIR.into()))?,
             cert_dir: None,
             kubeconfig: None,
         })
     }
 
+    /// Applies `--cert-dir` and `--kubeconfig`.
     pub fn with_paths(self, cert_dir: Option<&Path>, kubeconfig: Option<&Path>) -> Result<Self, Problem> {
         Ok(Self {
             cert_dir: cert_dir.map(absolute).transpose()?,
@@ -63,19 +66,19 @@ impl StateDir {
         })
     }
 
-    /// Root becomes the directory's owner for good. This comes before any thread, and any look inside.
-    pub fn enter(&self) -> Result<(), Problem> {
-        match account::become_owner_of(&self.dir) {
+    /// If this process is root, makes it the directory's owner for good. Call it before any thread or any read.
+    pub fn become_owner(&self) -> Result<(), Problem> {
+        match account::become_owner_of(&self.path) {
             Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                Err(Problem::system(&format!("become the owner of {}", self.dir.display()), error))
+                Err(Problem::system(&format!("become the owner of {}", self.path.display()), error))
             }
             _ => Ok(()),
         }
     }
 
-    /// The store, for reading.
+    /// Opens the store without a lock, for reading.
     pub fn store(&self) -> Result<Store, StoreError> {
-        let remembered = Store::open(Arc::new(RealDisk), &self.dir)?.layout().clone();
+        let remembered = Store::open(Arc::new(RealDisk), &self.path)?.layout().clone();
         let layout = Layout {
             cert_dir: self.cert_dir.clone().unwrap_or(remembered.cert_dir),
             kubeconfig: self.kubeconfig.clone().unwrap_or(remembered.kubeconfig),
@@ -84,15 +87,15 @@ impl StateDir {
         Ok(Store::new(Arc::new(RealDisk), layout))
     }
 
-    /// Makes the directory if need be, and takes it. `None` if another keylet has it.
-    pub fn occupy(&self) -> Result<Option<LockedStore>, StoreError> {
-        disk::ensure_dir(&RealDisk, &self.dir, 0o755).map_err(store::cannot_write(&self.dir))?;
+    /// Makes the directory if need be, and locks it. `None` if another keylet has the lock.
+    pub fn lock(&self) -> Result<Option<LockedStore>, StoreError> {
+        disk::ensure_dir(&RealDisk, &self.path, 0o755).map_err(store::cannot_write(&self.path))?;
         let store = self.store()?;
         let mut dirs = Vec::new();
-        for dir in [Layout::in_dir(&self.dir).cert_dir, store.layout().cert_dir.clone()] {
+        for dir in [Layout::in_dir(&self.path).cert_dir, store.layout().cert_dir.clone()] {
             // Anyone who can open a directory can lock it, so the private ones are locked where they can be made.
             let is_there = disk::ensure_dir(&RealDisk, &dir, 0o700).is_ok();
-            let dir = if is_there { dir } else { self.dir.clone() };
+            let dir = if is_there { dir } else { self.path.clone() };
             let dir = dir.canonicalize().unwrap_or(dir);
             dirs.extend(Some(dir).filter(|dir| !dirs.contains(dir)));
         }
@@ -102,9 +105,10 @@ impl StateDir {
         Ok(locks.map(|locks| LockedStore { store: Arc::new(store), locks }))
     }
 
+    /// The problem to show when another keylet has the lock.
     pub fn busy(&self, remedy: &str) -> Problem {
         let cause =
-            format_args!("another keylet is already running on {} or its certificates", self.dir.display());
+            format_args!("another keylet is already running on {} or its certificates", self.path.display());
         Problem::new(Reason::Busy, cause, remedy)
     }
 }

@@ -1,4 +1,4 @@
-//! Noticing that the state has moved to other hardware.
+//! Noticing, by serial numbers, that the state directory has been moved or copied to other hardware.
 
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::machine::Serial;
@@ -6,8 +6,8 @@ use keylet_platform::machine::Serial;
 use crate::settings::OnHardwareChange;
 use crate::store::StoredCertificate;
 
-/// This box's serial, if it shows that `recorded` was another's. One that cannot be read shows nothing.
-pub fn other<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a Serial> {
+/// This box's serial from the same source as `recorded`, if the two differ. One that cannot be read proves nothing.
+pub fn differing_serial<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a Serial> {
     let recorded = recorded?;
     present
         .iter()
@@ -15,9 +15,10 @@ pub fn other<'a>(recorded: Option<&Serial>, present: &'a [Serial]) -> Option<&'a
         .filter(|serial| serial.value != recorded.value)
 }
 
+/// The problem to show if `current` was issued on other hardware than that with the `present` serials.
 pub fn change(current: &StoredCertificate, present: &[Serial], policy: OnHardwareChange) -> Option<Problem> {
     let (now, before) =
-        (&other(current.hardware.as_ref(), present)?.value, &current.hardware.as_ref()?.value);
+        (&differing_serial(current.hardware.as_ref(), present)?.value, &current.hardware.as_ref()?.value);
     let consequence = match policy {
         OnHardwareChange::Warn => "two boxes may be sharing it",
         OnHardwareChange::Refuse => "its key is not used",
