@@ -4,10 +4,10 @@
 //!
 //! | Module | What it holds |
 //! |---|---|
-//! | [`controller`] | `keylet controller`: the approver, the bootstrap signer and the token cleaner |
+//! | [`controller`] | `keylet controller`: the approver, the bootstrap signer, the token cleaner and `signingkey` |
 //! | [`init`] | `keylet cluster init`, and the RBAC that it applies |
 //! | [`tokens`] | `keylet token`: bootstrap tokens, and the fleet's recovery token |
-//! | [`signing_key`] | `keylet signing-key` and its controller: rotating the service-account signing key |
+//! | [`signing_key`] | `keylet signing-key`: rotating the service-account signing key |
 //! | [`trust`] | `keylet trust`: changing the cluster's CA |
 //! | [`rollout`] | What those two share, such as the roster of API servers |
 //! | [`fleet`] | `keylet fleet`: listing, rotating, retiring and forgetting boxes |

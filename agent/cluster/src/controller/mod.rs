@@ -3,6 +3,7 @@
 mod approver;
 mod auto_approval_check;
 mod bootstrap_signer;
+mod signing_key;
 mod token_cleaner;
 
 use std::convert::Infallible;
@@ -11,7 +12,6 @@ pub use approver::ApprovalPolicy;
 use smol::future::FutureExt;
 
 use crate::reconciler::{ControllerRunner, LocalBoxFuture, run_all};
-use crate::signing_key;
 
 /// A controller that `--controllers` can name. The names are kube-controller-manager's, where it has the same one.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -32,7 +32,7 @@ pub async fn run(runner: &ControllerRunner, names: &[ControllerName], policy: &A
             ControllerName::Approver => {
                 Box::pin(approver::run(runner, policy).or(auto_approval_check::run(runner)))
             }
-            ControllerName::SigningKey => Box::pin(signing_key::run_controller(runner)),
+            ControllerName::SigningKey => Box::pin(signing_key::run(runner)),
         }
     };
     let distinct = names.iter().enumerate().filter(|(at, name)| !names[..*at].contains(name));

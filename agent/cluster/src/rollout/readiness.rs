@@ -1,69 +1,77 @@
-//! Collects the evidence for one step, with the words for whatever holds it up. The core gives the verdict.
+//! Whether everything that a rollout step affects is ready for it, and if not, what blocks the step.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use keylet_core::limits::rollout::NAMES_SHOWN;
 use keylet_core::promotion::{self, Step, VerifierState};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Value;
+use serde::Serialize;
 
-pub struct Gate {
-    at_least: Option<usize>,
-    sightings: Vec<VerifierState>,
-    /// Each has `kind`, `name` and `reason`.
-    pub waiting: Vec<Value>,
+/// The states of the boxes or servers that one step waits for, with a reason for each that is not ready.
+///
+/// The decision itself is [`promotion::next`]'s.
+pub struct Readiness {
+    expected_count: Option<usize>,
+    states: Vec<VerifierState>,
+    pub blockers: Vec<Blocker>,
 }
 
-impl Gate {
-    /// `at_least` is as in [`promotion::next`].
-    pub fn new(at_least: Option<usize>) -> Self {
-        Self { at_least, sightings: Vec::new(), waiting: Vec::new() }
+/// One thing that a rollout step waits for: an item of `waitingFor` in the output of `status`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Blocker {
+    /// `box`, `server`, `host`, `roster`, `controller` or `ConfigMap`.
+    pub kind: &'static str,
+    pub name: String,
+    pub reason: String,
+}
+
+impl Readiness {
+    /// A check that needs at least `expected_count` states. With `None` the number is unknown, so it never passes.
+    pub fn expecting(expected_count: Option<usize>) -> Self {
+        Self { expected_count, states: Vec::new(), blockers: Vec::new() }
     }
 
-    /// `reason` is shown unless the verifier is ready.
-    pub fn see(&mut self, kind: &str, name: &dyn Display, sighting: VerifierState, reason: &str) {
-        self.sightings.push(sighting);
-        if sighting != VerifierState::Ready {
-            self.note(kind, name, reason);
+    /// Records the state of one box or server. Unless that is ready, it blocks the step for `reason`.
+    pub fn record(&mut self, kind: &'static str, name: &dyn Display, state: VerifierState, reason: &str) {
+        self.states.push(state);
+        if state != VerifierState::Ready {
+            self.explain(kind, name, reason);
         }
     }
 
-    pub fn note(&mut self, kind: &str, name: &dyn Display, reason: &str) {
-        let name = name.to_string().into();
-        self.waiting.push(Value::map([("kind", kind.into()), ("name", name), ("reason", reason.into())]));
+    /// Lists a blocker that has no state, to explain why the expected count will not be reached.
+    pub fn explain(&mut self, kind: &'static str, name: &dyn Display, reason: &str) {
+        self.blockers.push(Blocker { kind, name: name.to_string(), reason: reason.to_owned() });
     }
 
-    /// Open only when both are.
+    /// A check that passes only if both do.
     pub fn and(mut self, other: Self) -> Self {
-        self.at_least = self.at_least.filter(|_| other.is_open());
-        self.waiting.extend(other.waiting);
+        self.expected_count = self.expected_count.filter(|_| other.is_ready());
+        self.blockers.extend(other.blockers);
         self
     }
 
+    /// Whether to publish the new CA or key, to wait, or to start using it.
     pub fn step(&self, is_published: bool) -> Step {
-        promotion::next(is_published, self.at_least, &self.sightings)
+        promotion::next(is_published, self.expected_count, &self.states)
     }
 
-    pub fn is_open(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.step(true) == Step::Promote
     }
 
-    /// Refuses with `cause` unless it is open.
+    /// Fails with `cause` and the blockers, unless all are ready.
     pub fn require(&self, cause: &str, remedy: &str) -> Result<(), Problem> {
-        if self.is_open() {
+        if self.is_ready() {
             return Ok(());
         }
-        Err(Problem::new(Reason::NotSafe, format_args!("{cause}: {}", summary(&self.waiting)), remedy))
+        Err(Problem::new(Reason::NotSafe, format_args!("{cause}: {}", abbreviate(&self.blockers)), remedy))
     }
+}
 
-    /// The members that both `status` commands print.
-    pub fn report(self, step: &str, advice: &str) -> Value {
-        Value::map([
-            ("step", step.into()),
-            ("safe", self.is_open().into()),
-            ("advice", advice.into()),
-            ("waitingFor", self.waiting.into_iter().collect()),
-        ])
+impl Display for Blocker {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} {} ({})", self.kind, self.name, self.reason)
     }
 }
 
@@ -71,16 +79,11 @@ pub fn ready_if(is_ready: bool) -> VerifierState {
     if is_ready { VerifierState::Ready } else { VerifierState::Unready }
 }
 
-/// Who is waited for and why, on one line.
-pub fn summary(waiting: &[Value]) -> String {
-    let part = |wait: &Value, key| wait.text_at(key).unwrap_or_default().to_owned();
-    let words = |wait| format!("{} {} ({})", part(wait, "kind"), part(wait, "name"), part(wait, "reason"));
-    some_of(&waiting.iter().map(words).collect::<Vec<_>>())
-}
-
-pub fn some_of(names: &[String]) -> String {
-    match names.split_at_checked(NAMES_SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => names.join(", "),
+/// The first few `items` on one line, with the number of the others.
+pub fn abbreviate(items: &[impl Display]) -> String {
+    let shown = items.iter().take(NAMES_SHOWN).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(NAMES_SHOWN) {
+        0 => shown,
+        others => format!("{shown} and {others} more"),
     }
 }

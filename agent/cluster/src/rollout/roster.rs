@@ -1,115 +1,153 @@
-//! Every API server by an address of its own. Kubernetes has no such list, so the operator gives it, and the
-//! servers' identity Leases show whether it is too short.
+//! The roster: the address of each API server, so that a rollout can check every one of them.
+//!
+//! Kubernetes has no such list, so the administrator gives it with `--api-server`. Each API server keeps an
+//! identity Lease in `kube-system`, and their number shows whether the roster lacks a server.
 
 use keylet_core::limits::rollout::API_SERVERS;
-use keylet_kube::api::{Client, Verb, object};
+use keylet_kube::api::object::ObjectMeta;
+use keylet_kube::api::{Client, Filtered};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Value;
+use serde::{Deserialize, Serialize};
 
-use super::readiness::{Gate, some_of, summary};
-use super::stored::{self, FORMAT};
-use crate::AdminError;
+use super::readiness::{Readiness, abbreviate};
+use super::stored::{self, DataObject, FORMAT, damaged};
+use crate::api::SYSTEM_NAMESPACE;
+use crate::api::manifest::{Kind, Manifest};
+use crate::{AdminClient, AdminError};
 
 const NAME: &str = "api-servers";
 const PATH: &str = "/api/v1/namespaces/keylet-system/configmaps/api-servers";
 const OBJECT: &str = "ConfigMap keylet-system/api-servers";
+const IDENTITY_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases\
+    ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
+const HOST_LABEL: &str = "kubernetes.io/hostname";
 
+/// The API servers that a rollout checks, and the evidence of how many the cluster has.
 pub struct Roster {
-    /// Never empty: where none is stored, the kubeconfig's server.
+    /// Never empty: if no roster is stored, this is the kubeconfig's server.
     pub servers: Vec<ServerUrl>,
     pub is_stored: bool,
-    /// The host of each identity Lease.
-    pub hosts: Vec<String>,
+    /// The host name in each API server's identity Lease.
+    pub lease_hosts: Vec<String>,
+}
+
+/// The `data` of the roster's ConfigMap.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct RosterData {
+    #[serde(rename = "v")]
+    format: Option<String>,
+    /// One URL a line.
+    servers: String,
+}
+
+#[derive(Deserialize)]
+struct IdentityLease {
+    #[serde(default)]
+    metadata: ObjectMeta,
+}
+
+impl Filtered for IdentityLease {
+    const SHAPE: Shape<'static> = Shape::Members(&[(
+        "metadata",
+        Shape::Members(&[("labels", Shape::Members(&[(HOST_LABEL, Shape::Message)]))]),
+    )]);
 }
 
 impl Roster {
-    pub async fn load(client: &mut Client) -> Result<Self, AdminError> {
-        const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases\
-            ?labelSelector=apiserver.kubernetes.io/identity%3Dkube-apiserver";
-        const HOST: &str = "kubernetes.io/hostname";
-        const LABELS: Shape = Shape::Members(&[("labels", Shape::Members(&[(HOST, Shape::Message)]))]);
+    /// Reads the stored roster and the identity Leases.
+    pub async fn load(client: &mut AdminClient) -> Result<Self, AdminError> {
         let mut servers = Self::stored(client).await?;
-        let (is_stored, mut hosts) = (!servers.is_empty(), Vec::new());
+        let is_stored = !servers.is_empty();
         if !is_stored {
             servers.push(client.endpoint.server.clone());
         }
-        let mut keep = |lease: &Value| {
-            hosts.push(lease.get("metadata").get("labels").text_at(HOST).unwrap_or("?").to_owned());
+        let mut lease_hosts = Vec::new();
+        let note_host = |mut lease: IdentityLease| {
+            lease_hosts.push(lease.metadata.labels.remove(HOST_LABEL).unwrap_or("?".to_owned()));
         };
-        object::list(client, LEASES, Shape::Members(&[("metadata", LABELS)]), &mut keep).await?;
-        Ok(Self { servers, is_stored, hosts })
+        client.list(IDENTITY_LEASES, note_host).await?;
+        Ok(Self { servers, is_stored, lease_hosts })
     }
 
+    /// The servers of the stored roster. Empty if there is none.
     pub async fn stored(client: &mut Client) -> Result<Vec<ServerUrl>, AdminError> {
-        parse(stored::get(client, PATH).await?.unwrap_or_default().get("data"))
+        Ok(RosterData::get(client).await?.servers()?)
     }
 
     /// Replaces the stored roster.
-    pub async fn store(client: &mut Client, servers: &[ServerUrl]) -> Result<(), AdminError> {
+    pub async fn store(client: &mut AdminClient, servers: &[ServerUrl]) -> Result<(), AdminError> {
         if servers.len() > API_SERVERS {
             let message = format_args!("the limit is {API_SERVERS} API servers");
             return Err(Problem::new(Reason::BadConfiguration, message, "name each server once").into());
         }
-        let before = stored::get(client, PATH).await?.and_then(|found| parse(found.get("data")).ok());
-        for dropped in before.iter().flatten().filter(|known| !servers.contains(known)) {
+        // A damaged roster can be replaced too.
+        let before = RosterData::get(client).await?.servers().unwrap_or_default();
+        for dropped in before.iter().filter(|known| !servers.contains(known)) {
             log::warn!("{dropped} is no longer in the roster, so no step will wait for it");
         }
         let lines: String = servers.iter().map(|server| format!("{server}\n")).collect();
-        let data = Value::map([("v", FORMAT.into()), ("servers", lines.into())]);
-        stored::ensure(client, crate::api::manifest::Kind::ConfigMap, NAME, data.clone()).await?;
-        let seen = stored::get(client, PATH).await?.unwrap_or_default();
-        stored::check_format(OBJECT, seen.get("data").text_at("v"))?;
-        Ok(object::write(client, Verb::Merge, PATH, &Value::map([("data", data)])).await?)
+        let config_map = Manifest::new(Kind::ConfigMap, Some(SYSTEM_NAMESPACE), NAME)
+            .with_data([("v", FORMAT), ("servers", &lines)]);
+        stored::create_if_absent(client, config_map).await?;
+        stored::check_format(OBJECT, RosterData::get(client).await?.format.as_deref())?;
+        let data = RosterData { format: Some(FORMAT.to_owned()), servers: lines };
+        Ok(client.patch(PATH, &DataObject { metadata: ObjectMeta::default(), data }).await?)
     }
 
-    /// For the start of a rollout. A server that is not named is forgotten an hour after it stops, with its Lease.
-    pub async fn warn_if_short(client: &mut Client) {
-        let gaps = Self::load(client).await.map(|roster| roster.gate().waiting).unwrap_or_default();
-        if !gaps.is_empty() {
-            log::warn!("the switch will wait for the {}", summary(&gaps));
+    /// Warns, at the start of a rollout, if the roster lacks a server.
+    ///
+    /// Kubernetes deletes an identity Lease an hour after its server stops. From then on, nothing shows that a
+    /// server outside the roster exists.
+    pub async fn warn_if_incomplete(client: &mut AdminClient) {
+        let blockers = Self::load(client).await.map(|roster| roster.readiness().blockers).unwrap_or_default();
+        if !blockers.is_empty() {
+            log::warn!("the switch will wait for the {}", abbreviate(&blockers));
         }
     }
 
-    /// A gate that stays shut unless it sees as many servers as there are.
-    pub fn gate(&self) -> Gate {
-        let (named, leases) = (self.servers.len(), self.hosts.len());
-        let is_counted = self.is_stored || leases > 0;
-        let mut gate = Gate::new(is_counted.then_some(leases.max(1)));
+    /// An empty check, which passes only once as many servers are recorded as the cluster is known to have.
+    pub fn readiness(&self) -> Readiness {
+        let (named, leases) = (self.servers.len(), self.lease_hosts.len());
+        let is_count_known = self.is_stored || leases > 0;
+        let mut readiness = Readiness::expecting(is_count_known.then_some(leases.max(1)));
         let remedy = "name every API server with --api-server URL";
-        if !is_counted {
-            gate.note(
-                "roster",
-                &NAME,
-                &format!("no identity Lease tells how many servers there are: {remedy}"),
-            );
+        if !is_count_known {
+            let reason = format!("no identity Lease tells how many servers there are: {remedy}");
+            readiness.explain("roster", &NAME, &reason);
         } else if leases > named {
             let reason = format!(
                 "it has {named}, but {leases} servers have identity Leases, on {}: {remedy}, or delete from \
                  kube-system the Lease of one that is gone for good",
-                some_of(&self.hosts)
+                abbreviate(&self.lease_hosts)
             );
-            gate.note("roster", &NAME, &reason);
+            readiness.explain("roster", &NAME, &reason);
         }
-        gate
+        readiness
     }
 }
 
-/// A server that is named twice counts once.
-fn parse(data: &Value) -> Result<Vec<ServerUrl>, AdminError> {
-    stored::check_format(OBJECT, data.text_at("v"))?;
-    let mut servers = Vec::new();
-    for word in data.text_at("servers").unwrap_or_default().split_whitespace() {
-        let server =
-            word.parse().map_err(|error| stored::damaged(OBJECT, &format_args!("{word}: {error}")))?;
-        if servers.len() == API_SERVERS {
-            return Err(stored::damaged(OBJECT, &format_args!("it has over {API_SERVERS} servers")));
-        } else if !servers.contains(&server) {
-            servers.push(server);
-        }
+impl RosterData {
+    async fn get(client: &mut Client) -> Result<Self, AdminError> {
+        Ok(client.get::<DataObject<Self>>(PATH).await?.unwrap_or_default().data)
     }
-    Ok(servers)
+
+    /// A server that is named twice counts once.
+    fn servers(&self) -> Result<Vec<ServerUrl>, Problem> {
+        stored::check_format(OBJECT, self.format.as_deref())?;
+        let mut servers = Vec::new();
+        for url in self.servers.split_whitespace() {
+            let server = url.parse().map_err(|error| damaged(OBJECT, &format_args!("{url}: {error}")))?;
+            if servers.len() == API_SERVERS {
+                return Err(damaged(OBJECT, &format_args!("it has over {API_SERVERS} servers")));
+            } else if !servers.contains(&server) {
+                servers.push(server);
+            }
+        }
+        Ok(servers)
+    }
 }
 
 #[cfg(test)]
@@ -118,12 +156,14 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_read_and_a_server_counts_once() {
-        let read =
-            |text: &str| parse(&keylet_kube::yaml::parse(text.as_bytes()).unwrap()).ok().map(|all| all.len());
+        let read = |text: &str| {
+            serde_json::from_str::<RosterData>(text).unwrap().servers().ok().map(|all| all.len())
+        };
         assert_eq!(
             read(r#"{"v": "1", "servers": "https://a:6443\nhttps://b:6443\r\nhttps://A:6443/\n"}"#),
             Some(2)
         );
         assert_eq!(read(r#"{"v": "2", "servers": "https://a:6443\n"}"#), None);
+        assert_eq!(read(r#"{"later": "x"}"#), Some(0));
     }
 }

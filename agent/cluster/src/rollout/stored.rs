@@ -1,78 +1,75 @@
-//! ConfigMaps and Secrets that hold the state of a rollout, and change only by compare-and-swap.
+//! The ConfigMaps and Secrets that hold the state of a rollout.
+//!
+//! They are changed by merge patch, so keys that this version does not know stay. A patch that depends on what
+//! was read names that resourceVersion, and fails with 409 if the object has changed since.
+
+use std::fmt::Display;
 
 use keylet_core::limits::rollout::BUNDLE_BYTES;
-use keylet_kube::api::{ApiError, Client, Verb, object};
+use keylet_kube::api::object::ObjectMeta;
+use keylet_kube::api::{ApiError, Client, Filtered};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::yaml::Value;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::AdminError;
+use crate::api::SYSTEM_NAMESPACE;
 use crate::api::manifest::{Kind, Manifest};
+use crate::{AdminError, explain};
 
-/// The value of `v` in what this version writes.
+/// The format version that this keylet reads and writes, stored under the key `v`.
 pub const FORMAT: &str = "1";
 
-pub async fn get(client: &mut Client, path: &str) -> Result<Option<Value>, ApiError> {
-    const WHOLE: Shape = Shape::Members(&[
+/// A ConfigMap or a Secret whose `data` is a `D`, or a merge patch of one.
+#[derive(Default, Serialize, Deserialize)]
+pub struct DataObject<D> {
+    #[serde(default)]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub data: D,
+}
+
+impl<D: DeserializeOwned + Default> Filtered for DataObject<D> {
+    const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", Shape::Members(&[("resourceVersion", Shape::Message)])),
         ("data", Shape::All),
     ]);
-    object::get(client, path, WHOLE, BUNDLE_BYTES).await
+    const MAX_BYTES: usize = BUNDLE_BYTES;
 }
 
-/// Merges `patch` into the object, provided that it is still as `seen`. Otherwise the error is a 409.
-pub async fn swap(client: &mut Client, path: &str, seen: &Value, mut patch: Value) -> Result<(), ApiError> {
-    let mut metadata = patch.get("metadata").clone();
-    metadata.set("resourceVersion", seen.get("metadata").get("resourceVersion").clone());
-    patch.set("metadata", metadata);
-    object::write(client, Verb::Merge, path, &patch).await
-}
-
-/// Makes an object of the core group in keylet's namespace, and that too. What exists stays as it is.
-pub async fn ensure(client: &mut Client, kind: Kind, name: &str, data: Value) -> Result<(), ApiError> {
-    const SYSTEM: &str = "keylet-system";
-    let mut object = Manifest::new(kind, Some(SYSTEM), name);
-    if !data.is_null() {
-        object = object
-            .with_data(data.members().iter().filter_map(|(key, value)| Some((key.as_str(), value.text()?))));
-    }
-    for manifest in [Manifest::new(Kind::Namespace, None, SYSTEM), object] {
+/// Creates keylet's namespace and an object in it. What exists already keeps its data.
+pub async fn create_if_absent(client: &mut Client, object: Manifest) -> Result<(), ApiError> {
+    for manifest in [Manifest::new(Kind::Namespace, None, SYSTEM_NAMESPACE), object] {
         manifest.apply(client).await?;
     }
     Ok(())
 }
 
-/// One value of a Secret; empty where there is none.
-pub fn decoded(secret: &Value, key: &str) -> zeroize::Zeroizing<String> {
-    use base64::Engine;
-    let bytes = base64::prelude::BASE64_STANDARD.decode(secret.get("data").text_at(key).unwrap_or_default());
-    String::from_utf8_lossy(&zeroize::Zeroizing::new(bytes.unwrap_or_default())).into_owned().into()
-}
-
-/// A format that is raised cannot be rewritten safely by this version.
-pub fn check_format(object: &str, version: Option<&str>) -> Result<(), AdminError> {
+/// Refuses an object in a newer format, which this version could not rewrite safely.
+pub fn check_format(object: &str, version: Option<&str>) -> Result<(), Problem> {
     match version {
         None | Some(FORMAT) => Ok(()),
         Some(other) => Err(Problem::new(
             Reason::Conflict,
             format_args!("{object} is in format {other}, and this keylet knows {FORMAT}"),
             "use the newer keylet that wrote it",
-        )
-        .into()),
+        )),
     }
 }
 
-pub fn damaged(object: &str, cause: &dyn std::fmt::Display) -> AdminError {
+/// The problem of a stored object that cannot be understood.
+pub fn damaged(object: &str, cause: &dyn Display) -> Problem {
     let message = format_args!("{object} cannot be used: {cause}");
-    Problem::new(Reason::StateDamaged, message, "correct it with `kubectl edit`, or restore it").into()
+    Problem::new(Reason::StateDamaged, message, "correct it with `kubectl edit`, or restore it")
 }
 
-pub fn to_problem(fault: AdminError, client: &Client) -> Problem {
-    match fault {
+/// Explains the failure of a command that has already been repeated after each conflict.
+pub fn to_problem(error: AdminError, client: &Client) -> Problem {
+    match error {
         AdminError::Api(error) if error.is_status(409) => {
             Problem::new(Reason::Conflict, format_args!("others keep changing it: {error}"), "try again")
         }
-        AdminError::Api(error) => crate::explain(&error, client),
+        AdminError::Api(error) => explain(&error, client),
         AdminError::Other(problem) => problem,
     }
 }

@@ -1,93 +1,114 @@
-//! Dropping old public keys, which ends every token that they signed.
+//! `keylet signing-key prune`: drops old public keys, which ends every token that they signed.
 
-use keylet_kube::api::{Client, object};
+use keylet_kube::api::Filtered;
+use keylet_kube::api::object::ObjectMeta;
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
-use keylet_kube::yaml::Value;
+use serde::Deserialize;
 
-use super::public;
-use super::server::{self, View};
-use super::state::State;
-use crate::AdminError;
+use super::public_key;
+use super::readiness::check_servers;
+use super::server::{self, Query};
+use super::state::KeyState;
+use crate::api::secret::SecretValue;
 use crate::rollout::roster::Roster;
-use crate::rollout::stored::decoded;
+use crate::{AdminClient, AdminError};
 
-/// Drops the key `only`, or else every old one. `confirm` is told which tokens that ends, and may refuse.
+const TOKEN_SECRETS: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
+
+/// A Secret that holds a long-lived service-account token.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TokenSecret {
+    metadata: ObjectMeta,
+    data: TokenData,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TokenData {
+    /// Only the start of the token. That has the header, and is no secret.
+    token: SecretValue,
+}
+
+impl Filtered for TokenSecret {
+    const SHAPE: Shape<'static> = Shape::Members(&[
+        ("metadata", Shape::Members(&[("name", Shape::Message), ("namespace", Shape::Message)])),
+        ("data", Shape::Members(&[("token", Shape::Message)])),
+    ]);
+}
+
+/// Drops the key with the id `only`, or else every old key. Returns the message for the administrator.
+///
+/// `confirm` is given a description of the tokens that this ends, and may refuse.
 pub async fn prune(
-    client: &mut Client,
-    dialer: &Dialer,
+    client: &mut AdminClient,
     only: Option<&str>,
     confirm: &dyn Fn(&str) -> Result<(), Problem>,
 ) -> Result<&'static str, AdminError> {
-    let mut state = State::load(client).await?;
+    let mut state = KeyState::load(client).await?;
     state.require_set_up()?;
-    let going = choose(&state, only)?;
-    if going.is_empty() {
+    let ids = choose_old_keys(&state, only)?;
+    if ids.is_empty() {
         return Ok("there is no old key");
     }
-    require_unused(client, dialer, &state, &going).await?;
-    confirm(&consequences(client, &going).await?)?;
-    // A person may have taken hours to answer.
-    state = State::load(client).await?;
-    require_unused(client, dialer, &state, &going).await?;
-    state.keys.retain(|key| !going.contains(&key.id));
-    state.pruned.extend(going);
-    state.store_bundle(client).await?;
+    require_unused(client, &state, &ids).await?;
+    confirm(&describe_ended_tokens(client, &ids).await?)?;
+    // Check again, since a person may have taken hours to answer.
+    state = KeyState::load(client).await?;
+    require_unused(client, &state, &ids).await?;
+    state.published.retain(|key| !ids.contains(&key.id));
+    state.pruned.extend(ids);
+    state.store_public_keys(client).await?;
     Ok("pruned; it takes effect as `keylet signing-key sync` runs on each control-plane host")
 }
 
-fn choose(state: &State, only: Option<&str>) -> Result<Vec<String>, Problem> {
+/// The ids of the published keys that are neither current nor next, or of the one among them that is `only`.
+fn choose_old_keys(state: &KeyState, only: Option<&str>) -> Result<Vec<String>, Problem> {
     let live = [state.current_public(), state.next_public()];
-    let old = state.keys.iter().filter(|key| !live.iter().flatten().any(|live| live == *key));
-    let going: Vec<_> =
-        old.map(|key| key.id.clone()).filter(|id| only.is_none_or(|only| only == id)).collect();
+    let old = state.published.iter().filter(|key| !live.iter().flatten().any(|live| live == *key));
+    let ids: Vec<_> = old.map(|key| key.id.clone()).filter(|id| only.is_none_or(|only| only == id)).collect();
     match only {
-        Some(id) if going.is_empty() => Err(Problem::new(
+        Some(id) if ids.is_empty() => Err(Problem::new(
             Reason::NotFound,
             format_args!("{id} is not an old key"),
             "see `keylet signing-key status`; the current and the next key cannot be pruned",
         )),
-        _ => Ok(going),
+        _ => Ok(ids),
     }
 }
 
+/// Fails unless every server is seen to sign with some other key than these.
 async fn require_unused(
-    client: &mut Client,
-    dialer: &Dialer,
-    state: &State,
-    going: &[String],
+    client: &mut AdminClient,
+    state: &KeyState,
+    ids: &[String],
 ) -> Result<(), AdminError> {
     let roster = Roster::load(client).await?;
-    let views = server::look_at_all(&roster, client, dialer, true).await;
-    let lack = |view: &View| going.contains(&view.signs_with).then_some("it signs with that key");
+    let servers = server::ask_all(client, &roster, Query::AcceptedKeysAndSigner).await;
+    let readiness = check_servers(state, &roster, &servers, |keys| {
+        ids.contains(&keys.signs_with).then_some("it signs with that key")
+    });
     let remedy = "finish the rotation first; see `keylet signing-key status`";
-    Ok(server::gate(state, &roster, &views, &lack).require("an old key may still be in use", remedy)?)
+    Ok(readiness.require("an old key may still be in use", remedy)?)
 }
 
-/// Tokens in Secrets can be named. Bound ones are stored nowhere.
-async fn consequences(client: &mut Client, going: &[String]) -> Result<String, AdminError> {
-    const PATH: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
-    // A token's start has its header, and is no secret.
-    const SHAPE: Shape = Shape::Members(&[
-        ("metadata", Shape::Members(&[("name", Shape::Message), ("namespace", Shape::Message)])),
-        ("data", Shape::Members(&[("token", Shape::Message)])),
-    ]);
+/// Lists the tokens in Secrets that these keys signed. Bound tokens are stored nowhere, so they cannot be named.
+async fn describe_ended_tokens(client: &mut AdminClient, ids: &[String]) -> Result<String, AdminError> {
     let mut text = format!(
         "This ends every token signed with {}:\n  bound tokens minted before the servers switched keys, however \
          long they were to last (kubelets and keylet renew theirs within a day)\n",
-        going.join(" or ")
+        ids.join(" or ")
     );
-    let mut name = |secret: &Value| {
-        let token = decoded(secret, "token");
-        let note = match public::signer_of(&token) {
-            Some(id) if going.contains(&id) => "",
+    let describe = |TokenSecret { metadata, data }| {
+        let token = data.token.text();
+        let note = match public_key::signer_id(&token) {
+            Some(id) if ids.contains(&id) => "",
             None if !token.is_empty() => " (perhaps: it names no key)",
             _ => return,
         };
-        let part = |key| object::metadata(secret, key);
-        text += &format!("  the token in Secret {}/{}{note}\n", part("namespace"), part("name"));
+        text += &format!("  the token in Secret {}/{}{note}\n", metadata.namespace, metadata.name);
     };
-    object::list(client, PATH, SHAPE, &mut name).await?;
+    client.list(TOKEN_SECRETS, describe).await?;
     Ok(text)
 }

@@ -1,80 +1,122 @@
-//! What one API server accepts and signs with, asked of that server itself.
+//! Asks an API server which keys it accepts, and which key it signs with.
 
-use keylet_core::limits;
 use keylet_core::limits::rollout::{BUNDLE_BYTES, PROBE_TOKEN_SECONDS};
-use keylet_core::promotion::VerifierState;
-use keylet_kube::api::{Client, Verb, object};
+use keylet_kube::api::{Filtered, Verb};
 use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::transport::Endpoint;
 use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::transport::{Dialer, Endpoint};
-use keylet_kube::yaml::Value;
+use serde::{Deserialize, Serialize};
 
-use super::public::{self, PublicKey};
-use super::state::State;
-use crate::explain;
-use crate::rollout::readiness::Gate;
+use super::public_key::{self, Jwk, PublicKey};
+use crate::api::SYSTEM_NAMESPACE;
 use crate::rollout::roster::Roster;
+use crate::{AdminClient, explain};
 
-/// A service account without rights, which `rotate` makes.
+/// A service account without rights, whose tokens show which key a server signs with. `rotate` creates it.
 pub const PROBE_ACCOUNT: &str = "signing-key-probe";
 
-#[derive(Default)]
-pub struct View {
+/// The keys that one running API server uses.
+pub struct ServerKeys {
     pub accepts: Vec<PublicKey>,
-    /// The id in a token minted there; empty if none was asked for.
+    /// The id of the key that it signs with. Empty after [`Query::AcceptedKeys`].
     pub signs_with: String,
 }
 
-pub type Views = Vec<(ServerUrl, Result<View, Problem>)>;
-
-/// With the CAs and the credential of `client`.
-pub fn client_for(server: &ServerUrl, client: &Client, dialer: &Dialer) -> Client {
-    Client::new(
-        dialer,
-        Endpoint { server: server.clone(), ..client.endpoint.clone() },
-        client.credential.clone(),
-    )
+/// How much to ask a server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Query {
+    AcceptedKeys,
+    /// This also requests a token, which the controller has no right to do.
+    AcceptedKeysAndSigner,
 }
 
-pub async fn look_at_all(roster: &Roster, client: &Client, dialer: &Dialer, mints: bool) -> Views {
-    let mut views = Vec::new();
+/// Each server of the roster, with its keys or the reason that it could not be asked.
+pub type AllServerKeys = Vec<(ServerUrl, Result<ServerKeys, Problem>)>;
+
+/// The reply of `/openid/v1/jwks`.
+#[derive(Deserialize)]
+struct KeySet {
+    keys: Option<Vec<Jwk>>,
+}
+
+impl Filtered for KeySet {
+    const SHAPE: Shape<'static> = Shape::Members(&[("keys", Shape::All)]);
+    const MAX_BYTES: usize = BUNDLE_BYTES;
+}
+
+#[derive(Serialize)]
+struct TokenRequest {
+    spec: TokenRequestSpec,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TokenRequestSpec {
+    audiences: [&'static str; 1],
+    expiration_seconds: i64,
+}
+
+/// The reply to a [`TokenRequest`]. Only the start of the token is kept, which has its header.
+#[derive(Deserialize)]
+struct TokenReply {
+    status: Option<TokenStatus>,
+}
+
+#[derive(Deserialize)]
+struct TokenStatus {
+    token: Option<String>,
+}
+
+impl Filtered for TokenReply {
+    const SHAPE: Shape<'static> = Shape::Members(&[("status", Shape::Members(&[("token", Shape::Message)]))]);
+}
+
+/// A client for `server`, with the CAs and the credential of `client`.
+pub fn client_for(server: &ServerUrl, client: &AdminClient) -> AdminClient {
+    let endpoint = Endpoint { server: server.clone(), ..client.endpoint.clone() };
+    AdminClient::new(client.dialer(), endpoint, client.credential.clone())
+}
+
+/// Asks each server of the roster in turn.
+pub async fn ask_all(client: &AdminClient, roster: &Roster, query: Query) -> AllServerKeys {
+    let mut answers = Vec::new();
     for url in &roster.servers {
-        views.push((url.clone(), Box::pin(look(&mut client_for(url, client, dialer), mints)).await));
+        answers.push((url.clone(), Box::pin(ask(&mut client_for(url, client), query)).await));
     }
-    views
+    answers
 }
 
-pub async fn look(client: &mut Client, mints: bool) -> Result<View, Problem> {
-    let url = client.endpoint.server.clone();
-    let unusable = |cause, remedy| Problem::new(Reason::BadReply, format_args!("{url} {cause}"), remedy);
-    let set = object::get(client, "/openid/v1/jwks", Shape::All, BUNDLE_BYTES).await;
-    let set = set.map_err(|error| explain(&error, client))?;
-    let set =
-        set.ok_or_else(|| unusable("serves no key set", "give it an https --service-account-issuer"))?;
-    let accepts: Option<_> = set.get("keys").items().iter().map(PublicKey::from_jwk).collect();
-    let foreign = || {
-        unusable("has a key that is not from a file", "rotate an external signer's keys with its own tools")
-    };
-    let mut view = View { accepts: accepts.ok_or_else(foreign)?, signs_with: String::new() };
-    if !mints {
-        return Ok(view);
-    }
-    // No service takes a token for this audience, and only its start is kept.
-    const TOKEN: Shape = Shape::Members(&[("status", Shape::Members(&[("token", Shape::Message)]))]);
-    let audiences = [Value::from(PROBE_ACCOUNT)].into_iter().collect();
-    let spec = Value::map([("audiences", audiences), ("expirationSeconds", PROBE_TOKEN_SECONDS.into())]);
-    let body = Value::map([("spec", spec)]);
-    for (namespace, account) in [("keylet-system", PROBE_ACCOUNT), ("default", "default")] {
+/// Asks the server of `client`.
+pub async fn ask(client: &mut AdminClient, query: Query) -> Result<ServerKeys, Problem> {
+    let accepts = accepted_keys(client).await?;
+    let signs_with =
+        if query == Query::AcceptedKeysAndSigner { signer_id(client).await? } else { String::new() };
+    Ok(ServerKeys { accepts, signs_with })
+}
+
+async fn accepted_keys(client: &mut AdminClient) -> Result<Vec<PublicKey>, Problem> {
+    let key_set = client.get::<KeySet>("/openid/v1/jwks").await.map_err(|error| explain(&error, client))?;
+    let key_set = key_set
+        .ok_or_else(|| bad_reply(client, "serves no key set", "give it an https --service-account-issuer"))?;
+    let keys: Option<_> = key_set.keys.iter().flatten().map(PublicKey::from_jwk).collect();
+    let remedy = "rotate an external signer's keys with its own tools";
+    keys.ok_or_else(|| bad_reply(client, "has a key that is not from a file", remedy))
+}
+
+/// Requests a token, for an audience that no service accepts, and reads which key signed it.
+async fn signer_id(client: &mut AdminClient) -> Result<String, Problem> {
+    let spec = TokenRequestSpec { audiences: [PROBE_ACCOUNT], expiration_seconds: PROBE_TOKEN_SECONDS };
+    let request = TokenRequest { spec };
+    for (namespace, account) in [(SYSTEM_NAMESPACE, PROBE_ACCOUNT), ("default", "default")] {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
-        match client.pick((Verb::Post, &path, &body), TOKEN, limits::OBJECT_BYTES).await {
+        match client.write(Verb::Post, &path, &request).await {
             Err(error) if error.is_status(404) => {}
             Err(error) => return Err(explain(&error, client)),
-            Ok(reply) => {
-                let id = reply.get("status").text_at("token").and_then(public::signer_of);
-                view.signs_with =
-                    id.ok_or_else(|| unusable("mints tokens that name no key", "check its version"))?;
-                return Ok(view);
+            Ok(TokenReply { status }) => {
+                let id = status.and_then(|status| public_key::signer_id(&status.token?));
+                return id
+                    .ok_or_else(|| bad_reply(client, "mints tokens that name no key", "check its version"));
             }
         }
     }
@@ -82,31 +124,6 @@ pub async fn look(client: &mut Client, mints: bool) -> Result<View, Problem> {
     Err(Problem::new(Reason::NotFound, message, "`keylet signing-key rotate` makes one"))
 }
 
-/// Open when `lack` finds nothing amiss with any server, and no host is in the middle of a change.
-pub fn gate(
-    state: &State,
-    roster: &Roster,
-    views: &Views,
-    lack: &dyn Fn(&View) -> Option<&'static str>,
-) -> Gate {
-    let mut gate = roster.gate();
-    for (url, view) in views {
-        let (sighting, reason) = match view.as_ref().map(lack) {
-            Ok(None) => (VerifierState::Ready, ""),
-            Ok(Some(reason)) => (VerifierState::Unready, reason),
-            Err(problem) => (VerifierState::Unseen, problem.message.as_str()),
-        };
-        gate.see("server", url, sighting, reason);
-    }
-    if let Some(host) = &state.turn {
-        gate.see("host", host, VerifierState::Unseen, "it has the turn, and may yet undo its change");
-    }
-    gate
-}
-
-/// Open when the next key may be promoted.
-pub fn promotion_gate(state: &State, roster: &Roster, views: &Views) -> Gate {
-    let next = state.next_public();
-    let lack = |view: &View| next.as_ref().is_none_or(|next| !view.accepts.contains(next));
-    gate(state, roster, views, &|view| lack(view).then_some("it lacks the next key"))
+fn bad_reply(client: &AdminClient, cause: &str, remedy: &str) -> Problem {
+    Problem::new(Reason::BadReply, format_args!("{} {cause}", client.endpoint.server), remedy)
 }

@@ -1,205 +1,232 @@
-//! Brings one control-plane host in step: one file and one restart at a time, proved at its own API server.
+//! `keylet signing-key sync`: brings the key files of one control-plane host up to date.
+//!
+//! It changes one file at a time, restarts the host's API server, and checks that the server has loaded the file.
+//! If the server has not, the change is undone. Hosts take turns, by a lock in [`KeyState`].
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
-use keylet_core::limits;
-use keylet_core::limits::rollout::{CONFLICT_ATTEMPTS, LOOK_FIRST};
-use keylet_kube::api::Client;
-use keylet_kube::clock::{local_time, with_timeout};
+use keylet_core::limits::rollout::{CONFLICT_ATTEMPTS, POLL_FIRST};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_platform::disk::{self, DirLock};
-use smol::Timer;
 
-use super::change::{Change, difference, next_change, with_promoted};
-use super::files::{Bytes, Contents, Files, KeyFile};
-use super::public::{self, PublicKey};
-use super::server::{self, View};
-use super::state::State;
+use super::change::{Change, next_change, with_promoted};
+use super::files::{Bytes, HostKeys, KeyFile, KeyFiles};
+use super::public_key::{self, PublicKey};
+use super::restart::{self, ExpectedKeys};
+use super::server::{self, Query, ServerKeys};
+use super::state::KeyState;
+use crate::rollout::command::ProgressLog;
 use crate::rollout::roster::Roster;
 use crate::rollout::stored::to_problem;
-use crate::{AdminError, explain};
+use crate::{AdminClient, AdminError};
 
-pub struct Host<'a> {
-    /// `None` for the kubeconfig's, in a cluster that has no other.
+/// The arguments of `keylet signing-key sync`.
+pub struct SyncOptions<'a> {
+    /// This host's API server. `None` means the kubeconfig's, which is allowed if the cluster has no other.
     pub server: Option<&'a ServerUrl>,
-    pub public_file: &'a Path,
-    pub private_file: &'a Path,
-    /// The program and its arguments.
-    pub restart: &'a [String],
-    /// For a restart, for the proof after it, and for a turn.
+    pub public_key_file: &'a Path,
+    pub private_key_file: &'a Path,
+    /// The program that restarts the API server, and its arguments.
+    pub restart_command: &'a [String],
+    /// The limit for a restart, for the check after it, and for the wait for this host's turn.
     pub timeout: Duration,
-    /// Whether to stay until the rotation is over.
-    pub stays: bool,
+    /// Whether to keep running until the rotation is over.
+    pub wait: bool,
 }
 
-struct Run<'a> {
-    host: &'a Host<'a>,
-    files: Files,
-    /// For this host's own server: any other may be restarting.
-    client: Client,
-    /// This host, as the turn names it.
-    name: String,
-    /// The last change made, which must not be needed again at once.
-    last: Option<Change>,
+/// One run of `sync`.
+struct HostSync<'a> {
+    options: &'a SyncOptions<'a>,
+    files: KeyFiles,
+    /// A client of this host's own API server, since any other may be restarting.
+    client: AdminClient,
+    /// The name under which this host holds the turn.
+    host_name: String,
+    /// If this change is needed again at once, the restart had no effect, and repeating it would never end.
+    last_change: Option<Change>,
 }
 
+/// The result of one [`HostSync::step`].
 enum Progress {
     Changed,
-    InStep { is_rotating: bool },
-    TurnOf(String),
+    UpToDate { is_rotating: bool },
+    WaitingForTurn { holder: String },
 }
 
-/// Returns what to tell the operator.
-pub async fn sync(client: &Client, dialer: &Dialer, host: &Host<'_>) -> Result<&'static str, Problem> {
-    let url = host.server.unwrap_or(&client.endpoint.server);
-    let mut sync = Run {
-        host,
-        files: Files::find(host.public_file, host.private_file)?,
-        client: server::client_for(url, client, dialer),
-        name: format!("{} for {url}", keylet_platform::machine::host_name()),
-        last: None,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Which {
+    PublicKeys,
+    PrivateKey,
+}
+
+/// Makes every change that this host needs. Returns the message for the administrator.
+pub async fn sync(client: &AdminClient, options: &SyncOptions<'_>) -> Result<&'static str, Problem> {
+    let (url, clock) = (options.server.unwrap_or(&client.endpoint.server), client.clock());
+    let mut host = HostSync {
+        options,
+        files: KeyFiles::find(options.public_key_file, options.private_key_file)?,
+        client: server::client_for(url, client),
+        host_name: format!("{} for {url}", keylet_platform::machine::host_name()),
+        last_change: None,
     };
-    let (mut since, mut said) = (local_time().boot, String::new());
+    let (mut waiting_since, mut progress) = (clock.local().boot, ProgressLog::default());
     loop {
-        let news = match Box::pin(sync.pass()).await {
+        match Box::pin(host.step()).await {
             Ok(Progress::Changed) => {
-                since = local_time().boot;
+                waiting_since = clock.local().boot;
                 continue;
             }
-            Ok(Progress::InStep { is_rotating: false }) => return Ok("this host is in step"),
-            Ok(Progress::InStep { .. }) if !host.stays => {
+            Ok(Progress::UpToDate { is_rotating: false }) => return Ok("this host is in step"),
+            Ok(Progress::UpToDate { .. }) if !options.wait => {
                 return Ok("this host is in step so far; run this again when the controller has moved on");
             }
-            Ok(Progress::InStep { .. }) => "waiting for the controller and the other hosts".to_owned(),
-            Ok(Progress::TurnOf(holder)) if !host.stays && local_time().boot.since(since) > host.timeout => {
-                return Err(Problem::new(
-                    Reason::Conflict,
-                    format_args!("it is the turn of {holder}"),
-                    "let `keylet signing-key sync` finish there; if that host is gone for good, remove `turn` from \
-                     Secret keylet-system/signing-keys",
-                ));
+            Ok(Progress::UpToDate { .. }) => {
+                progress.log("waiting for the controller and the other hosts".to_owned())
             }
-            Ok(Progress::TurnOf(holder)) => format!("waiting: it is the turn of {holder}"),
-            Err(AdminError::Api(error)) if error.is_status(409) => said.clone(),
-            Err(fault) => match to_problem(fault, &sync.client) {
-                problem if host.stays && problem.reason.may_pass() => problem.message,
+            Ok(Progress::WaitingForTurn { holder }) => {
+                if !options.wait && clock.local().boot.since(waiting_since) > options.timeout {
+                    return Err(Problem::new(
+                        Reason::Conflict,
+                        format_args!("it is the turn of {holder}"),
+                        "let `keylet signing-key sync` finish there; if that host is gone for good, remove `turn` \
+                         from Secret keylet-system/signing-keys",
+                    ));
+                }
+                progress.log(format!("waiting: it is the turn of {holder}"));
+            }
+            Err(AdminError::Api(error)) if error.is_status(409) => {}
+            Err(error) => match to_problem(error, &host.client) {
+                problem if options.wait && problem.reason.may_pass() => progress.log(problem.message),
                 problem => return Err(problem),
             },
-        };
-        if news != said {
-            log::info!("{news}");
         }
-        said = news;
-        Timer::after(LOOK_FIRST).await;
+        clock.sleep(POLL_FIRST).await;
     }
 }
 
-impl Run<'_> {
-    /// Makes one change at most.
-    async fn pass(&mut self) -> Result<Progress, AdminError> {
+impl HostSync<'_> {
+    /// Finishes the change that is under way, or else begins one.
+    async fn step(&mut self) -> Result<Progress, AdminError> {
         let lock = DirLock::try_take(disk::parent(&self.files.public.path));
         let Some(_lock) = lock.map_err(|error| Problem::system("lock the keys' directory", error))? else {
-            return Ok(Progress::TurnOf("another keylet on this host".into()));
+            return Ok(Progress::WaitingForTurn { holder: "another keylet on this host".into() });
         };
-        // First, because a change that was cut short may have left the server down.
-        let unsettled = [&self.files.public, &self.files.private].map(KeyFile::former);
-        let (is_bundle, former) = match unsettled {
-            [Err(problem), _] | [_, Err(problem)] => return Err(problem.into()),
-            [Ok(Some(former)), _] => (true, former),
-            [_, Ok(Some(former))] => (false, former),
-            _ => return Box::pin(self.begin()).await,
+        // This comes before any request, because an interrupted change may have left the server down.
+        let (which, backup) = match (self.files.public.backup()?, self.files.private.backup()?) {
+            (Some(backup), _) => (Which::PublicKeys, backup),
+            (_, Some(backup)) => (Which::PrivateKey, backup),
+            (None, None) => return Box::pin(self.begin_change()).await,
         };
-        Box::pin(self.finish(is_bundle, former)).await?;
+        Box::pin(self.finish_change(which, backup)).await?;
         Ok(Progress::Changed)
     }
 
-    /// Takes the turn and writes one file, if any needs it. The next pass finishes the change.
-    async fn begin(&mut self) -> Result<Progress, AdminError> {
-        let contents = self.files.read()?;
-        let mut state = State::load(&mut self.client).await?;
+    /// Takes the turn and writes one file, if either needs a change.
+    async fn begin_change(&mut self) -> Result<Progress, AdminError> {
+        let in_files = self.files.read()?;
+        let mut state = KeyState::load(&mut self.client).await?;
         state.require_set_up()?;
         let roster = Roster::load(&mut self.client).await?;
-        self.check_roster(&roster)?;
-        let view = server::look(&mut self.client, true).await?;
-        self.check_files(&state, &contents, &view)?;
-        if state.adopt(&[&view.accepts[..], &contents.keys, std::slice::from_ref(&contents.signer)].concat())
-        {
-            state.store_bundle(&mut self.client).await?;
+        self.require_own_server(&roster)?;
+        let in_server = server::ask(&mut self.client, Query::AcceptedKeysAndSigner).await?;
+        self.require_files_of_server(&state, &in_files, &in_server)?;
+        let signer = std::slice::from_ref(&in_files.signer);
+        if state.add_missing(&[&in_server.accepts[..], &in_files.public_keys, signer].concat()) {
+            state.store_public_keys(&mut self.client).await?;
         }
-        let is_ours = state.turn.as_ref() == Some(&self.name);
-        let change = match (next_change(&state, &contents, &view), &state.turn) {
-            (None, _) => {
-                if is_ours {
-                    state.change(&mut self.client, &[("turn", None)]).await?;
-                }
-                return Ok(Progress::InStep { is_rotating: state.is_rotating() });
+        let has_turn = state.turn.as_ref() == Some(&self.host_name);
+        let Some(change) = next_change(&state, &in_files, &in_server) else {
+            if has_turn {
+                state.set_turn(&mut self.client, None).await?;
             }
-            (Some(_), Some(holder)) if !is_ours => return Ok(Progress::TurnOf(holder.clone())),
-            (Some(change), _) => change,
+            return Ok(Progress::UpToDate { is_rotating: state.is_rotating() });
         };
-        if self.last.as_ref() == Some(&change) {
+        if let Some(holder) = state.turn.clone().filter(|_| !has_turn) {
+            return Ok(Progress::WaitingForTurn { holder });
+        }
+        if self.last_change.as_ref() == Some(&change) {
             let cause = "a restart has not brought the server in step with it";
-            return Err(self
-                .files
-                .public
-                .unusable(&cause, "take pruned keys out of its other key files")
-                .into());
+            let remedy = "take pruned keys out of its other key files";
+            return Err(self.files.public.unusable(&cause, remedy).into());
         }
-        state.change(&mut self.client, &[("turn", Some(&self.name))]).await?;
-        self.last = Some(change.clone());
-        let (public, private) = (&self.files.public, &self.files.private);
-        let begun = match (change, &state.current) {
-            (Change::Bundle(keys), _) => public.read().and_then(|former| {
-                public.begin(&with_promoted(former, &keys, &state), public::to_pem(&keys).as_bytes())
-            }),
-            (Change::SigningKey, Some(key)) => {
-                private.read().and_then(|former| private.begin(&former, key.to_pem().expose().as_bytes()))
-            }
-            (Change::SigningKey, None) => Ok(()),
-        };
-        // A host that cannot write has changed nothing, and must not hold the others up.
-        if begun.is_err() && [public, private].iter().all(|file| matches!(file.former(), Ok(None))) {
-            self.release().await?;
+        state.set_turn(&mut self.client, Some(&self.host_name)).await?;
+        let written = self.write(&change, &state);
+        self.last_change = Some(change);
+        // A host that could not even write a backup has changed nothing, and must not block the others.
+        let files = [&self.files.public, &self.files.private];
+        if written.is_err() && files.iter().all(|file| matches!(file.backup(), Ok(None))) {
+            self.release_turn().await?;
         }
-        Ok(begun.map(|()| Progress::Changed)?)
+        Ok(written.map(|()| Progress::Changed)?)
     }
 
-    /// Restarts, and proves the change or undoes it. The turn is kept unless the server is known to be well.
-    async fn finish(&mut self, is_bundle: bool, mut former: Bytes) -> Result<(), AdminError> {
-        let keys_of = |bytes: &[u8]| PublicKey::all_in_pem(bytes).unwrap_or_default();
-        let (written, path) = (self.files.read()?, self.file(is_bundle).path.display().to_string());
-        log::info!("{path} has changed; restarting");
-        let outcome = match self.restart().await {
-            Ok(()) => self.prove(&written, &written.keys, &keys_of(&former)).await,
+    fn write(&self, change: &Change, state: &KeyState) -> Result<(), Problem> {
+        let KeyFiles { public, private } = &self.files;
+        match (change, &state.current) {
+            (Change::PublicKeys(keys), _) => public.begin_change(
+                &with_promoted(public.read()?, keys, state),
+                public_key::to_pem(keys).as_bytes(),
+            ),
+            (Change::SigningKey, Some(key)) => {
+                private.begin_change(&private.read()?, key.to_pem().expose().as_bytes())
+            }
+            (Change::SigningKey, None) => Ok(()),
+        }
+    }
+
+    /// Restarts the server and checks it, and undoes the change if that fails.
+    async fn finish_change(&mut self, which: Which, backup: Bytes) -> Result<(), AdminError> {
+        let (written, timeout) = (self.files.read()?, self.options.timeout);
+        log::info!("{} has changed; restarting", self.file(which).path.display());
+        let previous = PublicKey::all_in_pem(&backup).unwrap_or_default();
+        let expected = ExpectedKeys { files: &written, required: &written.public_keys, previous: &previous };
+        let outcome = match restart::run_command(self.options.restart_command, timeout).await {
+            Ok(()) => restart::wait_for_keys(&mut self.client, expected, timeout).await,
             failed => failed,
         };
-        let Err(cause) = outcome else {
-            self.file(is_bundle).settle()?;
-            log::info!(
-                "{} accepts {} keys, and signs with {}",
-                self.client.endpoint.server,
-                written.keys.len(),
-                written.signer.id
-            );
-            return self.release().await;
-        };
-        // Nothing is promoted during a turn, unless somebody has taken the turn away.
-        if is_bundle && let Ok(state) = State::load(&mut self.client).await {
-            former = with_promoted(former, &written.keys, &state);
+        if let Err(cause) = outcome {
+            return Err(self.undo_change(which, backup, &written, &cause).await?.into());
+        }
+        self.file(which).finish_change()?;
+        log::info!(
+            "{} accepts {} keys, and signs with {}",
+            self.client.endpoint.server,
+            written.public_keys.len(),
+            written.signer.id
+        );
+        self.release_turn().await
+    }
+
+    /// Restores the backup after a change failed for `cause`, and returns the problem to report.
+    ///
+    /// The host keeps its turn unless its server is seen to work again, so that no other host restarts meanwhile.
+    async fn undo_change(
+        &mut self,
+        which: Which,
+        mut backup: Bytes,
+        written: &HostKeys,
+        cause: &str,
+    ) -> Result<Problem, AdminError> {
+        let (path, timeout) = (self.file(which).path.display().to_string(), self.options.timeout);
+        // No key is promoted while a host has the turn, but somebody may have taken the turn away.
+        if which == Which::PublicKeys
+            && let Ok(state) = KeyState::load(&mut self.client).await
+        {
+            backup = with_promoted(backup, &written.public_keys, &state);
         }
         log::warn!("{cause}; putting the former {path} back, and restarting");
-        self.file(is_bundle).begin(&former, &former)?;
-        if let Err(cause) = self.restart().await {
+        self.file(which).begin_change(&backup, &backup)?;
+        if let Err(cause) = restart::run_command(self.options.restart_command, timeout).await {
             log::warn!("{cause}");
         }
-        let (outcome, remedy) = match self.prove(&self.files.read()?, &[], &written.keys).await {
+        let expected =
+            ExpectedKeys { files: &self.files.read()?, required: &[], previous: &written.public_keys };
+        let (afterwards, remedy) = match restart::wait_for_keys(&mut self.client, expected, timeout).await {
             Ok(()) => {
-                self.file(is_bundle).settle()?;
-                self.release().await?;
+                self.file(which).finish_change()?;
+                self.release_turn().await?;
                 (String::new(), "check the restart command, and that the API server reads these files")
             }
             Err(cause) => (
@@ -207,59 +234,21 @@ impl Run<'_> {
                 "repair the API server, and run this again; until then this host keeps its turn",
             ),
         };
-        let message = format_args!("{cause}; the former {path} is back{outcome}");
-        Err(Problem::new(Reason::HookFailed, message, remedy).into())
+        Ok(Problem::new(
+            Reason::HookFailed,
+            format_args!("{cause}; the former {path} is back{afterwards}"),
+            remedy,
+        ))
     }
 
-    async fn restart(&self) -> Result<(), String> {
-        let Some((program, arguments)) = self.host.restart.split_first() else { return Ok(()) };
-        let mut command = Command::new(program);
-        command.args(arguments);
-        match keylet_platform::process::run(command, self.host.timeout, None).await {
-            Ok((status, _)) if status.success() => Ok(()),
-            Ok((status, _)) => Err(format!("{program} ended with {status}")),
-            Err(error) => Err(format!("cannot run {program}: {error}")),
-        }
-    }
-
-    /// Waits until the server is ready, signs as the files say, has `needed`, and has dropped what the files lack
-    /// of `before`. A restart may outlast its command, so the old process can still be the one that answers.
-    async fn prove(
-        &mut self,
-        files: &Contents,
-        needed: &[PublicKey],
-        before: &[PublicKey],
-    ) -> Result<(), String> {
-        let (client, mut lack) = (&mut self.client, "it did not answer".to_owned());
-        let proof = async {
-            loop {
-                lack = match client.get_bytes("/readyz", limits::DISCOVERY_BYTES).await {
-                    Err(error) => explain(&error, client).message,
-                    Ok(_) => match server::look(client, true).await {
-                        Err(problem) => problem.message,
-                        Ok(view) => match difference(&view, files, needed, before) {
-                            Some(difference) => difference.to_owned(),
-                            None => return,
-                        },
-                    },
-                };
-                Timer::after(LOOK_FIRST).await;
-            }
-        };
-        let limit = self.host.timeout;
-        with_timeout(limit, Box::pin(proof))
-            .await
-            .ok_or_else(|| format!("the server did not show it within {} s: {lack}", limit.as_secs()))
-    }
-
-    async fn release(&mut self) -> Result<(), AdminError> {
+    async fn release_turn(&mut self) -> Result<(), AdminError> {
         let mut outcome = Ok(());
         for _ in 0..CONFLICT_ATTEMPTS {
-            let state = State::load(&mut self.client).await?;
-            if state.turn.as_ref() != Some(&self.name) {
+            let state = KeyState::load(&mut self.client).await?;
+            if state.turn.as_ref() != Some(&self.host_name) {
                 return Ok(());
             }
-            outcome = state.change(&mut self.client, &[("turn", None)]).await;
+            outcome = state.set_turn(&mut self.client, None).await;
             if !outcome.as_ref().is_err_and(|error| error.is_status(409)) {
                 break;
             }
@@ -267,16 +256,19 @@ impl Run<'_> {
         Ok(outcome?)
     }
 
-    fn file(&self, is_bundle: bool) -> &KeyFile {
-        if is_bundle { &self.files.public } else { &self.files.private }
+    fn file(&self, which: Which) -> &KeyFile {
+        match which {
+            Which::PublicKeys => &self.files.public,
+            Which::PrivateKey => &self.files.private,
+        }
     }
 
-    /// The proof is worth nothing if it comes from another host's server.
-    fn check_roster(&self, roster: &Roster) -> Result<(), Problem> {
+    /// Refuses a server that may be another host's, since checking that one would prove nothing.
+    fn require_own_server(&self, roster: &Roster) -> Result<(), Problem> {
         let url = &self.client.endpoint.server;
-        let is_alone = roster.servers.len() == 1 && roster.gate().waiting.is_empty();
-        let (cause, remedy) = match &self.host.server {
-            _ if is_alone => return Ok(()),
+        let is_only_server = roster.servers.len() == 1 && roster.readiness().blockers.is_empty();
+        let (cause, remedy) = match self.options.server {
+            _ if is_only_server => return Ok(()),
             Some(_) if roster.is_stored && roster.servers.contains(url) => return Ok(()),
             Some(_) => ("is not in the roster", "name every API server with --api-server URL"),
             None => ("may not be this host's API server", "name that with --server URL"),
@@ -284,14 +276,18 @@ impl Run<'_> {
         Err(Problem::new(Reason::BadConfiguration, format_args!("{url} {cause}"), remedy))
     }
 
-    /// A wrong path must not get some other key published, or overwritten.
-    fn check_files(&self, state: &State, contents: &Contents, view: &View) -> Result<(), Problem> {
+    /// Refuses files that the server does not use. A wrong path must not get some other key published or overwritten.
+    fn require_files_of_server(
+        &self,
+        state: &KeyState,
+        files: &HostKeys,
+        server: &ServerKeys,
+    ) -> Result<(), Problem> {
         let remedy = "name the file that this host's API server reads; if it has changed, restart the server";
-        if contents.signer.id != view.signs_with && state.current_public().as_ref() != Some(&contents.signer)
-        {
+        if files.signer.id != server.signs_with && state.current_public().as_ref() != Some(&files.signer) {
             return Err(self.files.private.unusable(&"it is not the key that the server signs with", remedy));
         }
-        if !contents.keys.iter().any(|key| view.accepts.contains(key)) {
+        if !files.public_keys.iter().any(|key| server.accepts.contains(key)) {
             return Err(self.files.public.unusable(&"it has no PUBLIC KEY that the server accepts", remedy));
         }
         Ok(())

@@ -16,9 +16,9 @@ pub const REPORT_SLACK_SECONDS: i64 = 2;
 /// How many times a command tries an update that conflicts with another writer's.
 pub const CONFLICT_ATTEMPTS: u32 = 8;
 /// The first polling interval of a command that waits for a rollout.
-pub const LOOK_FIRST: Duration = seconds(1);
+pub const POLL_FIRST: Duration = seconds(1);
 /// The longest polling interval of a command that waits for a rollout. Each poll lists the whole fleet.
-pub const LOOK_MAX: Duration = seconds(10);
+pub const POLL_MAX: Duration = seconds(10);
 /// How often the controller polls the servers' key sets while a key awaits promotion. They cannot be watched.
 pub const KEY_SET_POLL: Duration = seconds(2);
 /// The lifetime of the token that is requested to see which key a server signs with. It is Kubernetes'

@@ -1,19 +1,18 @@
-//! `keylet fleet`
+//! `keylet fleet`: its arguments and its output.
 
 use std::time::Duration;
 
-use keylet_cluster::AdminError;
-use keylet_cluster::fleet::{self, Member, NameUsage, Outcome};
-use keylet_kube::api::Client;
+use keylet_cluster::fleet::{self, BoxStatus, NameUsage, RemovedBox, WayBack};
+use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
-use keylet_kube::clock::Clock;
 use keylet_kube::identity::{IdentityKind, NodeName};
+use keylet_kube::json;
 use keylet_kube::problem::Problem;
-use keylet_kube::yaml::Value;
 
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line};
 
+/// The arguments of `keylet fleet`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -53,38 +52,34 @@ enum Command {
     },
 }
 
-pub fn run(args: Args) -> Result<(), Problem> {
-    let source = args.admin.source();
-    keylet_cluster::AdminClient::run(&source, async |client| {
-        let clock = client.clock().clone();
-        perform(client, &clock, args.command).await
-    })
+pub fn run(Args { admin, command }: Args) -> Result<(), Problem> {
+    AdminClient::run(&admin.source(), async |client| perform(client, command).await)
 }
 
-async fn perform(client: &mut Client, clock: &Clock, command: Command) -> Result<(), AdminError> {
+async fn perform(client: &mut AdminClient, command: Command) -> Result<(), AdminError> {
     let text = match command {
         Command::List(OutputArgs { output }) => {
-            let members = fleet::list(client, clock).await?;
+            let boxes = fleet::list(client).await?;
             match output {
-                Format::Json => {
-                    Value::map([("items", members.iter().map(Member::to_node).collect())]).to_indented()
-                }
-                Format::Text if members.is_empty() => "no box has checked in\n".to_owned(),
-                Format::Text => table(&members, clock.now().cluster.seconds()),
+                Format::Json => json::to_pretty(&boxes),
+                Format::Text if boxes.items.is_empty() => "no box has checked in\n".to_owned(),
+                Format::Text => table(&boxes.items, client.clock().now().cluster.seconds()),
             }
         }
         Command::Rotate { names, spread, .. } => {
-            let mut asked = |name: &NodeName| print_line(&format!("{name} renews at its next contact"));
-            return Ok(fleet::rotate(client, clock, &names, spread, &mut asked).await?);
+            let mut on_asked = |name: &NodeName| print_line(&format!("{name} renews at its next contact"));
+            return Ok(fleet::rotate(client, &names, spread, &mut on_asked).await?);
         }
-        Command::Retire { name, force } => retired(&name, &fleet::retire(client, &name, force, clock).await?),
-        Command::Forget { name } => forgotten(&name, &fleet::forget(client, &name).await?),
+        Command::Retire { name, force } => {
+            retired_message(&name, &fleet::retire(client, &name, force).await?)
+        }
+        Command::Forget { name } => forgotten_message(&name, &fleet::forget(client, &name).await?),
     };
     Ok(print(&text)?)
 }
 
-fn retired(name: &NodeName, outcome: &Outcome) -> String {
-    let (ended, remains) = match (outcome.is_enforced, &outcome.kind) {
+fn retired_message(name: &NodeName, removed: &RemovedBox) -> String {
+    let (ended, remains) = match (removed.has_admission_policy, &removed.kind) {
         (true, _) => ("renew, recover or write", "read"),
         (false, IdentityKind::Node) => ("recover", "read and write"),
         (false, _) => ("renew, recover or check in", "read and write"),
@@ -93,18 +88,18 @@ fn retired(name: &NodeName, outcome: &Outcome) -> String {
         "{name} is retired: it can no longer {ended}.\nKubernetes cannot revoke a certificate. Until they expire \
          ({}), this box and its apps can still {remains} what RBAC allows them, and be accepted outside the API \
          server.\n",
-        last_reported(&outcome.usage)
+        last_reported(&removed.usage)
     );
-    if !outcome.is_enforced {
+    if !removed.has_admission_policy {
         text += "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
-        if outcome.kind == IdentityKind::Node {
+        if removed.kind == IdentityKind::Node {
             text += "A node can therefore STILL RENEW, for as long as the cluster approves nodes' renewals by itself.\n";
         }
     }
     text
 }
 
-fn forgotten(name: &NodeName, Outcome { kind, usage, .. }: &Outcome) -> String {
+fn forgotten_message(name: &NodeName, RemovedBox { kind, usage, .. }: &RemovedBox) -> String {
     let state =
         if usage.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
     let renewal = match kind {
@@ -124,22 +119,27 @@ fn last_reported(usage: &NameUsage) -> String {
         .map_or("it has reported no date".to_owned(), |end| format!("it last reported {}", timestamp(end)))
 }
 
-fn table(members: &[Member], now: i64) -> String {
-    let row = |member: &Member| {
-        let asked = if member.is_asked_to_rotate { "(asked to renew)" } else { "" };
+fn table(boxes: &[BoxStatus], now: i64) -> String {
+    let row = |status: &BoxStatus| {
+        let asked = if status.is_asked_to_rotate { "(asked to renew)" } else { "" };
+        let way_back = match status.way_back() {
+            Some(WayBack::Recovery) => "recovery",
+            Some(WayBack::Token) => "token",
+            None => "none",
+        };
         vec![
-            member.name.clone(),
-            member.identity().unwrap_or("unknown".to_owned()),
-            timestamp(member.check_in.not_after),
-            format!("{} ago", span((now - member.last_contact).max(0).unsigned_abs())),
-            member.way_back().unwrap_or("none").to_owned(),
-            member.check_in.version.chars().take(20).collect(),
-            member
+            status.name.clone(),
+            status.identity().unwrap_or("unknown".to_owned()),
+            timestamp(status.check_in.not_after),
+            format!("{} ago", span((now - status.last_contact).max(0).unsigned_abs())),
+            way_back.to_owned(),
+            status.check_in.version.chars().take(20).collect(),
+            status
                 .problem
                 .as_ref()
-                .map_or(asked.to_owned(), |(reason, message)| format!("{reason}: {message}")),
+                .map_or(asked.to_owned(), |problem| format!("{}: {}", problem.reason, problem.message)),
         ]
     };
     let header = ["NAME", "IDENTITY", "EXPIRES", "LAST CONTACT", "WAY BACK", "VERSION", "PROBLEM"];
-    super::table(&header, members.iter().map(row).collect())
+    super::table(&header, boxes.iter().map(row).collect())
 }

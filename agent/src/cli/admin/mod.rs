@@ -3,6 +3,7 @@
 pub mod controller;
 pub mod fleet;
 pub mod init;
+mod rollout;
 pub mod signing_key;
 pub mod token;
 pub mod trust;

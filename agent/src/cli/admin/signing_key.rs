@@ -1,18 +1,17 @@
-//! `keylet signing-key`
+//! `keylet signing-key`: its arguments and its output.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use keylet_cluster::signing_key::{self, Host};
-use keylet_kube::api::Client;
+use keylet_cluster::signing_key::{self, KeyStatus, ServerStatus, SigningKeyStatus, SyncOptions};
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
 
-use super::trust::{Action, ClusterArgs, StatusArgs, Table, Work, print_lines};
+use super::rollout::{ClusterArgs, StatusArgs, print_lines, section};
 
+/// The arguments of `keylet signing-key`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -60,49 +59,48 @@ enum Command {
 }
 
 pub fn run(Args { cluster, command }: Args) -> Result<ExitCode, Problem> {
-    const TABLES: [Table; 2] = [
-        ("keys", &["KEY", "ROLE"], &["id", "role"]),
-        ("servers", &["SERVER", "SIGNS WITH", "ACCEPTS"], &["url", "signsWith", "accepts"]),
-    ];
     match &command {
-        Command::Status(args) => cluster.report(&command, args, &TABLES),
+        Command::Rotate => cluster.run(signing_key::rotate),
+        Command::Status(status) => {
+            let report = status.get(&cluster, signing_key::status)?;
+            status.print(&report, &tables(&report))
+        }
         Command::Sync { .. } if !cluster.api_server.is_empty() => Err(crate::cli::usage(
             "`sync` does not change the roster",
             "name this host's server with --server, and give --api-server to `rotate` or `status`",
         )),
-        _ => cluster.perform(&command),
-    }
-}
-
-impl Action for Command {
-    fn attempt<'a>(&'a self, client: &'a mut Client, dialer: &'a Dialer) -> Work<'a> {
-        Box::pin(async move {
-            let said = match self {
-                Self::Status(_) => return signing_key::status(client, dialer).await,
-                Self::Rotate => signing_key::rotate(client, dialer).await?,
-                Self::Sync { server, public_key_file, private_key_file, wait, timeout, restart } => {
-                    let host = Host {
-                        server: server.as_ref(),
-                        public_file: public_key_file,
-                        private_file: private_key_file,
-                        restart,
-                        timeout: *timeout,
-                        stays: *wait,
-                    };
-                    signing_key::sync(client, dialer, &host).await?
-                }
-                Self::Prune { key, force } => {
-                    let confirm =
-                        |ending: &str| print_lines(ending).and_then(|()| if *force { Ok(()) } else { ask() });
-                    signing_key::prune(client, dialer, key.as_deref().map(str::trim), &confirm).await?
-                }
+        Command::Sync { server, public_key_file, private_key_file, wait, timeout, restart } => {
+            let options = SyncOptions {
+                server: server.as_ref(),
+                public_key_file,
+                private_key_file,
+                restart_command: restart,
+                timeout: *timeout,
+                wait: *wait,
             };
-            Ok(said.into())
-        })
+            cluster.run(async |client| Ok(signing_key::sync(client, &options).await?))
+        }
+        Command::Prune { key, force } => {
+            let confirm = |tokens: &str| {
+                print_lines(tokens).and_then(|()| if *force { Ok(()) } else { ask_to_prune() })
+            };
+            cluster
+                .run(async |client| signing_key::prune(client, key.as_deref().map(str::trim), &confirm).await)
+        }
     }
 }
 
-fn ask() -> Result<(), Problem> {
+fn tables(report: &SigningKeyStatus) -> String {
+    let key_row = |key: &KeyStatus| vec![key.id.clone(), key.role.to_owned()];
+    let server_row = |server: &ServerStatus| {
+        let accepts = if server.accepts.is_empty() { "?".to_owned() } else { server.accepts.join(",") };
+        vec![server.url.clone(), server.signs_with.clone().unwrap_or("?".to_owned()), accepts]
+    };
+    section(&["KEY", "ROLE"], report.keys.iter().map(key_row).collect())
+        + &section(&["SERVER", "SIGNS WITH", "ACCEPTS"], report.servers.iter().map(server_row).collect())
+}
+
+fn ask_to_prune() -> Result<(), Problem> {
     if crate::cli::is_confirmed("End these tokens?") {
         return Ok(());
     }

@@ -1,29 +1,19 @@
-//! `keylet trust`, and the way of running and reporting that `keylet signing-key` shares with it.
+//! `keylet trust`: its arguments and its output.
 
 use std::path::{Path, PathBuf};
-use std::pin::Pin;
 use std::process::ExitCode;
 
-use keylet_cluster::AdminError;
-use keylet_cluster::rollout::readiness;
-use keylet_cluster::rollout::roster::Roster;
-use keylet_cluster::rollout::stored::to_problem;
-use keylet_cluster::trust::{self, Given};
-use keylet_core::limits;
-use keylet_core::limits::rollout::{BUNDLE_BYTES, CONFLICT_ATTEMPTS, LOOK_FIRST, LOOK_MAX};
-use keylet_kube::api::Client;
+use keylet_cluster::trust::{self, CaStatus, CheckOptions};
+use keylet_core::limits::rollout::BUNDLE_BYTES;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{Certificate, CertifiedKey};
+use keylet_kube::pki::{Certificate, CertifiedKey, PkiError};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::Dialer;
-use keylet_kube::transport::url::ServerUrl;
-use keylet_kube::yaml::Value;
 use keylet_platform::disk::{Disk, RealDisk};
 use zeroize::Zeroizing;
 
-use super::{AdminArgs, Format, OutputArgs};
-use crate::cli::{print, print_line};
+use super::rollout::{ClusterArgs, StatusArgs, section};
 
+/// The arguments of `keylet trust`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -66,180 +56,52 @@ struct IgnoreArgs {
     ignore: Vec<NodeName>,
 }
 
-#[derive(clap::Args)]
-pub struct ClusterArgs {
-    #[command(flatten)]
-    admin: AdminArgs,
-    /// One API server's own address; repeat it for each. Replaces the stored roster
-    #[arg(long, global = true, value_name = "URL")]
-    pub api_server: Vec<ServerUrl>,
-}
-
-#[derive(clap::Args)]
-pub struct StatusArgs {
-    /// Wait until it is safe to go on
-    #[arg(long)]
-    wait: bool,
-    #[command(flatten)]
-    output: OutputArgs,
-}
-
-pub type Work<'a> = Pin<Box<dyn Future<Output = Result<Value, AdminError>> + 'a>>;
-
-pub trait Action {
-    /// Gives a report, or text to print. It starts over if somebody else changes an object under it.
-    fn attempt<'a>(&'a self, client: &'a mut Client, dialer: &'a Dialer) -> Work<'a>;
-}
-
-/// The member of a report that has the rows, the header, and the member of a row for each column.
-pub type Table = (&'static str, &'static [&'static str], &'static [&'static str]);
-
-enum Task {
-    Add(Vec<Certificate>),
-    Status(Given),
-    Remove(String, Given),
-}
-
 pub fn run(Args { cluster, command }: Args) -> Result<ExitCode, Problem> {
-    const CAS: Table = (
-        "cas",
-        &["PIN", "ROLE", "SUBJECT", "EXPIRES", "TRUSTED BY", "ISSUER OF", "SERVERS"],
-        &["shortPin", "role", "subject", "notAfter", "trustedBy", "issuerOf", "servers"],
-    );
     match command {
         Command::Add { file } => {
-            let cas = Certificate::chain_from_pem(&read(&file)?).map_err(|error| unusable(&file, &error))?;
-            cluster.perform(&Task::Add(cas))
+            let cas = read_pem(&file, Certificate::chain_from_pem)?;
+            cluster.run(async |client| trust::add(client, &cas).await)
         }
         Command::Status { status, ignore: IgnoreArgs { ignore }, probe } => {
-            let pair = |file: PathBuf| {
-                CertifiedKey::from_pem(&read(&file)?).map_err(|error| unusable(&file, &error))
-            };
-            cluster.report(
-                &Task::Status(Given { ignore, probe: probe.map(pair).transpose()? }),
-                &status,
-                &[CAS],
-            )
+            let probe = probe.map(|file| read_pem(&file, CertifiedKey::from_pem)).transpose()?;
+            let options = CheckOptions { ignore, probe };
+            let report = status.get(&cluster, async |client| trust::status(client, &options).await)?;
+            report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+            status.print(&report, &ca_table(&report.cas))
         }
         Command::Remove { pin, ignore: IgnoreArgs { ignore } } => {
-            cluster.perform(&Task::Remove(pin, Given { ignore, probe: None }))
+            let options = CheckOptions { ignore, probe: None };
+            cluster.run(async |client| trust::remove(client, &pin, &options).await)
         }
     }
 }
 
-impl Action for Task {
-    fn attempt<'a>(&'a self, client: &'a mut Client, dialer: &'a Dialer) -> Work<'a> {
-        Box::pin(async move {
-            match self {
-                Self::Add(cas) => trust::add(client, dialer, cas).await.map(Value::from),
-                Self::Status(given) => trust::status(client, dialer, given).await,
-                Self::Remove(pin, given) => trust::remove(client, dialer, pin, given).await.map(Value::from),
-            }
-        })
-    }
-}
-
-impl ClusterArgs {
-    pub fn perform(&self, action: &dyn Action) -> Result<ExitCode, Problem> {
-        let said = self.attempt(action, &self.api_server)?;
-        print_lines(said.text().unwrap_or_default()).map(|()| ExitCode::SUCCESS)
-    }
-
-    pub fn report(
-        &self,
-        action: &dyn Action,
-        args: &StatusArgs,
-        tables: &[Table],
-    ) -> Result<ExitCode, Problem> {
-        let (mut roster, mut pause, mut said) = (&self.api_server[..], LOOK_FIRST, String::new());
-        let is_safe = |report: &Value| report.get("safe").boolean() == Some(true);
-        let report = loop {
-            let news = match self.attempt(action, roster) {
-                Ok(report) if is_safe(&report) || !args.wait => break report,
-                Ok(report) => {
-                    roster = &[];
-                    format!("waiting for {}", readiness::summary(report.get("waitingFor").items()))
-                }
-                Err(problem) if args.wait && problem.reason.may_pass() => problem.message,
-                Err(problem) => return Err(problem),
-            };
-            if news != said {
-                log::info!("{news}");
-            }
-            said = news;
-            std::thread::sleep(pause);
-            pause = LOOK_MAX.min(pause + pause / 8);
-        };
-        report
-            .get("warnings")
-            .items()
-            .iter()
-            .flat_map(Value::text)
-            .for_each(|warning| log::warn!("{warning}"));
-        if args.output.output == Format::Json {
-            print(&report.to_indented())?;
-        } else {
-            const WAITING: Table =
-                ("waitingFor", &["WAITING FOR", "NAME", "REASON"], &["kind", "name", "reason"]);
-            tables.iter().chain([&WAITING]).try_for_each(|table| print(&tabulate(&report, table)))?;
-            let verdict = if is_safe(&report) { "safe" } else { "not yet safe" };
-            let text = |key| report.text_at(key).unwrap_or_default();
-            print_line(&format!("{verdict} ({}): {}", text("step"), text("advice")))?;
-        }
-        Ok(ExitCode::from(u8::from(!is_safe(&report))))
-    }
-
-    /// Reads the kubeconfig each time, since its CAs and credential change in the course of a rollout.
-    fn attempt(&self, action: &dyn Action, roster: &[ServerUrl]) -> Result<Value, Problem> {
-        let dialer = Dialer::default();
-        smol::block_on(Box::pin(async {
-            let mut client = keylet_cluster::AdminClient::connect(&self.admin.source(), &dialer).await?;
-            if !roster.is_empty() {
-                Roster::store(&mut client, roster).await.map_err(|fault| to_problem(fault, &client))?;
-            }
-            let mut attempts = 1;
-            loop {
-                match action.attempt(&mut client, &dialer).await {
-                    Err(AdminError::Api(error)) if error.is_status(409) && attempts < CONFLICT_ATTEMPTS => {
-                        attempts += 1
-                    }
-                    result => return result.map_err(|fault| to_problem(fault, &client)),
-                }
-                smol::Timer::after(limits::RETRY_GAP).await;
-            }
-        }))
-    }
-}
-
-pub fn print_lines(text: &str) -> Result<(), Problem> {
-    text.lines().try_for_each(print_line)
-}
-
-/// Empty where there are no rows.
-fn tabulate(report: &Value, (rows, header, members): &Table) -> String {
-    let cell = |node: &Value| match node.items() {
-        [] => node.text().unwrap_or("?").to_owned(),
-        items => items.iter().flat_map(Value::text).collect::<Vec<_>>().join(","),
+fn ca_table(cas: &[CaStatus]) -> String {
+    let row = |ca: &CaStatus| {
+        vec![
+            ca.short_pin.clone(),
+            ca.role.to_owned(),
+            ca.subject.clone(),
+            ca.not_after.clone(),
+            ca.trusted_by.to_string(),
+            ca.issuer_of.to_string(),
+            ca.servers.to_string(),
+        ]
     };
-    let row = |row: &Value| members.iter().map(|member| cell(row.get(member))).collect();
-    match report.get(rows).items() {
-        [] => String::new(),
-        rows => super::table(header, rows.iter().map(row).collect()) + "\n",
-    }
+    let header = ["PIN", "ROLE", "SUBJECT", "EXPIRES", "TRUSTED BY", "ISSUER OF", "SERVERS"];
+    section(&header, cas.iter().map(row).collect())
 }
 
-fn read(file: &Path) -> Result<Zeroizing<Vec<u8>>, Problem> {
-    RealDisk.read(file, BUNDLE_BYTES).map(Zeroizing::new).map_err(|error| unusable(file, &error))
+fn read_pem<T>(file: &Path, parse: fn(&[u8]) -> Result<T, PkiError>) -> Result<T, Problem> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        let message = format_args!("{}: {cause}", file.display());
+        Problem::new(Reason::BadCredentialFile, message, "name a readable PEM file")
+    };
+    let pem = Zeroizing::new(RealDisk.read(file, BUNDLE_BYTES).map_err(|error| unusable(&error))?);
+    parse(&pem).map_err(|error| unusable(&error))
 }
 
-fn unusable(file: &Path, cause: &dyn std::fmt::Display) -> Problem {
-    Problem::new(
-        Reason::BadCredentialFile,
-        format_args!("{}: {cause}", file.display()),
-        "name a readable PEM file",
-    )
-}
-
+/// The hex digits of a whole or shortened pin.
 fn pin_digits(text: &str) -> Result<String, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let digits = text.strip_prefix("sha256:").unwrap_or(&text);

@@ -1,0 +1,44 @@
+//! The boxes' records in the namespace `keylet-fleet`, and which Lease belongs to which record.
+
+use keylet_kube::api::lease::{Lease, Namespace};
+use keylet_kube::api::{ApiError, Client};
+use keylet_kube::problem::{Problem, Reason};
+
+use crate::AdminError;
+use crate::api::record::{self, Record};
+
+/// The record of every box that has one.
+pub struct Records {
+    /// Sorted by name.
+    pub all: Vec<Record>,
+}
+
+impl Records {
+    pub async fn list(client: &mut Client) -> Result<Self, ApiError> {
+        Ok(Self { all: record::list(client).await? })
+    }
+
+    /// The index in `all` of the record of the box that writes `lease`.
+    ///
+    /// The namespace must match too, so that a node cannot report for a device of the same name.
+    pub fn index_of(&self, lease: &Lease) -> Option<usize> {
+        let index = self.all.binary_search_by(|record| record.name.cmp(&lease.name)).ok()?;
+        self.all[index]
+            .kind
+            .as_ref()
+            .is_none_or(|kind| Namespace::of(kind) == lease.namespace)
+            .then_some(index)
+    }
+}
+
+/// Fails if `keylet cluster init` has not created the records' namespace. It passes for a user who may not look.
+pub async fn ensure_prepared(client: &mut Client) -> Result<(), AdminError> {
+    match client.resource_version("/api/v1/namespaces/keylet-fleet").await {
+        Ok(None) => {
+            let cause = "this cluster has no namespace keylet-fleet";
+            Err(Problem::new(Reason::NotFound, cause, "run `keylet cluster init`").into())
+        }
+        Err(error) if !error.is_status(403) => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,61 @@
+//! Warnings about clients that may depend on an old CA but never check in, so that no step can wait for them.
+
+use keylet_kube::api::ApiError;
+use keylet_kube::api::object::PartialObjectMetadata;
+
+use super::plan::Observations;
+use crate::AdminClient;
+use crate::api::bootstrap_token::{self, Token, TokenSecret};
+use crate::rollout::readiness::abbreviate;
+
+/// One warning for the Nodes of real kubelets, and one for bootstrap tokens that predate the new CA.
+pub async fn unmanaged_clients(client: &mut AdminClient, observed: &Observations) -> Vec<String> {
+    let nodes = warning(
+        "Nodes that keylet does not keep",
+        other_nodes(client, observed).await,
+        "give their kubelets the new CA yourself",
+    );
+    let tokens = warning(
+        "live tokens older than the new CA",
+        tokens_older_than(client, observed.record.published_at).await,
+        "a box on a shelf with one knows only the old CA or its pin",
+    );
+    nodes.into_iter().chain(tokens).collect()
+}
+
+fn warning(what: &str, found: Result<Vec<String>, ApiError>, remedy: &str) -> Option<String> {
+    match found {
+        Err(error) => Some(format!("cannot look for {what}: {error}")),
+        Ok(names) if names.is_empty() => None,
+        Ok(names) => Some(format!("{what}: {}; {remedy}", abbreviate(&names))),
+    }
+}
+
+/// The names of the Nodes that belong to no box.
+async fn other_nodes(client: &mut AdminClient, observed: &Observations) -> Result<Vec<String>, ApiError> {
+    let mut boxes: Vec<_> = observed.boxes.iter().map(|it| &it.name).chain(&observed.skipped_boxes).collect();
+    boxes.sort_unstable();
+    let mut names = Vec::new();
+    let keep = |node: PartialObjectMetadata| {
+        if boxes.binary_search(&&node.metadata.name).is_err() {
+            names.push(node.metadata.name);
+        }
+    };
+    client.list("/api/v1/nodes", keep).await?;
+    Ok(names)
+}
+
+/// The ids of the valid bootstrap tokens that were made by `time`, which a box that has not joined yet may hold.
+///
+/// The fleet's recovery token is left out: only boxes that check in have it.
+async fn tokens_older_than(client: &mut AdminClient, time: i64) -> Result<Vec<String>, ApiError> {
+    let (now, mut ids) = (client.clock().now().cluster.seconds(), Vec::new());
+    let keep = |secret: TokenSecret| {
+        let (token, created) = (Token::from(&secret), secret.metadata.created());
+        if created <= Some(time) && token.is_valid_at(now) && !token.is_in(bootstrap_token::RECOVERY_GROUP) {
+            ids.push(token.id);
+        }
+    };
+    client.list(bootstrap_token::ALL, keep).await?;
+    Ok(ids)
+}
