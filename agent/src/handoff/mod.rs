@@ -1,4 +1,4 @@
-//! Handing a credential to the other programs on the box.
+//! Makes the box's credential available to other programs: output directories, token files, a proxy and webhooks.
 
 mod identity;
 mod output_dir;
@@ -18,19 +18,19 @@ use smol::lock::Semaphore;
 
 pub use output_dir::clear as clear_output;
 
-/// Serves each client that `accept` yields in a task of its own, `most` at a time.
+/// Serves each client that `accept` yields in a task of its own, up to `max_clients` at a time.
 pub async fn serve_clients(
-    most: usize,
+    max_clients: usize,
     mut accept: impl AsyncFnMut() -> io::Result<BoxedLocal<()>>,
 ) -> Infallible {
-    let places = Semaphore::new(most);
+    let permits = Semaphore::new(max_clients);
     let executor = LocalExecutor::new();
-    let admit = async {
+    let accept_loop = async {
         loop {
-            let place = places.acquire().await;
+            let permit = permits.acquire().await;
             match accept().await {
-                Ok(client) => executor.spawn(async move { (client.await, place).0 }).detach(),
-                // Out of descriptors, most likely. Clients that end will free some.
+                Ok(client) => executor.spawn(async move { (client.await, permit).0 }).detach(),
+                // The likely cause is a lack of file descriptors, and clients that end will free some.
                 Err(error) => {
                     log::debug!("cannot accept a client: {error}");
                     smol::Timer::after(limits::RETRY_GAP).await;
@@ -38,5 +38,5 @@ pub async fn serve_clients(
             }
         }
     };
-    executor.run(admit).await
+    executor.run(accept_loop).await
 }

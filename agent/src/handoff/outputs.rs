@@ -1,73 +1,73 @@
-//! Keeping one output current, and running its hook. Neither can hold anything else up.
+//! The task that keeps one output directory up to date and runs its `onChange` hook. Neither blocks other tasks.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use keylet_core::backoff::Backoff;
 use keylet_core::limits;
-use keylet_kube::clock::seed;
+use keylet_kube::clock::Clock;
+use keylet_kube::retry::Retry;
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::warnings::{WarningSlot, Warnings};
 use keylet_platform::{account, process};
-use smol::Timer;
 use smol::channel::{self, Receiver};
 use smol::future::FutureExt;
 
 use super::output_dir::OutputDir;
 use crate::settings::Output;
 
-/// After a package upgrade the kernel marks the running binary's path as deleted.
+/// The path of this program, without the ` (deleted)` that the kernel appends after a package upgrade.
 static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
     let path = std::env::current_exe().unwrap_or_else(|_| "keylet".into());
     path.to_string_lossy().trim_end_matches(" (deleted)").into()
 });
 
-pub async fn keep(
+/// Writes `credential` to `output` whenever it changes, and then runs the hook. A failure of either is a warning,
+/// and is retried.
+pub async fn run(
     output: Output,
     has_kubeconfigs: bool,
-    identity: &Observable<Option<ClientConfig>>,
-    complaints: &Warnings,
+    credential: &Observable<Option<ClientConfig>>,
+    warnings: &Warnings,
+    clock: &Clock,
 ) -> Infallible {
-    let (files, hook) = (complaints.register(), complaints.register());
-    let (hook_due, hook_runs) = channel::bounded(1);
-    let write = async {
-        let (mut seen, mut backoff) = (None, Backoff::new(limits::RETRY_FIRST, seed()));
-        let mut retry = Timer::never();
+    let (files_warning, hook_warning) = (warnings.register(), warnings.register());
+    let (hook_sender, hook_receiver) = channel::bounded(1);
+    let write_files = async {
+        let (mut seen, mut retry) = (None, Retry::new(clock, limits::RETRY_FIRST, limits::REREAD_MAX));
         loop {
-            let again = async {
-                retry.await;
-                identity.get()
+            let after_retry = async {
+                retry.wait().await;
+                credential.get()
             };
-            let published = match identity.next(&mut seen).or(again).await {
-                Some(access) => publish(&output, has_kubeconfigs, access).await,
+            let published = match credential.next(&mut seen).or(after_retry).await {
+                Some(config) => publish(&output, has_kubeconfigs, config, clock.random()).await,
                 None => Ok(None),
             };
-            files.set(published.as_ref().err().cloned());
-            retry = if published.is_ok() {
-                Timer::never()
-            } else {
-                Timer::after(backoff.next_delay(limits::REREAD_MAX))
-            };
-            if published.is_ok() {
-                backoff.reset();
-            }
-            if let Ok(Some(dir)) = published {
-                let _ = hook_due.force_send(dir);
+            files_warning.set(published.as_ref().err().cloned());
+            match published {
+                Ok(hook_due) => {
+                    retry.succeeded();
+                    if let Some(dir) = hook_due {
+                        let _ = hook_sender.force_send(dir);
+                    }
+                }
+                Err(_) => retry.failed(None),
             }
         }
     };
-    write.or(run_hooks(&output, hook_runs, &hook)).await
+    write_files.or(run_hooks(&output, hook_receiver, &hook_warning, clock)).await
 }
 
-/// Returns the directory if its hook is due.
+/// Writes the files on another thread. Returns the directory if its hook is due.
 async fn publish(
     output: &Output,
     has_kubeconfigs: bool,
-    access: ClientConfig,
+    config: ClientConfig,
+    random: u64,
 ) -> Result<Option<OutputDir>, Problem> {
     let output = output.clone();
     let published = smol::unblock(move || {
@@ -88,33 +88,31 @@ async fn publish(
             has_hook: !output.on_change.is_empty(),
             has_kubeconfigs,
         };
-        let Some(pair) = &access.login.credential.pair else { return Ok(None) };
-        let is_hook_due = dir.publish(pair, &access.endpoint, &KEYLET).map_err(|error| failed(&error))?;
+        let Some(pair) = &config.login.credential.pair else { return Ok(None) };
+        let is_hook_due = dir.publish(pair, &config.endpoint, &KEYLET, random).map_err(|error| failed(&error))?;
         Ok(is_hook_due.then_some(dir))
     });
     published.await
 }
 
-async fn run_hooks(output: &Output, due: Receiver<OutputDir>, complaint: &WarningSlot) -> Infallible {
-    let mut backoff = Backoff::new(limits::RETRY_FIRST, seed());
+/// Runs the hook for each update that arrives in `due`, and again after a failure.
+async fn run_hooks(output: &Output, due: Receiver<OutputDir>, warning: &WarningSlot, clock: &Clock) -> Infallible {
+    let mut retry = Retry::new(clock, limits::RETRY_FIRST, limits::RETRY_MAX);
     let mut failed = None;
     loop {
-        let again = async {
-            let pause = if failed.is_some() {
-                Timer::after(backoff.next_delay(limits::RETRY_MAX))
-            } else {
-                Timer::never()
-            };
-            pause.await;
+        let after_retry = async {
+            retry.wait().await;
             failed.clone()
         };
-        let Some(dir) = async { due.recv().await.ok() }.or(again).await else { continue };
+        let Some(dir) = async { due.recv().await.ok() }.or(after_retry).await else { continue };
         let result = run_hook(output).await;
-        complaint.set(result.clone().err());
+        warning.set(result.clone().err());
         failed = result.is_err().then(|| dir.clone());
-        if result.is_ok() && due.is_empty() {
-            backoff.reset();
-            // If the mark stays, the hook merely runs once more after a restart.
+        if result.is_err() {
+            retry.failed(None);
+        } else if due.is_empty() {
+            retry.succeeded();
+            // If the marker file cannot be removed, the hook merely runs once more after a restart.
             let _ = smol::unblock(move || dir.hook_done()).await;
         }
     }

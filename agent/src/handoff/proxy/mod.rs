@@ -1,5 +1,6 @@
-//! A local endpoint that passes requests to the API server with the credential of the moment.
+//! The local proxy, which forwards requests to the API server with the box's current credential.
 
+mod error_reply;
 mod relay;
 mod rules;
 mod session;
@@ -12,10 +13,10 @@ use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 
 use async_io::Async;
-use keylet_core::backoff::Backoff;
 use keylet_core::limits;
 use keylet_kube::credential_source::CredentialSource;
 use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::retry::Retry;
 use keylet_kube::transport::{Dialer, Stream};
 use keylet_kube::warnings::Warnings;
 use keylet_platform::disk::{self, RealDisk};
@@ -28,27 +29,28 @@ use self::rules::Caller;
 use self::upstream::Upstream;
 use crate::settings::{Listen, LocalProxy};
 
+/// The proxy's listening socket.
 pub enum Listener {
     Unix(Async<UnixListener>),
     Tcp { listener: Async<TcpListener>, allow_any_user: bool },
 }
 
-/// Serves as `config` says, waiting for its address if that cannot be had yet.
-pub async fn keep(
+/// Runs the proxy. While its address cannot be bound, it warns and retries.
+pub async fn run(
     config: LocalProxy,
-    supply: Rc<CredentialSource>,
+    credentials: Rc<CredentialSource>,
     dialer: Dialer,
-    complaints: &Warnings,
+    warnings: &Warnings,
 ) -> Infallible {
-    let (complaint, mut backoff) =
-        (complaints.register(), Backoff::new(limits::RETRY_FIRST, keylet_kube::clock::seed()));
+    let warning = warnings.register();
+    let mut retry = Retry::new(&dialer.clock, limits::RETRY_FIRST, limits::REREAD_MAX);
     loop {
         let bound = Listener::bind(&config);
-        complaint.set(bound.as_ref().err().cloned());
+        warning.set(bound.as_ref().err().cloned());
         if let Ok(listener) = bound {
-            return listener.serve(supply, dialer).await;
+            return listener.serve(credentials, dialer).await;
         }
-        smol::Timer::after(backoff.next_delay(limits::REREAD_MAX)).await;
+        retry.back_off(None).await;
     }
 }
 
@@ -82,8 +84,8 @@ impl Listener {
         })
     }
 
-    pub async fn serve(self, supply: Rc<CredentialSource>, dialer: Dialer) -> Infallible {
-        let upstream = Rc::new(Upstream::new(supply, dialer));
+    pub async fn serve(self, credentials: Rc<CredentialSource>, dialer: Dialer) -> Infallible {
+        let upstream = Rc::new(Upstream::new(credentials, dialer));
         let accept = async || {
             let (stream, caller) = self.accept().await?;
             Ok(session::serve(stream, caller, upstream.clone()).boxed_local())
@@ -91,24 +93,24 @@ impl Listener {
         super::serve_clients(limits::PROXY_CLIENTS, accept).or(upstream.close_idle_connections()).await
     }
 
-    /// smol's streams send their end when they are closed, which a bare `Async` does not.
+    /// Returns smol's streams, because they shut down their sending side when closed and a bare `Async` does not.
     async fn accept(&self) -> io::Result<(Stream, Caller)> {
         match self {
-            // The socket's mode has decided already.
+            // The socket's permissions have already decided who may connect.
             Self::Unix(listener) => {
-                Ok((Stream::new(UnixStream::from(listener.accept().await?.0)), Caller::OnSocket))
+                Ok((Stream::new(UnixStream::from(listener.accept().await?.0)), Caller::UnixSocket))
             }
             Self::Tcp { listener, allow_any_user } => {
                 let stream = listener.accept().await?.0;
                 stream.get_ref().set_nodelay(true)?;
-                let twin = stream.get_ref().try_clone()?;
+                let duplicate = stream.get_ref().try_clone()?;
                 let is_allowed = *allow_any_user
-                    || smol::unblock(move || socket::tcp_peer(&twin))
+                    || smol::unblock(move || socket::tcp_peer(&duplicate))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
                 Ok((
                     Stream::new(TcpStream::from(stream)),
-                    if is_allowed { Caller::OnLoopback } else { Caller::Stranger },
+                    if is_allowed { Caller::Loopback } else { Caller::ForbiddenUser },
                 ))
             }
         }

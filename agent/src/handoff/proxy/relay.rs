@@ -1,4 +1,4 @@
-//! Moving bytes from one connection to another, a buffer at a time.
+//! Copying bytes from one connection to another, a buffer at a time.
 
 use std::io::{self, ErrorKind, Write};
 
@@ -9,12 +9,13 @@ use keylet_kube::transport::http::{HttpError, Reader};
 use smol::future::{self, FutureExt};
 use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// Fails if the other side takes nothing for too long.
+/// Writes `bytes`, and fails if the peer does not read them in time.
 pub async fn send(stream: &mut Stream, bytes: &[u8]) -> Result<(), HttpError> {
     let sent = with_timeout(limits::PROXY_CLIENT_IDLE, stream.send(bytes)).await;
     sent.unwrap_or_else(|| Err(ErrorKind::TimedOut.into())).map_err(HttpError::Io)
 }
 
+/// Appends a piece of a body to `out`, as a chunk if `is_chunked`.
 pub fn append(out: &mut Vec<u8>, piece: &[u8], is_chunked: bool) {
     if is_chunked && !piece.is_empty() {
         // Writing to a vector cannot fail.
@@ -34,7 +35,7 @@ pub async fn body(
     is_chunked: bool,
 ) -> Result<(), HttpError> {
     loop {
-        // What has come is sent in one write, and nothing is held back while more is awaited.
+        // Whatever has arrived is sent in one write, and nothing stays buffered while waiting for more.
         let ready = future::poll_once(async { from.body().await.map(<[u8]>::len) }).await;
         if ready.is_none() || out.len() >= limits::HTTP_BUFFER_BYTES {
             send(&mut to.stream, &out).await?;
@@ -43,11 +44,11 @@ pub async fn body(
         }
         let length = match ready {
             Some(length) => length,
-            None => async { from.body().await.map(<[u8]>::len) }.or(hang_up(to)).await,
+            None => async { from.body().await.map(<[u8]>::len) }.or(disconnected(to)).await,
         };
         let length = match length {
             Ok(length) => length,
-            // What came before the fault is still the reader's; the missing end tells it of the rest.
+            // The bytes from before the error are still sent. The receiver sees that the body is incomplete.
             Err(error) => return send(&mut to.stream, &out).await.and(Err(error)),
         };
         if length == 0 {
@@ -59,8 +60,8 @@ pub async fn body(
     }
 }
 
-/// Ends once `peer` has gone. What it sends meanwhile waits in its buffer.
-async fn hang_up<T>(peer: &mut Reader<Stream>) -> Result<T, HttpError> {
+/// Fails once `peer` has disconnected. What it sends meanwhile stays in its buffer.
+async fn disconnected<T>(peer: &mut Reader<Stream>) -> Result<T, HttpError> {
     loop {
         match peer.fill().await {
             Ok(true) => {}
@@ -79,15 +80,15 @@ pub async fn splice(client: &mut Reader<Stream>, server: &mut Reader<Stream>) ->
     let (from_client, to_client) = smol::io::split(&mut client.stream.0);
     let (from_server, to_server) = smol::io::split(&mut server.stream.0);
     let up = async {
-        pump(early_up.chain(from_client), to_server).await?;
+        copy_and_close(early_up.chain(from_client), to_server).await?;
         // A client may end its side and go on reading.
         smol::Timer::after(limits::PROXY_CLIENT_IDLE).await;
         Ok(())
     };
-    up.or(pump(early_down.chain(from_server), to_client)).await
+    up.or(copy_and_close(early_down.chain(from_server), to_client)).await
 }
 
-async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn copy_and_close(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let mut buffer = vec![0; limits::HTTP_BUFFER_BYTES];
     while let count @ 1.. = from.read(&mut buffer).await? {
         to.write_all(&buffer[..count]).await?;

@@ -1,36 +1,31 @@
-//! What the proxy lets through, and in what form.
+//! Which requests and header fields the proxy forwards.
 
-use keylet_kube::problem::Problem;
 use keylet_kube::text::percent_decode;
 use keylet_kube::transport::http::{Fields, Framing, Head, RequestLine};
 use keylet_kube::transport::url::Host;
-use keylet_kube::yaml::Value;
 
-/// These concern one connection, or the framing, which the proxy writes anew.
+use super::error_reply::ErrorReply;
+
+/// Header fields that concern one connection or the framing, which the proxy writes itself.
 const HOP_FIELDS: [&str; 8] =
     ["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length", "expect"];
-/// With these a client would choose who it is.
+/// Prefixes of the header fields with which a client could choose its own identity.
 const IDENTITY_PREFIXES: [&str; 4] = ["authorization", "impersonate-", "proxy-", "x-remote-"];
 
+/// How a client is connected, which decides the checks that apply to it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
-    OnSocket,
-    OnLoopback,
-    /// Another user, or one that cannot be told.
-    Stranger,
+    UnixSocket,
+    /// Over TCP, as a user who may use the proxy.
+    Loopback,
+    /// Over TCP, as another user or one that cannot be determined.
+    ForbiddenUser,
 }
 
-/// The proxy's own answer.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Refusal {
-    pub code: u16,
-    pub message: String,
-}
-
-/// Before anything is read, so that a stranger cannot hold a place.
-pub fn admit_caller(caller: Caller) -> Result<(), Refusal> {
-    if caller == Caller::Stranger {
-        return Err(Refusal::new(
+/// Rejects a forbidden user. It runs before anything is read, so that such a user cannot occupy a client slot.
+pub fn check_caller(caller: Caller) -> Result<(), ErrorReply> {
+    if caller == Caller::ForbiddenUser {
+        return Err(ErrorReply::new(
             403,
             "over TCP only keylet's own user and root are served; use a unix socket with a group",
         ));
@@ -38,36 +33,36 @@ pub fn admit_caller(caller: Caller) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Returns how the request's body is framed, if the request may pass.
-pub fn admit(head: &Head<RequestLine>, caller: Caller) -> Result<Framing, Refusal> {
+/// Returns how the request's body is framed, if the request may be forwarded.
+pub fn check_request(head: &Head<RequestLine>, caller: Caller) -> Result<Framing, ErrorReply> {
     let RequestLine { method, target } = &head.start;
     // A web page can make a browser send requests here, under its own name or this one.
     if head.fields.all("origin").next().is_some() {
-        return Err(Refusal::new(403, "requests with an Origin header are not served"));
+        return Err(ErrorReply::new(403, "requests with an Origin header are not served"));
     }
-    if caller == Caller::OnLoopback
+    if caller == Caller::Loopback
         && !(head.fields.all("host").count() == 1 && head.fields.get("host").is_some_and(is_local))
     {
-        return Err(Refusal::new(403, "the Host header must be localhost or a loopback address"));
+        return Err(ErrorReply::new(403, "the Host header must be localhost or a loopback address"));
     }
-    let framing = head.framing().map_err(|error| Refusal::new(400, error))?;
+    let framing = head.framing().map_err(|error| ErrorReply::new(400, error))?;
     let path = target
         .split('?')
         .next()
         .filter(|path| path.starts_with('/') && !path.contains('#'))
         .and_then(percent_decode);
     let path =
-        path.ok_or_else(|| Refusal::new(400, "the request's target must be a path, with sound % escapes"))?;
+        path.ok_or_else(|| ErrorReply::new(400, "the request's target must be a path, with sound % escapes"))?;
     let mut segments = path.split(|byte| matches!(byte, b'/' | b'\\' | b';'));
     if segments.clone().any(|segment| segment == b"..") {
-        return Err(Refusal::new(400, "a path with `..` is not served"));
+        return Err(ErrorReply::new(400, "a path with `..` is not served"));
     }
     // A gateway in front of the server may decode the path once more.
     let is_csr = |segment: &[u8]| segment.eq_ignore_ascii_case(b"certificatesigningrequests");
-    let is_doubtful =
+    let is_encoded_twice =
         segments.clone().filter(|segment| !segment.is_empty()).take(4).any(|segment| segment.contains(&b'%'));
-    if !matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS") && (is_doubtful || segments.any(is_csr)) {
-        return Err(Refusal::new(
+    if !matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS") && (is_encoded_twice || segments.any(is_csr)) {
+        return Err(ErrorReply::new(
             403,
             "writes to certificatesigningrequests are not served: they would hand this identity out",
         ));
@@ -85,9 +80,9 @@ pub fn upgrade(fields: &Fields) -> Option<&str> {
 pub fn copy_fields(fields: &Fields, is_request: bool, out: &mut Vec<u8>) {
     for (name, value) in fields.iter() {
         let lower = name.to_ascii_lowercase();
-        let is_ours = is_request
+        let is_set_by_proxy = is_request
             && (lower == "host" || IDENTITY_PREFIXES.iter().any(|prefix| lower.starts_with(prefix)));
-        if !is_ours && !HOP_FIELDS.contains(&lower.as_str()) && !fields.lists("connection", name) {
+        if !is_set_by_proxy && !HOP_FIELDS.contains(&lower.as_str()) && !fields.lists("connection", name) {
             out.extend([name.as_bytes(), b": ", value, b"\r\n"].into_iter().flatten());
         }
     }
@@ -98,38 +93,6 @@ fn is_local(host: &str) -> bool {
         host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
     name.eq_ignore_ascii_case("localhost")
         || name.parse().ok().and_then(|host: Host| host.ip()).is_some_and(|ip| ip.is_loopback())
-}
-
-impl Refusal {
-    pub fn new(code: u16, message: impl std::fmt::Display) -> Self {
-        Self { code, message: format!("keylet proxy: {message}") }
-    }
-
-    pub fn of(code: u16, problem: &Problem) -> Self {
-        Self::new(code, problem)
-    }
-
-    /// A whole reply, with a Status that Kubernetes' clients show.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let (phrase, reason) = match self.code {
-            400 => ("Bad Request", "BadRequest"),
-            403 => ("Forbidden", "Forbidden"),
-            502 => ("Bad Gateway", "ServiceUnavailable"),
-            _ => ("Service Unavailable", "ServiceUnavailable"),
-        };
-        let status = Value::map([
-            ("kind", "Status".into()),
-            ("apiVersion", "v1".into()),
-            ("status", "Failure".into()),
-            ("message", self.message.as_str().into()),
-            ("reason", reason.into()),
-            ("code", i64::from(self.code).into()),
-        ]);
-        let (code, body) = (self.code, status.to_line());
-        let head =
-            format!("HTTP/1.1 {code} {phrase}\r\nContent-Type: application/json\r\nConnection: close\r\n");
-        format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).into_bytes()
-    }
 }
 
 #[cfg(test)]
@@ -144,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn requests_are_judged_by_their_decoded_path_and_their_host() {
+    fn requests_are_checked_by_their_decoded_path_and_their_host() {
         for (start, host, code) in [
             ("GET /apis/certificates.k8s.io/v1/certificatesigningrequests", "localhost:8001", None),
             ("POST /api/v1/namespaces/a/events?x=certificatesigningrequests", "[::1]:1", None),
@@ -160,8 +123,8 @@ mod tests {
             ("GET http://other/", "localhost", Some(400)),
             ("GET /api", "localhost.example.com", Some(403)),
         ] {
-            let verdict = admit(&head(start, &format!("Host: {host}")), Caller::OnLoopback);
-            assert_eq!(verdict.err().map(|refusal| refusal.code), code, "{start}");
+            let checked = check_request(&head(start, &format!("Host: {host}")), Caller::Loopback);
+            assert_eq!(checked.err().map(|reply| reply.code), code, "{start}");
         }
     }
 

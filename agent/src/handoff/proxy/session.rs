@@ -1,4 +1,4 @@
-//! One client of the proxy, from its first request to its last.
+//! One client's connection to the proxy, from its first request to its last.
 
 use std::io::Write;
 use std::rc::Rc;
@@ -9,16 +9,18 @@ use keylet_kube::transport::Stream;
 use keylet_kube::transport::http::{Framing, HttpError, Reader};
 use smol::io::AsyncWriteExt;
 
+use super::error_reply::ErrorReply;
 use super::relay;
-use super::rules::{self, Caller, Refusal};
-use super::upstream::{Answer, Request, Upstream};
+use super::rules::{self, Caller};
+use super::upstream::{Response, Request, Upstream};
 
-/// Why a session ends.
-enum End {
-    Quietly,
-    With(Refusal),
+/// How a client's connection is closed.
+enum Close {
+    Silently,
+    WithReply(ErrorReply),
 }
 
+/// Forwards a client's requests until either side ends the connection.
 pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
     let mut client = Reader::new(stream);
     let end = loop {
@@ -27,9 +29,9 @@ pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
         }
         smol::future::yield_now().await;
     };
-    if let End::With(refusal) = end {
-        log::debug!("{} {}", refusal.code, refusal.message);
-        let _ = relay::send(&mut client.stream, &refusal.to_bytes()).await;
+    if let Close::WithReply(reply) = end {
+        log::debug!("{} {}", reply.code, reply.message);
+        let _ = relay::send(&mut client.stream, &reply.to_bytes()).await;
     }
     // Closing with input unread would reset the connection, and the client would lose the last reply.
     let linger = async {
@@ -43,13 +45,13 @@ pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
     with_timeout(limits::RETRY_FIRST, linger).await;
 }
 
-async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstream) -> Result<(), End> {
-    rules::admit_caller(caller).map_err(End::With)?;
+async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstream) -> Result<(), Close> {
+    rules::check_caller(caller).map_err(Close::WithReply)?;
     let request =
-        with_timeout(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(End::Quietly)??;
-    let Answer { head, mut connection, grant } = upstream.send(&request, client).await.map_err(End::With)?;
+        with_timeout(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(Close::Silently)??;
+    let Response { head, mut connection, active } = upstream.send(&request, client).await.map_err(Close::WithReply)?;
     let unusable = |cause: &dyn std::fmt::Display| {
-        End::With(Refusal::new(502, format_args!("the server's reply cannot be used: {cause}")))
+        Close::WithReply(ErrorReply::new(502, format_args!("the server's reply cannot be used: {cause}")))
     };
     let mut out = Vec::with_capacity(1024);
     // Writing to a vector cannot fail.
@@ -62,14 +64,14 @@ async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstr
         let _ = write!(out, "Connection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n");
         relay::send(&mut client.stream, &out).await?;
         let _ = Box::pin(relay::splice(client, &mut connection.reader)).await;
-        return Err(End::Quietly);
+        return Err(Close::Silently);
     }
 
     let framing = head.framing(&request.head.start.method).map_err(|error| unusable(&error))?;
     let is_chunked = !matches!(framing, Framing::Length(_)) && !request.head.is_http_10;
-    // After a body that the server did not take to its end, neither connection is at the start of a message.
-    let was_taken = client.is_body_read();
-    let keeps_client = request.head.keeps_alive() && was_taken;
+    // If the server did not read the whole request body, neither connection is at the start of a message.
+    let is_body_sent = client.is_body_read();
+    let keeps_client = request.head.keeps_alive() && is_body_sent;
     let _ = match (framing, head.fields.get("content-length")) {
         (Framing::Length(_), Some(length)) => write!(out, "Content-Length: {length}\r\n"),
         _ if is_chunked => write!(out, "Transfer-Encoding: chunked\r\n"),
@@ -77,17 +79,17 @@ async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstr
     };
     out.extend_from_slice(if keeps_client { b"\r\n" } else { b"Connection: close\r\n\r\n" });
     connection.reader.begin_body(framing);
-    relay::body(&mut connection.reader, client, out, is_chunked).await.map_err(|_| End::Quietly)?;
-    if head.keeps_alive() && framing != Framing::UntilClose && was_taken {
-        upstream.give_back(grant, connection);
+    relay::body(&mut connection.reader, client, out, is_chunked).await.map_err(|_| Close::Silently)?;
+    if head.keeps_alive() && framing != Framing::UntilClose && is_body_sent {
+        upstream.return_to_pool(active, connection);
     }
-    if keeps_client { Ok(()) } else { Err(End::Quietly) }
+    if keeps_client { Ok(()) } else { Err(Close::Silently) }
 }
 
-/// Reads a request, with as much of its body as may be held.
-async fn receive(client: &mut Reader<Stream>, caller: Caller) -> Result<Request, End> {
+/// Reads a request, and buffers its body up to a limit so that it can be sent again.
+async fn receive(client: &mut Reader<Stream>, caller: Caller) -> Result<Request, Close> {
     let head = client.request().await?;
-    let framing = rules::admit(&head, caller).map_err(End::With)?;
+    let framing = rules::check_request(&head, caller).map_err(Close::WithReply)?;
     client.begin_body(framing);
     if head.fields.lists("expect", "100-continue") && !head.is_http_10 {
         relay::send(&mut client.stream, b"HTTP/1.1 100 Continue\r\n\r\n").await?;
@@ -97,20 +99,20 @@ async fn receive(client: &mut Reader<Stream>, caller: Caller) -> Result<Request,
         let piece = client.body().await?;
         let count = piece.len().min(limits::PROXY_REPLAY_BYTES - body.len());
         if count == 0 {
-            return Ok(Request { is_whole: piece.is_empty(), head, framing, body });
+            return Ok(Request { is_complete: piece.is_empty(), head, framing, body });
         }
         body.extend_from_slice(&piece[..count]);
         client.consume(count);
     }
 }
 
-impl From<HttpError> for End {
+impl From<HttpError> for Close {
     fn from(error: HttpError) -> Self {
         match error {
             HttpError::HeadTooLarge | HttpError::Malformed(_) => {
-                Self::With(Refusal::new(400, format_args!("the request cannot be used: {error}")))
+                Self::WithReply(ErrorReply::new(400, format_args!("the request cannot be used: {error}")))
             }
-            _ => Self::Quietly,
+            _ => Self::Silently,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The proxy's side towards the API server: connections, and sending a request again.
+//! The proxy's client side: it sends requests to the API server, reuses connections, and retries after a 401.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -14,95 +14,99 @@ use keylet_kube::transport::http::{Framing, Head, HttpError, Reader, RequestLine
 use keylet_kube::transport::{Connection, Dialer, Stream};
 use zeroize::Zeroizing;
 
-use super::relay;
-use super::rules::{self, Refusal};
+use super::error_reply::ErrorReply;
+use super::{relay, rules};
 
+/// Sends the proxy's requests to the API server, over a pool of idle connections.
 pub struct Upstream {
-    supply: Rc<CredentialSource>,
+    credentials: Rc<CredentialSource>,
     dialer: Dialer,
-    /// Oldest first.
-    spare: RefCell<Vec<(Rc<ActiveCredential>, Connection)>>,
-    has_spare: Event,
+    /// Idle connections, oldest first, each with the credential that it was opened with.
+    pool: RefCell<Vec<(Rc<ActiveCredential>, Connection)>>,
+    on_pooled: Event,
 }
 
+/// A client's request, with the start of its body.
 pub struct Request {
     pub head: Head<RequestLine>,
     pub framing: Framing,
     /// The start of the body.
     pub body: Vec<u8>,
     /// Whether that is all of it, so that the request can be sent again.
-    pub is_whole: bool,
+    pub is_complete: bool,
 }
 
-pub struct Answer {
+/// The head of the API server's response, and the connection from which its body is to be read.
+pub struct Response {
     pub head: Head<StatusLine>,
     pub connection: Connection,
-    pub grant: Rc<ActiveCredential>,
+    pub active: Rc<ActiveCredential>,
 }
 
 impl Upstream {
-    pub fn new(supply: Rc<CredentialSource>, dialer: Dialer) -> Self {
-        Self { supply, dialer, spare: RefCell::default(), has_spare: Event::new() }
+    pub fn new(credentials: Rc<CredentialSource>, dialer: Dialer) -> Self {
+        Self { credentials, dialer, pool: RefCell::default(), on_pooled: Event::new() }
     }
 
-    /// Sends `request`, whose body goes on in `client`, and once more if another credential may do better.
-    pub async fn send(&self, request: &Request, client: &mut Reader<Stream>) -> Result<Answer, Refusal> {
-        let mut grant = self.supply.grant().await.map_err(|problem| Refusal::of(503, &problem))?;
-        let mut result = self.attempt(&grant, request, client).await;
-        let was_refused = result.as_ref().is_ok_and(|answer| answer.head.start.code == 401);
+    /// Sends `request`, reading the rest of its body from `client`. If it fails and there is another credential, it
+    /// is sent once more.
+    pub async fn send(&self, request: &Request, client: &mut Reader<Stream>) -> Result<Response, ErrorReply> {
+        let mut active = self.credentials.grant().await.map_err(|problem| ErrorReply::new(503, problem))?;
+        let mut result = self.attempt(&active, request, client).await;
+        let was_refused = result.as_ref().is_ok_and(|response| response.head.start.code == 401);
         // In both cases the server has not acted on the request.
         if (was_refused || matches!(result, Err(ApiError::Dial(_))))
-            && let Some(other) = self.supply.after_failure(&grant, was_refused).await
-            && (request.is_whole || !was_refused)
+            && let Some(other) = self.credentials.after_failure(&active, was_refused).await
+            && (request.is_complete || !was_refused)
         {
-            grant = other;
-            result = self.attempt(&grant, request, client).await;
+            active = other;
+            result = self.attempt(&active, request, client).await;
         }
-        result.map_err(|error| Refusal::of(502, &error.to_problem(&grant.access.endpoint.server)))
+        result.map_err(|error| ErrorReply::new(502, error.to_problem(&active.access.endpoint.server)))
     }
 
-    /// Keeps a connection whose reply has been read to its end.
-    pub fn give_back(&self, grant: Rc<ActiveCredential>, connection: Connection) {
-        let mut spare = self.spare.borrow_mut();
-        if spare.len() == limits::PROXY_SPARE_CONNECTIONS {
-            spare.remove(0);
+    /// Puts a connection in the pool. Its response must have been read to the end.
+    pub fn return_to_pool(&self, active: Rc<ActiveCredential>, connection: Connection) {
+        let mut pool = self.pool.borrow_mut();
+        if pool.len() == limits::PROXY_SPARE_CONNECTIONS {
+            pool.remove(0);
         }
-        spare.push((grant, connection));
-        self.has_spare.notify(1);
+        pool.push((active, connection));
+        self.on_pooled.notify(1);
     }
 
-    /// So that an idle proxy holds no memory and sends no packet.
+    /// Closes pooled connections after a while, so that an idle proxy holds no memory and sends no packet.
     pub async fn close_idle_connections(&self) -> Infallible {
         loop {
-            if self.spare.borrow().is_empty() {
-                self.has_spare.listen().await;
+            if self.pool.borrow().is_empty() {
+                self.on_pooled.listen().await;
             }
             smol::Timer::after(limits::CONNECTION_IDLE).await;
-            self.spare.borrow_mut().retain(|(_, connection)| connection.is_fresh());
+            self.pool.borrow_mut().retain(|(_, connection)| connection.is_fresh());
         }
     }
 
     async fn attempt(
         &self,
-        grant: &Rc<ActiveCredential>,
+        active: &Rc<ActiveCredential>,
         request: &Request,
         client: &mut Reader<Stream>,
-    ) -> Result<Answer, ApiError> {
-        let mut kept = self.take_spare(grant).await;
+    ) -> Result<Response, ApiError> {
+        let mut pooled = self.take_from_pool(active).await;
         loop {
-            let was_kept = kept.is_some();
-            let mut connection = match kept.take() {
+            let was_pooled = pooled.is_some();
+            let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 None => {
-                    Box::pin(self.dialer.dial(&grant.access.endpoint, grant.lease.credential.pair.as_ref()))
+                    Box::pin(self.dialer.dial(&active.access.endpoint, active.lease.credential.pair.as_ref()))
                         .await?
                 }
             };
-            let head = match exchange(&mut connection.reader, grant, request, client).await {
-                // The server closed it just as it was taken. Only a read is sure to be safe twice.
+            let head = match exchange(&mut connection.reader, active, request, client).await {
+                // The server closed the pooled connection just as it was reused. Only a read is safe to repeat.
                 Err(ApiError::Http(HttpError::Closed | HttpError::Io(_)))
-                    if was_kept
-                        && request.is_whole
+                    if was_pooled
+                        && request.is_complete
                         && matches!(request.head.start.method.as_str(), "GET" | "HEAD") =>
                 {
                     continue;
@@ -111,20 +115,20 @@ impl Upstream {
             };
             connection.note_reply(&head);
             match head.start.code {
-                401 => self.supply.refused(grant),
-                // A balancer gives these without looking at the credential.
+                401 => self.credentials.refused(active),
+                // A load balancer returns these without looking at the credential.
                 429 | 500.. => {}
-                _ => self.supply.worked(grant),
+                _ => self.credentials.worked(active),
             }
-            return Ok(Answer { head, connection, grant: grant.clone() });
+            return Ok(Response { head, connection, active: active.clone() });
         }
     }
 
-    /// A connection that was made for another grant has shown the server another certificate.
-    async fn take_spare(&self, grant: &Rc<ActiveCredential>) -> Option<Connection> {
+    /// Takes a connection from the pool. One opened with another credential has the wrong certificate, and is closed.
+    async fn take_from_pool(&self, active: &Rc<ActiveCredential>) -> Option<Connection> {
         loop {
-            let (owner, mut connection) = self.spare.borrow_mut().pop()?;
-            if Rc::ptr_eq(&owner, grant) && connection.is_reusable().await {
+            let (owner, mut connection) = self.pool.borrow_mut().pop()?;
+            if Rc::ptr_eq(&owner, active) && connection.is_reusable().await {
                 return Some(connection);
             }
         }
@@ -133,29 +137,29 @@ impl Upstream {
 
 async fn exchange(
     server: &mut Reader<Stream>,
-    grant: &ActiveCredential,
+    active: &ActiveCredential,
     request: &Request,
     client: &mut Reader<Stream>,
 ) -> Result<Head<StatusLine>, ApiError> {
-    let is_chunked = !request.is_whole && request.framing == Framing::Chunked;
-    let mut start = write_head(grant, request);
+    let is_chunked = !request.is_complete && request.framing == Framing::Chunked;
+    let mut start = write_head(active, request);
     relay::append(&mut start, &request.body, is_chunked);
-    let sent = if request.is_whole {
+    let sent = if request.is_complete {
         relay::send(&mut server.stream, &start).await
     } else {
         relay::body(client, server, std::mem::take(&mut *start), is_chunked).await
     };
     // A server that refuses a request may stop reading it, and its reply is the better explanation.
-    let patience = if sent.is_ok() { limits::PROXY_REPLY_TIMEOUT } else { limits::RETRY_FIRST };
-    match (with_timeout(patience, server.response()).await, sent) {
+    let timeout = if sent.is_ok() { limits::PROXY_REPLY_TIMEOUT } else { limits::RETRY_FIRST };
+    match (with_timeout(timeout, server.response()).await, sent) {
         (Some(Ok(head)), _) => Ok(head),
         (_, Err(error)) | (Some(Err(error)), _) => Err(error.into()),
-        (None, Ok(())) => Err(ApiError::Silence(patience)),
+        (None, Ok(())) => Err(ApiError::Silence(timeout)),
     }
 }
 
-fn write_head(grant: &ActiveCredential, request: &Request) -> Zeroizing<Vec<u8>> {
-    let (RequestLine { method, target }, server) = (&request.head.start, &grant.access.endpoint.server);
+fn write_head(active: &ActiveCredential, request: &Request) -> Zeroizing<Vec<u8>> {
+    let (RequestLine { method, target }, server) = (&request.head.start, &active.access.endpoint.server);
     let mut out = Zeroizing::new(Vec::with_capacity(512 + request.body.len()));
     // Writing to a vector cannot fail.
     let _ = write!(out, "{method} {}{target} HTTP/1.1\r\nHost: {}\r\n", server.prefix(), server.address);
@@ -163,13 +167,13 @@ fn write_head(grant: &ActiveCredential, request: &Request) -> Zeroizing<Vec<u8>>
     let _ = match request.framing {
         Framing::Length(0) if matches!(method.as_str(), "GET" | "HEAD") => Ok(()),
         Framing::Length(length) => write!(out, "Content-Length: {length}\r\n"),
-        _ if request.is_whole => write!(out, "Content-Length: {}\r\n", request.body.len()),
+        _ if request.is_complete => write!(out, "Content-Length: {}\r\n", request.body.len()),
         _ => write!(out, "Transfer-Encoding: chunked\r\n"),
     };
     if let Some(protocol) = rules::upgrade(&request.head.fields) {
         let _ = write!(out, "Connection: Upgrade\r\nUpgrade: {protocol}\r\n");
     }
-    if let Some(token) = &grant.lease.credential.token {
+    if let Some(token) = &active.lease.credential.token {
         let _ = write!(out, "Authorization: Bearer {}\r\n", token.expose());
     }
     out.extend(b"\r\n");
