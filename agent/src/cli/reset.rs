@@ -30,7 +30,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     let _ = disk::remove_if_present(&RealDisk, &state_dir.path.join(crate::control::SOCKET_FILE));
     let dirs = [
         crate::manager::extra_store_root(&state_dir.path),
-        crate::handoff::webhooks::ledger_dir(&state_dir.path),
+        crate::handoff::webhooks::delivery_state_dir(&state_dir.path),
     ];
     for dir in dirs.iter().filter(|dir| dir.exists()) {
         std::fs::remove_dir_all(dir).map_err(crate::store::cannot_write(dir))?;

@@ -36,20 +36,28 @@ pub(super) async fn run(
     let (status, system, warnings) = (&reports.status, &reports.system, publisher.warnings());
     let (for_outputs, for_proxy) = (Observable::default(), Rc::new(CredentialSource::default()));
     let start = |entry| match entry {
-        Entry::Output(output) => outputs::keep(output, true, &for_outputs, warnings).boxed_local(),
+        Entry::Output(output) => {
+            outputs::run(output, true, &for_outputs, warnings, system.clock()).boxed_local()
+        }
         Entry::Certificate(entry) => Box::pin(async move {
             let manager =
                 ExtraCertificateManager::start(&entry, state_dir, system, status, warnings.register()).await;
             let issued = Observable::default();
-            let output = outputs::keep(entry.output.clone(), entry.is_for_api_server(), &issued, warnings);
+            let output = outputs::run(
+                entry.output.clone(),
+                entry.is_for_api_server(),
+                &issued,
+                warnings,
+                system.clock(),
+            );
             manager.run(status, publisher.extra(&entry.output.dir), &issued).or(output).await
         }),
         Entry::Token(entry) => tokens::run(entry, system, status, warnings.register()).boxed_local(),
         Entry::Webhook(entry) => {
-            webhooks::keep(entry, status, warnings, state_dir, system.dialer.clone()).boxed_local()
+            webhooks::run(entry, state_dir, status, warnings, system.dialer.clone()).boxed_local()
         }
         Entry::Proxy(config) => {
-            proxy::keep(config, for_proxy.clone(), system.dialer.clone(), warnings).boxed_local()
+            proxy::run(config, for_proxy.clone(), system.dialer.clone(), warnings).boxed_local()
         }
         Entry::Metrics(file) => metrics::write_file(file, reports, warnings.register()).boxed_local(),
     };

@@ -52,7 +52,13 @@ impl OutputDir {
     /// Writes the files for `pair` and `endpoint`, unless they are up to date. Returns whether the hook is due.
     ///
     /// `keylet` is the path of this program, and `random` names a new generation. The call blocks.
-    pub fn publish(&self, pair: &CertifiedKey, endpoint: &Endpoint, keylet: &Path, random: u64) -> io::Result<bool> {
+    pub fn publish(
+        &self,
+        pair: &CertifiedKey,
+        endpoint: &Endpoint,
+        keylet: &Path,
+        random: u64,
+    ) -> io::Result<bool> {
         let files = self.contents(pair, endpoint, keylet);
         let is_stale = !self.is_up_to_date(&files);
         if is_stale {
@@ -125,7 +131,9 @@ impl OutputDir {
         let before = RealDisk.read_link(&self.path.join(DATA)).ok();
         // The last generation stays, for a reader that has just followed the link.
         for name in RealDisk.list(&self.path)? {
-            if name.to_string_lossy().starts_with(GENERATION_PREFIX) && before.as_deref() != Some(Path::new(&name)) {
+            if name.to_string_lossy().starts_with(GENERATION_PREFIX)
+                && before.as_deref() != Some(Path::new(&name))
+            {
                 std::fs::remove_dir_all(self.path.join(name))?;
             }
         }

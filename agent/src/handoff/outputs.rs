@@ -7,10 +7,10 @@ use std::sync::LazyLock;
 
 use keylet_core::limits;
 use keylet_kube::clock::Clock;
-use keylet_kube::retry::Retry;
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::retry::Retry;
 use keylet_kube::warnings::{WarningSlot, Warnings};
 use keylet_platform::{account, process};
 use smol::channel::{self, Receiver};
@@ -89,14 +89,20 @@ async fn publish(
             has_kubeconfigs,
         };
         let Some(pair) = &config.login.credential.pair else { return Ok(None) };
-        let is_hook_due = dir.publish(pair, &config.endpoint, &KEYLET, random).map_err(|error| failed(&error))?;
+        let is_hook_due =
+            dir.publish(pair, &config.endpoint, &KEYLET, random).map_err(|error| failed(&error))?;
         Ok(is_hook_due.then_some(dir))
     });
     published.await
 }
 
 /// Runs the hook for each update that arrives in `due`, and again after a failure.
-async fn run_hooks(output: &Output, due: Receiver<OutputDir>, warning: &WarningSlot, clock: &Clock) -> Infallible {
+async fn run_hooks(
+    output: &Output,
+    due: Receiver<OutputDir>,
+    warning: &WarningSlot,
+    clock: &Clock,
+) -> Infallible {
     let mut retry = Retry::new(clock, limits::RETRY_FIRST, limits::RETRY_MAX);
     let mut failed = None;
     loop {

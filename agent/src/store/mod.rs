@@ -31,7 +31,9 @@ use keylet_platform::machine::Serial;
 
 pub use self::endpoint::StoredEndpoint;
 pub use self::error::{StoreError, cannot_write};
+pub(crate) use self::format::parse as parse_json;
 pub use self::layout::Layout;
+pub(crate) use self::member::{Member, UnknownMembers};
 pub use self::pending::PendingKey;
 pub use self::recovery::{Recovery, Registration};
 use self::state_file::StateFile;

@@ -138,6 +138,24 @@ fn the_queue_is_bounded_and_an_event_that_is_judged_bad_holds_no_other_up() {
 }
 
 #[test]
+fn a_receivers_retry_after_is_obeyed_even_when_a_new_event_arrives() {
+    let receiver = Receiver::start(None);
+    receiver.answer(Message::response(429, "").with("Retry-After", "5"));
+    let device = Device::joined(planes::kubeadm());
+    device.configure(&format!("webhooks: [{}]", plain(&receiver)));
+    let start = std::time::Instant::now();
+    let _daemon = device.daemon();
+    wait::until("the first attempt", || !receiver.deliveries().is_empty());
+
+    receiver.answer(Message::response(200, ""));
+    device.run(&["rotate"]).success();
+
+    receiver.wait_for(1, "enrolled");
+    assert!(start.elapsed().as_secs() >= 5, "it was retried after {:?}", start.elapsed());
+    receiver.wait_for(1, "rotated");
+}
+
+#[test]
 fn a_receiver_is_verified_and_can_verify_the_box() {
     let (ca, other) = (Authority::new("receivers"), Authority::new("other"));
     let receiver = Receiver::start(Some(&ca.issue(&Template::server(&["localhost"]))));

@@ -51,8 +51,8 @@ pub fn check_request(head: &Head<RequestLine>, caller: Caller) -> Result<Framing
         .next()
         .filter(|path| path.starts_with('/') && !path.contains('#'))
         .and_then(percent_decode);
-    let path =
-        path.ok_or_else(|| ErrorReply::new(400, "the request's target must be a path, with sound % escapes"))?;
+    let path = path
+        .ok_or_else(|| ErrorReply::new(400, "the request's target must be a path, with sound % escapes"))?;
     let mut segments = path.split(|byte| matches!(byte, b'/' | b'\\' | b';'));
     if segments.clone().any(|segment| segment == b"..") {
         return Err(ErrorReply::new(400, "a path with `..` is not served"));

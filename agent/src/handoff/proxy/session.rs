@@ -12,7 +12,7 @@ use smol::io::AsyncWriteExt;
 use super::error_reply::ErrorReply;
 use super::relay;
 use super::rules::{self, Caller};
-use super::upstream::{Response, Request, Upstream};
+use super::upstream::{Request, Response, Upstream};
 
 /// How a client's connection is closed.
 enum Close {
@@ -49,7 +49,8 @@ async fn serve_one(client: &mut Reader<Stream>, caller: Caller, upstream: &Upstr
     rules::check_caller(caller).map_err(Close::WithReply)?;
     let request =
         with_timeout(limits::PROXY_CLIENT_IDLE, receive(client, caller)).await.ok_or(Close::Silently)??;
-    let Response { head, mut connection, active } = upstream.send(&request, client).await.map_err(Close::WithReply)?;
+    let Response { head, mut connection, active } =
+        upstream.send(&request, client).await.map_err(Close::WithReply)?;
     let unusable = |cause: &dyn std::fmt::Display| {
         Close::WithReply(ErrorReply::new(502, format_args!("the server's reply cannot be used: {cause}")))
     };

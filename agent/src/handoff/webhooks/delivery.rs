@@ -1,23 +1,30 @@
-//! One attempt to hand one event to one receiver.
+//! One attempt to send one event to one receiver.
+
+use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_core::route::Destination;
-use keylet_kube::clock::with_timeout;
+use keylet_kube::calendar::parse_http_date;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::http::HttpError;
+use keylet_kube::transport::http::{Fields, HttpError};
 use keylet_kube::transport::url::ProxyUrl;
 use keylet_kube::transport::{DialError, Dialer, Endpoint, ResolvedRoute, VerifyError, route_to};
 
 use crate::settings::Webhook;
 use crate::status::IdentityStatus;
 
+/// An event was not accepted by its receiver.
 pub struct DeliveryError {
     pub problem: Problem,
-    /// The receiver has judged the event itself, so sending it again would only hold the next ones up.
-    pub is_final: bool,
+    /// The receiver has rejected the event itself, so sending it again would only delay the next ones.
+    pub is_permanent: bool,
+    /// The pause that the receiver asked for.
+    pub retry_after: Option<Duration>,
 }
 
-/// Where `webhook` is dialled, and as what. The API server's own Service stands for `active_endpoint`.
+/// The kind of destination and the endpoint to connect to for `webhook`.
+///
+/// A webhook that names the API server's own Service is sent to `active_endpoint`.
 pub fn target(
     webhook: &Webhook,
     tunnel: Option<&ProxyUrl>,
@@ -32,10 +39,11 @@ pub fn target(
     }
 }
 
+/// Posts `body` to `webhook` over a new connection.
 pub async fn deliver(
     webhook: &Webhook,
     body: &str,
-    report: &IdentityStatus,
+    status: &IdentityStatus,
     tunnel: Option<&ProxyUrl>,
     dialer: &Dialer,
 ) -> Result<(), DeliveryError> {
@@ -45,16 +53,17 @@ pub async fn deliver(
             format_args!("cannot deliver events to {webhook}: {cause}"),
             remedy,
         ),
-        is_final: false,
+        is_permanent: false,
+        retry_after: None,
     };
-    let (destination, endpoint) = target(webhook, tunnel, report.active_endpoint.as_ref());
-    // One that has ended would fail the handshake even with a receiver that does not insist on it.
-    let pair = report.client_config(dialer.clock.now()).and_then(|access| access.login.credential.pair);
-    let dialled = match webhook.is_plain {
+    let (destination, endpoint) = target(webhook, tunnel, status.active_endpoint.as_ref());
+    // An expired certificate is not presented: it would fail the handshake even where one is optional.
+    let pair = status.client_config(dialer.clock.now()).and_then(|config| config.login.credential.pair);
+    let connected = match webhook.is_plain {
         true => Box::pin(keylet_kube::transport::dial_loopback(&endpoint.server.address)).await,
         false => Box::pin(dialer.dial_other(destination, &endpoint, pair.as_ref())).await,
     };
-    let mut reader = dialled.map_err(|error| failed(&error, remedy(&error)))?;
+    let mut reader = connected.map_err(|error| failed(&error, remedy(&error)))?;
     let server = &endpoint.server;
     let request = format!(
         "POST {}{} HTTP/1.1\r\nHost: {}\r\nUser-Agent: keylet/{}\r\nConnection: close\r\n\
@@ -70,20 +79,34 @@ pub async fn deliver(
         reader.response().await
     };
     let see_logs = "see the receiver's logs";
-    let reply = with_timeout(limits::REQUEST_TIMEOUT, exchange)
+    let reply = dialer
+        .clock
+        .timeout(limits::REQUEST_TIMEOUT, exchange)
         .await
         .ok_or_else(|| failed(&"it did not answer", see_logs))?;
-    match reply.map_err(|error| failed(&error, see_logs))?.start.code {
+    let head = reply.map_err(|error| failed(&error, see_logs))?;
+    match head.start.code {
         200..300 => Ok(()),
         code @ 300..400 => Err(failed(
             &format_args!("it answered {code}, and redirects are not followed"),
             "give the final URL",
         )),
         code => Err(DeliveryError {
-            is_final: matches!(code, 400 | 413 | 415 | 422),
+            is_permanent: matches!(code, 400 | 413 | 415 | 422),
+            retry_after: retry_after(&head.fields),
             ..failed(&format_args!("it answered {code}"), see_logs)
         }),
     }
+}
+
+/// `Retry-After` holds seconds or a date. A date counts from the reply's `Date`, since the box's clock may be wrong.
+fn retry_after(fields: &Fields) -> Option<Duration> {
+    let text = fields.get("retry-after")?;
+    let until_date = || {
+        let (until, sent) = (parse_http_date(text)?, parse_http_date(fields.get("date")?)?);
+        u64::try_from(until.seconds() - sent.seconds()).ok()
+    };
+    text.parse().ok().or_else(until_date).map(Duration::from_secs)
 }
 
 fn remedy(error: &DialError) -> &'static str {
@@ -99,5 +122,29 @@ fn remedy(error: &DialError) -> &'static str {
             "check the hop that is named, and its URL in `serviceTunnel` or HTTPS_PROXY"
         }
         _ => "check that the receiver is up; `keylet doctor` shows the route to it",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keylet_kube::transport::Stream;
+    use keylet_kube::transport::http::Reader;
+
+    use super::*;
+
+    #[test]
+    fn retry_after_is_read_as_seconds_or_as_a_date() {
+        for (fields, seconds) in [
+            ("Retry-After: 7", Some(7)),
+            ("Retry-After: Tue, 19 Jan 2038 03:15:08 GMT\r\nDate: Tue, 19 Jan 2038 03:14:08 GMT", Some(60)),
+            ("Retry-After: Tue, 19 Jan 2038 03:13:08 GMT\r\nDate: Tue, 19 Jan 2038 03:14:08 GMT", None),
+            ("Retry-After: Tue, 19 Jan 2038 03:15:08 GMT", None),
+            ("Retry-After: -1", None),
+        ] {
+            let reply = format!("HTTP/1.1 429 Too Many Requests\r\n{fields}\r\n\r\n");
+            let mut reader = Reader::new(Stream::new(smol::io::Cursor::new(reply.into_bytes())));
+            let head = smol::future::block_on(reader.response()).unwrap();
+            assert_eq!(retry_after(&head.fields), seconds.map(Duration::from_secs), "{fields}");
+        }
     }
 }

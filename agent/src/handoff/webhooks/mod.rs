@@ -1,111 +1,124 @@
-//! Telling one receiver of the identity's events, in order. It has a task and a queue of its own, so one that
-//! is dead delays nothing else.
+//! Sends the identity's events to one webhook receiver, in order.
+//!
+//! Each receiver has a task and a queue of its own, so one that is down delays nothing else.
 
 mod delivery;
-mod events;
+mod event;
+mod state;
+mod state_file;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
-use keylet_core::backoff::Backoff;
 use keylet_core::limits;
-use keylet_kube::clock::{seed, sleep_until};
 use keylet_kube::observable::Observable;
+use keylet_kube::retry::Retry;
 use keylet_kube::transport::Dialer;
-use keylet_kube::warnings::Warnings;
-use keylet_kube::yaml::{self, Value};
-use keylet_platform::disk::{self, Disk, RealDisk};
-use smol::Timer;
+use keylet_kube::warnings::{WarningSlot, Warnings};
 use smol::future::FutureExt;
 
 pub use self::delivery::target;
-use self::events::{DeliveryState, Event};
+use self::state::{DeliveryState, QueuedEvent};
+pub use self::state_file::delivery_state_dir;
 use crate::settings::Webhook;
 use crate::status::{SharedStatus, Topic};
 
-/// Holds a file for each receiver, with what it has heard.
-pub fn ledger_dir(state_dir: &Path) -> PathBuf {
-    state_dir.join("webhooks")
-}
-
-pub async fn keep(
+/// Turns changes of `status` into events, and delivers them to `webhook`. A failure is a warning, and is retried.
+pub async fn run(
     webhook: Webhook,
+    state_dir: &Path,
     status: &SharedStatus,
     warnings: &Warnings,
-    state_dir: &Path,
     dialer: Dialer,
 ) -> Infallible {
-    let hash = keylet_kube::pki::sha256(format!("{webhook}{}", webhook.path).as_bytes());
-    let file = ledger_dir(state_dir).join(format!("{}.json", keylet_kube::text::hex(&hash[..8])));
-    let (queue, arrivals) = (RefCell::new(VecDeque::<Rc<Event>>::new()), Observable::<()>::default());
-    let source = file.clone();
-    let mut heard = DeliveryState::from_node(&smol::unblock(move || read(&source)).await);
-    let collect = async {
-        let mut changes = status.subscribe(&[Topic::Identity]);
+    let file = state_file::path(state_dir, &webhook);
+    let sender =
+        Sender { webhook, file, status, dialer, queue: RefCell::default(), queued: Observable::default() };
+    let file = sender.file.clone();
+    let state = smol::unblock(move || state_file::load(&file)).await;
+    sender.queue_events(state).or(sender.send_events(&warnings.register())).await
+}
+
+/// One receiver and its queue of events.
+struct Sender<'a> {
+    webhook: Webhook,
+    /// Where the receiver's [`DeliveryState`] is stored.
+    file: PathBuf,
+    status: &'a SharedStatus,
+    dialer: Dialer,
+    /// Oldest first. An event stays here while it is being sent.
+    queue: RefCell<VecDeque<Rc<QueuedEvent>>>,
+    /// Touched when an event is added.
+    queued: Observable<()>,
+}
+
+impl Sender<'_> {
+    async fn queue_events(&self, mut state: DeliveryState) -> Infallible {
+        let (clock, mut changes) = (&self.dialer.clock, self.status.subscribe(&[Topic::Identity]));
         loop {
-            let (report, now) = (status.identity(), dialer.clock.now());
-            while let Some(event) = report.as_ref().and_then(|report| heard.next(report, now)) {
-                let mut queue = queue.borrow_mut();
-                if queue.len() == limits::WEBHOOK_QUEUE {
-                    log::debug!("the oldest event for {webhook} is dropped");
-                    queue.pop_front();
-                }
-                queue.push_back(Rc::new(event));
-                arrivals.touch();
+            let (identity, now) = (self.status.identity(), clock.now());
+            while let Some(event) = identity.as_ref().and_then(|identity| state.next_event(identity, now)) {
+                self.push(event);
             }
-            let warning = report
-                .as_deref()
-                .into_iter()
-                .filter_map(events::deadlines)
-                .flatten()
-                .find(|at| *at > now.cluster);
-            async { _ = changes.next().await }.or(sleep_until(warning.map(|at| now.when(at)))).await;
-        }
-    };
-    let send = async {
-        let (complaint, mut backoff) = (warnings.register(), Backoff::new(limits::RETRY_FIRST, seed()));
-        let (mut seen_arrivals, mut changes) = (None, status.subscribe(&[Topic::Network, Topic::Settings]));
-        loop {
-            let (next, mut pause) = (queue.borrow().front().cloned(), Timer::never());
-            if let (Some(event), Some(report)) = (next, status.identity()) {
-                let tunnel = status.settings().service_tunnel.clone();
-                let sent =
-                    Box::pin(delivery::deliver(&webhook, &event.body, &report, tunnel.as_ref(), &dialer))
-                        .await;
-                let is_settled = sent.as_ref().err().is_none_or(|undelivered| undelivered.is_final);
-                complaint.set(sent.err().map(|undelivered| undelivered.problem));
-                if is_settled {
-                    queue.borrow_mut().retain(|other| !Rc::ptr_eq(other, &event));
-                    backoff.reset();
-                    let (file, heard) = (file.clone(), event.heard.clone());
-                    // Without it, the event is only sent once more after a restart.
-                    let _ = smol::unblock(move || write(&file, &heard)).await;
-                    continue;
-                }
-                pause = Timer::after(backoff.next_delay(limits::RETRY_MAX));
-                Timer::after(limits::RETRY_GAP).await;
-            }
-            let paused = async {
-                pause.await;
+            let alarm_times = identity.and_then(|identity| state::alarm_times(&identity));
+            let next_alarm = alarm_times.into_iter().flatten().find(|at| *at > now.cluster);
+            let changed = async {
+                changes.next().await;
             };
-            let changed = async { _ = changes.next().await };
-            arrivals.changed(&mut seen_arrivals).or(changed).or(paused).await;
+            changed.or(clock.sleep_until(next_alarm.map(|at| now.when(at)))).await;
         }
-    };
-    collect.or(send).await
-}
+    }
 
-fn read(file: &Path) -> Value {
-    let bytes = RealDisk.read(file, limits::DISCOVERY_BYTES).unwrap_or_default();
-    yaml::parse(&bytes).unwrap_or_default()
-}
+    fn push(&self, event: QueuedEvent) {
+        let mut queue = self.queue.borrow_mut();
+        if queue.len() == limits::WEBHOOK_QUEUE {
+            log::debug!("the oldest event for {} is dropped", self.webhook);
+            queue.pop_front();
+        }
+        queue.push_back(Rc::new(event));
+        self.queued.touch();
+    }
 
-fn write(file: &Path, heard: &DeliveryState) -> std::io::Result<()> {
-    let mut node = read(file);
-    heard.write_to(&mut node);
-    disk::ensure_dir(&RealDisk, disk::parent(file), 0o700)?;
-    disk::replace_file(&RealDisk, file, node.to_indented().as_bytes(), 0o600)
+    async fn send_events(&self, warning: &WarningSlot) -> Infallible {
+        let mut retry = Retry::new(&self.dialer.clock, limits::RETRY_FIRST, limits::RETRY_MAX);
+        let (mut seen, mut changes) = (None, self.status.subscribe(&[Topic::Network, Topic::Settings]));
+        loop {
+            let oldest = self.queue.borrow().front().cloned();
+            let (Some(event), Some(identity)) = (oldest, self.status.identity()) else {
+                self.queued.changed(&mut seen).await;
+                continue;
+            };
+            let tunnel = self.status.settings().service_tunnel.clone();
+            let delivery =
+                delivery::deliver(&self.webhook, &event.body, &identity, tunnel.as_ref(), &self.dialer);
+            let error = Box::pin(delivery).await.err();
+            warning.set(error.as_ref().map(|error| error.problem.clone()));
+            let Some(error) = error.filter(|error| !error.is_permanent) else {
+                retry.succeeded();
+                self.finish(event).await;
+                continue;
+            };
+            retry.failed(error.retry_after);
+            self.dialer.clock.sleep(limits::RETRY_GAP).await;
+            // A new event, link or setting cuts the back-off short, but not a pause that the receiver asked for.
+            let changed = async {
+                changes.next().await;
+            };
+            self.queued.changed(&mut seen).or(changed).or(retry.wait()).await;
+            retry.retry_within(Duration::ZERO);
+            retry.wait().await;
+        }
+    }
+
+    /// Takes an event that needs no further attempt off the queue, and stores that.
+    async fn finish(&self, event: Rc<QueuedEvent>) {
+        self.queue.borrow_mut().retain(|other| !Rc::ptr_eq(other, &event));
+        let (file, state) = (self.file.clone(), event.state_after.clone());
+        // If this fails, the event is merely sent once more after a restart.
+        let _ = smol::unblock(move || state_file::save(&file, &state)).await;
+    }
 }
