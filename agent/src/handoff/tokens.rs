@@ -117,7 +117,7 @@ async fn stored_renewal_time(
 /// The identity that requests the token: the box's or an app's. `None` while that is not usable.
 fn requester(entry: &TokenFile, system: &System, status: &SharedStatus) -> Option<ClientConfig> {
     let (own, now) = (status.identity()?, system.clock().now());
-    let config = match &entry.asker {
+    let config = match &entry.requester_dir {
         Some(dir) => status.extras().iter().find(|extra| extra.dir == *dir)?.status.usable_client_config(now),
         None => own.usable_client_config(now),
     };

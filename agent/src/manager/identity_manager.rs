@@ -198,8 +198,8 @@ impl IdentityManager {
         let warnings = self.warnings.iter().chain(self.reloader.damage()).cloned().collect();
         IdentityStatus {
             recovery: inputs.own_recovery(self.certificate.config()),
-            operator_cas: stored.map(|stored| stored.own_cas.clone()).unwrap_or_default(),
-            has_unproven_edit: stored.is_some_and(|stored| !stored.offered.is_empty()),
+            operator_cas: stored.map(|stored| stored.operator_cas.clone()).unwrap_or_default(),
+            has_unproven_edit: stored.is_some_and(|stored| !stored.edited_endpoints.is_empty()),
             ..IdentityStatus::of(&self.certificate, self.obstacle.as_ref(), warnings)
         }
     }

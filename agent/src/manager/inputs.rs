@@ -147,7 +147,7 @@ impl Inputs {
             layout.current(),
             layout.ca(),
             layout.kubeconfig.clone(),
-            layout.record(),
+            layout.state_file(),
             layout.recovery(),
         ];
 

@@ -65,7 +65,7 @@ impl Plan {
         let bootstraps = if may_request { &inputs.bootstraps[..] } else { &[] };
         let ranking = endpoints::rank(endpoints::Known {
             active: stored.active_endpoint.as_ref(),
-            edited: &stored.offered,
+            edited: &stored.edited_endpoints,
             configured: &settings.servers,
             bootstrap: &bootstraps
                 .iter()

@@ -14,7 +14,7 @@ use super::{ExtraCertificate, parse_expiration};
 pub struct TokenFile {
     pub request: TokenRequest,
     /// The `dir` of the entry of `certificates` whose certificate requests the token. `None` means the box's own.
-    pub asker: Option<PathBuf>,
+    pub requester_dir: Option<PathBuf>,
     pub file: PathBuf,
     pub group: Option<String>,
 }
@@ -52,7 +52,7 @@ impl Reader<'_> {
                 })
             };
             tokens.push(TokenFile {
-                asker: app.read(str::parse)?.map(find).transpose()?,
+                requester_dir: app.read(str::parse)?.map(find).transpose()?,
                 request: TokenRequest {
                     expiration_seconds: expiration_seconds.read(parse_expiration)?.unwrap_or(3600),
                     namespace,

@@ -21,7 +21,7 @@ pub struct Webhook {
     /// The path and any query. It may hold a secret, so it is never shown.
     pub path: String,
     /// Whether to use HTTP without TLS, which is allowed only to loopback.
-    pub is_plain: bool,
+    pub is_plain_http: bool,
 }
 
 impl Reader<'_> {
@@ -34,14 +34,19 @@ impl Reader<'_> {
             let ca_bundle = section.field("caBundle");
             self.check_keys(section)?;
 
-            let (destination, (server, path, is_plain)) =
+            let (destination, (server, path, is_plain_http)) =
                 match (url.read(parse_url)?, service.value.is_null()) {
                     (Some(url), true) => (Destination::Url, url),
                     (None, false) => (Destination::Service, self.service(service)?),
                     _ => return Err(item.error("each needs either `url` or `service`")),
                 };
             let trust = ca_bundle.read(parse_bundle)?.map_or(Trust::System, Trust::Roots);
-            webhooks.push(Webhook { destination, endpoint: Endpoint::new(server, trust), path, is_plain });
+            webhooks.push(Webhook {
+                destination,
+                endpoint: Endpoint::new(server, trust),
+                path,
+                is_plain_http,
+            });
         }
         Ok(webhooks)
     }
@@ -75,16 +80,16 @@ fn parse_label(text: &str) -> Result<NodeName, &'static str> {
 /// The server, the path, and whether the scheme is plain `http`.
 fn parse_url(text: &str) -> Result<(ServerUrl, String, bool), String> {
     let (scheme, rest) = text.split_once("://").unwrap_or_default();
-    let is_plain = scheme.eq_ignore_ascii_case("http");
-    if !is_plain && !scheme.eq_ignore_ascii_case("https") {
+    let is_plain_http = scheme.eq_ignore_ascii_case("http");
+    if !is_plain_http && !scheme.eq_ignore_ascii_case("https") {
         return Err("expected a URL that starts with https://, or http:// for loopback".to_owned());
     }
-    let (server, path) =
-        ServerUrl::parse_file_at(rest, if is_plain { 80 } else { 443 }).map_err(|error| error.to_string())?;
-    if is_plain && !route::is_loopback(&server.address.host.to_string()) {
+    let (server, path) = ServerUrl::parse_file_at(rest, if is_plain_http { 80 } else { 443 })
+        .map_err(|error| error.to_string())?;
+    if is_plain_http && !route::is_loopback(&server.address.host.to_string()) {
         return Err("plain http is for localhost and loopback addresses only; use https".to_owned());
     }
-    Ok((server, path, is_plain))
+    Ok((server, path, is_plain_http))
 }
 
 /// Accepts PEM, or PEM in base64 as Kubernetes writes a `caBundle`.
@@ -96,6 +101,11 @@ fn parse_bundle(text: &str) -> Result<CaBundle, String> {
 
 impl Display for Webhook {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}://{}", if self.is_plain { "http" } else { "https" }, self.endpoint.server.address)
+        write!(
+            out,
+            "{}://{}",
+            if self.is_plain_http { "http" } else { "https" },
+            self.endpoint.server.address
+        )
     }
 }

@@ -13,7 +13,7 @@ use super::{PRIVATE, Store};
 /// What `kubeconfig` and `ca.crt` were found to hold.
 pub(super) struct ClientFiles {
     /// The endpoints that the files name and keylet did not write there.
-    pub offered: Vec<Endpoint>,
+    pub edited_endpoints: Vec<Endpoint>,
     /// Whether the files should be rewritten.
     pub is_stale: bool,
     /// The other files that the kubeconfig refers to.
@@ -39,9 +39,9 @@ impl Store {
         };
         let with_ca =
             active_endpoint.zip(ca.clone()).map(|(active_endpoint, ca)| active_endpoint.trusting(ca));
-        let mut offered: Vec<_> =
+        let mut edited_endpoints: Vec<_> =
             named.iter().chain(&with_ca).filter(|endpoint| !is_own(endpoint)).cloned().collect();
-        offered.dedup();
+        edited_endpoints.dedup();
 
         let active_endpoint = active_endpoint.or(named.as_ref());
         let ca_is_right = active_endpoint.is_some_and(|active_endpoint| match active_endpoint.trust {
@@ -50,8 +50,8 @@ impl Store {
         });
         let is_right = names_current && ca_is_right && named.as_ref() == active_endpoint;
         // An operator's edit stays in place until it has been seen to work.
-        let is_edited = offered.iter().any(|endpoint| Some(endpoint) != active_endpoint);
-        Ok(ClientFiles { offered, is_stale: !is_right && !is_edited, named_files })
+        let is_edited = edited_endpoints.iter().any(|endpoint| Some(endpoint) != active_endpoint);
+        Ok(ClientFiles { edited_endpoints, is_stale: !is_right && !is_edited, named_files })
     }
 
     pub(super) fn write_client_files(&self, active_endpoint: &Endpoint) -> Result<(), StoreError> {

@@ -37,7 +37,7 @@ impl Layout {
         self.state_dir.join("ca.crt")
     }
 
-    pub fn record(&self) -> PathBuf {
+    pub fn state_file(&self) -> PathBuf {
         self.state_dir.join("state.json")
     }
 

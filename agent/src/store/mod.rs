@@ -66,13 +66,13 @@ pub struct StoredState {
     /// Where the current certificate was last seen to work.
     pub active_endpoint: Option<Endpoint>,
     /// Other endpoints that the files name, as after an operator's edit. None has been seen to work.
-    pub offered: Vec<Endpoint>,
+    pub edited_endpoints: Vec<Endpoint>,
     /// The CAs that the active endpoint once trusted and no longer does, oldest first.
     pub retired_cas: Vec<CaPin>,
     /// The retired CAs that the present cluster has replaced. The others belong to a cluster that the box has left.
     pub replaced_cas: Vec<CaPin>,
     /// The trusted CAs that an operator gave, and that the cluster has not been seen to publish.
-    pub own_cas: Vec<CaPin>,
+    pub operator_cas: Vec<CaPin>,
     pub recovery: Option<Recovery>,
     pub identity: Option<Identity>,
     /// Whether the name was given on the command line, rather than made from `nodeName`.
@@ -229,7 +229,7 @@ impl Store {
             let last = files.remove(at);
             files.push(last);
         }
-        files.extend([layout.current(), layout.kubeconfig.clone(), layout.ca(), layout.record()]);
+        files.extend([layout.current(), layout.kubeconfig.clone(), layout.ca(), layout.state_file()]);
         for file in &files {
             for path in [file, &disk::temporary_path(file)] {
                 disk::remove_if_present(&*self.disk, path).map_err(cannot_write(path))?;
@@ -265,8 +265,11 @@ impl Store {
         let Inspection { mut state_file, state, .. } = self.inspect()?;
         state_file.restore(&state);
         let mut superseded = Vec::new();
-        for endpoint in
-            state_file.superseded_endpoints().into_iter().chain(state.active_endpoint).chain(state.offered)
+        for endpoint in state_file
+            .superseded_endpoints()
+            .into_iter()
+            .chain(state.active_endpoint)
+            .chain(state.edited_endpoints)
         {
             if endpoint != *active_endpoint && !superseded.contains(&endpoint) {
                 superseded.push(endpoint);
@@ -287,10 +290,10 @@ impl Store {
         let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(CertifiedKey::key));
         let recorded = state_file.endpoint_for(pair.as_ref());
         let files = self.read_client_files(recorded.as_ref(), &state_file.known_endpoints(pair.as_ref()))?;
-        let active_endpoint = recorded.clone().or(files.offered.first().cloned());
-        let mut offered = files.offered;
-        offered.extend(state_file.endpoint());
-        offered.retain(|endpoint| Some(endpoint) != active_endpoint.as_ref());
+        let active_endpoint = recorded.clone().or(files.edited_endpoints.first().cloned());
+        let mut edited_endpoints = files.edited_endpoints;
+        edited_endpoints.extend(state_file.endpoint());
+        edited_endpoints.retain(|endpoint| Some(endpoint) != active_endpoint.as_ref());
         let is_enrolled = pair.is_some() && active_endpoint.is_some();
         let stale_client_files = is_enrolled && files.is_stale;
         let moved = state_file.layout(&self.layout.state_dir) != self.layout;
@@ -302,7 +305,7 @@ impl Store {
                 .and_then(|pair| Identity::held_by(&pair.leaf().subject))
                 .or(state_file.identity()),
             recovery: self.read_recovery(&mut damage)?,
-            own_cas: state_file.operator_cas(),
+            operator_cas: state_file.operator_cas(),
             current: pair.map(|pair| state_file.certificate(pair)),
             retired_cas: state_file.retired_cas(active_endpoint.as_ref()),
             replaced_cas: state_file.replaced_cas(active_endpoint.as_ref()),
@@ -311,7 +314,7 @@ impl Store {
             needs_repair: relink.is_some() || stale_client_files || stale_state_file,
             pending,
             active_endpoint,
-            offered,
+            edited_endpoints,
             damage,
             current_is_damaged,
             named_files: files.named_files,

@@ -83,7 +83,7 @@ struct CertificateEntry {
 impl Store {
     /// A missing or damaged file reads as an empty one.
     pub(super) fn read_state_file(&self, damage: &mut Vec<String>) -> Result<StateFile, StoreError> {
-        let path = self.layout.record();
+        let path = self.layout.state_file();
         let empty = || StateFile { version: Member::Present(VERSION), ..StateFile::default() };
         let Some(bytes) = self.read(&path, damage)? else { return Ok(empty()) };
         let file = format::parse::<StateFile>(&bytes).filter(|file| file.version.get().is_some());
@@ -100,7 +100,7 @@ impl Store {
         };
         file.cert_dir = unless_default(&layout.cert_dir, &default.cert_dir);
         file.kubeconfig = unless_default(&layout.kubeconfig, &default.kubeconfig);
-        self.write_json(&layout.record(), json::to_pretty(file))
+        self.write_json(&layout.state_file(), json::to_pretty(file))
     }
 }
 

@@ -72,7 +72,7 @@ impl Authority {
     }
 
     /// A certificate that lasts a year, and is issued `number` half years after the epoch.
-    pub fn generation(&self, number: u64) -> StoredCertificate {
+    pub fn certificate(&self, number: u64) -> StoredCertificate {
         let start = EPOCH.seconds() + number as i64 * YEAR_SECONDS / 2;
         let validity = ClusterTime::from_seconds(start)..ClusterTime::from_seconds(start + YEAR_SECONDS);
         let chain = Certificate::chain_from_pem(self.issue(number, validity).as_bytes()).unwrap();

@@ -2,7 +2,6 @@
 
 use super::url::{Host, ProxyUrl, ServerUrl};
 use crate::pki::{CaBundle, CaPin};
-use crate::yaml::Value;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -68,34 +67,5 @@ impl Endpoint {
         } else {
             ClusterMatch::Different
         }
-    }
-
-    /// As it is stored. Members of `before` that this version does not know are carried over.
-    pub fn to_node(&self, before: &Value) -> Value {
-        let mut node = before.clone();
-        node.set("server", self.server.to_string().into());
-        node.set("tlsServerName", self.tls_name.as_ref().map(Host::to_string).into());
-        node.set(
-            "proxyUrl",
-            self.proxy.as_ref().map(|proxy| proxy.with_password().expose().to_owned()).into(),
-        );
-        // An unverified endpoint is never stored; if one were, it would come back as a verified one.
-        node.set(
-            "ca",
-            if let Trust::Roots(bundle) = &self.trust { bundle.to_pem() } else { "system".into() }.into(),
-        );
-        node
-    }
-
-    pub fn from_node(node: &Value) -> Option<Self> {
-        Some(Self {
-            server: node.text_at("server")?.parse().ok()?,
-            tls_name: node.text_at("tlsServerName").map(str::parse).transpose().ok()?,
-            proxy: node.text_at("proxyUrl").map(str::parse).transpose().ok()?,
-            trust: match node.text_at("ca")? {
-                "system" => Trust::System,
-                pem => Trust::Roots(CaBundle::from_pem(pem.as_bytes()).ok()?),
-            },
-        })
     }
 }

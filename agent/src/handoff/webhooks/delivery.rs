@@ -59,7 +59,7 @@ pub async fn deliver(
     let (destination, endpoint) = target(webhook, tunnel, status.active_endpoint.as_ref());
     // An expired certificate is not presented: it would fail the handshake even where one is optional.
     let pair = status.client_config(dialer.clock.now()).and_then(|config| config.login.credential.pair);
-    let connected = match webhook.is_plain {
+    let connected = match webhook.is_plain_http {
         true => Box::pin(keylet_kube::transport::dial_loopback(&endpoint.server.address)).await,
         false => Box::pin(dialer.dial_other(destination, &endpoint, pair.as_ref())).await,
     };

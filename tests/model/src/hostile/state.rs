@@ -25,14 +25,14 @@ struct Undamaged {
 
 static UNDAMAGED: LazyLock<Undamaged> = LazyLock::new(|| {
     let (disk, authority) = (ModelDisk::new(), Authority::new(1));
-    let (store, next) = (fixtures::store(&disk), authority.generation(3));
+    let (store, next) = (fixtures::store(&disk), authority.certificate(3));
     for number in [1, 2] {
-        store.promote(&authority.generation(number), &authority.endpoint).unwrap();
+        store.promote(&authority.certificate(number), &authority.endpoint).unwrap();
         store.repair().unwrap();
     }
     store.save_pending(&staged(&next)).unwrap();
     let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
-    let key = authority.generation(4).pair.key().clone();
+    let key = authority.certificate(4).pair.key().clone();
     store.save_recovery(&Recovery { key, next_key: None, hardware: None, registration }).unwrap();
     Undamaged { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }
 });

@@ -28,7 +28,7 @@ fn token_samples() -> Vec<Vec<u8>> {
         "socks5://me:p%40ss@proxy.example:1080",
         "gw-{mac:eth0}.{serial}",
         "127.0.0.1:8001",
-        Authority::new(1).generation(1).pair.to_pem().expose(),
+        Authority::new(1).certificate(1).pair.to_pem().expose(),
     ])
 }
 

@@ -69,7 +69,7 @@ fn assert_changes_atomically(before: &Arc<ModelDisk>, operation: Operation, new:
 }
 
 fn assert_renews(before: &Arc<ModelDisk>, cluster: u64, number: u64) {
-    let (next, active_endpoint) = (generation(cluster, number), active_endpoint(cluster));
+    let (next, active_endpoint) = (certificate(cluster, number), active_endpoint(cluster));
     assert_changes_atomically(
         before,
         &|store| renew(store, &next, &active_endpoint),
@@ -106,7 +106,7 @@ fn a_change_of_cluster_in_a_kubelets_directory() {
 fn a_renewal_where_current_is_a_plain_file() {
     let disk = from_kubelet();
     dated_files(&disk).iter().for_each(|file| disk.set(file, None));
-    disk.put(&layout().current(), generation(1, 3).pair.to_pem().expose());
+    disk.put(&layout().current(), certificate(1, 3).pair.to_pem().expose());
     assert_renews(&disk, 1, 4);
 }
 
@@ -117,7 +117,7 @@ fn adopting_a_kubelets_directory() {
 
 #[test]
 fn a_move_to_another_server_or_ca() {
-    let pair = generation(1, 2).pair;
+    let pair = certificate(1, 2).pair;
     for active_endpoint in [
         active_endpoint(2),
         active_endpoint(1).trusting(active_endpoint(2).trust),
@@ -134,7 +134,7 @@ fn a_move_to_another_server_or_ca() {
 #[test]
 fn repair_of_each_file() {
     let layout = layout();
-    for file in [layout.record(), layout.ca(), layout.kubeconfig, dated_files(&enrolled(2)).remove(1)] {
+    for file in [layout.state_file(), layout.ca(), layout.kubeconfig, dated_files(&enrolled(2)).remove(1)] {
         let disk = enrolled(2);
         disk.put(&file, Damage::ZeroFilled.apply(disk.text(&file).unwrap().as_bytes()));
         let expected = identity_in(&load(&disk));
@@ -147,7 +147,7 @@ fn repair_of_each_file() {
 
 #[test]
 fn a_saved_key_or_candidate_is_durable() {
-    let next = generation(1, 3);
+    let next = certificate(1, 3);
     for disk in [ModelDisk::new(), enrolled(2)] {
         for pending in [new_key(&next), staged(&next)] {
             let before = load(&disk);
@@ -167,7 +167,7 @@ fn a_saved_key_or_candidate_is_durable() {
 /// A process that is killed before its sync leaves a key that the next one can see, and would send.
 #[test]
 fn a_key_that_has_been_loaded_is_durable() {
-    let (pending, seen) = (new_key(&generation(1, 1)), Cell::new(0));
+    let (pending, seen) = (new_key(&certificate(1, 1)), Cell::new(0));
     at_every_fault(&ModelDisk::new(), &|store| store.save_pending(&pending), &|disk, _| {
         if load(disk).pending.is_some() {
             seen.set(seen.get() + 1);
@@ -179,12 +179,12 @@ fn a_key_that_has_been_loaded_is_durable() {
 
 #[test]
 fn a_candidate_stays_until_it_is_current() {
-    let (disk, next) = (enrolled(2), generation(1, 3));
+    let (disk, next) = (enrolled(2), certificate(1, 3));
     store(&disk).save_pending(&staged(&next)).unwrap();
     at_every_fault(&disk, &|store| store.promote(&next, &active_endpoint(1)), &|disk, _| {
         let found = load(disk);
         assert!((found.current.as_ref() == Some(&next)) != (found.pending == Some(staged(&next))));
-        assert!(dated_pairs(disk).contains(&generation(1, 2).pair), "the previous generation is gone");
+        assert!(dated_pairs(disk).contains(&certificate(1, 2).pair), "the previous generation is gone");
     });
 }
 
@@ -213,7 +213,7 @@ fn keeping_a_token() {
 }
 
 fn recovery() -> Recovery {
-    Recovery { key: generation(1, 8).pair.key().clone(), next_key: None, hardware: None, registration: None }
+    Recovery { key: certificate(1, 8).pair.key().clone(), next_key: None, hardware: None, registration: None }
 }
 
 #[test]
@@ -221,7 +221,7 @@ fn changing_the_recovery_file_never_loses_its_key() {
     let (disk, old) = (enrolled(1), recovery());
     store(&disk).save_recovery(&old).unwrap();
     let registration = Some(Registration { identity: gw_1(), token: token() });
-    let new = Recovery { next_key: Some(generation(1, 9).pair.key().clone()), registration, ..old.clone() };
+    let new = Recovery { next_key: Some(certificate(1, 9).pair.key().clone()), registration, ..old.clone() };
     at_every_fault(&disk, &|store| store.save_recovery(&new), &|disk, succeeded| {
         let found = load(disk).recovery.unwrap();
         assert!(found == new || (found == old && !succeeded));
@@ -230,7 +230,7 @@ fn changing_the_recovery_file_never_loses_its_key() {
 
 #[test]
 fn adopting_published_cas() {
-    let (pair, next) = (generation(1, 2).pair, active_endpoint(2));
+    let (pair, next) = (certificate(1, 2).pair, active_endpoint(2));
     let published = next.trust.roots().unwrap().with(active_endpoint(1).trust.roots());
     let both = active_endpoint(1).trusting(Trust::Roots(published.clone()));
     let adopt = |store: &Store| store.adopt_cas(&pair, &both, &published);
@@ -240,7 +240,7 @@ fn adopting_published_cas() {
 #[test]
 fn accepting_other_hardware() {
     let serial = Serial { source: "dmi".into(), value: "2".into() };
-    let moved = StoredCertificate { hardware: Some(serial), ..generation(1, 2) };
+    let moved = StoredCertificate { hardware: Some(serial), ..certificate(1, 2) };
     at_every_fault(&enrolled(2), &|store| store.set_hardware(&moved), &|disk, succeeded| {
         let found = load(disk);
         assert!(identity_in(&found) == identity(1, 2));
@@ -253,7 +253,7 @@ fn a_reset_never_brings_an_older_key_back() {
     let (disk, notes) = (enrolled(2), layout().cert_dir.join("notes.txt"));
     store(&disk).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
     store(&disk).save_recovery(&recovery()).unwrap();
-    store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
+    store(&disk).save_pending(&new_key(&certificate(1, 3))).unwrap();
     disk.put(&layout().cert_dir.join(".kubelet-client-2031-01-01-00-00-00.pem.new"), "half a key");
     disk.put(&layout().cert_dir.join("kubelet-client-next.v2.json"), "a newer keylet's key");
     disk.put(&notes, "not keylet's");
@@ -268,7 +268,7 @@ fn a_reset_never_brings_an_older_key_back() {
 #[test]
 fn a_load_gives_the_whole_state_or_an_error() {
     let disk = enrolled(2);
-    store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
+    store(&disk).save_pending(&new_key(&certificate(1, 3))).unwrap();
     let expected = load(&disk);
     for fault in [Fault::Hiccup, Fault::Burst, Fault::Dead] {
         for successes in 0..20 {

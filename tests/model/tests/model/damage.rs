@@ -32,7 +32,7 @@ fn damaged(disk: &ModelDisk, files: &[&Path]) -> Vec<Arc<ModelDisk>> {
 fn damage_to_any_one_file_costs_one_certificate_at_most() {
     let undamaged = enrolled(2);
     store(&undamaged).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
-    store(&undamaged).save_pending(&staged(&generation(1, 3))).unwrap();
+    store(&undamaged).save_pending(&staged(&certificate(1, 3))).unwrap();
     assert_eq!(undamaged.files().len(), 8);
     for file in undamaged.files().keys() {
         let expected = if *file == dated_files(&undamaged)[1] { identity(1, 1) } else { identity(1, 2) };
@@ -42,7 +42,7 @@ fn damage_to_any_one_file_costs_one_certificate_at_most() {
             assert_eq!(found.identity, Some(gw_1()));
             assert!(expected == identity(1, 2) || !found.damage.is_empty(), "the fall-back is not reported");
             assert_repairs(&disk);
-            renew(&store(&disk), &generation(1, 4), &active_endpoint(1)).unwrap();
+            renew(&store(&disk), &certificate(1, 4), &active_endpoint(1)).unwrap();
             let renewed = load(&disk);
             assert!(identity_in(&renewed) == identity(1, 4) && renewed.damage.is_empty());
         }
@@ -52,7 +52,7 @@ fn damage_to_any_one_file_costs_one_certificate_at_most() {
 #[test]
 fn a_bad_sector_under_any_file_stops_neither_loading_nor_renewal() {
     let undamaged = enrolled(2);
-    store(&undamaged).save_pending(&new_key(&generation(1, 3))).unwrap();
+    store(&undamaged).save_pending(&new_key(&certificate(1, 3))).unwrap();
     for file in undamaged.files().keys() {
         let disk = undamaged.fork();
         disk.make_unreadable(file);
@@ -60,7 +60,7 @@ fn a_bad_sector_under_any_file_stops_neither_loading_nor_renewal() {
         assert!(identity_in(&load(&disk)) == identity(1, if is_current { 1 } else { 2 }), "{file:?}");
         store(&disk).repair().unwrap();
         assert!(!load(&disk).needs_repair);
-        renew(&store(&disk), &generation(1, 4), &active_endpoint(1)).unwrap();
+        renew(&store(&disk), &certificate(1, 4), &active_endpoint(1)).unwrap();
         assert!(identity_in(&load(&disk)) == identity(1, 4) && load(&disk).damage.is_empty());
         assert_repairs(&disk);
     }
@@ -75,9 +75,9 @@ fn a_file_cut_at_any_length_is_either_complete_or_skipped() {
             let disk = undamaged.fork();
             disk.put(file, &text[..length]);
             let found = load(&disk);
-            let number = if found.current == Some(generation(1, 1)) { 1 } else { 2 };
+            let number = if found.current == Some(certificate(1, 1)) { 1 } else { 2 };
             assert!(identity_in(&found) == identity(1, number), "{file:?} at {length}");
-            assert!(found.offered.is_empty(), "{file:?} at {length} passes for an edit");
+            assert!(found.edited_endpoints.is_empty(), "{file:?} at {length} passes for an edit");
         }
     }
 }
@@ -94,7 +94,7 @@ fn with_both_certificates_lost_the_token_and_the_name_remain() {
         assert_repairs(&disk);
         let access = KubeconfigSource::file(layout().kept_token()).load(&*disk, &mut Vec::new()).unwrap();
         assert_eq!(access.login.credential, (&token()).into());
-        renew(&store(&disk), &generation(1, 3), &access.endpoint).unwrap();
+        renew(&store(&disk), &certificate(1, 3), &access.endpoint).unwrap();
         assert!(identity_in(&load(&disk)) == identity(1, 3));
     }
 }
@@ -102,17 +102,17 @@ fn with_both_certificates_lost_the_token_and_the_name_remain() {
 #[test]
 fn the_previous_certificate_comes_back_with_its_own_cluster() {
     let undamaged = enrolled(1);
-    renew(&store(&undamaged), &generation(2, 2), &active_endpoint(2)).unwrap();
+    renew(&store(&undamaged), &certificate(2, 2), &active_endpoint(2)).unwrap();
     for disk in damaged(&undamaged, &[&dated_files(&undamaged)[1]]) {
         assert!(identity_in(&load(&disk)) == identity(1, 1));
         assert_repairs(&disk);
-        assert_eq!(load(&disk).offered, [active_endpoint(2)]);
+        assert_eq!(load(&disk).edited_endpoints, [active_endpoint(2)]);
     }
 }
 
 #[test]
 fn a_flipped_bit_in_the_signature_is_noticed() {
-    let (disk, pair) = (enrolled(2), generation(1, 2).pair);
+    let (disk, pair) = (enrolled(2), certificate(1, 2).pair);
     let mut der = pair.leaf().der.to_vec();
     *der.last_mut().unwrap() ^= 1;
     let flipped =
@@ -125,11 +125,11 @@ fn a_flipped_bit_in_the_signature_is_noticed() {
 fn an_edit_is_offered_and_left_in_place_even_if_it_names_the_former_cluster() {
     let disk = enrolled(1);
     let former = [layout().ca(), layout().kubeconfig].map(|file| (disk.text(&file).unwrap(), file));
-    renew(&store(&disk), &generation(2, 2), &active_endpoint(2)).unwrap();
+    renew(&store(&disk), &certificate(2, 2), &active_endpoint(2)).unwrap();
     former.iter().for_each(|(text, file)| disk.put(file, text));
     let found = load(&disk);
     assert_eq!(
-        (found.active_endpoint, found.offered.first()),
+        (found.active_endpoint, found.edited_endpoints.first()),
         (Some(active_endpoint(2)), Some(&active_endpoint(1)))
     );
     assert!(!found.needs_repair);
@@ -142,7 +142,7 @@ fn two_certificates_are_kept_whatever_the_clock_does() {
     disk.put(&foreign, "another program's");
     disk.put(&layout().cert_dir.join(".kubelet-client-2020-01-01-00-00-00.pem.new"), "half a key");
     for numbers in [3, 9, 5, 4, 10].windows(2) {
-        let [previous, next] = [0, 1].map(|index| generation(1, numbers[index]));
+        let [previous, next] = [0, 1].map(|index| certificate(1, numbers[index]));
         renew(&store(&disk), &next, &active_endpoint(1)).unwrap();
         assert_eq!(load(&disk).time_floor, Some(next.validity.not_before));
         assert_eq!(load(&disk).current.as_ref(), Some(&next));
@@ -159,12 +159,12 @@ fn the_keys_of_other_hardware_are_never_pruned() {
         let serial = Serial { source: "dmi".into(), value: if number <= 2 { "a" } else { "b" }.into() };
         renew(
             &store(&disk),
-            &StoredCertificate { hardware: Some(serial), ..generation(1, number) },
+            &StoredCertificate { hardware: Some(serial), ..certificate(1, number) },
             &active_endpoint(1),
         )
         .unwrap();
     }
-    assert_eq!(dated_pairs(&disk), [1, 2, 6, 7].map(|number| generation(1, number).pair));
+    assert_eq!(dated_pairs(&disk), [1, 2, 6, 7].map(|number| certificate(1, number).pair));
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn a_given_name_is_noted_once_and_outlives_renewals() {
     for (number, was_given) in [(2, true), (3, false)] {
         assert_ne!(load(&disk).name_was_given, was_given);
         store(&disk).set_name_was_given(was_given).unwrap();
-        renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap();
+        renew(&store(&disk), &certificate(1, number), &active_endpoint(1)).unwrap();
         let writes = disk.writes();
         store(&disk).set_name_was_given(was_given).unwrap();
         assert_eq!((load(&disk).name_was_given, disk.writes()), (was_given, writes));
@@ -186,13 +186,13 @@ fn retired_cas_are_remembered_until_they_are_trusted_again() {
         Trust::Roots(bundle) => bundle.certificates()[0].pin,
         trust => panic!("{trust:?}"),
     };
-    let (disk, pair) = (from_kubelet(), generation(2, 4).pair);
-    renew(&store(&disk), &generation(2, 4), &active_endpoint(2)).unwrap();
+    let (disk, pair) = (from_kubelet(), certificate(2, 4).pair);
+    renew(&store(&disk), &certificate(2, 4), &active_endpoint(2)).unwrap();
     assert_eq!(load(&disk).retired_cas, [pin(1)]);
     store(&disk).set_active_endpoint(&pair, &active_endpoint(1)).unwrap();
     assert_eq!(load(&disk).retired_cas, [pin(2)]);
     (3..=20).for_each(|cluster| store(&disk).set_active_endpoint(&pair, &active_endpoint(cluster)).unwrap());
-    renew(&store(&disk), &generation(20, 5), &active_endpoint(20)).unwrap();
+    renew(&store(&disk), &certificate(20, 5), &active_endpoint(20)).unwrap();
     assert_eq!(load(&disk).retired_cas, (4..20).map(pin).collect::<Vec<_>>());
 }
 
@@ -200,7 +200,7 @@ fn retired_cas_are_remembered_until_they_are_trusted_again() {
 fn only_the_ca_is_readable_by_others() {
     let disk = enrolled(2);
     store(&disk).keep_token(&token(), &active_endpoint(1), &gw_1()).unwrap();
-    store(&disk).save_pending(&new_key(&generation(1, 3))).unwrap();
+    store(&disk).save_pending(&new_key(&certificate(1, 3))).unwrap();
     let is_open = |entry: &Entry| matches!(entry, Entry::File { mode, .. } if *mode != 0o600);
     assert!(
         disk.files().iter().filter(|(_, entry)| is_open(entry)).map(|(file, _)| file).eq([&layout().ca()])
@@ -212,7 +212,7 @@ fn files_that_were_put_elsewhere_are_found_again() {
     let disk = ModelDisk::new();
     let elsewhere =
         Layout { cert_dir: "/data/pki".into(), kubeconfig: "/etc/kubelet.conf".into(), ..layout() };
-    renew(&Store::new(disk.clone(), elsewhere.clone()), &generation(1, 1), &active_endpoint(1)).unwrap();
+    renew(&Store::new(disk.clone(), elsewhere.clone()), &certificate(1, 1), &active_endpoint(1)).unwrap();
     for disk in disk.power_cuts() {
         let store = Store::open(disk, Path::new(STATE_DIR)).unwrap();
         assert_eq!(*store.layout(), elsewhere);

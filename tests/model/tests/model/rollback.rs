@@ -63,7 +63,7 @@ fn assert_still_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
 fn format_1_loads_as_it_is() {
     let disk = format_1();
     let found = load(&disk);
-    assert!(found.damage.is_empty() && found.offered.is_empty() && !found.needs_repair);
+    assert!(found.damage.is_empty() && found.edited_endpoints.is_empty() && !found.needs_repair);
     assert_eq!(found.identity, Some(gw_1()));
     assert_eq!(found.time_floor, Some(ClusterTime::from_seconds(1_924_992_000)));
 
@@ -87,7 +87,7 @@ fn format_1_loads_as_it_is() {
 
 #[test]
 fn unknown_members_of_state_json_load_and_survive_every_write() {
-    let (disk, file) = (format_1(), layout().record());
+    let (disk, file) = (format_1(), layout().state_file());
     let before = load(&disk);
     let places = ["", "/cluster", "/certificates/1", "/certificates/1/hardware"];
     make_newer(&disk, &file, &places);
@@ -99,19 +99,19 @@ fn unknown_members_of_state_json_load_and_survive_every_write() {
     store.set_active_endpoint(&current.pair, &active_endpoint(3)).unwrap();
     store.repair().unwrap();
     assert_still_newer(&disk, &file, &places);
-    renew(&store, &StoredCertificate { hardware: serial(), ..generation(3, 4) }, &active_endpoint(3))
+    renew(&store, &StoredCertificate { hardware: serial(), ..certificate(3, 4) }, &active_endpoint(3))
         .unwrap();
     assert_still_newer(&disk, &file, &["", "/cluster", "/certificates/0", "/certificates/0/hardware"]);
 }
 
 #[test]
 fn a_passing_read_error_does_not_cost_the_unknown_members() {
-    let (before, file) = (enrolled(2), layout().record());
+    let (before, file) = (enrolled(2), layout().state_file());
     make_newer(&before, &file, &[""]);
     for successes in 0..100 {
         let disk = before.fork();
         disk.fail_after(successes, Fault::Burst);
-        let _ = renew(&store(&disk), &generation(1, 3), &active_endpoint(1));
+        let _ = renew(&store(&disk), &certificate(1, 3), &active_endpoint(1));
         assert_still_newer(&disk, &file, &[""]);
     }
 }
@@ -119,7 +119,7 @@ fn a_passing_read_error_does_not_cost_the_unknown_members() {
 #[test]
 fn a_newer_pending_key_is_resumed_and_then_set_aside() {
     let (disk, file) = (enrolled(1), layout().pending());
-    let next = StoredCertificate { hardware: serial(), ..generation(1, 2) };
+    let next = StoredCertificate { hardware: serial(), ..certificate(1, 2) };
     store(&disk).save_pending(&new_key(&next)).unwrap();
     make_newer(&disk, &file, &["", "/hardware"]);
     assert_eq!(load(&disk).pending, Some(new_key(&next)));
@@ -134,14 +134,14 @@ fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
     let (disk, layout) = (enrolled(1), layout());
     let opaque = json!({"version": 2, "key": {"tpm": 7}, "novel": unknown_value()}).to_string();
     let unknown = layout.cert_dir.join("kubelet-client-novel.bin");
-    for file in [&layout.pending(), &layout.record(), &unknown] {
+    for file in [&layout.pending(), &layout.state_file(), &unknown] {
         disk.put(file, &opaque);
     }
     let found = load(&disk);
     assert!(found.damage.is_empty() && found.pending.is_none() && identity_in(&found) == identity(1, 1));
     assert_repairs(&disk);
-    (2..5).for_each(|number| renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap());
-    assert_still_newer(&disk, &layout.record(), &[""]);
+    (2..5).for_each(|number| renew(&store(&disk), &certificate(1, number), &active_endpoint(1)).unwrap());
+    assert_still_newer(&disk, &layout.state_file(), &[""]);
     for file in [layout.pending().with_extension("v2.json"), unknown] {
         assert_eq!(disk.text(&file).as_ref(), Some(&opaque));
     }
@@ -184,11 +184,11 @@ fn saving_what_another_version_wrote_replaces_no_file() {
     let (disk, layout) = (format_1(), layout());
     disk.put(&layout.recovery(), include_str!("../../samples/recovery-v1.json"));
     // The same members in another order, as an editor on Windows would save them.
-    for file in [layout.record(), layout.pending(), layout.recovery()] {
+    for file in [layout.state_file(), layout.pending(), layout.recovery()] {
         let sorted = serde_json::to_string_pretty(&json_in(&disk, &file)).unwrap();
         disk.put(&file, format!("\u{feff}{}", sorted.replace('\n', "\r\n")));
     }
-    let texts = || [layout.record(), layout.pending(), layout.recovery()].map(|file| disk.text(&file));
+    let texts = || [layout.state_file(), layout.pending(), layout.recovery()].map(|file| disk.text(&file));
     let (before, found, store) = (texts(), load(&disk), store(&disk));
     assert!(found.damage.is_empty());
 
@@ -202,7 +202,7 @@ fn saving_what_another_version_wrote_replaces_no_file() {
 
 #[test]
 fn a_member_of_the_wrong_type_spoils_no_other_and_survives_a_write() {
-    let (disk, file) = (format_1(), layout().record());
+    let (disk, file) = (format_1(), layout().state_file());
     let before = load(&disk);
     let mut document = json_in(&disk, &file);
     document["timeFloor"] = unknown_value();

@@ -13,8 +13,8 @@ use keylet_model::fixtures::{Authority, layout, store};
 /// A certificate with its key, and the endpoint that it belongs to.
 pub type Identity = Option<(CertifiedKey, Endpoint)>;
 
-pub fn generation(cluster: u64, number: u64) -> StoredCertificate {
-    Authority::new(cluster).generation(number)
+pub fn certificate(cluster: u64, number: u64) -> StoredCertificate {
+    Authority::new(cluster).certificate(number)
 }
 
 pub fn active_endpoint(cluster: u64) -> Endpoint {
@@ -22,7 +22,7 @@ pub fn active_endpoint(cluster: u64) -> Endpoint {
 }
 
 pub fn identity(cluster: u64, number: u64) -> Identity {
-    Some((generation(cluster, number).pair, active_endpoint(cluster)))
+    Some((certificate(cluster, number).pair, active_endpoint(cluster)))
 }
 
 pub fn identity_in(state: &StoredState) -> Identity {
@@ -55,7 +55,8 @@ pub fn renew(store: &Store, next: &StoredCertificate, active_endpoint: &Endpoint
 /// A box that has had `count` certificates from cluster 1, with every write on disk.
 pub fn enrolled(count: u64) -> Arc<ModelDisk> {
     let disk = ModelDisk::new();
-    (1..=count).for_each(|number| renew(&store(&disk), &generation(1, number), &active_endpoint(1)).unwrap());
+    (1..=count)
+        .for_each(|number| renew(&store(&disk), &certificate(1, number), &active_endpoint(1)).unwrap());
     disk.cut_power(&mut |_| 1);
     disk
 }
@@ -65,7 +66,7 @@ pub fn from_kubelet() -> Arc<ModelDisk> {
     let (disk, layout) = (ModelDisk::new(), layout());
     for number in 1..=3 {
         let file = layout.cert_dir.join(format!("kubelet-client-203{number}-01-01-00-00-00.pem"));
-        disk.put(&file, generation(1, number).pair.to_pem().expose());
+        disk.put(&file, certificate(1, number).pair.to_pem().expose());
         disk.set(&layout.current(), Some(Entry::Link(file)));
     }
     let user = write::User::Files { certificate: &layout.current(), key: &layout.current() };
