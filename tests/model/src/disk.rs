@@ -406,8 +406,8 @@ impl Disk for ModelDisk {
     fn check_writable(&self, dir: &Path) -> io::Result<()> {
         let fault = self.state().active_fault();
         self.operate(OperationKind::Read, |state| match fault {
-            Some((_, Self::Full)) => Err(ErrorKind::StorageFull.into()),
-            Some((_, Self::ReadOnly)) => Err(ErrorKind::ReadOnlyFilesystem.into()),
+            Some((_, Fault::Full)) => Err(ErrorKind::StorageFull.into()),
+            Some((_, Fault::ReadOnly)) => Err(ErrorKind::ReadOnlyFilesystem.into()),
             _ => state.require_dir(dir),
         })
     }
