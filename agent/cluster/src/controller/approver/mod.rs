@@ -11,6 +11,8 @@ mod parsed_csr;
 mod policy;
 mod serving;
 mod submitted_request;
+#[cfg(test)]
+mod tests;
 
 use std::convert::Infallible;
 
