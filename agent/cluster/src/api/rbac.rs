@@ -74,24 +74,29 @@ impl PolicyRule {
 }
 
 impl Subject {
+    /// The user called `name`.
     pub fn user(name: &str) -> Self {
         Self { kind: "User", name: name.to_owned(), api_group: Some(API_GROUP), namespace: None }
     }
 
+    /// Every member of the group called `name`.
     pub fn group(name: &str) -> Self {
         Self { kind: "Group", ..Self::user(name) }
     }
 
+    /// The ServiceAccount called `name` in `namespace`.
     pub fn service_account(namespace: &'static str, name: &str) -> Self {
         Self { kind: "ServiceAccount", name: name.to_owned(), api_group: None, namespace: Some(namespace) }
     }
 }
 
 impl RoleRef {
+    /// The Role called `name`, in the binding's namespace.
     pub fn role(name: &str) -> Self {
         Self { api_group: API_GROUP, kind: "Role", name: name.to_owned() }
     }
 
+    /// The ClusterRole called `name`.
     pub fn cluster_role(name: &str) -> Self {
         Self { kind: "ClusterRole", ..Self::role(name) }
     }

@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use keylet_core::limits;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::list_watch::{ListWatch, OnUnreadable};
 use super::{ApiError, Client, Filtered, Ignored, Verb};
 use crate::calendar::parse_timestamp;
 use crate::json::Shape;
-use crate::yaml::Value;
 
 /// The `metadata` of an API object. A member that is absent, or that the filter dropped, is empty.
 ///
@@ -53,7 +51,12 @@ struct Preconditions<'a> {
 
 impl ObjectMeta {
     /// The members of `metadata` that tell which object this is, and which version of it.
-    pub const IDENTIFIERS: Shape<'static> = IDENTIFIERS;
+    pub const IDENTIFIERS: Shape<'static> = Shape::Members(&[
+        ("name", Shape::Message),
+        ("uid", Shape::Message),
+        ("resourceVersion", Shape::Message),
+        ("creationTimestamp", Shape::Message),
+    ]);
 
     /// The metadata of a new object.
     pub fn named(name: impl Into<String>) -> Self {
@@ -122,80 +125,4 @@ fn string_map<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, St
     type Key = heapless::String<{ limits::JSON_KEY_BYTES }>;
     let map = Option::<BTreeMap<Key, String>>::deserialize(input)?;
     Ok(map.into_iter().flatten().map(|(key, value)| (key.to_string(), value)).collect())
-}
-
-/// The part of `metadata` that tells which object this is.
-pub const IDENTIFIERS: Shape = Shape::Members(&[
-    ("name", Shape::Message),
-    ("uid", Shape::Message),
-    ("resourceVersion", Shape::Message),
-    ("creationTimestamp", Shape::Message),
-]);
-
-/// `None` if there is no such object. `capacity` bounds what is kept of it.
-pub async fn get(
-    client: &mut Client,
-    path: &str,
-    shape: Shape<'_>,
-    capacity: usize,
-) -> Result<Option<Value>, ApiError> {
-    match client.pick((Verb::Get, path, &Value::default()), shape, capacity).await {
-        Err(error) if error.is_status(404) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-/// For a write whose reply is of no interest.
-pub async fn write(client: &mut Client, verb: Verb, path: &str, body: &Value) -> Result<(), ApiError> {
-    client.pick((verb, path, body), Shape::Members(&[]), 2).await.map(drop)
-}
-
-/// Returns whether it was made; `false` if one of that name is there already.
-pub async fn create(client: &mut Client, collection: &str, body: &Value) -> Result<bool, ApiError> {
-    match write(client, Verb::Post, collection, body).await {
-        Err(error) if error.is_status(409) => Ok(false),
-        result => result.map(|()| true),
-    }
-}
-
-/// Returns whether there was one. With a `version`, an object that has changed since is a 409.
-pub async fn delete(client: &mut Client, path: &str, version: Option<&str>) -> Result<bool, ApiError> {
-    let options = Value::map([("preconditions", Value::map([("resourceVersion", version.into())]))]);
-    match write(client, Verb::Delete, path, &options).await {
-        Err(error) if error.is_status(404) => Ok(false),
-        result => result.map(|()| true),
-    }
-}
-
-/// The object's resourceVersion, if it exists.
-pub async fn version(client: &mut Client, path: &str) -> Result<Option<String>, ApiError> {
-    let found = get(client, path, Shape::Members(&[("metadata", IDENTIFIERS)]), limits::OBJECT_BYTES).await?;
-    Ok(found.map(|object| metadata(&object, "resourceVersion").to_owned()))
-}
-
-/// Empty where `object` lacks it.
-pub fn metadata<'a>(object: &'a Value, key: &str) -> &'a str {
-    object.get("metadata").text_at(key).unwrap_or_default()
-}
-
-/// A merge patch of `data` that applies only to the object as it was at `version`.
-pub fn data_patch(version: &str, data: Value) -> Value {
-    Value::map([("metadata", Value::map([("resourceVersion", version.into())])), ("data", data)])
-}
-
-/// Shows each object to `each`, a page at a time, and returns the list's resourceVersion.
-///
-/// `path` may have a query, such as a selector.
-pub async fn list(
-    client: &mut Client,
-    path: &str,
-    shape: Shape<'_>,
-    each: &mut dyn FnMut(&Value),
-) -> Result<String, ApiError> {
-    let each = |object: serde_json::Value| {
-        each(&crate::yaml::parse(crate::json::to_string(&object).as_bytes()).unwrap_or_default())
-    };
-    ListWatch { path, shape, max_object_bytes: limits::OBJECT_BYTES }
-        .list(client, OnUnreadable::Fail, each)
-        .await
 }

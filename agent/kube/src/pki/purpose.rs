@@ -10,8 +10,6 @@ use der::{AnyRef, Decode, Tag, TagNumber, Tagged};
 use x509_cert::ext::Extension;
 use x509_cert::ext::pkix::{KeyUsage, KeyUsages};
 
-/// The OID of the subject alternative names, in DER without its tag and length.
-pub(super) const ALT_NAMES: [u8; 3] = [0x55, 0x1d, 17];
 /// The tags of the two kinds of GeneralName that keylet reads.
 const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(2) };
 const IP_ADDRESS: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(7) };
