@@ -11,7 +11,7 @@ use smol::future::FutureExt;
 use super::AdminArgs;
 use crate::daemon;
 
-/// The arguments of `keylet controller`.
+// The arguments of `keylet controller`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -12,7 +12,7 @@ use keylet_kube::problem::Problem;
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line};
 
-/// The arguments of `keylet fleet`.
+// The arguments of `keylet fleet`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::AdminArgs;
 use crate::cli::{print, print_line};
 
-/// The arguments of `keylet cluster`.
+// The arguments of `keylet cluster`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

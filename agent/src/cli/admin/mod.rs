@@ -1,4 +1,6 @@
 //! The command lines of the cluster commands, and the flags and the table layout that they share.
+//!
+//! A `clap::Args` struct has a plain comment: clap would print a doc comment as the command's summary.
 
 pub mod controller;
 pub mod fleet;
@@ -13,7 +15,7 @@ use std::path::PathBuf;
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::text::Printable;
 
-/// The flags that choose an administrator's kubeconfig.
+// The flags that choose an administrator's kubeconfig.
 #[derive(clap::Args)]
 pub struct AdminArgs {
     /// An administrator's kubeconfig [default: $KUBECONFIG, else ~/.kube/config, else a pod's service account]
@@ -24,7 +26,7 @@ pub struct AdminArgs {
     context: Option<String>,
 }
 
-/// The `--output` flag.
+// The `--output` flag.
 #[derive(clap::Args)]
 pub struct OutputArgs {
     /// The form of the output

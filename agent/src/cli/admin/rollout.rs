@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line};
 
-/// The flags that name the cluster and its API servers.
+// The flags that name the cluster and its API servers.
 #[derive(clap::Args)]
 pub struct ClusterArgs {
     #[command(flatten)]
@@ -24,7 +24,7 @@ pub struct ClusterArgs {
     pub api_server: Vec<ServerUrl>,
 }
 
-/// The flags of both `status` commands.
+// The flags of both `status` commands.
 #[derive(clap::Args)]
 pub struct StatusArgs {
     /// Wait until it is safe to go on

@@ -11,7 +11,7 @@ use keylet_kube::transport::url::ServerUrl;
 
 use super::rollout::{ClusterArgs, StatusArgs, print_lines, section};
 
-/// The arguments of `keylet signing-key`.
+// The arguments of `keylet signing-key`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

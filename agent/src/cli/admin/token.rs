@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line, usage};
 
-/// The arguments of `keylet token`.
+// The arguments of `keylet token`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -13,7 +13,7 @@ use zeroize::Zeroizing;
 
 use super::rollout::{ClusterArgs, StatusArgs, section};
 
-/// The arguments of `keylet trust`.
+// The arguments of `keylet trust`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

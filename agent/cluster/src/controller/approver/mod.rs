@@ -94,7 +94,7 @@ impl Approver<'_> {
             let Err(error) = Box::pin(self.handle(client, &name)).await else { continue };
             self.failed.push(name);
             match error {
-                AdminError::Other(problem) => _ = self.warning.set(Some(problem)),
+                AdminError::Other(problem) => self.warning.set(Some(problem)),
                 AdminError::Api(error) if error.is_status(409) => {}
                 AdminError::Api(error) if concerns_one_object(&error) || error.is_untrusted() => {
                     self.warning.set(Some(explain(&error, client)));

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use keylet_core::address_range::AddressRange;
 use keylet_kube::identity::{AppName, NodeName};
 
-/// The apps and the serving names that the operator allows. By default there are none.
+// The apps and the serving names that the operator allows. By default there are none.
 #[derive(Clone, Default, clap::Args)]
 pub struct ApprovalPolicy {
     /// The apps that boxes may ask an identity for
