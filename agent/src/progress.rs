@@ -18,7 +18,7 @@ pub struct ProgressSender(Sender<Progress>);
 
 impl ProgressSender {
     pub fn channel() -> (Self, Receiver<Progress>) {
-        let (sender, receiver) = channel::bounded(limits::NOTES);
+        let (sender, receiver) = channel::bounded(limits::PROGRESS_LINES);
         (Self(sender), receiver)
     }
 

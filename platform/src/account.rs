@@ -42,7 +42,7 @@ pub fn group_id(group: &str) -> Option<u32> {
 }
 
 /// Whether this process may change the group of its own files to `group`.
-pub fn may_give_to(group: u32) -> bool {
+pub fn may_chown_to_group(group: u32) -> bool {
     let groups = rustix::process::getgroups().unwrap_or_default();
     user_id() == 0 || groups.into_iter().chain([rustix::process::getegid()]).any(|own| own.as_raw() == group)
 }

@@ -22,7 +22,7 @@ const UNSTABLE_FLAGS: u8 = 0x01 | 0x08 | 0x20 | 0x40;
 /// Returns this machine's stable, global addresses, IPv4 first.
 ///
 /// If some interfaces have a default route, only their addresses count, which leaves out container bridges.
-pub fn own() -> io::Result<Vec<IpAddr>> {
+pub fn stable_global() -> io::Result<Vec<IpAddr>> {
     let (mut default_interfaces, mut found) = (Vec::new(), Vec::new());
     dump(GET_ROUTES, 12, &mut |route, attributes| {
         let is_default = route[1] == 0;

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal};
 
 /// What a signal asks this process to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
+pub enum SignalRequest {
     /// SIGHUP.
     Reload,
     /// SIGINT or SIGTERM.
@@ -30,10 +30,10 @@ impl Signals {
     }
 
     /// Waits for the next signal.
-    pub async fn next(&mut self) -> Request {
+    pub async fn next(&mut self) -> SignalRequest {
         match self.0.next().await {
-            Some(Ok(async_signal::Signal::Hup)) => Request::Reload,
-            _ => Request::Stop,
+            Some(Ok(async_signal::Signal::Hup)) => SignalRequest::Reload,
+            _ => SignalRequest::Stop,
         }
     }
 }

@@ -86,7 +86,7 @@ fn table_address(text: &str) -> Option<SocketAddr> {
 
 /// Turns on `TCP_NODELAY` and keep-alive, so that small writes go at once and a vanished peer is noticed
 /// within minutes.
-pub fn tune(stream: &TcpStream) -> io::Result<()> {
+pub fn set_tcp_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, Duration::from_secs(120))?;

@@ -85,7 +85,7 @@ impl Watcher {
     }
 
     /// Whether a change has happened that [`Self::changed`] has not reported yet. It will still report it.
-    pub fn has_news(&mut self) -> bool {
+    pub fn has_unreported_change(&mut self) -> bool {
         self.is_mid_write() || self.state.as_ref().is_some_and(|state| state.changed)
     }
 

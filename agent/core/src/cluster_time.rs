@@ -81,9 +81,7 @@ impl ClusterClock {
     /// can correct it. So once the learned time is old, it rejects no chain that a restart would accept.
     pub fn verification_time(&self, local: LocalTime, chain_start: ClusterTime) -> ClusterTime {
         let mut now = self.now(local).cluster;
-        if self
-            .sync_point
-            .is_some_and(|sync_point| local.boot.since(sync_point.boot) >= limits::STRANDED_CHECK)
+        if self.sync_point.is_some_and(|sync_point| local.boot.since(sync_point.boot) >= limits::TIME_RECHECK)
         {
             now = now.min(ClusterTime(local.wall.0));
         }

@@ -322,7 +322,7 @@ impl<E: Clone> Lifecycle<E> {
         let has_no_credential = is_confirmed_expired(&validity, now) && !is_renewal_planned;
         let awaits_first_answer = self.policy.proof == Proof::Contents && !self.has_server_answered;
         let at =
-            if self.has_server_answered { self.checks.paused_at + limits::STRANDED_CHECK } else { now.boot };
+            if self.has_server_answered { self.checks.paused_at + limits::TIME_RECHECK } else { now.boot };
         (has_no_credential || awaits_first_answer).then(|| self.check(Auth::Anonymous, at))
     }
 

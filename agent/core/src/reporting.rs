@@ -30,7 +30,7 @@ impl ReportSchedule {
     }
 
     /// Makes the next report due as early as allowed, because its content changed or a retry may now succeed.
-    pub fn hurry(&mut self) {
+    pub fn make_due(&mut self) {
         self.due = BootTime(0);
     }
 
@@ -47,7 +47,7 @@ impl ReportSchedule {
     ///
     /// Boxes that start or reconnect together would otherwise stay synchronised for many rounds, and all meet
     /// the next outage in the same second.
-    pub fn succeeded_afresh(&mut self, now: BootTime, interval: Duration) {
+    pub fn succeeded_after_outage(&mut self, now: BootTime, interval: Duration) {
         self.succeeded(now, interval);
         let span = (now + interval).since(self.earliest);
         // The delay is between one span and two.
@@ -98,7 +98,7 @@ mod tests {
         let (mut schedule, now) = (ReportSchedule::new(1), BootTime::from_seconds(100));
         schedule.succeeded(now, HOUR);
         assert!((now + HOUR..=now + HOUR + HOUR / 10).contains(&schedule.due()));
-        schedule.hurry();
+        schedule.make_due();
         assert_eq!(schedule.due(), now + limits::REPORT_GAP);
     }
 
@@ -107,7 +107,7 @@ mod tests {
         let mut per_second = [0; 15];
         for seed in 0..1300u64 {
             let mut schedule = ReportSchedule::new(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-            schedule.succeeded_afresh(BootTime(0), Duration::from_secs(15));
+            schedule.succeeded_after_outage(BootTime(0), Duration::from_secs(15));
             per_second[schedule.due().seconds() as usize] += 1;
         }
         let after_the_gap = &per_second[limits::REPORT_GAP.as_secs() as usize..];

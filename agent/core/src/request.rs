@@ -196,7 +196,7 @@ impl Request {
                 // An issue time in the future came from a wrong clock, and must not prolong the wait.
                 let waited = now.cluster.since(validity.issued_at).max(validity.issued_at.since(now.cluster));
                 let is_busy = matches!(failure, Failure::Status { code: 429 | 500.., .. });
-                let is_suspect = waited >= limits::CANDIDATE_PATIENCE && !is_busy;
+                let is_suspect = waited >= limits::CANDIDATE_GRACE && !is_busy;
                 self.step =
                     if is_suspect { Step::CompareCredential(validity) } else { Step::Prove(validity) };
             }

@@ -50,7 +50,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
 
 /// Reads the kubeconfig's user. This process has no earlier value to fall back on, so it waits a moment for a writer.
 fn read_auth_info(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
-    let deadline = local_time().boot + limits::CREDENTIAL_PATIENCE;
+    let deadline = local_time().boot + limits::CREDENTIAL_WRITE_WAIT;
     loop {
         let login = source
             .open(&RealDisk, &mut Vec::new())

@@ -54,7 +54,7 @@ pub async fn until_stopped(
 ) -> Result<(), Problem> {
     let mut signals = Signals::new().map_err(|error| Problem::system("listen for signals", error))?;
     let stop = async {
-        while signals.next().await == process::Request::Reload {
+        while signals.next().await == process::SignalRequest::Reload {
             log::info!("reloading");
             reload();
         }

@@ -113,7 +113,7 @@ impl OutputDir {
 
     fn replace_files(&self, files: &[(&str, Secret)], random: u64) -> io::Result<()> {
         // Errors that every retry would repeat are checked for first, so that retries write nothing.
-        if self.group.is_some_and(|group| !account::may_give_to(group)) {
+        if self.group.is_some_and(|group| !account::may_chown_to_group(group)) {
             return Err(io::Error::new(ErrorKind::PermissionDenied, "keylet's user is not in its group"));
         }
         // Anyone may enter the directory. The mode of the generation inside it is what restricts access.

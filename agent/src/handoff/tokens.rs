@@ -165,7 +165,7 @@ async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> R
 /// Makes the file's directory and checks that it can be written. Returns the id of the entry's group.
 fn prepare_directory(disk: &dyn Disk, entry: &TokenFile) -> io::Result<Option<u32>> {
     let group = entry.group.as_ref().map(|name| {
-        let id = account::group_id(name).filter(|id| account::may_give_to(*id));
+        let id = account::group_id(name).filter(|id| account::may_chown_to_group(*id));
         id.ok_or_else(|| io::Error::other(format!("there is no group `{name}` that keylet's user is in")))
     });
     let (group, dir) = (group.transpose()?, disk::parent(&entry.file));

@@ -88,7 +88,7 @@ impl CheckInReporter {
 
     pub fn network_changed(&mut self) {
         if self.is_failing {
-            self.schedule.hurry();
+            self.schedule.make_due();
         }
     }
 
@@ -99,7 +99,7 @@ impl CheckInReporter {
 
     /// Brings the next check-in forward: the Lease holds a new request to renew, or has lost the last check-in.
     pub fn check_in_soon(&mut self) {
-        self.schedule.hurry();
+        self.schedule.make_due();
     }
 
     /// Checks in if that is due. `interval` is `None` where check-ins are off.
@@ -122,7 +122,7 @@ impl CheckInReporter {
         let is_released = std::mem::replace(&mut self.was_held_back, is_held_back) && !is_held_back;
         let contents = self.contents(own, current, interval);
         if self.last.as_ref() != Some(&contents) || is_released {
-            self.schedule.hurry();
+            self.schedule.make_due();
         }
         let check_in = self.last.insert(contents).check_in.clone();
         if is_held_back {

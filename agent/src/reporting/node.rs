@@ -91,7 +91,7 @@ impl NodeReporter {
         let Some(state) = &mut self.state else { return };
         state.has_new_addresses = true;
         if state.resync_at.is_none() {
-            state.schedule.hurry();
+            state.schedule.make_due();
         }
     }
 
@@ -106,7 +106,7 @@ impl NodeReporter {
         }
         let state = self.state.get_or_insert_with(|| NodeState::new(self.system.clock()));
         if state.events.observe(own, self.system.clock()) {
-            state.schedule.hurry();
+            state.schedule.make_due();
         }
     }
 
@@ -128,8 +128,11 @@ impl NodeReporter {
             let now = clock.now().boot;
             match result {
                 Ok(()) => {
-                    let succeeded =
-                        if is_first { ReportSchedule::succeeded_afresh } else { ReportSchedule::succeeded };
+                    let succeeded = if is_first {
+                        ReportSchedule::succeeded_after_outage
+                    } else {
+                        ReportSchedule::succeeded
+                    };
                     succeeded(&mut state.schedule, now, settings.heartbeat);
                     self.contact.record(now);
                     self.failure_warning.set(None);
@@ -305,7 +308,7 @@ impl NodeState {
                 self.problem_since = None;
             }
             self.resync_at = None;
-            self.schedule.hurry();
+            self.schedule.make_due();
         }
         desired
     }

@@ -111,6 +111,6 @@ impl Machine for RealMachine {
     }
 
     fn addresses(&self) -> Vec<IpAddr> {
-        keylet_platform::addresses::own().unwrap_or_default()
+        keylet_platform::addresses::stable_global().unwrap_or_default()
     }
 }

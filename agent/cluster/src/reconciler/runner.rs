@@ -96,7 +96,7 @@ impl ControllerRunner {
                     let timer = requeue_after
                         .map_or_else(|| future::pending().boxed_local(), |span| clock.sleep(span));
                     timer.or(trigger.changed(&mut seen)).await;
-                    clock.sleep(controller::PASS_GAP).await;
+                    clock.sleep(controller::RECONCILE_DELAY).await;
                 }
             }
         }

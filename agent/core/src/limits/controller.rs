@@ -8,7 +8,7 @@ use super::{KIB, MIB, seconds};
 /// controller causes little load.
 pub const RETRY_MAX: Duration = seconds(10);
 /// The delay before a reconcile pass, so that changes which arrive together are handled together.
-pub const PASS_GAP: Duration = Duration::from_millis(25);
+pub const RECONCILE_DELAY: Duration = Duration::from_millis(25);
 /// How long one watch lasts. A watch that a load balancer dropped silently is noticed after this long.
 pub const WATCH_SPAN: Duration = seconds(55);
 /// The most that is kept of one page of a list. A larger page is requested again in parts.

@@ -37,14 +37,14 @@ pub const REPLACE_MAX: Duration = seconds(3600);
 pub const RENEWAL_GAP: Duration = seconds(5);
 /// How long a learned cluster time is relied on when it locks the box out, in case the cluster's clock was
 /// wrong. A box with no valid credential asks for the time again at this interval.
-pub const STRANDED_CHECK: Duration = seconds(1800);
+pub const TIME_RECHECK: Duration = seconds(1800);
 /// How many 401s in a row mark a certificate as rejected. A single one may come from a restarting API server.
 pub const REJECTIONS: u32 = 3;
 /// The shortest time that those [`REJECTIONS`] must span.
 pub const REJECTION_SPAN: Duration = seconds(10);
 /// How long a new certificate may fail before keylet considers discarding it. It is long enough for a new CA
 /// to reach every API server.
-pub const CANDIDATE_PATIENCE: Duration = seconds(3600);
+pub const CANDIDATE_GRACE: Duration = seconds(3600);
 /// How far Kubernetes' signer backdates a certificate's `notBefore`.
 pub const SIGNER_BACKDATE: Duration = seconds(300);
 /// The length of the first watch on a CSR. It is short, so that a watch that a load balancer dropped silently
@@ -187,7 +187,7 @@ pub const CREDENTIAL_LEASE: Duration = seconds(10);
 /// How long before its expiry a credential stops being used, so that no request is in flight at that moment.
 pub const CREDENTIAL_MARGIN: Duration = seconds(2);
 /// How long `keylet credential` waits for a file that is being written.
-pub const CREDENTIAL_PATIENCE: Duration = seconds(1);
+pub const CREDENTIAL_WRITE_WAIT: Duration = seconds(1);
 /// The interval at which `keylet credential` reads that file again.
 pub const CREDENTIAL_POLL: Duration = Duration::from_millis(50);
 /// The most clients that the proxy serves at once. Further ones wait in the listen queue.
@@ -210,4 +210,4 @@ pub const CONTROL_MESSAGE_BYTES: usize = 512 * KIB;
 /// How long a command waits for the daemon's answer before it takes the daemon to be stuck.
 pub const CONTROL_TIMEOUT: Duration = seconds(10);
 /// The most progress lines that the daemon queues for a command that reads slowly.
-pub const NOTES: usize = 16;
+pub const PROGRESS_LINES: usize = 16;

@@ -62,7 +62,7 @@ impl KubeconfigReloader {
             let doubt = file.or(signal).or(supply.next_reload_request()).await;
             let read = self.read().await;
             // What was read may be half of a write, or one file of two. The hint for the rest is queued.
-            if !self.watcher.is_mid_write() && (read.is_ok() || !self.watcher.has_news()) {
+            if !self.watcher.is_mid_write() && (read.is_ok() || !self.watcher.has_unreported_change()) {
                 self.apply(read, supply);
             }
             drop(doubt);

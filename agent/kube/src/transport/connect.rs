@@ -204,7 +204,7 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
 async fn connect(address: SocketAddr) -> io::Result<Stream> {
     let stream = with_timeout(limits::CONNECT_TIMEOUT, Async::<TcpStream>::connect(address)).await;
     let stream = stream.ok_or_else(|| silence(limits::CONNECT_TIMEOUT))??;
-    keylet_platform::socket::tune(stream.get_ref())?;
+    keylet_platform::socket::set_tcp_options(stream.get_ref())?;
     Ok(Stream::new(stream))
 }
 

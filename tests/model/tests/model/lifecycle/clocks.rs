@@ -86,5 +86,5 @@ fn one_wild_date_does_not_lock_the_server_out() {
     clock.set_floor(Some(EPOCH));
     clock.observe_date(local(Duration::ZERO), EPOCH + DAY * 5000);
     assert!(clock.verification_time(local(SECOND), EPOCH - DAY) > EPOCH + DAY * 5000);
-    assert_eq!(clock.verification_time(local(limits::STRANDED_CHECK), EPOCH - DAY), EPOCH);
+    assert_eq!(clock.verification_time(local(limits::TIME_RECHECK), EPOCH - DAY), EPOCH);
 }

@@ -97,7 +97,7 @@ fn expiry_is_reported_at_once_and_the_dead_certificate_is_not_shown() {
     assert_eq!((script.state(), script.blocker()), (State::Expired, Some(RenewalBlocker::NoCredential)));
     script.answer(id, action, UNREACHABLE);
     script.step(Action::Check(Auth::Anonymous), DONE);
-    assert_eq!(script.step(Action::Check(Auth::Anonymous), DONE), limits::STRANDED_CHECK);
+    assert_eq!(script.step(Action::Check(Auth::Anonymous), DONE), limits::TIME_RECHECK);
     script.lifecycle.reloaded(script.now, policy(), 1);
     script.finish(Action::Submit(TOKEN));
 }

@@ -149,7 +149,7 @@ fn a_candidate_that_never_works_is_given_up_while_the_old_certificate_does() {
             Action::Check(OWN) => Some(DONE),
             action => (action != Action::NewKey).then(|| panic!("{action:?}")),
         });
-        assert!((limits::CANDIDATE_PATIENCE..HOUR * 2).contains(&took));
+        assert!((limits::CANDIDATE_GRACE..HOUR * 2).contains(&took));
     }
 }
 
