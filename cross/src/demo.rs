@@ -85,7 +85,7 @@ fn watch_rotations(plane: &ControlPlane, device: &Device) -> Result<()> {
     let (start, mut calls) = (Instant::now(), 0);
     let mut held: Vec<Certificate> = Vec::new();
     while held.len() <= ROTATIONS {
-        ensure!(start.elapsed() < 2 * wait::PATIENCE, "the certificate has stopped rotating");
+        ensure!(start.elapsed() < 2 * wait::TIMEOUT, "the certificate has stopped rotating");
         let certificate = device.certificate().context("the box has no certificate")?;
         let mut whoami = plane.kubectl(device.kubeconfig());
         let answer = process::run(whoami.args(["auth", "whoami", "-o=jsonpath={.status.userInfo.username}"]));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use keylet_tests::control_plane::{CLUSTER_INFO, CSRS};
 use keylet_tests::http::Message;
-use keylet_tests::{ControlPlane, Device, Options, Part, Process, clock, pki, tls, wait};
+use keylet_tests::{Component, ControlPlane, Device, Options, Process, clock, pki, tls, wait};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ fn measure(size: usize, tokens: usize) -> Result<[Usage; 2]> {
     let plane =
         ControlPlane::start(Options { bootstrap_signer: false, auto_approve: false, ..Options::default() })?;
     // Signing is not the controller's work.
-    plane.stop_part(Part::ControllerManager);
+    plane.stop_component(Component::ControllerManager);
     let host = Device::default();
     host.run(&["cluster", "init", "--kubeconfig", &plane.admin_kubeconfig().to_string_lossy()]).success();
     let account = plane.create(
@@ -65,7 +65,7 @@ fn measure(size: usize, tokens: usize) -> Result<[Usage; 2]> {
                     .as_object()
                     .is_some_and(|data| data.len() == signatures + 1)
         };
-        wait::poll(30 * wait::PATIENCE, || is_done().then_some(())).with_context(|| controller.log_tail())?;
+        wait::poll(30 * wait::TIMEOUT, || is_done().then_some(())).with_context(|| controller.log_tail())?;
         usage(&controller, started)
     };
 

@@ -68,12 +68,12 @@ impl Endpoint {
         Ok(Connection::new(match self {
             Endpoint::Unix(path) => {
                 let stream = UnixStream::connect(path)?;
-                stream.set_read_timeout(Some(wait::PATIENCE))?;
+                stream.set_read_timeout(Some(wait::TIMEOUT))?;
                 Box::new(stream)
             }
             Endpoint::Tcp(address) => {
                 let stream = TcpStream::connect(address)?;
-                stream.set_read_timeout(Some(wait::PATIENCE))?;
+                stream.set_read_timeout(Some(wait::TIMEOUT))?;
                 Box::new(stream)
             }
         }))
@@ -95,7 +95,7 @@ impl Endpoint {
 
     #[track_caller]
     pub fn wait_for_user(&self, name: &str) {
-        let reached = wait::poll(wait::PATIENCE, || (self.user() == name).then_some(()));
+        let reached = wait::poll(wait::TIMEOUT, || (self.user() == name).then_some(()));
         assert!(reached.is_some(), "the server sees {:?} and not {name}", self.user());
     }
 

@@ -178,7 +178,7 @@ impl Device {
     #[track_caller]
     pub fn wait_for_status(&self, what: &str, mut condition: impl FnMut(&Value) -> bool) -> Value {
         let mut last = Value::Null;
-        let reached = wait::poll(wait::PATIENCE, || {
+        let reached = wait::poll(wait::TIMEOUT, || {
             last = self.status();
             condition(&last).then_some(())
         });

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use crate::pki::{Pair, base64};
+use crate::pki::{CertifiedKey, base64};
 
 /// A builder for a kubeconfig with one cluster and one user. It displays as block-style YAML.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Kubeconfig {
         self.user("token", token)
     }
 
-    pub fn pair(self, pair: &Pair) -> Kubeconfig {
+    pub fn pair(self, pair: &CertifiedKey) -> Kubeconfig {
         self.user("client-certificate-data", base64(pair.certificate.pem()))
             .user("client-key-data", base64(pair.key.pem()))
     }

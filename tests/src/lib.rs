@@ -4,7 +4,7 @@
 //! ```text
 //! the cluster     control_plane (etcd, API server, controller manager), tools (their binaries)
 //! the box         device (keylet and its files), sandbox (namespaces), client (programs that use keylet)
-//! in between      relay (TCP faults), front (HTTP requests), tunnel (CONNECT and SOCKS5)
+//! in between      relay (TCP faults), interceptor (HTTP requests), tunnel (CONNECT and SOCKS5)
 //! other servers   receiver (webhooks)
 //! utilities       clock, http, kubeconfig, listener, pki, process, scratch, tls, wait
 //! ```
@@ -16,8 +16,8 @@ pub mod client;
 pub mod clock;
 pub mod control_plane;
 pub mod device;
-pub mod front;
 pub mod http;
+pub mod interceptor;
 pub mod kubeconfig;
 pub mod listener;
 pub mod pki;
@@ -31,11 +31,11 @@ pub mod tools;
 pub mod tunnel;
 pub mod wait;
 
-pub use control_plane::{ControlPlane, Options, Part};
+pub use control_plane::{Component, ControlPlane, Options};
 pub use device::Device;
-pub use front::{Action, Front};
+pub use interceptor::{Action, Interceptor};
 pub use process::Process;
-pub use relay::{Fault, Relay};
+pub use relay::{NetworkFault, Relay};
 pub use sandbox::Sandbox;
 pub use scratch::Scratch;
 pub use tools::{Kubernetes, Version};

@@ -47,7 +47,7 @@ pub struct Certificate {
 }
 
 /// A certificate with its private key.
-pub struct Pair {
+pub struct CertifiedKey {
     pub certificate: Certificate,
     pub key: Key,
 }
@@ -189,12 +189,12 @@ impl Authority {
     }
 
     /// A certificate for a new EC key.
-    pub fn issue(&self, template: &Template) -> Pair {
+    pub fn issue(&self, template: &Template) -> CertifiedKey {
         self.issue_for(template, Key::generate(KeyType::Ec))
     }
 
-    pub fn issue_for(&self, template: &Template, key: Key) -> Pair {
-        Pair { certificate: self.sign(template, &key.0), key }
+    pub fn issue_for(&self, template: &Template, key: Key) -> CertifiedKey {
+        CertifiedKey { certificate: self.sign(template, &key.0), key }
     }
 
     pub fn sign(&self, template: &Template, key: &impl PublicKeyData) -> Certificate {

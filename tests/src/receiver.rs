@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::http::{Connection, Message};
 use crate::listener::Listener;
-use crate::pki::{Certificate, Pair};
+use crate::pki::{Certificate, CertifiedKey};
 use crate::{tls, wait};
 
 /// An HTTP or HTTPS server that records the webhook requests that it gets.
@@ -34,7 +34,7 @@ struct Shared {
 
 impl Receiver {
     /// With TLS if there is a `pair`. It takes everything until told otherwise.
-    pub fn start(pair: Option<&Pair>) -> Receiver {
+    pub fn start(pair: Option<&CertifiedKey>) -> Receiver {
         let shared =
             Arc::new(Shared { reply: Message::response(204, "").into(), deliveries: Mutex::default() });
         let (serving, config) = (shared.clone(), pair.map(tls::server_config));

@@ -11,7 +11,7 @@ use crate::listener::Listener;
 
 /// The network fault that a [`Relay`] injects.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum NetworkFault {
     None,
     /// Reset each connection as soon as it is accepted.
     Reset,
@@ -31,14 +31,14 @@ pub struct Relay {
 
 struct Shared {
     upstream: Mutex<SocketAddr>,
-    fault: Mutex<Fault>,
+    fault: Mutex<NetworkFault>,
     bytes: AtomicUsize,
 }
 
 impl Relay {
     pub fn start(upstream: SocketAddr) -> Relay {
         let shared =
-            Arc::new(Shared { upstream: upstream.into(), fault: Fault::None.into(), bytes: 0.into() });
+            Arc::new(Shared { upstream: upstream.into(), fault: NetworkFault::None.into(), bytes: 0.into() });
         let serving = shared.clone();
         Relay { listener: Listener::start(move |client, _| serving.serve(client)), shared }
     }
@@ -52,9 +52,9 @@ impl Relay {
     }
 
     /// Applies to open connections as well as to new ones.
-    pub fn set(&self, fault: Fault) {
+    pub fn set(&self, fault: NetworkFault) {
         *self.shared.fault.lock().unwrap() = fault;
-        if fault == Fault::Reset {
+        if fault == NetworkFault::Reset {
             self.listener.cut();
         }
     }
@@ -89,15 +89,15 @@ pub fn splice(one: &TcpStream, other: &TcpStream) {
 }
 
 impl Shared {
-    fn fault(&self) -> Fault {
+    fn fault(&self) -> NetworkFault {
         *self.fault.lock().unwrap()
     }
 
     fn serve(&self, mut client: &TcpStream) {
         let upstream = *self.upstream.lock().unwrap();
         match self.fault() {
-            Fault::Reset => reset_on_close(client),
-            Fault::Silence => drop(io::copy(&mut client, &mut io::sink())),
+            NetworkFault::Reset => reset_on_close(client),
+            NetworkFault::Silence => drop(io::copy(&mut client, &mut io::sink())),
             _ => {
                 let Ok(server) = TcpStream::connect(upstream) else { return reset_on_close(client) };
                 let _ = server.set_nodelay(true);
@@ -107,7 +107,7 @@ impl Shared {
                         let _ = server.shutdown(Shutdown::Both);
                     });
                     match self.pump(&server, client, true) {
-                        Ok(()) if self.fault() == Fault::Silence => {}
+                        Ok(()) if self.fault() == NetworkFault::Silence => {}
                         Ok(()) => drop(client.shutdown(Shutdown::Write)),
                         Err(_) => reset_on_close(client),
                     }
@@ -124,15 +124,15 @@ impl Shared {
         loop {
             let length = from.read(&mut buffer)?;
             let bytes = &buffer[..length];
-            silenced |= self.fault() == Fault::Silence;
+            silenced |= self.fault() == NetworkFault::Silence;
             match self.fault() {
                 _ if length == 0 => return Ok(()),
                 _ if silenced => continue,
-                Fault::ResetAfter(limit) if from_server && passed + length > limit => {
+                NetworkFault::ResetAfter(limit) if from_server && passed + length > limit => {
                     to.write_all(&bytes[..limit.saturating_sub(passed)])?;
                     return Err(io::ErrorKind::ConnectionReset.into());
                 }
-                Fault::Trickle => {
+                NetworkFault::Trickle => {
                     for byte in bytes {
                         to.write_all(&[*byte])?;
                         // Without a pause the receiver would find the bytes joined up again.

@@ -14,15 +14,19 @@ use rustls::{ServerConfig, ServerConnection, SignatureScheme, StreamOwned};
 
 use crate::http::Connection;
 use crate::listener::Listener;
-use crate::pki::{Certificate, Pair};
-use crate::wait::PATIENCE;
+use crate::pki::{Certificate, CertifiedKey};
+use crate::wait::TIMEOUT;
 
 /// An HTTP client connection over TLS.
 pub type Client = Connection<StreamOwned<ClientConnection, TcpStream>>;
 
 /// Connects to a server that must hold exactly `server`. Dates and names play no part, so the rig
 /// can still drive a control plane whose certificate was made wrong on purpose.
-pub fn connect(address: SocketAddr, server: &Certificate, client: Option<&Pair>) -> io::Result<Client> {
+pub fn connect(
+    address: SocketAddr,
+    server: &Certificate,
+    client: Option<&CertifiedKey>,
+) -> io::Result<Client> {
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
@@ -36,13 +40,13 @@ pub fn connect(address: SocketAddr, server: &Certificate, client: Option<&Pair>)
     };
     let socket = TcpStream::connect(address)?;
     socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let session = ClientConnection::new(Arc::new(config), address.ip().into()).map_err(io::Error::other)?;
     Ok(Connection::new(StreamOwned::new(session, socket)))
 }
 
 /// Like an API server, asks for a client certificate and leaves judging it until later.
-pub fn server_config(pair: &Pair) -> Arc<ServerConfig> {
+pub fn server_config(pair: &CertifiedKey) -> Arc<ServerConfig> {
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("TLS versions")
@@ -52,7 +56,7 @@ pub fn server_config(pair: &Pair) -> Arc<ServerConfig> {
 }
 
 /// Speaks TLS as `pair` to each client, and passes what is inside to `inner` and back.
-pub fn terminate(pair: &Pair, inner: SocketAddr) -> Listener {
+pub fn terminate(pair: &CertifiedKey, inner: SocketAddr) -> Listener {
     let config = server_config(pair);
     Listener::start(move |outer, _| {
         let Ok(inner) = TcpStream::connect(inner) else { return };

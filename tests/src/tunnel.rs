@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::http::{Connection, Message};
 use crate::listener::Listener;
-use crate::pki::{self, Pair};
+use crate::pki::{self, CertifiedKey};
 use crate::{relay, tls};
 
 pub const USER: &str = "tunnel-user";
@@ -58,7 +58,7 @@ impl Tunnel {
     }
 
     /// The same proxy over https, with its URL.
-    pub fn behind_tls(&self, pair: &Pair) -> (Listener, String) {
+    pub fn behind_tls(&self, pair: &CertifiedKey) -> (Listener, String) {
         let listener = tls::terminate(pair, self.address());
         let url = format!("https://{USER}:{PASSWORD}@{}", listener.address());
         (listener, url)

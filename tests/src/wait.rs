@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// The timeout of every wait. It is enough for any single step on a heavily loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls until `probe` gives a value or `limit` has passed. Polls thin out, to spare the CPU.
 pub fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
@@ -22,9 +22,9 @@ pub fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<
 /// Polls until `probe` gives a value, and returns it. Panics with `what` at the timeout.
 #[track_caller]
 pub fn some<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-    match poll(PATIENCE, probe) {
+    match poll(TIMEOUT, probe) {
         Some(value) => value,
-        None => panic!("waited {PATIENCE:?} in vain for: {what}"),
+        None => panic!("waited {TIMEOUT:?} in vain for: {what}"),
     }
 }
 

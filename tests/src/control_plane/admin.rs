@@ -85,7 +85,9 @@ impl ControlPlane {
         let subject = format!("CN=system:node:{name}");
         let Value::Array(items) = self.get(CSRS)["items"].take() else { return Vec::new() };
         let mut found: Vec<_> = items.into_iter().map(Csr).collect();
-        found.retain(|csr| pki::request_subject(&csr.request()).split(',').any(|part| part == subject));
+        found.retain(|csr| {
+            pki::request_subject(&csr.request()).split(',').any(|component| component == subject)
+        });
         found.sort_by_key(|csr| csr.0["metadata"]["creationTimestamp"].to_string());
         found
     }

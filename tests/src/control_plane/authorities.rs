@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{ControlPlane, Options};
 use crate::http::Message;
 use crate::kubeconfig::Kubeconfig;
-use crate::pki::{Authority, Key, Pair, Template};
+use crate::pki::{Authority, CertifiedKey, Key, Template};
 use crate::{Scratch, wait};
 
 impl ControlPlane {
@@ -35,14 +35,14 @@ impl ControlPlane {
     }
 }
 
-pub(super) fn serving_pair(ca: &Authority, options: &Options) -> Pair {
+pub(super) fn serving_pair(ca: &Authority, options: &Options) -> CertifiedKey {
     let mut template = Template::server(&["localhost", "127.0.0.1", "::1", "kubernetes.default.svc"]);
     template.names.extend(options.serving_names.iter().cloned());
     template.validity = options.serving_validity.clone();
     ca.issue_for(&template, Key::generate(options.key_type))
 }
 
-pub(super) fn write_serving(directory: &Scratch, pair: &Pair) {
+pub(super) fn write_serving(directory: &Scratch, pair: &CertifiedKey) {
     directory.write("serving.key", pair.key.pem());
     directory.write("serving.crt", pair.certificate.pem());
 }

@@ -2,15 +2,15 @@
 
 use std::process::Command;
 
-use super::{ControlPlane, Part};
+use super::{Component, ControlPlane};
 use crate::Version;
 
 impl ControlPlane {
-    pub(super) fn command(&self, part: Part) -> Command {
-        let mut command = match part {
-            Part::Etcd => self.etcd(),
-            Part::ApiServer => self.api_server(),
-            Part::ControllerManager => self.controller_manager(),
+    pub(super) fn command(&self, component: Component) -> Command {
+        let mut command = match component {
+            Component::Etcd => self.etcd(),
+            Component::ApiServer => self.api_server(),
+            Component::ControllerManager => self.controller_manager(),
         };
         // Start-up is mostly garbage collection, and memory is less scarce than CPU.
         command.current_dir(self.directory.path()).env("GOGC", "200");

@@ -21,7 +21,7 @@ use crate::clock::{self, YEAR};
 use crate::http::Message;
 use crate::kubeconfig::Kubeconfig;
 use crate::listener::Port;
-use crate::pki::{self, Authority, Key, KeyType, Pair};
+use crate::pki::{self, Authority, CertifiedKey, Key, KeyType};
 use crate::{Kubernetes, Process, Scratch, Version, scratch, wait};
 
 /// How a [`ControlPlane`] is set up.
@@ -78,7 +78,7 @@ impl Default for Options {
 
 /// One process of a [`ControlPlane`], which a test can stop and start.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Part {
+pub enum Component {
     Etcd,
     ApiServer,
     ControllerManager,
@@ -90,10 +90,10 @@ pub struct ControlPlane {
     pub binaries: Kubernetes,
     /// Signs the serving certificate.
     pub ca: Arc<Authority>,
-    pub serving: Pair,
+    pub serving: CertifiedKey,
     separate_client_ca: Option<Arc<Authority>>,
     admin_token: String,
-    running: Mutex<Vec<(Part, Process)>>,
+    running: Mutex<Vec<(Component, Process)>>,
     api_port: Port,
     etcd_ports: [Port; 2],
     /// Holds `ca.crt`, `client-ca.crt`, `signer.{crt,key}` and `serving.{crt,key}`. The servers
@@ -121,30 +121,34 @@ impl ControlPlane {
         };
         scratch::set_mode(plane.directory.path(), 0o700);
         plane.write_files();
-        plane.start_part(Part::Etcd)?;
-        plane.start_part(Part::ApiServer)?;
+        plane.start_component(Component::Etcd)?;
+        plane.start_component(Component::ApiServer)?;
         plane.create_kubeadm_objects();
-        plane.start_part(Part::ControllerManager)?;
+        plane.start_component(Component::ControllerManager)?;
         Ok(plane)
     }
 
-    /// Starts a stopped part on its old port and data, and waits until it works.
-    pub fn start_part(&self, part: Part) -> Result<()> {
-        let mut process = Process::spawn(&mut self.command(part))?;
+    /// Starts a stopped component on its old port and data, and waits until it works.
+    pub fn start_component(&self, component: Component) -> Result<()> {
+        let mut process = Process::spawn(&mut self.command(component))?;
         // Several control planes may be starting at once on two cores.
-        let outcome = wait::poll(3 * wait::PATIENCE, || {
-            if process.is_running() { self.is_ready(part, &process).then_some(true) } else { Some(false) }
+        let outcome = wait::poll(3 * wait::TIMEOUT, || {
+            if process.is_running() {
+                self.is_ready(component, &process).then_some(true)
+            } else {
+                Some(false)
+            }
         });
         if outcome != Some(true) {
-            bail!("{part:?} did not come up. Its log ends:\n{}", process.log_tail());
+            bail!("{component:?} did not come up. Its log ends:\n{}", process.log_tail());
         }
-        self.running.lock().unwrap().push((part, process));
+        self.running.lock().unwrap().push((component, process));
         Ok(())
     }
 
-    /// Kills a part, as a crash would.
-    pub fn stop_part(&self, part: Part) {
-        self.running.lock().unwrap().retain(|(running, _)| *running != part);
+    /// Kills a component, as a crash would.
+    pub fn stop_component(&self, component: Component) {
+        self.running.lock().unwrap().retain(|(running, _)| *running != component);
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -221,13 +225,13 @@ impl ControlPlane {
         write("controllers.kubeconfig", manager.token(&manager_token).to_string());
     }
 
-    fn is_ready(&self, part: Part, process: &Process) -> bool {
+    fn is_ready(&self, component: Component, process: &Process) -> bool {
         let answers = |path| self.try_admin(Message::get(path)).is_ok_and(|reply| reply.status == 200);
-        match part {
-            Part::Etcd => std::net::TcpStream::connect(self.etcd_ports[0].address()).is_ok(),
-            Part::ApiServer => ["/readyz", "/api/v1/namespaces/kube-public"].into_iter().all(answers),
+        match component {
+            Component::Etcd => std::net::TcpStream::connect(self.etcd_ports[0].address()).is_ok(),
+            Component::ApiServer => ["/readyz", "/api/v1/namespaces/kube-public"].into_iter().all(answers),
             // It has no port here on which to ask.
-            Part::ControllerManager => {
+            Component::ControllerManager => {
                 let synced = |line: &str| line.contains("Caches are synced") && line.contains("csrapproving");
                 process.log().lines().any(synced)
             }

@@ -4,7 +4,7 @@ use std::io;
 use std::process::Command;
 use std::sync::Mutex;
 
-use super::{ControlPlane, Part, authorities};
+use super::{Component, ControlPlane, authorities};
 use crate::http::Message;
 use crate::listener::Port;
 use crate::pki::Certificate;
@@ -32,7 +32,7 @@ impl Replica {
         let serving = authorities::serving_pair(&plane.ca, &plane.options);
         authorities::write_serving(&directory, &serving);
         // A server's identity Lease is named after its host.
-        let (server, mut command) = (plane.command(Part::ApiServer), Command::new("unshare"));
+        let (server, mut command) = (plane.command(Component::ApiServer), Command::new("unshare"));
         command
             .args(["--user", "--map-root-user", "--uts", "sh", "-c", r#"hostname replica && exec "$0" "$@""#])
             .arg(server.get_program())
@@ -62,7 +62,7 @@ impl Replica {
     pub fn restart(&self) {
         self.stop();
         let mut process = Process::start(&mut self.command.lock().unwrap());
-        let ready = wait::poll(3 * wait::PATIENCE, || {
+        let ready = wait::poll(3 * wait::TIMEOUT, || {
             assert!(process.is_running(), "the second API server has ended; it needs user namespaces");
             self.request_with(&self.admin_token, Message::get("/readyz"))
                 .ok()

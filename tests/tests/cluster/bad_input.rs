@@ -4,7 +4,7 @@ use keylet_tests::listener::Port;
 use keylet_tests::pki::Authority;
 use keylet_tests::{ControlPlane, Device, Options, Sandbox};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 on_both_releases!(
@@ -98,7 +98,7 @@ fn unwritable_directory(plane: &ControlPlane) {
 
 #[test]
 fn a_bad_join_leaves_a_working_identity_untouched() {
-    let (plane, other) = (planes::kubeadm(), planes::like_k3s());
+    let (plane, other) = (control_planes::kubeadm(), control_planes::like_k3s());
     let device = Device::joined(plane);
     let identity = || {
         [device.kubeconfig(), device.current_pem(), device.state_dir().join("ca.crt")]
@@ -119,7 +119,7 @@ fn a_bad_join_leaves_a_working_identity_untouched() {
 
 #[test]
 fn a_join_without_kubeadms_rbac_is_explained() {
-    let plane = planes::private(Options { rbac: false, auto_approve: false, ..Options::default() });
+    let plane = control_planes::private(Options { rbac: false, auto_approve: false, ..Options::default() });
     let args = [&plane.endpoint(), "--token", &plane.token(), PIN, &plane.pin()];
     assert_join_refused(&plane, &args, &["cluster-info", "--ca-file"]);
 }

@@ -1,4 +1,4 @@
-//! A box adopts the CA bundle that its cluster publishes. A front serves each test a bundle of its own.
+//! A box adopts the CA bundle that its cluster publishes. An interceptor serves each test a bundle of its own.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,21 +8,21 @@ use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{Authority, Template};
 use keylet_tests::receiver::Receiver;
 use keylet_tests::tunnel::{Protocol, Tunnel};
-use keylet_tests::{Action, ControlPlane, Device, Front, Process, device, wait};
+use keylet_tests::{Action, ControlPlane, Device, Interceptor, Process, device, wait};
 use serde_json::{Value, json};
 
 use crate::certificates::pending;
+use crate::control_planes;
 use crate::fleet::LEASES;
-use crate::planes;
 use crate::support::*;
 use crate::webhooks::plain;
 
 const OFTEN: &str = "checkIn: 1s";
 
-/// A joined box, and a front that publishes CAs to it.
+/// A joined box, and an interceptor that publishes CAs to it.
 struct Fixture {
     plane: &'static ControlPlane,
-    front: Front,
+    interceptor: Interceptor,
     device: Device,
     published: Arc<Mutex<String>>,
     withdrawn: Arc<Mutex<String>>,
@@ -33,12 +33,13 @@ struct Fixture {
 impl Fixture {
     /// The CAs are in the ConfigMap `name`.
     fn with(name: &'static str) -> Fixture {
-        let plane = planes::kubeadm();
-        let (front, old) = (Front::start(plane), std::fs::read_to_string(plane.ca_file()).unwrap());
+        let plane = control_planes::kubeadm();
+        let (interceptor, old) =
+            (Interceptor::start(plane), std::fs::read_to_string(plane.ca_file()).unwrap());
         let published = Arc::new(Mutex::new(old.clone()));
         let withdrawn = Arc::new(Mutex::new(String::new()));
         let (pem, removed) = (published.clone(), withdrawn.clone());
-        front.set_rule(move |seen| {
+        interceptor.set_rule(move |seen| {
             let pem = pem.lock().unwrap().clone();
             let data = json!({"ca.crt": pem, "kubeconfig": Kubeconfig::new("https://elsewhere", &pem).cluster_info()});
             let rollout = json!({"v": 1, "removed": *removed.lock().unwrap()}).to_string();
@@ -48,9 +49,9 @@ impl Fixture {
                 false => Action::Forward,
             }
         });
-        let device = bootstrapped(plane, &front.url());
+        let device = bootstrapped(plane, &interceptor.url());
         device.configure(OFTEN);
-        Fixture { plane, front, device, published, withdrawn, old }
+        Fixture { plane, interceptor, device, published, withdrawn, old }
     }
 
     fn start(&self) -> Process {
@@ -72,8 +73,9 @@ impl Fixture {
     }
 
     fn wait_for_two_more_reads(&self) {
-        let is_read = |seen: &keylet_tests::front::Seen| seen.request.path.ends_with("keylet-trust");
-        self.front.wait_for(self.front.matching(is_read).len() + 2, is_read);
+        let is_read =
+            |seen: &keylet_tests::interceptor::RecordedRequest| seen.request.path.ends_with("keylet-trust");
+        self.interceptor.wait_for(self.interceptor.matching(is_read).len() + 2, is_read);
     }
 
     fn check_in(&self) -> Value {
@@ -90,9 +92,11 @@ fn short_pin(pin: &str) -> &str {
 
 fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
     let (scene, new, receiver) = (Fixture::with(name), Authority::new("kubernetes"), Receiver::start(None));
-    let Fixture { device, front, old, plane, .. } = &scene;
+    let Fixture { device, interceptor, old, plane, .. } = &scene;
     let (baked, old_pin) = (device.write("baked.crt", old), plane.pin());
-    device.write_bootstrap(&plane.kubeconfig().server(&front.url()).ca_file(&baked).token(&plane.token()));
+    device.write_bootstrap(
+        &plane.kubeconfig().server(&interceptor.url()).ca_file(&baked).token(&plane.token()),
+    );
     device.configure(&format!("{OFTEN}\noutputs: [{{dir: out}}]\nwebhooks: [{}]", plain(&receiver)));
     let daemon = scene.start();
     receiver.wait_for(1, "enrolled");
@@ -105,7 +109,7 @@ fn a_box_follows_from_one_ca_to_the_next(name: &'static str) {
         (old.clone() + &new.pem(), &json!(short_pin(&old_pin)))
     );
 
-    front.set_certificate(&new.issue(&Template::server(&["127.0.0.1"])));
+    interceptor.set_certificate(&new.issue(&Template::server(&["127.0.0.1"])));
     scene.publish(&new.pem());
     scene.wait_until_trusted(&new.pem());
     wait::until("the output", || std::fs::read_to_string(device.path("out/ca.crt")).unwrap() == new.pem());
@@ -134,10 +138,10 @@ fn cluster_info_is_read_once_in_an_interval_however_much_there_is_to_report() {
     scene.device.configure("");
     let _daemon = scene.start();
     for round in 1..=3 {
-        scene.front.wait_for(round, |seen| seen.request.path.ends_with("keylet-trust"));
+        scene.interceptor.wait_for(round, |seen| seen.request.path.ends_with("keylet-trust"));
         scene.device.run(&["rotate"]).success();
     }
-    assert_eq!(scene.front.matching(|seen| seen.request.path.ends_with("cluster-info")).len(), 1);
+    assert_eq!(scene.interceptor.matching(|seen| seen.request.path.ends_with("cluster-info")).len(), 1);
     assert_eq!(scene.device.status()["warnings"], json!([]));
 }
 
@@ -188,9 +192,9 @@ fn a_ca_that_the_operator_added_stays_until_the_cluster_has_published_and_withdr
 #[test]
 fn behind_an_https_proxy_a_box_adopts_new_cas_and_keeps_that_of_the_proxy() {
     let (scene, next, site) = (Fixture::with("keylet-trust"), Authority::new("next"), Authority::new("site"));
-    let tunnel = Tunnel::start(Protocol::Connect, scene.front.address());
+    let tunnel = Tunnel::start(Protocol::Connect, scene.interceptor.address());
     let (_proxy, url) = tunnel.behind_tls(&site.issue(&Template::server(&["127.0.0.1"])));
-    let bootstrap = Kubeconfig::new(&scene.front.url(), &(scene.old.clone() + &site.pem()));
+    let bootstrap = Kubeconfig::new(&scene.interceptor.url(), &(scene.old.clone() + &site.pem()));
     scene.device.write_bootstrap(&bootstrap.cluster("proxy-url", url).token(&scene.plane.token()));
     let _daemon = scene.start();
 
@@ -223,7 +227,7 @@ fn the_ca_of_a_further_certificate_is_reported_and_a_rotation_of_the_box_renews_
 #[test]
 fn an_image_from_the_middle_of_a_rollout_drops_the_ca_that_was_withdrawn_meanwhile() {
     let (scene, gone) = (Fixture::with("keylet-trust"), Authority::new("gone"));
-    let baked = Kubeconfig::new(&scene.front.url(), &(gone.pem() + &scene.old));
+    let baked = Kubeconfig::new(&scene.interceptor.url(), &(gone.pem() + &scene.old));
     scene.device.write_bootstrap(&baked.token(&scene.plane.token()));
     *scene.withdrawn.lock().unwrap() = format!("0123456789ab,{}", short_pin(&gone.certificate.pin()));
     let _daemon = scene.start();
@@ -240,7 +244,10 @@ fn joining_again_with_the_old_ca_does_not_take_the_new_one_away() {
     daemon.terminate();
 
     let (old, token) = (scene.device.write("old.crt", &scene.old), scene.plane.token());
-    scene.device.run(&["join", &scene.front.endpoint(), "--token", &token, "--ca-file", &old]).success();
+    scene
+        .device
+        .run(&["join", &scene.interceptor.endpoint(), "--token", &token, "--ca-file", &old])
+        .success();
 
     assert_eq!(scene.trusted_cas(), both);
 }
@@ -251,7 +258,7 @@ fn a_refusal_of_cluster_info_is_reported_until_the_next_read() {
     scene.device.configure("");
     scene.publish(&Authority::new("kubernetes").pem());
     let _daemon = scene.start();
-    scene.front.wait_for(2, |seen| seen.request.path.ends_with("keylet-trust"));
+    scene.interceptor.wait_for(2, |seen| seen.request.path.ends_with("keylet-trust"));
     wait::holds("the warning", Duration::from_secs(3), || {
         device::reported(&scene.device.status(), "TrustNotAdopted").is_some()
     });

@@ -8,8 +8,8 @@ use keylet_tests::listener::Port;
 use keylet_tests::pki::{Certificate, Template};
 use keylet_tests::{ControlPlane, Device, Process, process, tools, wait};
 
-use crate::network::Island;
-use crate::planes;
+use crate::control_planes;
+use crate::network::IsolatedNetwork;
 use crate::support::*;
 
 /// The CSR that the entry in `dir` is waiting on.
@@ -40,10 +40,10 @@ fn openssl() -> Command {
 
 #[test]
 fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
-    let (plane, island) = (planes::kubeadm(), Island::new());
-    let _bridge = island.bridge("127.0.0.1:6443", plane.address());
-    island.ip("address add 192.0.2.7/32 dev lo");
-    let device = island.sandbox.device();
+    let (plane, network) = (control_planes::kubeadm(), IsolatedNetwork::new());
+    let _bridge = network.bridge("127.0.0.1:6443", plane.address());
+    network.ip("address add 192.0.2.7/32 dev lo");
+    let device = network.sandbox.device();
     device.join(plane, "127.0.0.1:6443", &plane.token(), &[]).success();
     let hook = format!("onChange: [touch, {}]", device.path("hooked"));
     device.configure(&format!(
@@ -84,14 +84,14 @@ fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
 
     // A boot with the link down, and the files in /run.
     daemon.terminate().success();
-    island.ip("address del 192.0.2.7/32 dev lo");
+    network.ip("address del 192.0.2.7/32 dev lo");
     std::fs::remove_dir_all(device.path("serving")).unwrap();
     let _daemon = device.daemon();
     assert_eq!(written(&device, "serving", None), first);
     let entry = device.status()["certificates"][0].clone();
     assert!(entry["state"] == "valid" && entry["pendingRequest"].is_null(), "{entry}");
 
-    island.ip("address add 192.0.2.8/32 dev lo");
+    network.ip("address add 192.0.2.8/32 dev lo");
     let csr = pending(plane, &device, "serving");
     assert_eq!(written(&device, "serving", None), first, "the old one serves until the new one is there");
     let waiting = device.status()["certificates"][0].clone();
@@ -103,7 +103,7 @@ fn a_serving_certificate_follows_the_boxs_addresses_and_serves_tls() {
 
 #[test]
 fn a_stuck_certificate_delays_no_other_and_a_restart_makes_no_new_csr() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     device.configure(
         "certificates:\n- {signerName: example.com/nobody, commonName: x, dir: stuck}\n\
@@ -131,7 +131,7 @@ fn a_stuck_certificate_delays_no_other_and_a_restart_makes_no_new_csr() {
 
 #[test]
 fn an_app_follows_its_box_to_another_cluster() {
-    let (former, next) = (planes::kubeadm(), planes::brief());
+    let (former, next) = (control_planes::kubeadm(), control_planes::short_lived());
     let device = Device::joined(former);
     device.configure("certificates: [{app: telemetry, dir: app}]");
     let _daemon = device.daemon();
@@ -148,7 +148,7 @@ fn an_app_follows_its_box_to_another_cluster() {
 
 #[test]
 fn a_certificate_for_another_service_is_verified_by_its_contents_and_renewed() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let entry = "{signerName: example.com/web, commonName: web, dnsNames: [web.example], usages: [server auth], dir: web, renewAfter: 1s}";
     let answered = |names: &[&str], validity| {
         let device = Device::joined(plane);

@@ -1,41 +1,41 @@
-//! A box whose clock disagrees with the cluster's. The tests cannot move this machine's clock, so a
-//! front moves the cluster's: its certificate, its `Date`, and the dates that it issues and accepts.
+//! A box whose clock disagrees with the cluster's. The tests cannot move this machine's clock, so an
+//! interceptor moves the cluster's: its certificate, its `Date`, and the dates that it issues and accepts.
 
 use std::time::Duration;
 
 use keylet_tests::clock::{self, DAY, HOUR};
 use keylet_tests::pki::{Authority, Certificate, Template};
 use keylet_tests::receiver::Receiver;
-use keylet_tests::{Device, Front, wait};
+use keylet_tests::{Device, Interceptor, wait};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 use crate::webhooks::plain;
 
 const HALF_A_YEAR: i64 = 180 * DAY;
 
 /// A cluster whose clock is `skew` seconds ahead, and whose serving certificate spans `serving` from its now.
-fn cluster(skew: i64, serving: std::ops::Range<i64>) -> Front {
-    let (plane, now) = (planes::by_hand(), clock::now() + skew);
-    let front = Front::start(plane);
-    front.set_skew(skew);
-    front.set_certificate(
+fn cluster(skew: i64, serving: std::ops::Range<i64>) -> Interceptor {
+    let (plane, now) = (control_planes::manual_signing(), clock::now() + skew);
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_skew(skew);
+    interceptor.set_certificate(
         &plane.ca.issue(&Template::server(&["127.0.0.1"]).valid(now + serving.start..now + serving.end)),
     );
-    front
+    interceptor
 }
 
 fn issue(device: &Device, skew: i64, lifetime: i64) -> Certificate {
-    let issued = sign_next(planes::by_hand(), device, || {
+    let issued = sign_next(control_planes::manual_signing(), device, || {
         lasting(lifetime).start + skew..clock::now() + skew + lifetime
     });
     wait::until("the certificate to be promoted", || device.certificate().as_ref() == Some(&issued));
     issued
 }
 
-fn enrols_and_renews_by_the_clusters_time(skew: i64, front: &Front) {
-    let plane = planes::by_hand();
-    let device = bootstrapped(plane, &front.url());
+fn enrols_and_renews_by_the_clusters_time(skew: i64, interceptor: &Interceptor) {
+    let plane = control_planes::manual_signing();
+    let device = bootstrapped(plane, &interceptor.url());
     let daemon = device.daemon();
     issue(&device, skew, 40);
     let last = issue(&device, skew, 10 * DAY);
@@ -71,8 +71,9 @@ fn a_box_half_a_year_ahead_keeps_its_identity_and_does_not_loop() {
 
 #[test]
 fn a_clock_that_is_ahead_raises_no_false_alarm_at_a_start() {
-    let (plane, front) = (planes::by_hand(), cluster(-HALF_A_YEAR, -DAY..2 * HALF_A_YEAR));
-    let (device, receiver) = (bootstrapped(plane, &front.url()), Receiver::start(None));
+    let (plane, interceptor) =
+        (control_planes::manual_signing(), cluster(-HALF_A_YEAR, -DAY..2 * HALF_A_YEAR));
+    let (device, receiver) = (bootstrapped(plane, &interceptor.url()), Receiver::start(None));
     device.configure(&format!("webhooks: [{}]", plain(&receiver)));
     let daemon = device.daemon();
     issue(&device, -HALF_A_YEAR, 10 * DAY);
@@ -95,32 +96,33 @@ fn a_clock_that_is_ahead_raises_no_false_alarm_at_a_start() {
 
 #[test]
 fn a_box_that_is_behind_joins() {
-    let (plane, device, front) = (planes::by_hand(), Device::default(), cluster(HALF_A_YEAR, -DAY..30 * DAY));
-    let join = device.start_join(plane, &front.endpoint(), &plane.token(), &[]);
+    let (plane, device, interceptor) =
+        (control_planes::manual_signing(), Device::default(), cluster(HALF_A_YEAR, -DAY..30 * DAY));
+    let join = device.start_join(plane, &interceptor.endpoint(), &plane.token(), &[]);
     issue(&device, HALF_A_YEAR, DAY);
     join.finish().success();
 }
 
 #[test]
 fn a_certificate_from_the_future_is_still_verified_in_full() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let later = clock::now() + HALF_A_YEAR..clock::now() + 2 * HALF_A_YEAR;
     let wrong_ca = Authority::new("kubernetes").issue(&Template::server(&["127.0.0.1"]).valid(later.clone()));
     let wrong_name = plane.ca.issue(&Template::server(&["other.keylet.test"]).valid(later));
     for pair in [wrong_ca, wrong_name] {
-        let front = Front::start(plane);
-        front.set_certificate(&pair);
-        let device = bootstrapped(plane, &front.url());
+        let interceptor = Interceptor::start(plane);
+        interceptor.set_certificate(&pair);
+        let device = bootstrapped(plane, &interceptor.url());
         let _daemon = device.daemon();
         device.wait_for_reason("ServerUntrusted");
-        assert!(front.seen().is_empty());
+        assert!(interceptor.seen().is_empty());
     }
 }
 
 #[test]
 fn where_the_clock_prevents_verification_status_shows_both_times() {
-    let front = cluster(-HALF_A_YEAR, -DAY..DAY);
-    let device = bootstrapped(planes::by_hand(), &front.url());
+    let interceptor = cluster(-HALF_A_YEAR, -DAY..DAY);
+    let device = bootstrapped(control_planes::manual_signing(), &interceptor.url());
     let _daemon = device.daemon();
 
     let message = device.wait_for_reason("ClockWrong")["message"].to_string();
@@ -129,41 +131,41 @@ fn where_the_clock_prevents_verification_status_shows_both_times() {
     let mentions =
         |time: i64| [time - HOUR, time].iter().any(|&time| message.contains(&clock::format(time)[..10]));
     assert!(mentions(clock::now()) && mentions(clock::now() - HALF_A_YEAR + DAY), "{message}");
-    assert!(front.seen().is_empty());
+    assert!(interceptor.seen().is_empty());
 }
 
 #[test]
 fn a_server_certificate_that_ended_before_the_last_proven_time_is_refused() {
-    let (plane, front) = (planes::by_hand(), cluster(HALF_A_YEAR, -DAY..30 * DAY));
-    let device = bootstrapped(plane, &front.url());
+    let (plane, interceptor) = (control_planes::manual_signing(), cluster(HALF_A_YEAR, -DAY..30 * DAY));
+    let device = bootstrapped(plane, &interceptor.url());
     device.configure("checkIn: off");
     let daemon = device.daemon();
     issue(&device, HALF_A_YEAR, 10 * DAY);
     daemon.terminate().success();
     // Valid by the box's own clock, and long dead by what the box has seen proven.
-    front.set_certificate(&plane.ca.issue(&Template::server(&["127.0.0.1"])));
-    let requests = front.seen().len();
+    interceptor.set_certificate(&plane.ca.issue(&Template::server(&["127.0.0.1"])));
+    let requests = interceptor.seen().len();
 
     let _daemon = device.daemon();
 
     device.wait_for_status("a refusal", |status| {
         status["problem"]["message"].to_string().contains("certificate")
     });
-    assert_eq!(front.seen().len(), requests);
+    assert_eq!(interceptor.seen().len(), requests);
 }
 
 #[test]
 fn a_wrong_date_header_does_not_affect_the_next_start() {
-    let (plane, front) = (planes::by_hand(), cluster(0, -DAY..30 * DAY));
-    let device = bootstrapped(plane, &front.url());
+    let (plane, interceptor) = (control_planes::manual_signing(), cluster(0, -DAY..30 * DAY));
+    let device = bootstrapped(plane, &interceptor.url());
     let daemon = device.daemon();
     let certificate = issue(&device, 0, 10 * DAY);
     drop(daemon);
-    front.set_skew(20 * clock::YEAR);
-    let (requests, daemon) = (front.seen().len(), device.daemon());
-    front.wait_for(requests + 2, |_| true);
+    interceptor.set_skew(20 * clock::YEAR);
+    let (requests, daemon) = (interceptor.seen().len(), device.daemon());
+    interceptor.wait_for(requests + 2, |_| true);
     drop(daemon);
-    front.set_skew(0);
+    interceptor.set_skew(0);
 
     let _daemon = device.daemon();
 

@@ -2,9 +2,9 @@
 
 use keylet_tests::clock::{self, YEAR};
 use keylet_tests::process::Signal;
-use keylet_tests::{Device, Fault, Relay};
+use keylet_tests::{Device, NetworkFault, Relay};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 #[test]
@@ -21,7 +21,7 @@ fn status_of_a_new_box() {
 
 #[test]
 fn status_is_the_same_with_and_without_the_daemon() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let certificate = device.wait_for_certificate();
     let stopped = device.run(&["status", "-o", "json"]).success().json();
     let _daemon = device.daemon();
@@ -45,7 +45,7 @@ fn status_is_the_same_with_and_without_the_daemon() {
 
 #[test]
 fn status_can_wait_for_an_identity() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let mut waiting = device.spawn(&["status", "--wait"]);
     let _daemon = device.daemon();
     assert!(waiting.is_running());
@@ -56,7 +56,7 @@ fn status_can_wait_for_an_identity() {
 
 #[test]
 fn rotate_works_with_and_without_the_daemon() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     let rotate = || {
         let old = device.wait_for_certificate();
@@ -72,12 +72,12 @@ fn rotate_works_with_and_without_the_daemon() {
 
 #[test]
 fn a_rotate_that_fails_says_why_and_keeps_the_identity() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (link, device) = (Relay::start(plane.address()), Device::default());
     assert_refused(&device.run(&["rotate"]).exits(1), &["join"]);
     device.join(plane, &link.address().to_string(), &plane.token(), &[]).success();
     let certificate = device.certificate();
-    link.set(Fault::Reset);
+    link.set(NetworkFault::Reset);
 
     assert_refused(&device.run(&["rotate", "--timeout", "15s"]).exits(1), &[&link.address().to_string()]);
     let _daemon = device.daemon();
@@ -109,7 +109,7 @@ fn the_daemon_ends_cleanly_on_a_signal_and_starts_again_after_a_kill() {
 
 #[test]
 fn an_unknown_key_fails_the_check_but_not_the_daemon() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = bootstrapped(plane, &plane.url());
     device.configure("renewAfter: 60%\ncheckIn: off");
     device.run(&["config", "check"]).success();

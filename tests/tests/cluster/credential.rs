@@ -7,12 +7,12 @@ use keylet_tests::pki::{Certificate, Template};
 use keylet_tests::{Device, wait};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 #[test]
 fn an_inline_token_replaced_three_times_fails_only_the_plain_client() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let mut token = plane.token();
     let write = |token: &str| device.write("source", plane.kubeconfig().token(token).to_string());
     let source = write(&token);
@@ -39,7 +39,7 @@ fn an_inline_token_replaced_three_times_fails_only_the_plain_client() {
 
 #[test]
 fn the_boxs_own_credential_may_be_cached_for_ten_seconds() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let before = clock::now();
     let credential = device.run(&["credential"]).success().json();
     let status = &credential["status"];
@@ -58,7 +58,7 @@ fn the_boxs_own_credential_may_be_cached_for_ten_seconds() {
 
 #[test]
 fn a_cached_credential_expires_no_later_than_its_certificate() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     // A slow start may find the certificate dead already; then try again.
     wait::until("a credential near its end", || {
         let pair = plane.client_ca().issue(&Template::user("ending").valid(lasting(7)));
@@ -76,7 +76,7 @@ fn a_cached_credential_expires_no_later_than_its_certificate() {
 
 #[test]
 fn the_reply_is_in_the_version_that_the_client_asks_for() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let token = plane.token();
     for version in ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"] {
         let info = json!({"kind": "ExecCredential", "apiVersion": version, "spec": {"interactive": false}});

@@ -6,9 +6,9 @@ use keylet_tests::clock::DAY;
 use keylet_tests::control_plane::{CSRS, Csr, MANUAL_GROUP};
 use keylet_tests::http::Message;
 use keylet_tests::pki::{Authority, Template};
-use keylet_tests::{Action, ControlPlane, Device, Front, Process, wait};
+use keylet_tests::{Action, ControlPlane, Device, Interceptor, Process, wait};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 on_both_releases!(manual_approval_after_restarts_takes_a_single_csr);
@@ -53,7 +53,7 @@ fn assert_next_request_succeeds(plane: &ControlPlane, device: &Device) {
 }
 
 fn a_refused_request_is_reported_and_replaced(refuse: fn(&ControlPlane, &Csr), reason: &str) {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let (device, _daemon, csr) = renewing(plane, &plane.url());
     let old = device.certificate();
 
@@ -77,7 +77,7 @@ fn a_failed_request_is_reported_and_replaced() {
 
 #[test]
 fn a_denial_ends_a_join() {
-    let (plane, device) = (planes::by_hand(), Device::default());
+    let (plane, device) = (control_planes::manual_signing(), Device::default());
     let join = device.start_join(plane, &plane.endpoint(), &plane.token(), &[]);
     plane.deny(&plane.pending_csr(&device.name));
     assert_refused(&join.finish().exits(1), &["denied", "ruled by the test"]);
@@ -85,7 +85,7 @@ fn a_denial_ends_a_join() {
 
 #[test]
 fn an_approved_but_unsigned_request_names_the_signer_and_is_kept() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let (device, _daemon, csr) = renewing(plane, &plane.url());
     device.wait_for_reason("ApprovalPending");
     assert_eq!(device.run(&["status", "-o", "json"]).success().json()["state"], "renewing");
@@ -105,7 +105,7 @@ fn an_approved_but_unsigned_request_names_the_signer_and_is_kept() {
 
 #[test]
 fn a_deleted_request_is_made_again() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let (device, _daemon, csr) = renewing(plane, &plane.url());
     plane.delete(&format!("{CSRS}/{}", csr.name()));
     assert_next_request_succeeds(plane, &device);
@@ -113,7 +113,7 @@ fn a_deleted_request_is_made_again() {
 
 #[test]
 fn a_request_cleaned_up_while_the_box_was_off_is_made_again() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let (device, daemon, csr) = renewing(plane, &plane.url());
     drop(daemon);
     plane.delete(&format!("{CSRS}/{}", csr.name()));
@@ -123,7 +123,7 @@ fn a_request_cleaned_up_while_the_box_was_off_is_made_again() {
 
 #[test]
 fn a_certificate_for_another_key_or_subject_is_never_used() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let wrong_key = |_: &Csr, name: &str| plane.client_ca().issue(&Template::node(name)).certificate;
     let wrong_name = |csr: &Csr, _: &str| plane.client_ca().sign(&Template::node("other"), &csr.public_key());
     let wrong_group = |csr: &Csr, name: &str| {
@@ -140,7 +140,7 @@ fn a_certificate_for_another_key_or_subject_is_never_used() {
 
 #[test]
 fn a_rejected_candidate_is_kept_and_tried_again_without_a_new_csr() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let (device, daemon, csr) = renewing(plane, &plane.url());
     let (old, next_ca) = (device.certificate(), Authority::new("next"));
 
@@ -163,37 +163,37 @@ fn a_rejected_candidate_is_kept_and_tried_again_without_a_new_csr() {
 
 #[test]
 fn a_reply_lost_after_the_write_makes_no_second_csr() {
-    let plane = planes::kubeadm();
-    let (front, mut lost) = (Front::start(plane), false);
-    front.set_rule(move |seen| {
+    let plane = control_planes::kubeadm();
+    let (interceptor, mut lost) = (Interceptor::start(plane), false);
+    interceptor.set_rule(move |seen| {
         if seen.creates_csr() && !std::mem::replace(&mut lost, true) {
             Action::LoseReply
         } else {
             Action::Forward
         }
     });
-    let device = bootstrapped(plane, &front.url());
+    let device = bootstrapped(plane, &interceptor.url());
     let _daemon = device.daemon();
 
     device.wait_for_certificate();
 
-    assert!(front.seen().len() > 2, "after the lost reply come a 409 or a read, and the proof");
+    assert!(interceptor.seen().len() > 2, "after the lost reply come a 409 or a read, and the proof");
     assert_eq!(plane.csrs(&device.name).len(), 1);
 }
 
 #[test]
 fn the_key_is_on_disk_before_its_request_is_sent() {
-    let plane = planes::kubeadm();
-    let front = Front::start(plane);
-    front.set_rule(|seen| if seen.creates_csr() { Action::Stall(Vec::new()) } else { Action::Forward });
-    let device = bootstrapped(plane, &front.url());
+    let plane = control_planes::kubeadm();
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_rule(|seen| if seen.creates_csr() { Action::Stall(Vec::new()) } else { Action::Forward });
+    let device = bootstrapped(plane, &interceptor.url());
     let daemon = device.daemon();
-    let sent = front.wait_for(1, |seen| seen.creates_csr()).remove(0);
+    let sent = interceptor.wait_for(1, |seen| seen.creates_csr()).remove(0);
     drop(daemon);
     // The request arrives after all, when its sender is dead.
     let late = Message::request("POST", CSRS).with_json(&sent.request.json());
     plane.request_with(sent.bearer().unwrap(), late).unwrap().success();
-    front.forward_all();
+    interceptor.forward_all();
 
     let _daemon = device.daemon();
 
@@ -204,51 +204,51 @@ fn the_key_is_on_disk_before_its_request_is_sent() {
 
 #[test]
 fn retry_after_is_obeyed() {
-    let plane = planes::kubeadm();
-    let (front, mut refusals) = (Front::start(plane), 0..2);
-    front.set_rule(move |_| match refusals.next() {
+    let plane = control_planes::kubeadm();
+    let (interceptor, mut refusals) = (Interceptor::start(plane), 0..2);
+    interceptor.set_rule(move |_| match refusals.next() {
         Some(_) => Action::Reply(Message::response(429, "Too many requests\n").with("Retry-After", "5")),
         None => Action::Forward,
     });
-    let device = bootstrapped(plane, &front.url());
+    let device = bootstrapped(plane, &interceptor.url());
     let _daemon = device.daemon();
 
     device.wait_for_certificate();
 
-    for pair in front.seen()[..3].windows(2) {
+    for pair in interceptor.seen()[..3].windows(2) {
         assert!(pair[1].at - pair[0].at >= Duration::from_millis(4900));
     }
 }
 
 #[test]
 fn server_errors_are_reported_and_retried_ever_more_slowly_without_a_write() {
-    let plane = planes::kubeadm();
-    let (front, mut codes) = (Front::start(plane), [500, 502, 503, 504].into_iter().cycle());
-    front.set_rule(move |_| Action::Reply(status_reply(codes.next().unwrap(), "etcd is unwell")));
-    let device = bootstrapped(plane, &front.url());
+    let plane = control_planes::kubeadm();
+    let (interceptor, mut codes) = (Interceptor::start(plane), [500, 502, 503, 504].into_iter().cycle());
+    interceptor.set_rule(move |_| Action::Reply(status_reply(codes.next().unwrap(), "etcd is unwell")));
+    let device = bootstrapped(plane, &interceptor.url());
     let _daemon = device.daemon();
     assert!(device.wait_for_reason("ServerError")["message"].to_string().contains("etcd is unwell"));
     let files = snapshot(&device.state_dir());
 
-    let tries = front.wait_for(5, |_| true);
+    let tries = interceptor.wait_for(5, |_| true);
 
     assert!(tries[4].at - tries[0].at >= Duration::from_secs(7), "no back-off");
     assert_eq!(snapshot(&device.state_dir()), files);
-    front.forward_all();
+    interceptor.forward_all();
     device.wait_for_certificate();
 }
 
 fn a_watch_fault_only_delays_the_certificate(fault: impl Fn() -> Action + Send + 'static) {
-    let plane = planes::by_hand();
-    let front = Front::start(plane);
-    front.set_rule(move |seen| if seen.is_watch() { fault() } else { Action::Forward });
-    let (device, _daemon, _) = renewing(plane, &front.url());
-    front.wait_for(1, |seen| seen.is_watch());
+    let plane = control_planes::manual_signing();
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_rule(move |seen| if seen.is_watch() { fault() } else { Action::Forward });
+    let (device, _daemon, _) = renewing(plane, &interceptor.url());
+    interceptor.wait_for(1, |seen| seen.is_watch());
 
     assert_next_request_succeeds(plane, &device);
 
     assert_eq!(plane.csrs(&device.name).len(), 1);
-    assert!(front.seen().len() < 30, "it spins");
+    assert!(interceptor.seen().len() < 30, "it spins");
 }
 
 const WATCH_HEAD: &[u8] =

@@ -4,10 +4,10 @@ use keylet_tests::control_plane::{CLUSTER_INFO, TOKEN_GROUP};
 use keylet_tests::http::Message;
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{self, Authority, Template};
-use keylet_tests::{Action, ControlPlane, Device, Front};
+use keylet_tests::{Action, ControlPlane, Device, Interceptor};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// `cluster-info` holding `kubeconfig`, signed as one who knows `token` could sign it.
@@ -22,8 +22,8 @@ fn signed_cluster_info(kubeconfig: &str, token: &str) -> Message {
     Message::response(200, "").with_json(&json!({"kind": "ConfigMap", "apiVersion": "v1", "data": data}))
 }
 
-fn serve(front: &Front, path: &'static str, reply: Message) {
-    front.set_rule(move |seen| {
+fn serve(interceptor: &Interceptor, path: &'static str, reply: Message) {
+    interceptor.set_rule(move |seen| {
         if seen.request.path.starts_with(path) { Action::Reply(reply.clone()) } else { Action::Forward }
     });
 }
@@ -31,19 +31,19 @@ fn serve(front: &Front, path: &'static str, reply: Message) {
 #[track_caller]
 fn assert_join_refused_without_a_token_sent(
     plane: &ControlPlane,
-    front: &Front,
+    interceptor: &Interceptor,
     token: &str,
     words: &[&str],
 ) {
     let device = Device::default();
-    assert_refused(&device.join(plane, &front.endpoint(), token, &["--timeout", "15s"]), words);
-    assert!(!front.seen().is_empty() && front.matching(|seen| seen.has_credential()).is_empty());
+    assert_refused(&device.join(plane, &interceptor.endpoint(), token, &["--timeout", "15s"]), words);
+    assert!(!interceptor.seen().is_empty() && interceptor.matching(|seen| seen.has_credential()).is_empty());
     assert_eq!(device.certificate(), None);
 }
 
 #[test]
 fn one_matching_pin_among_several_is_enough() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (flag, other) = ("--discovery-token-ca-cert-hash", Authority::new("other").certificate.pin());
     let upper_case = format!("sha256:{}", plane.pin()[7..].to_uppercase());
     device
@@ -53,12 +53,12 @@ fn one_matching_pin_among_several_is_enough() {
 
 #[test]
 fn a_signature_that_is_not_there_yet_is_waited_for() {
-    let plane = planes::kubeadm();
-    let (front, device) = (Front::start(plane), Device::default());
+    let plane = control_planes::kubeadm();
+    let (interceptor, device) = (Interceptor::start(plane), Device::default());
     let token = format!("{}.{}", pki::random_hex(6), pki::random_hex(16));
-    let join = device.start_join(plane, &front.endpoint(), &token, &[]);
-    front.wait_for(2, |seen| seen.request.path.contains("cluster-info"));
-    assert!(front.matching(|seen| seen.has_credential()).is_empty());
+    let join = device.start_join(plane, &interceptor.endpoint(), &token, &[]);
+    interceptor.wait_for(2, |seen| seen.request.path.contains("cluster-info"));
+    assert!(interceptor.matching(|seen| seen.has_credential()).is_empty());
 
     plane.create_token(&token, TOKEN_GROUP);
 
@@ -67,13 +67,13 @@ fn a_signature_that_is_not_there_yet_is_waited_for() {
 
 #[test]
 fn without_a_pin_only_kubeadms_unsafe_flag_helps() {
-    let plane = planes::kubeadm();
-    let (front, device) = (Front::start(plane), Device::default());
-    let (endpoint, token) = (front.endpoint(), plane.token());
+    let plane = control_planes::kubeadm();
+    let (interceptor, device) = (Interceptor::start(plane), Device::default());
+    let (endpoint, token) = (interceptor.endpoint(), plane.token());
     let join = ["join", &endpoint, "--token", &token];
 
     assert_refused(&device.run(&join), &["--discovery-token-ca-cert-hash", "kubeadm token create"]);
-    assert_eq!(front.connections(), 0);
+    assert_eq!(interceptor.connections(), 0);
 
     device.run(&[&join[..], &["--discovery-token-unsafe-skip-ca-verification"]].concat()).success();
     assert_kubectl_works(plane, &device);
@@ -81,65 +81,68 @@ fn without_a_pin_only_kubeadms_unsafe_flag_helps() {
 
 #[test]
 fn a_server_that_only_repeats_the_real_cluster_info_gets_no_token() {
-    let plane = planes::kubeadm();
-    let front = Front::start(plane);
-    front.set_certificate(&Authority::new("kubernetes").issue(&Template::server(&["127.0.0.1"])));
-    assert_join_refused_without_a_token_sent(plane, &front, &plane.token(), &["certificate"]);
+    let plane = control_planes::kubeadm();
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_certificate(&Authority::new("kubernetes").issue(&Template::server(&["127.0.0.1"])));
+    assert_join_refused_without_a_token_sent(plane, &interceptor, &plane.token(), &["certificate"]);
 }
 
 #[test]
 fn a_ca_added_beside_the_pinned_one_is_not_trusted() {
-    let plane = planes::kubeadm();
-    let (front, token, added) = (Front::start(plane), plane.token(), Authority::new("added"));
-    front.set_certificate(&added.issue(&Template::server(&["127.0.0.1"])));
+    let plane = control_planes::kubeadm();
+    let (interceptor, token, added) = (Interceptor::start(plane), plane.token(), Authority::new("added"));
+    interceptor.set_certificate(&added.issue(&Template::server(&["127.0.0.1"])));
     let kubeconfig = Kubeconfig::new(&plane.url(), &(added.pem() + &plane.ca.pem())).cluster_info();
-    serve(&front, CLUSTER_INFO, signed_cluster_info(&kubeconfig, &token));
-    assert_join_refused_without_a_token_sent(plane, &front, &token, &["certificate"]);
+    serve(&interceptor, CLUSTER_INFO, signed_cluster_info(&kubeconfig, &token));
+    assert_join_refused_without_a_token_sent(plane, &interceptor, &token, &["certificate"]);
 }
 
 #[test]
 fn the_verified_fetch_must_agree_with_the_first() {
-    let plane = planes::kubeadm();
-    let (front, token) = (Front::start(plane), plane.token());
+    let plane = control_planes::kubeadm();
+    let (interceptor, token) = (Interceptor::start(plane), plane.token());
     let bundle = plane.ca.pem() + &Authority::new("added").pem();
     let first = signed_cluster_info(&Kubeconfig::new(&plane.url(), &bundle).cluster_info(), &token);
     let mut unverified = false;
-    front.set_rule(move |_| {
+    interceptor.set_rule(move |_| {
         unverified = !unverified;
         if unverified { Action::Reply(first.clone()) } else { Action::Forward }
     });
-    assert_join_refused_without_a_token_sent(plane, &front, &token, &["verified"]);
+    assert_join_refused_without_a_token_sent(plane, &interceptor, &token, &["verified"]);
 }
 
 #[test]
 fn a_node_posing_as_the_server_gets_no_token() {
-    let plane = planes::kubeadm();
-    let (front, token) = (Front::start(plane), plane.token());
-    front.set_certificate(
+    let plane = control_planes::kubeadm();
+    let (interceptor, token) = (Interceptor::start(plane), plane.token());
+    interceptor.set_certificate(
         &plane.ca.issue(&Template { names: vec!["127.0.0.1".into()], ..Template::node("a") }),
     );
 
     let device = Device::default();
-    assert_refused(&device.join(plane, &front.endpoint(), &token, &["--timeout", "15s"]), &["system:nodes"]);
-    device.write_bootstrap(&plane.kubeconfig().server(&front.url()).token(&token));
+    assert_refused(
+        &device.join(plane, &interceptor.endpoint(), &token, &["--timeout", "15s"]),
+        &["system:nodes"],
+    );
+    device.write_bootstrap(&plane.kubeconfig().server(&interceptor.url()).token(&token));
     let _daemon = device.daemon();
     device.wait_for_reason("ServerUntrusted");
 
-    assert!(front.matching(|seen| seen.has_credential()).is_empty());
+    assert!(interceptor.matching(|seen| seen.has_credential()).is_empty());
 }
 
 #[test]
 fn only_server_and_ca_are_taken_from_a_fetched_kubeconfig() {
-    let plane = planes::kubeadm();
-    let (front, device, token) = (Front::start(plane), Device::default(), plane.token());
-    let (trap, marker) = (Front::start(plane), device.path("plugin-ran"));
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, token) = (Interceptor::start(plane), Device::default(), plane.token());
+    let (trap, marker) = (Interceptor::start(plane), device.path("plugin-ran"));
     let exec =
         json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "touch", "args": [marker]});
     let kubeconfig =
         plane.kubeconfig().cluster("proxy-url", format!("http://{}", trap.address())).user("exec", exec);
-    serve(&front, CLUSTER_INFO, signed_cluster_info(&kubeconfig.to_string(), &token));
+    serve(&interceptor, CLUSTER_INFO, signed_cluster_info(&kubeconfig.to_string(), &token));
 
-    device.join(plane, &front.endpoint(), &token, &[]).success();
+    device.join(plane, &interceptor.endpoint(), &token, &[]).success();
 
     assert_kubectl_works(plane, &device);
     assert!(trap.connections() == 0 && !std::fs::exists(marker).unwrap());
@@ -147,7 +150,7 @@ fn only_server_and_ca_are_taken_from_a_fetched_kubeconfig() {
 
 #[test]
 fn a_ca_file_joins_a_cluster_without_signed_discovery_and_with_a_client_ca_of_its_own() {
-    let (plane, device) = (planes::like_k3s(), Device::default());
+    let (plane, device) = (control_planes::like_k3s(), Device::default());
     let (endpoint, token) = (plane.endpoint(), plane.token());
     assert_refused(&device.join(plane, &endpoint, &token, &["--timeout", "15s"]), &["--ca-file"]);
 
@@ -162,7 +165,7 @@ fn a_ca_file_joins_a_cluster_without_signed_discovery_and_with_a_client_ca_of_it
 
 #[test]
 fn a_discovery_file_names_server_and_ca() {
-    let (plane, device) = (planes::like_k3s(), Device::default());
+    let (plane, device) = (control_planes::like_k3s(), Device::default());
     let file = device.write("discovery", plane.kubeconfig().cluster_info());
     device.run(&["join", "--discovery-file", &file, "--token", &plane.token()]).success();
     assert_kubectl_works(plane, &device);
@@ -170,7 +173,7 @@ fn a_discovery_file_names_server_and_ca() {
 
 #[test]
 fn a_discovery_file_may_hold_the_token_too() {
-    let (plane, device) = (planes::like_k3s(), Device::default());
+    let (plane, device) = (control_planes::like_k3s(), Device::default());
     let file = device.write("discovery", plane.kubeconfig().token(&plane.token()).to_string());
     device.run(&["join", "--discovery-file", &file]).success();
     assert_kubectl_works(plane, &device);
@@ -178,8 +181,8 @@ fn a_discovery_file_may_hold_the_token_too() {
 
 #[test]
 fn a_discovery_url_is_verified_with_the_systems_roots() {
-    let (plane, device) = (planes::like_k3s(), Device::default());
-    let (site, public_ca) = (Front::start(plane), Authority::new("public"));
+    let (plane, device) = (control_planes::like_k3s(), Device::default());
+    let (site, public_ca) = (Interceptor::start(plane), Authority::new("public"));
     site.set_certificate(&public_ca.issue(&Template::server(&["127.0.0.1"])));
     serve(&site, "/cluster.yaml", Message::response(200, plane.kubeconfig().cluster_info()));
     let (url, token) = (format!("{}/cluster.yaml", site.url()), plane.token());
@@ -196,8 +199,8 @@ fn a_discovery_url_is_verified_with_the_systems_roots() {
 
 #[test]
 fn a_k3s_token_carries_its_own_pin() {
-    let (plane, device) = (planes::like_k3s(), Device::default());
-    let (k3s, token) = (Front::start(plane), plane.token());
+    let (plane, device) = (control_planes::like_k3s(), Device::default());
+    let (k3s, token) = (Interceptor::start(plane), plane.token());
     serve(&k3s, "/cacerts", Message::response(200, plane.ca.pem()));
     let join = |pem: &str| {
         device.run(&[

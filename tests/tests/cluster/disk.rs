@@ -7,7 +7,7 @@ use keylet_tests::process::Signal;
 use keylet_tests::{Device, Sandbox, wait};
 use serde_json::{Value, json};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 type Damage = fn(&std::path::Path);
@@ -22,7 +22,7 @@ const DAMAGE: [(&str, Damage); 4] = [
 
 #[test]
 fn a_damaged_certificate_falls_back_to_the_previous_generation() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for (kind, damage) in DAMAGE {
         let device = Device::joined(plane);
         let previous = device.wait_for_certificate();
@@ -39,7 +39,7 @@ fn a_damaged_certificate_falls_back_to_the_previous_generation() {
 
 #[test]
 fn with_every_generation_damaged_the_token_is_used() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for (_, damage) in DAMAGE {
         let device = Device::default();
         device.join(plane, &plane.endpoint(), &plane.token(), &["--keep-token"]).success();
@@ -55,7 +55,7 @@ fn with_every_generation_damaged_the_token_is_used() {
 
 #[test]
 fn damage_to_any_other_one_file_costs_no_identity() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for name in ["state.json", "kubeconfig", "ca.crt"] {
         let device = Device::joined(plane);
         for (kind, damage) in DAMAGE {
@@ -70,7 +70,7 @@ fn damage_to_any_other_one_file_costs_no_identity() {
 
 #[test]
 fn a_missing_link_is_made_again() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let certificate = device.wait_for_certificate();
     fs::remove_file(device.current_pem()).unwrap();
     let _daemon = device.daemon();
@@ -79,7 +79,7 @@ fn a_missing_link_is_made_again() {
 
 /// A joined box whose state is on a small file system of its own.
 fn on_tmpfs() -> (Sandbox, Device) {
-    let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
+    let (plane, sandbox) = (control_planes::kubeadm(), Sandbox::on_this_network());
     let device = sandbox.device();
     sandbox.sh(r#"mkdir "$1"; mount -t tmpfs -o size=2m,mode=700 state "$1""#, &[&device.path("state")]);
     device.join(plane, &plane.endpoint(), &plane.token(), &["--keep-token"]).success();
@@ -100,7 +100,7 @@ fn keeps_serving_while(fault: &str, repair: &str) {
     assert_eq!(socket.user(), node_user(&device));
     device.run(&["credential"]).success();
     assert_eq!(
-        planes::kubeadm().csrs(&device.name).len(),
+        control_planes::kubeadm().csrs(&device.name).len(),
         1,
         "a request was sent for a key that is not on disk"
     );
@@ -123,7 +123,7 @@ fn on_a_read_only_disk_the_daemon_serves_what_it_has_and_says_so() {
 
 #[test]
 fn state_that_is_wiped_at_boot_gets_a_warning_and_the_box_enrols_again() {
-    let (plane, (sandbox, device)) = (planes::kubeadm(), on_tmpfs());
+    let (plane, (sandbox, device)) = (control_planes::kubeadm(), on_tmpfs());
     device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
     let daemon = device.daemon();
     device.wait_for_reason("VolatileState");
@@ -139,7 +139,7 @@ fn state_that_is_wiped_at_boot_gets_a_warning_and_the_box_enrols_again() {
 #[test]
 fn a_directory_that_cannot_be_read_is_not_called_unenrolled() {
     let sandbox = with_operators();
-    let mut device = Device::joined(planes::kubeadm());
+    let mut device = Device::joined(control_planes::kubeadm());
     device.launcher = sandbox.launcher_as(OTHER_USER, OTHER_USER);
     let output = device.run(&["status"]).exits(1).mentions(&[&device.path("state"), "permission denied"]);
     assert!(!output.stdout.contains("unenrolled"), "{output}");
@@ -147,7 +147,7 @@ fn a_directory_that_cannot_be_read_is_not_called_unenrolled() {
 
 #[test]
 fn a_command_run_as_root_leaves_files_that_the_directorys_owner_can_use() {
-    let (plane, sandbox) = (planes::kubeadm(), with_operators());
+    let (plane, sandbox) = (control_planes::kubeadm(), with_operators());
     let mut device = sandbox.device();
     let (state, owner) = (device.path("state"), OTHER_USER.to_string());
     sandbox.sh(r#"mkdir -m 700 "$1"; chown "$2:$2" "$1""#, &[&state, &owner]);
@@ -163,7 +163,7 @@ fn a_command_run_as_root_leaves_files_that_the_directorys_owner_can_use() {
 
 #[test]
 fn members_from_a_newer_keylet_load_and_survive_writes() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     let read =
         || serde_json::from_slice::<Value>(&fs::read(device.path("state/state.json")).unwrap()).unwrap();
@@ -190,7 +190,7 @@ fn members_from_a_newer_keylet_load_and_survive_writes() {
 
 #[test]
 fn a_state_directory_removed_under_the_daemon_is_restored_and_still_locked() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     let (mut daemon, certificate) = (device.daemon(), device.wait_for_certificate());
 

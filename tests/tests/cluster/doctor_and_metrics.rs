@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use keylet_tests::pki::{Authority, Template};
-use keylet_tests::{Device, Fault, Front, Options, Relay, clock, process, tools, wait};
+use keylet_tests::{Device, Interceptor, NetworkFault, Options, Relay, clock, process, tools, wait};
 
-use crate::network::Island;
-use crate::planes::{self, SERVER_NAME};
+use crate::control_planes::{self, SERVER_NAME};
+use crate::network::IsolatedNetwork;
 use crate::support::*;
 
 const STEPS: [&str; 9] = [
@@ -43,7 +43,7 @@ fn promtool() -> Command {
 
 #[test]
 fn a_healthy_box_passes_every_step_and_nothing_changes() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for device in [Device::joined(plane), bootstrapped(plane, &plane.url())] {
         let (before, requests) = (snapshot(device.directory.path()), plane.csrs(&device.name).len());
         let output = device.run(&["doctor"]).success().mentions(&STEPS);
@@ -64,27 +64,28 @@ fn doctor_names_local_faults() {
 
 #[test]
 fn doctor_names_faults_between_the_box_and_the_server() {
-    let plane = planes::kubeadm();
-    let (ca, link, front) = (plane.client_ca(), Relay::start(plane.address()), Front::start(plane));
+    let plane = control_planes::kubeadm();
+    let (ca, link, interceptor) =
+        (plane.client_ca(), Relay::start(plane.address()), Interceptor::start(plane));
 
-    front.set_certificate(
+    interceptor.set_certificate(
         &ca.issue(&Template::server(&["127.0.0.1"]).valid(clock::now() - 9000..clock::now() - 8000)),
     );
     assert_fails_at(
-        &device_with_certificate(plane.kubeconfig().server(&front.url()), ca),
+        &device_with_certificate(plane.kubeconfig().server(&interceptor.url()), ca),
         "clock",
         &["clock says"],
     );
 
-    let island = Island::new();
+    let network = IsolatedNetwork::new();
     for (host, step) in [(SERVER_NAME, "name lookup"), ("127.0.0.1", "TCP")] {
         let mut device =
             device_with_certificate(plane.kubeconfig().server(&format!("https://{host}:6443")), ca);
-        device.launcher = island.sandbox.launcher();
+        device.launcher = network.sandbox.launcher();
         assert_fails_at(&device, step, &[host]);
     }
 
-    link.set(Fault::Reset);
+    link.set(NetworkFault::Reset);
     let proxy = format!("http://{}", link.address());
     assert_fails_at(
         &device_with_certificate(plane.kubeconfig().cluster("proxy-url", proxy.as_str()), ca),
@@ -105,7 +106,7 @@ fn doctor_names_faults_between_the_box_and_the_server() {
 
 #[test]
 fn a_token_that_is_refused_does_not_hide_the_next_one() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let kept = plane.kubeconfig().token(UNKNOWN_TOKEN);
     device.write("state/kept-token.kubeconfig", kept.to_string());
     device.write_bootstrap(&plane.kubeconfig().token(UNKNOWN_TOKEN));
@@ -121,7 +122,7 @@ fn a_token_that_is_refused_does_not_hide_the_next_one() {
 
 #[test]
 fn a_missing_binding_is_named_and_the_remedy_works() {
-    let plane = planes::private(Options { auto_approve: false, ..Options::default() });
+    let plane = control_planes::private(Options { auto_approve: false, ..Options::default() });
     let device = device_with_certificate(plane.kubeconfig(), plane.client_ca());
     assert_fails_at(&device, "permission to renew", &["selfnodeclient", "system:nodes"]);
 
@@ -134,7 +135,7 @@ fn a_missing_binding_is_named_and_the_remedy_works() {
 
 #[test]
 fn promtool_accepts_the_metrics_and_the_file_follows_a_rotation() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     device.configure("metricsFile: keylet.prom\ncertificates: [{app: a, dir: 'odd \"dir\\'}]");
     let _daemon = device.daemon();

@@ -8,13 +8,13 @@ use keylet_tests::client::LocalProxy;
 use keylet_tests::process::Signal;
 use keylet_tests::{Device, Sandbox, wait};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// Calls `change(directory, round, contents)` to lay `live/kubeconfig` out in round 0, and to change
 /// it in three more. Each time the server must come to see the new user.
 fn assert_changes_are_noticed(change: impl Fn(&Path, usize, &str)) {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let apply = |round| {
         let pair = user_pair(plane, &format!("round-{round}"));
         change(device.directory.path(), round, &plane.kubeconfig().pair(&pair).to_string());
@@ -142,7 +142,7 @@ fn notices_the_directory_being_deleted_and_made_again() {
 
 #[test]
 fn notices_a_directory_that_did_not_exist_at_start() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for directory in ["a", "a/b", "a/b/c"] {
         let device = Device::default();
         let path = device.path(&format!("{directory}/bootstrap"));
@@ -155,7 +155,7 @@ fn notices_a_directory_that_did_not_exist_at_start() {
 
 #[test]
 fn a_change_lost_in_a_queue_overflow_is_found() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let source =
         |name| device.write("live/kubeconfig", plane.kubeconfig().pair(&user_pair(plane, name)).to_string());
     let mut proxy = LocalProxy::keylet(&device, &["--kubeconfig", &source("first")]);
@@ -175,7 +175,7 @@ fn a_change_lost_in_a_queue_overflow_is_found() {
 
 /// The limits under `/proc/sys/user` belong to the sandbox's own user namespace.
 fn assert_polls_without(what: &str) {
-    let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
+    let (plane, sandbox) = (control_planes::kubeadm(), Sandbox::on_this_network());
     let set_limit = |limit| sandbox.sh(r#"echo "$1" > "/proc/sys/user/max_inotify_$2""#, &[limit, what]);
     set_limit("0");
     let device = sandbox.device();

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use keylet_tests::front::Action;
+use keylet_tests::interceptor::Action;
 use keylet_tests::process::Output;
 use keylet_tests::{ControlPlane, Device, Options, clock, wait};
 use serde_json::{Value, json};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
@@ -56,17 +56,17 @@ fn reports_at_start_and_on_change(plane: &ControlPlane) {
 
 #[test]
 fn a_box_reports_at_start_and_on_change() {
-    reports_at_start_and_on_change(planes::kubeadm());
+    reports_at_start_and_on_change(control_planes::kubeadm());
 }
 
 #[test]
 fn a_box_reports_to_the_oldest_release() {
-    reports_at_start_and_on_change(planes::oldest());
+    reports_at_start_and_on_change(control_planes::oldest());
 }
 
 #[test]
 fn a_problem_is_reported_and_withdrawn_and_reports_recur() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     device.configure("checkIn: 2s\noutputs: [{dir: out, onChange: [/bin/false]}]");
     let _daemon = device.daemon();
@@ -84,7 +84,7 @@ fn a_problem_is_reported_and_withdrawn_and_reports_recur() {
 
 #[test]
 fn a_kubelets_fields_are_left_alone_and_no_other_box_can_write_the_record() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (device, other) = (Device::joined(plane), Device::joined(plane));
     let spec = json!({"holderIdentity": device.name, "leaseDurationSeconds": 40, "renewTime": "2020-01-01T00:00:00.000000Z"});
     plane.create(
@@ -104,8 +104,8 @@ fn a_kubelets_fields_are_left_alone_and_no_other_box_can_write_the_record() {
 
 #[test]
 fn a_refused_report_does_not_disturb_renewal() {
-    let (front, device, _daemon) = enrolled_behind_front(planes::kubeadm());
-    front.set_rule(|seen| match seen.request.path.contains("/leases") {
+    let (interceptor, device, _daemon) = enrolled_behind_interceptor(control_planes::kubeadm());
+    interceptor.set_rule(|seen| match seen.request.path.contains("/leases") {
         true => Action::Reply(status_reply(403, "no leases here")),
         false => Action::Forward,
     });
@@ -120,7 +120,7 @@ fn a_refused_report_does_not_disturb_renewal() {
 
 #[test]
 fn with_check_in_off_nothing_is_reported() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     device.configure("checkIn: off");
     let _daemon = device.daemon();
@@ -132,7 +132,7 @@ fn with_check_in_off_nothing_is_reported() {
 
 #[test]
 fn a_box_renews_once_when_asked_and_a_typing_error_asks_nobody() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     device.configure("checkIn: 2s");
     let (_daemon, old) = (device.daemon(), device.wait_for_certificate());
@@ -149,7 +149,7 @@ fn a_box_renews_once_when_asked_and_a_typing_error_asks_nobody() {
 
 #[test]
 fn the_whole_fleet_is_listed_by_urgency_across_pages_and_renews_spread_out() {
-    let (plane, now) = (planes::private(Options::default()), clock::now());
+    let (plane, now) = (control_planes::private(Options::default()), clock::now());
     let facts = |at: i64, renew: i64, end: i64| json!({"v": 1, "at": now + at, "every": 3600, "end": now + end, "renew": now + renew, "back": 0, "agent": "0.1.0", "later": 1});
     (0..210)
         .for_each(|number| plant(&plane, &format!("a-{number}"), facts(0, 50_000, 90_000 + number), None));

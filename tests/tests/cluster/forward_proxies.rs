@@ -3,18 +3,18 @@
 use keylet_tests::client::LocalProxy;
 use keylet_tests::pki::{Authority, Template};
 use keylet_tests::tunnel::{PASSWORD, Protocol, Tunnel};
-use keylet_tests::{Device, Front};
+use keylet_tests::{Device, Interceptor};
 
-use crate::network::Island;
-use crate::planes::{self, SERVER_NAME};
+use crate::control_planes::{self, SERVER_NAME};
+use crate::network::IsolatedNetwork;
 use crate::support::*;
 
 fn joins_and_rotates_through(protocol: Protocol) {
-    let (plane, island) = (planes::kubeadm(), Island::new());
+    let (plane, network) = (control_planes::kubeadm(), IsolatedNetwork::new());
     let tunnel = Tunnel::start(protocol, plane.address());
-    let _bridge = island.bridge(&tunnel.address().to_string(), tunnel.address());
+    let _bridge = network.bridge(&tunnel.address().to_string(), tunnel.address());
     for endpoint in [format!("{SERVER_NAME}:6443"), "[2001:db8::1]:6443".into()] {
-        let (device, before) = (island.sandbox.device(), tunnel.destinations().len());
+        let (device, before) = (network.sandbox.device(), tunnel.destinations().len());
 
         device.join(plane, &endpoint, &plane.token(), &["--proxy-url", &tunnel.url()]).success();
         device.run(&["rotate"]).success();
@@ -37,7 +37,7 @@ fn a_box_behind_a_socks_proxy_joins_and_rotates() {
 
 #[test]
 fn an_https_proxy_is_verified_before_it_gets_its_password() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (tunnel, name) =
         (Tunnel::start(Protocol::Connect, plane.address()), Template::server(&["127.0.0.1"]));
     let (_stranger, untrusted) = tunnel.behind_tls(&Authority::new("stranger").issue(&name));
@@ -65,7 +65,7 @@ fn an_https_proxy_is_verified_before_it_gets_its_password() {
 
 #[test]
 fn the_join_line_works_through_an_https_proxy_that_the_system_trusts() {
-    let (plane, company) = (planes::kubeadm(), Authority::new("company"));
+    let (plane, company) = (control_planes::kubeadm(), Authority::new("company"));
     let tunnel = Tunnel::start(Protocol::Connect, plane.address());
     let (_proxy, url) = tunnel.behind_tls(&company.issue(&Template::server(&["127.0.0.1"])));
     let device = Device::default().with_env("SSL_CERT_FILE", "system.pem");
@@ -80,10 +80,10 @@ fn the_join_line_works_through_an_https_proxy_that_the_system_trusts() {
 
 #[test]
 fn doctor_uses_the_route_and_credential_of_the_running_daemon() {
-    let (plane, island) = (planes::kubeadm(), Island::new());
+    let (plane, network) = (control_planes::kubeadm(), IsolatedNetwork::new());
     let tunnel = Tunnel::start(Protocol::Connect, plane.address());
-    let _bridge = island.bridge(&tunnel.address().to_string(), tunnel.address());
-    let device = island.sandbox.device().with_env("HTTPS_PROXY", &tunnel.url());
+    let _bridge = network.bridge(&tunnel.address().to_string(), tunnel.address());
+    let device = network.sandbox.device().with_env("HTTPS_PROXY", &tunnel.url());
     let credentials = device.path("unit");
     let mut device = device.with_env("CREDENTIALS_DIRECTORY", &credentials);
     let bootstrap = plane.kubeconfig().server(&format!("https://{SERVER_NAME}:6443")).token(UNKNOWN_TOKEN);
@@ -99,13 +99,13 @@ fn doctor_uses_the_route_and_credential_of_the_running_daemon() {
 
 #[test]
 fn the_environment_chooses_the_route_as_it_does_for_kubectl() {
-    let (plane, island) = (planes::kubeadm(), Island::new());
+    let (plane, network) = (control_planes::kubeadm(), IsolatedNetwork::new());
     let (tunnel, token) = (Tunnel::start(Protocol::Connect, plane.address()), plane.token());
     let _bridges = [
-        island.bridge(&tunnel.address().to_string(), tunnel.address()),
-        island.bridge("127.0.0.2:6443", plane.address()),
+        network.bridge(&tunnel.address().to_string(), tunnel.address()),
+        network.bridge("127.0.0.2:6443", plane.address()),
     ];
-    island.set_hosts(&["127.0.0.2"]);
+    network.set_hosts(&["127.0.0.2"]);
     let kubeconfig = plane.kubeconfig().server(&format!("https://{SERVER_NAME}:6443")).token(&token);
     for (variable, no_proxy, proxied) in [
         ("HTTPS_PROXY", "", true),
@@ -115,7 +115,8 @@ fn the_environment_chooses_the_route_as_it_does_for_kubectl() {
         ("HTTPS_PROXY", "keylet.test:443", true),
         ("HTTPS_PROXY", "127.0.0.0/8", true),
     ] {
-        let device = island.sandbox.device().with_env(variable, &tunnel.url()).with_env("NO_PROXY", no_proxy);
+        let device =
+            network.sandbox.device().with_env(variable, &tunnel.url()).with_env("NO_PROXY", no_proxy);
         let args = ["--kubeconfig", &device.write("source", kubeconfig.to_string())];
         let kubectl = || kubectl_user(device.program(plane.binaries.path("kubectl")).args(args));
         let keylet = || LocalProxy::keylet(&device, &args).user();
@@ -129,9 +130,9 @@ fn the_environment_chooses_the_route_as_it_does_for_kubectl() {
 
 #[test]
 fn a_proxys_refusal_is_reported_without_its_password_and_a_correction_is_followed() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     for protocol in [Protocol::Connect, Protocol::Socks5] {
-        let (tunnel, direct) = (Tunnel::start(protocol, plane.address()), Front::start(plane));
+        let (tunnel, direct) = (Tunnel::start(protocol, plane.address()), Interceptor::start(plane));
         let device = Device::default().with_env("KEYLET_LOG", "trace");
         let bootstrap = plane.kubeconfig().server(&direct.url()).token(&plane.token());
         let wrong = tunnel.url().replace(PASSWORD, &format!("{PASSWORD}-wrong"));

@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 
 use keylet_tests::control_plane::MANUAL_GROUP;
 use keylet_tests::process::{self, Signal};
-use keylet_tests::{ControlPlane, Device, Front, Relay};
+use keylet_tests::{ControlPlane, Device, Interceptor, Relay};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 on_both_releases!(kubeadms_line_works_with_its_first_word_changed, a_pending_request_shows_how_to_approve_it);
@@ -42,7 +42,7 @@ fn a_pending_request_shows_how_to_approve_it(plane: &ControlPlane) {
 
 #[test]
 fn the_files_are_laid_out_as_promised() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     let files = snapshot(&device.state_dir());
 
@@ -56,7 +56,7 @@ fn the_files_are_laid_out_as_promised() {
 
 #[test]
 fn the_typed_endpoint_is_kept_and_not_the_advertised_one() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (nat, device) = (Relay::start(plane.address()), Device::default());
     device.join(plane, &nat.address().to_string(), &plane.token(), &[]).success();
     let connections = nat.connections();
@@ -68,17 +68,17 @@ fn the_typed_endpoint_is_kept_and_not_the_advertised_one() {
 
 #[test]
 fn the_token_goes_only_over_verified_tls_and_the_certificate_is_proven_alone() {
-    let plane = planes::kubeadm();
-    let (front, device, token) = (Front::start(plane), Device::default(), plane.token());
-    device.join(plane, &front.endpoint(), &token, &[]).success();
-    let seen = front.seen();
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, token) = (Interceptor::start(plane), Device::default(), plane.token());
+    device.join(plane, &interceptor.endpoint(), &token, &[]).success();
+    let seen = interceptor.seen();
 
     for fetch in &seen[..2] {
         assert!(fetch.request.path.contains("cluster-info") && !fetch.has_credential(), "{fetch:?}");
     }
     assert!(seen[1..].iter().all(|later| later.connection != seen[0].connection));
     assert!(seen[1].full_handshake);
-    assert_eq!(front.matching(|seen| seen.creates_csr())[0].bearer(), Some(token.as_str()));
+    assert_eq!(interceptor.matching(|seen| seen.creates_csr())[0].bearer(), Some(token.as_str()));
     let proof = seen.iter().find(|seen| seen.certificate.is_some()).expect("a request with the certificate");
     assert!(proof.full_handshake && proof.bearer().is_none());
     assert_eq!(proof.certificate, device.certificate());
@@ -92,7 +92,7 @@ fn the_token_goes_only_over_verified_tls_and_the_certificate_is_proven_alone() {
 
 #[test]
 fn joining_twice_is_harmless() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (device, token) = (Device::default(), plane.token());
     device.join(plane, &plane.endpoint(), &token, &[]).success();
     let first = device.certificate();
@@ -105,7 +105,7 @@ fn joining_twice_is_harmless() {
 
 #[test]
 fn a_join_that_timed_out_or_was_interrupted_resumes_its_request() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (device, token) = (Device::default(), plane.token_in(MANUAL_GROUP));
     let mut interrupted = device.start_join(plane, &plane.endpoint(), &token, &[]);
     let csr = plane.pending_csr(&device.name);
@@ -122,7 +122,7 @@ fn a_join_that_timed_out_or_was_interrupted_resumes_its_request() {
 
 #[test]
 fn beside_a_daemon_the_request_is_handed_over() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let mut daemon = device.daemon();
     assert_eq!(device.status()["state"], "unenrolled");
     device.wait_for_reason("TokenNeeded");
@@ -138,7 +138,7 @@ fn beside_a_daemon_the_request_is_handed_over() {
 
 #[test]
 fn the_token_may_come_from_a_file() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let file = device.write("token", plane.token() + "\n");
     let pin = plane.pin();
     device
@@ -149,7 +149,7 @@ fn the_token_may_come_from_a_file() {
 
 #[test]
 fn the_token_may_come_on_standard_input_even_if_that_is_a_socket() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     writeln!(ours, "{}", plane.token()).unwrap();
     drop(ours);
@@ -175,7 +175,7 @@ fn endless_standard_input_is_refused_at_the_limit() {
 
 #[test]
 fn the_daemon_takes_the_kubelets_flags() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let bootstrap = device.write("elsewhere/bootstrap", plane.kubeconfig().token(&plane.token()).to_string());
     let (kubeconfig, pki, name) =
         (device.path("kubelet.conf"), device.path("pki"), format!("{}-b", device.name));
@@ -191,7 +191,7 @@ fn the_daemon_takes_the_kubelets_flags() {
 
 #[test]
 fn the_bootstrap_kubeconfig_may_be_a_systemd_credential() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     device.write("credentials/bootstrap.kubeconfig", plane.kubeconfig().token(&plane.token()).to_string());
     let directory = device.path("credentials");
     let device = device.with_env("CREDENTIALS_DIRECTORY", &directory);

@@ -5,17 +5,17 @@ use std::process::Command;
 use keylet_tests::client::LocalProxy;
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{self, Authority, Key, KeyType, Template};
-use keylet_tests::{Action, Device, Front, Sandbox, process, tools};
+use keylet_tests::{Action, Device, Interceptor, Sandbox, process, tools};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// Asserts that the server sees `user` both from kubectl and through keylet, each given `args` and
 /// the box's environment.
 #[track_caller]
 fn assert_both_see(user: &str, device: &Device, args: &[&str], case: &str) {
-    let mut kubectl = device.program(planes::kubeadm().binaries.path("kubectl"));
+    let mut kubectl = device.program(control_planes::kubeadm().binaries.path("kubectl"));
     assert_eq!(kubectl_user(kubectl.args(args)), user, "kubectl, {case}");
     assert_eq!(LocalProxy::keylet(device, args).user(), user, "keylet, {case}");
 }
@@ -34,7 +34,7 @@ fn assert_unusable(text: impl AsRef<[u8]>, words: &[&str]) {
 
 #[test]
 fn yaml_is_read_as_any_tool_or_editor_writes_it() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (token, url, ca) = (plane.token(), plane.url(), pki::base64(plane.ca.pem()));
     let plain = plane.kubeconfig().token(&token).to_string();
     let source = device.write("plain", &plain);
@@ -95,7 +95,7 @@ fn yaml_is_read_as_any_tool_or_editor_writes_it() {
 
 #[test]
 fn paths_and_precedence_match_kubectl() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (pair, token, inline) = (user_pair(plane, "by-certificate"), plane.token(), plane.token());
     device.write("etc/pki/ca.crt", format!("a note\n{}\n{}", Authority::new("unused").pem(), plane.ca.pem()));
     device.write("etc/both.pem", pair.key.pem() + &pair.certificate.pem());
@@ -127,7 +127,7 @@ fn paths_and_precedence_match_kubectl() {
 
 #[test]
 fn every_pem_key_form_is_read() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let openssl =
         |args: &[&str]| process::run(Command::new(tools::openssl().unwrap()).args(args)).success().stdout;
     let p384 = openssl(&["genpkey", "-algorithm", "EC", "-pkeyopt", "ec_paramgen_curve:P-384"]);
@@ -159,7 +159,7 @@ fn every_pem_key_form_is_read() {
 
 #[test]
 fn a_key_that_cannot_be_used_is_named() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let pair = user_pair(plane, "a");
     let file = device.write("key", pair.key.pem());
     let encrypt = ["pkey", "-aes128", "-passout", "pass:secret", "-in", &file];
@@ -175,7 +175,7 @@ fn a_key_that_cannot_be_used_is_named() {
 
 #[test]
 fn in_a_kubeconfig_list_the_first_to_define_a_name_wins() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (first, second) = (plane.token(), plane.token());
     device.write("a/token", &first);
     device.write("b/ca.crt", plane.ca.pem());
@@ -196,8 +196,8 @@ fn in_a_kubeconfig_list_the_first_to_define_a_name_wins() {
 
 #[test]
 fn a_path_prefix_and_a_tls_server_name_are_honoured() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
-    let (gateway, token) = (Front::start(plane), plane.token());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    let (gateway, token) = (Interceptor::start(plane), plane.token());
     gateway.set_certificate(&plane.ca.issue(&Template::server(&["gateway.keylet.test"])));
     gateway.set_rule(|seen| match seen.request.path.strip_prefix("/clusters/one") {
         Some(path) => Action::ForwardTo(path.into()),
@@ -218,7 +218,7 @@ fn a_path_prefix_and_a_tls_server_name_are_honoured() {
 
 #[test]
 fn without_a_ca_the_systems_roots_are_used() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let token = plane.token();
     let text = Kubeconfig::new(&plane.url(), "").token(&token).to_string();
     let untrusting = LocalProxy::keylet(&device, &["--kubeconfig", &device.write("source", &text)]);
@@ -230,14 +230,15 @@ fn without_a_ca_the_systems_roots_are_used() {
 
 #[test]
 fn skipping_verification_warns_and_never_enrols() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
-    let (front, token) = (Front::start(plane), plane.token());
-    let insecure = Kubeconfig::new(&front.url(), "").cluster("insecure-skip-tls-verify", true).token(&token);
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    let (interceptor, token) = (Interceptor::start(plane), plane.token());
+    let insecure =
+        Kubeconfig::new(&interceptor.url(), "").cluster("insecure-skip-tls-verify", true).token(&token);
     device.write_bootstrap(&insecure);
     let daemon = device.daemon();
     device.wait_for_status("a refusal", |status| status.to_string().contains("insecure-skip-tls-verify"));
     drop(daemon);
-    assert!(front.seen().is_empty());
+    assert!(interceptor.seen().is_empty());
 
     let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &device.path("bootstrap.kubeconfig")]);
     assert_eq!(proxy.user(), token_user(&token));
@@ -246,7 +247,7 @@ fn skipping_verification_warns_and_never_enrols() {
 
 #[test]
 fn in_a_pod_the_service_account_is_used_and_followed() {
-    let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
+    let (plane, sandbox) = (control_planes::kubeadm(), Sandbox::on_this_network());
     let port = plane.address().port().to_string();
     let device = sandbox
         .device()
@@ -271,7 +272,7 @@ fn in_a_pod_the_service_account_is_used_and_followed() {
 
 #[test]
 fn what_kubectl_refuses_is_refused_with_the_reason() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let good = plane.kubeconfig().token(&plane.token());
     let certificate = pki::base64(user_pair(plane, "a").certificate.pem());
     let ca_file = device.write("ca.crt", plane.ca.pem());
@@ -299,14 +300,14 @@ fn what_kubectl_refuses_is_refused_with_the_reason() {
 
 #[test]
 fn what_is_unsupported_is_refused_by_name() {
-    let base = || planes::kubeadm().kubeconfig();
+    let base = || control_planes::kubeadm().kubeconfig();
     assert_unusable(base().user("auth-provider", json!({"name": "oidc"})).to_string(), &["auth-provider"]);
     assert_unusable(base().user("username", "a").user("password", "b").to_string(), &["username"]);
 }
 
 #[test]
 fn the_limits_are_far_above_real_use_and_enforced() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let token = plane.token();
     let good = plane.kubeconfig().token(&token).to_string();
     let with_users = |count| {

@@ -6,7 +6,7 @@ use std::process::Command;
 use keylet_tests::clock::{self, DAY};
 use keylet_tests::{ControlPlane, Device, Process};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// Keeps the kubelet off the host: it gets namespaces of its own, sees none of `/sys`, cannot write
@@ -60,7 +60,7 @@ impl Kubelet {
 
 #[test]
 fn a_store_that_the_kubelet_wrote_is_adopted() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = bootstrapped(plane, &plane.url());
     let kubelet = Kubelet::start(plane, &device);
     let kubelets = device.wait_for_certificate();
@@ -78,7 +78,7 @@ fn a_store_that_the_kubelet_wrote_is_adopted() {
 
 #[test]
 fn the_kubelet_goes_on_from_a_store_that_keylet_wrote() {
-    let (plane, device) = (planes::by_hand(), Device::default());
+    let (plane, device) = (control_planes::manual_signing(), Device::default());
     let join = device.start_join(plane, &plane.endpoint(), &plane.token(), &[]);
     // So far into its life that the kubelet renews at once.
     let keylets = sign_next(plane, &device, || clock::now() - 100 * DAY..clock::now() + DAY);

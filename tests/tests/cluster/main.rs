@@ -3,7 +3,7 @@
 //! One test binary, so that tests can share control planes. `cargo xtask test` runs it with enough
 //! threads for the waiting to overlap.
 
-mod planes;
+mod control_planes;
 mod support;
 
 mod bad_input;

@@ -1,10 +1,10 @@
 //! Malformed, oversized and endless replies, which no real API server would send.
 
 use keylet_tests::http::{self, Message};
-use keylet_tests::{Action, Device, Front};
+use keylet_tests::{Action, Device, Interceptor};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 const CHUNKED: &str =
@@ -49,14 +49,14 @@ fn hostile_replies() -> Vec<(&'static str, Reply)> {
 
 #[test]
 fn the_daemon_reports_each_malformed_reply_in_bounded_memory_and_recovers() {
-    let plane = planes::kubeadm();
-    let (front, device, daemon) = enrolled_behind_front(plane);
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, daemon) = enrolled_behind_interceptor(plane);
     let (ordinary_kb, certificate) = (daemon.proc_status("VmHWM"), device.certificate());
     drop(daemon);
     device.configure("renewAfter: 1s");
 
     for (case, reply) in hostile_replies() {
-        front.set_rule(move |seen| {
+        interceptor.set_rule(move |seen| {
             if seen.request.path.contains("certificatesigningrequests") { reply() } else { Action::Forward }
         });
         let mut daemon = device.daemon();
@@ -71,38 +71,38 @@ fn the_daemon_reports_each_malformed_reply_in_bounded_memory_and_recovers() {
     }
 
     assert_eq!(device.certificate(), certificate);
-    front.forward_all();
+    interceptor.forward_all();
     device.run(&["rotate"]).success();
 }
 
 #[test]
 fn an_unverified_server_gets_an_error_out_of_join_and_never_a_panic() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let attempts: Vec<_> = hostile_replies()
         .into_iter()
         .map(|(case, reply)| {
-            let (front, device) = (Front::start(plane), Device::default());
-            front.set_rule(move |_| reply());
+            let (interceptor, device) = (Interceptor::start(plane), Device::default());
+            interceptor.set_rule(move |_| reply());
             (
                 case,
-                device.start_join(plane, &front.endpoint(), UNKNOWN_TOKEN, &["--timeout", "2s"]),
-                front,
+                device.start_join(plane, &interceptor.endpoint(), UNKNOWN_TOKEN, &["--timeout", "2s"]),
+                interceptor,
                 device,
             )
         })
         .collect();
-    for (case, join, front, _device) in attempts {
+    for (case, join, interceptor, _device) in attempts {
         eprintln!("{case}");
         assert_refused(&join.finish().exits(1), &[]);
-        assert!(front.matching(|seen| seen.has_credential()).is_empty());
+        assert!(interceptor.matching(|seen| seen.has_credential()).is_empty());
     }
 }
 
 #[test]
 fn large_and_oddly_escaped_members_that_keylet_does_not_need_are_skipped() {
-    let plane = planes::kubeadm();
-    let (front, device) = (Front::start(plane), Device::default());
-    front.set_rule(|seen| {
+    let plane = control_planes::kubeadm();
+    let (interceptor, device) = (Interceptor::start(plane), Device::default());
+    interceptor.set_rule(|seen| {
         if !seen.creates_csr() && !seen.request.path.contains("cluster-info") {
             return Action::Forward;
         }
@@ -112,16 +112,16 @@ fn large_and_oddly_escaped_members_that_keylet_does_not_need_are_skipped() {
             reply.with_body(body)
         }))
     });
-    device.join(plane, &front.endpoint(), &plane.token(), &[]).success();
+    device.join(plane, &interceptor.endpoint(), &plane.token(), &[]).success();
 }
 
 #[test]
 fn a_servers_message_cannot_control_the_terminal_or_forge_a_log_line() {
-    let plane = planes::kubeadm();
-    let front = Front::start(plane);
+    let plane = control_planes::kubeadm();
+    let interceptor = Interceptor::start(plane);
     let status = json!({"kind": "Status", "code": 500, "message": "marker\u{1b}[2J\nforged line"});
-    front.set_rule(move |_| Action::Reply(Message::response(500, "").with_json(&status)));
-    let device = bootstrapped(plane, &front.url());
+    interceptor.set_rule(move |_| Action::Reply(Message::response(500, "").with_json(&status)));
+    let device = bootstrapped(plane, &interceptor.url());
     let daemon = device.daemon();
     device.wait_for_reason("ServerError");
     daemon.wait_for_log("marker");
@@ -133,12 +133,12 @@ fn a_servers_message_cannot_control_the_terminal_or_forge_a_log_line() {
 
 #[test]
 fn a_redirect_is_not_followed() {
-    let plane = planes::kubeadm();
-    let (front, elsewhere) = (Front::start(plane), Front::start(plane));
+    let plane = control_planes::kubeadm();
+    let (interceptor, elsewhere) = (Interceptor::start(plane), Interceptor::start(plane));
     let location = elsewhere.url();
-    front.set_rule(move |_| Action::Reply(Message::response(307, "").with("Location", &location)));
-    let device = bootstrapped(plane, &front.url());
+    interceptor.set_rule(move |_| Action::Reply(Message::response(307, "").with("Location", &location)));
+    let device = bootstrapped(plane, &interceptor.url());
     let _daemon = device.daemon();
-    front.wait_for(2, |_| true);
+    interceptor.wait_for(2, |_| true);
     assert_eq!(elsewhere.connections(), 0);
 }

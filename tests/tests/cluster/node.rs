@@ -4,12 +4,14 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use keylet_tests::http::Message;
-use keylet_tests::{ControlPlane, Device, Fault, Options, Process, Relay, Version, clock, process, wait};
+use keylet_tests::{
+    ControlPlane, Device, NetworkFault, Options, Process, Relay, Version, clock, process, wait,
+};
 use serde_json::{Value, json};
 
+use crate::control_planes;
 use crate::fleet::{LEASES, fleet, wait_for_member};
-use crate::network::Island;
-use crate::planes;
+use crate::network::IsolatedNetwork;
 use crate::support::*;
 
 const GRACE: Duration = Duration::from_secs(20);
@@ -19,7 +21,7 @@ fn plane() -> &'static ControlPlane {
     static PLANE: LazyLock<(ControlPlane, Process)> = LazyLock::new(|| {
         let arguments = ["--allocate-node-cidrs", "--cluster-cidr=198.18.0.0/16", "--node-monitor-period=1s"];
         let grace = format!("--node-monitor-grace-period={}s", GRACE.as_secs());
-        let plane = planes::private(Options {
+        let plane = control_planes::private(Options {
             extra_controllers: ["nodelifecycle", "nodeipam", "daemonset", "serviceaccount"]
                 .map(String::from)
                 .into(),
@@ -81,10 +83,10 @@ fn registered(plane: &ControlPlane) -> (Device, Process) {
 
 #[test]
 fn kubectl_shows_the_box_as_it_is() {
-    let (plane, island) = (plane(), Island::new());
-    let _bridge = island.bridge("127.0.0.1:6443", plane.address());
-    island.ip("address add 192.0.2.7/32 dev lo");
-    let device = island.sandbox.device();
+    let (plane, network) = (plane(), IsolatedNetwork::new());
+    let _bridge = network.bridge("127.0.0.1:6443", plane.address());
+    network.ip("address add 192.0.2.7/32 dev lo");
+    let device = network.sandbox.device();
     device.join(plane, "127.0.0.1:6443", &plane.token(), &[]).success();
     let _daemon = device.spawn(&[
         "run",
@@ -96,7 +98,7 @@ fn kubectl_shows_the_box_as_it_is() {
     let node = wait_for_node(plane, &device, is_ready);
 
     let kernel = process::run(std::process::Command::new("uname").arg("-r")).stdout;
-    let system = island.sandbox.sh(r#". /etc/os-release; echo "$PRETTY_NAME""#, &[]).stdout;
+    let system = network.sandbox.sh(r#". /etc/os-release; echo "$PRETTY_NAME""#, &[]).stdout;
     process::run(plane.kubectl(plane.admin_kubeconfig()).args(["get", "node", &device.name, "-o", "wide"]))
         .mentions(&[" Ready ", "192.0.2.7", "-keylet", kernel.trim(), system.trim()]);
     let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
@@ -105,8 +107,8 @@ fn kubectl_shows_the_box_as_it_is() {
     assert_eq!(node["spec"]["taints"][1], json!({"key": "a", "value": "b", "effect": "NoExecute"}));
     wait_for_node(plane, &device, |node| node["spec"]["podCIDR"].is_string());
 
-    island.ip("address add 192.0.2.8/32 dev lo");
-    island.ip("address del 192.0.2.7/32 dev lo");
+    network.ip("address add 192.0.2.8/32 dev lo");
+    network.ip("address del 192.0.2.7/32 dev lo");
     let addresses =
         json!([{"type": "InternalIP", "address": "192.0.2.8"}, {"type": "Hostname", "address": device.name}]);
     wait_for_node(plane, &device, |node| node["status"]["addresses"] == addresses);
@@ -115,7 +117,7 @@ fn kubectl_shows_the_box_as_it_is() {
 
 #[test]
 fn the_oldest_release_takes_the_node_and_its_heartbeat() {
-    let plane = planes::oldest();
+    let plane = control_planes::oldest();
     assert_eq!(plane.binaries.version, Version::OLDEST);
     let (device, _daemon) = registered(plane);
     let renewed = || plane.get(&format!("{LEASES}/{}", device.name))["spec"]["renewTime"].clone();
@@ -254,10 +256,10 @@ fn the_node_stays_ready_through_rotations_and_returns_after_an_outage() {
         "{told:?}"
     );
 
-    for fault in [Fault::Reset, Fault::Silence] {
+    for fault in [NetworkFault::Reset, NetworkFault::Silence] {
         link.set(fault);
         wait_for_node(plane, &device, |node| condition(node, "Ready")["status"] == "Unknown");
-        link.set(Fault::None);
+        link.set(NetworkFault::None);
 
         let node = wait_for_node(plane, &device, is_ready);
         assert!(condition(&node, "MemoryPressure").is_null());
@@ -267,9 +269,9 @@ fn the_node_stays_ready_through_rotations_and_returns_after_an_outage() {
 #[test]
 fn heartbeats_carry_the_clusters_time_and_not_the_boxs() {
     // To the box this is what its clock having been stepped back by an hour looks like.
-    let (plane, front) = (plane(), keylet_tests::Front::start(plane()));
-    front.set_skew(3600);
-    let device = bootstrapped(plane, &front.url());
+    let (plane, interceptor) = (plane(), keylet_tests::Interceptor::start(plane()));
+    interceptor.set_skew(3600);
+    let device = bootstrapped(plane, &interceptor.url());
     device.configure(SETTINGS);
     let _daemon = device.daemon();
     wait_for_node(plane, &device, is_ready);
@@ -281,7 +283,7 @@ fn heartbeats_carry_the_clusters_time_and_not_the_boxs() {
 
 #[test]
 fn a_credential_problem_is_a_condition_and_an_event() {
-    let plane = planes::by_hand();
+    let plane = control_planes::manual_signing();
     let device = Device::default();
     plant_identity(&device, plane.kubeconfig(), plane.client_ca(), lasting(86_400));
     device.configure(SETTINGS);

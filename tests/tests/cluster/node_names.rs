@@ -3,7 +3,7 @@
 use keylet_tests::device::reported;
 use keylet_tests::{Device, Sandbox, pki};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// A box with no name in its configuration.
@@ -25,7 +25,7 @@ fn common_name(device: &Device) -> String {
 
 #[test]
 fn the_host_name_is_lower_cased_and_kept_when_it_changes() {
-    let (plane, unique) = (planes::kubeadm(), pki::random_hex(8));
+    let (plane, unique) = (control_planes::kubeadm(), pki::random_hex(8));
     let (sandbox, device) = with_host_name(&format!("Depot-{unique}"));
     device.join(plane, &plane.endpoint(), &plane.token(), &[]).success();
     assert_eq!(common_name(&device), format!("system:node:depot-{unique}"));
@@ -40,7 +40,7 @@ fn the_host_name_is_lower_cased_and_kept_when_it_changes() {
 
 #[test]
 fn a_stock_host_name_is_refused_unless_given_on_purpose() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (endpoint, token) = (plane.endpoint(), plane.token());
     for stock in ["raspberrypi", "localhost"] {
         let (_sandbox, device) = with_host_name(stock);
@@ -58,7 +58,7 @@ fn a_stock_host_name_is_refused_unless_given_on_purpose() {
 
 #[test]
 fn templates_let_one_image_serve_a_fleet() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (sandbox, device) = with_host_name("Kiosk");
     let hardware = "mount -t tmpfs sys /sys; mkdir -p /sys/devices/soc0 /sys/class/net/eth0
         echo A3F2C1D4 > /sys/devices/soc0/serial_number; echo 02:00:5e:10:00:01 > /sys/class/net/eth0/address";
@@ -73,7 +73,7 @@ fn templates_let_one_image_serve_a_fleet() {
 
 #[test]
 fn an_invalid_name_is_refused() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let token = plane.token();
     for name in ["under_score", "with space", "dash-", "a..b", "{colour}", &"a".repeat(254)] {
         device.join(plane, &plane.endpoint(), &token, &["--node-name", name]).exits(2).mentions(&[name]);
@@ -82,7 +82,7 @@ fn an_invalid_name_is_refused() {
 
 #[test]
 fn a_name_given_to_join_is_not_taken_for_a_changed_one() {
-    let (plane, name) = (planes::kubeadm(), format!("given-{}", pki::random_hex(8)));
+    let (plane, name) = (control_planes::kubeadm(), format!("given-{}", pki::random_hex(8)));
     let (_sandbox, device) = with_host_name("something-else");
     device.join(plane, &plane.endpoint(), &plane.token(), &["--node-name", &name]).success();
     let _daemon = device.daemon();

@@ -10,7 +10,7 @@ use keylet_tests::pki::Certificate;
 use keylet_tests::{Device, clock, process, tools, wait};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 const FILES: [&str; 5] = ["tls.crt", "tls.key", "ca.crt", "kubeconfig", "exec.kubeconfig"];
@@ -35,7 +35,7 @@ fn wait_until_published(device: &Device) -> Certificate {
 
 /// A joined box with one output, whose hook is `script`.
 fn with_hook(script: &str) -> Device {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let hook = json!(["sh", "-c", script, device.directory.path()]);
     device.configure(&format!("outputs: [{{dir: {}, onChange: {hook}}}]", device.path("out")));
     device
@@ -43,7 +43,7 @@ fn with_hook(script: &str) -> Device {
 
 #[test]
 fn another_user_keeps_working_across_expiry_with_kubectl_and_python() {
-    let (plane, sandbox) = (planes::brief(), with_operators());
+    let (plane, sandbox) = (control_planes::short_lived(), with_operators());
     let (kubectl, python) = (plane.binaries.path("kubectl"), tools::python_with_kubernetes_client().unwrap());
     let interpreter =
         process::run(Command::new(&python).args(["-c", "import sys; print(sys.base_prefix)"])).success();
@@ -99,7 +99,7 @@ fn the_files_are_swapped_as_one_and_the_hook_runs_afterwards() {
         assert!(homes.iter().all(|home| *home == homes[0]) && links.iter().all(|link| *link == links[0]));
         assert_eq!(mode(device.path("out/tls.key")) & 0o077, 0);
         assert_eq!(
-            kubectl_user(&mut planes::kubeadm().kubectl(device.path("out/kubeconfig"))),
+            kubectl_user(&mut control_planes::kubeadm().kubectl(device.path("out/kubeconfig"))),
             node_user(&device)
         );
     }
@@ -112,7 +112,7 @@ fn the_files_are_swapped_as_one_and_the_hook_runs_afterwards() {
 
 #[test]
 fn an_output_added_to_a_running_daemon_is_written_and_a_restart_leaves_it_alone() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let daemon = device.daemon();
     device.configure(&format!("outputs: [{{dir: {}}}]", device.path("out")));
     wait_until_published(&device);
@@ -151,7 +151,7 @@ fn a_hanging_hook_delays_no_renewal_and_is_stopped() {
 
 #[test]
 fn an_output_that_cannot_be_written_shows_in_status_and_holds_no_other_up() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let obstacle = device.write("obstacle", "");
     device.configure(&format!("outputs: [{{dir: {obstacle}/out}}, {{dir: {}}}]", device.path("out")));
     let _daemon = device.daemon();
@@ -165,7 +165,7 @@ fn an_output_that_cannot_be_written_shows_in_status_and_holds_no_other_up() {
 
 #[test]
 fn an_output_for_a_group_that_keylet_is_not_in_is_retried_without_a_write() {
-    let (sandbox, mut device) = (with_operators(), Device::joined(planes::kubeadm()));
+    let (sandbox, mut device) = (with_operators(), Device::joined(control_planes::kubeadm()));
     let (state, out) = (device.path("state"), device.path("out"));
     device.configure(&format!("outputs: [{{dir: {out}, group: operators}}]"));
     sandbox.sh(r#"mkdir "$2"; chown -hR "$3:$3" "$1" "$2""#, &[&state, &out, &OTHER_USER.to_string()]);

@@ -7,38 +7,38 @@ use keylet_tests::clock::{self, DAY, HOUR};
 use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::pki::{Authority, Template};
 use keylet_tests::tunnel::{Protocol, Tunnel};
-use keylet_tests::{Action, Device, Fault, Front, Relay, wait};
+use keylet_tests::{Action, Device, Interceptor, NetworkFault, Relay, wait};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 #[test]
 fn a_renewal_fails_over_from_a_server_that_answers_404_to_everything() {
-    let plane = planes::kubeadm();
-    let (good, bad, device) = (Relay::start(plane.address()), Front::start(plane), Device::default());
+    let plane = control_planes::kubeadm();
+    let (good, bad, device) = (Relay::start(plane.address()), Interceptor::start(plane), Device::default());
     bad.set_rule(|_| Action::Reply(status_reply(404, "no such thing")));
     device.configure(&format!("servers: [{}, {}]", good.url(), bad.url()));
     device.write_bootstrap(&plane.kubeconfig().server(&good.url()).token(&plane.token()));
     let _daemon = device.daemon();
     device.wait_for_state("valid");
     let old = device.wait_for_certificate();
-    good.set(Fault::Reset);
+    good.set(NetworkFault::Reset);
     let _rotate = device.spawn(&["rotate"]);
     bad.wait_for(1, |seen| seen.creates_csr());
 
-    good.set(Fault::None);
+    good.set(NetworkFault::None);
 
     device.wait_for_certificate_after(&old);
 }
 
 #[test]
 fn an_outage_does_not_move_a_box_to_the_cluster_of_its_bootstrap_kubeconfig() {
-    let (home, other) = (planes::kubeadm(), planes::like_k3s());
+    let (home, other) = (control_planes::kubeadm(), control_planes::like_k3s());
     let (link, device) = (Relay::start(home.address()), bootstrapped(other, &other.url()));
     let certificate =
         plant_identity(&device, home.kubeconfig().server(&link.url()), home.client_ca(), lasting(30 * DAY));
-    link.set(Fault::Reset);
+    link.set(NetworkFault::Reset);
     let _daemon = device.daemon();
     device.wait_for_reason("ServerUnreachable");
 
@@ -51,42 +51,42 @@ fn an_outage_does_not_move_a_box_to_the_cluster_of_its_bootstrap_kubeconfig() {
 
 #[test]
 fn a_token_goes_only_to_its_own_cluster() {
-    let (former, next) = (planes::kubeadm(), planes::like_k3s());
-    let (front, device) = (Front::start(former), bootstrapped(next, &next.url()));
+    let (former, next) = (control_planes::kubeadm(), control_planes::like_k3s());
+    let (interceptor, device) = (Interceptor::start(former), bootstrapped(next, &next.url()));
     let validity = clock::now() - DAY..clock::now() - HOUR;
     let dead =
-        plant_identity(&device, former.kubeconfig().server(&front.url()), former.client_ca(), validity);
+        plant_identity(&device, former.kubeconfig().server(&interceptor.url()), former.client_ca(), validity);
 
     let _daemon = device.daemon();
 
     device.wait_for_certificate_after(&dead);
-    assert!(front.matching(|seen| seen.bearer().is_some()).is_empty());
+    assert!(interceptor.matching(|seen| seen.bearer().is_some()).is_empty());
 }
 
 #[test]
 fn the_token_of_a_cluster_that_was_left_is_not_shown_to_the_next() {
-    let (former, next) = (planes::like_k3s(), planes::kubeadm());
-    let (front, device) = (Front::start(next), bootstrapped(former, &former.url()));
+    let (former, next) = (control_planes::like_k3s(), control_planes::kubeadm());
+    let (interceptor, device) = (Interceptor::start(next), bootstrapped(former, &former.url()));
     let daemon = device.daemon();
     device.wait_for_state("valid");
-    device.join(next, &front.endpoint(), &next.token(), &[]).success();
+    device.join(next, &interceptor.endpoint(), &next.token(), &[]).success();
     daemon.terminate();
-    let (joined, before) = (device.wait_for_certificate(), front.seen().len());
-    front.set_rule(|_| Action::Reply(status_reply(401, "Unauthorized")));
+    let (joined, before) = (device.wait_for_certificate(), interceptor.seen().len());
+    interceptor.set_rule(|_| Action::Reply(status_reply(401, "Unauthorized")));
 
     let _daemon = device.daemon();
 
     // Once it is rejected, the box tries every fallback that it has.
     device.wait_for_state("rejected");
-    let asked = front.seen().len();
-    front.wait_for(asked + 2, |_| true);
-    assert!(front.seen()[before..].iter().all(|seen| seen.bearer().is_none()));
+    let asked = interceptor.seen().len();
+    interceptor.wait_for(asked + 2, |_| true);
+    assert!(interceptor.seen()[before..].iter().all(|seen| seen.bearer().is_none()));
     assert_eq!(device.certificate(), Some(joined));
 }
 
 #[test]
 fn a_box_that_a_bootstrap_kubeconfig_moves_drops_the_recovery_token_of_its_former_cluster() {
-    let (former, next) = (planes::like_k3s(), planes::kubeadm());
+    let (former, next) = (control_planes::like_k3s(), control_planes::kubeadm());
     let device = bootstrapped(next, &next.url());
     let dead = plant_identity(
         &device,
@@ -108,7 +108,7 @@ fn a_box_that_a_bootstrap_kubeconfig_moves_drops_the_recovery_token_of_its_forme
 
 #[test]
 fn damage_to_another_file_does_not_undo_a_join() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let dead = plant_identity(
         &device,
         plane.kubeconfig(),
@@ -129,7 +129,7 @@ fn damage_to_another_file_does_not_undo_a_join() {
 
 #[test]
 fn after_a_ca_edit_that_breaks_the_https_proxy_the_last_good_endpoint_is_used() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let tunnel = Tunnel::start(Protocol::Connect, plane.address());
     let (_proxy, url) = tunnel.behind_tls(&plane.ca.issue(&Template::server(&["127.0.0.1"])));
     let device = Device::default();
@@ -145,12 +145,12 @@ fn after_a_ca_edit_that_breaks_the_https_proxy_the_last_good_endpoint_is_used() 
 
 #[test]
 fn the_ca_file_that_a_kubelets_kubeconfig_names_is_followed() {
-    let plane = planes::kubeadm();
-    let (front, device, next) = (Front::start(plane), Device::default(), Authority::new("next"));
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, next) = (Interceptor::start(plane), Device::default(), Authority::new("next"));
     let file = device.write("elsewhere/ca.crt", plane.ca.pem());
     plant_identity(
         &device,
-        plane.kubeconfig().server(&front.url()).ca_file(&file),
+        plane.kubeconfig().server(&interceptor.url()).ca_file(&file),
         plane.client_ca(),
         lasting(DAY),
     );
@@ -160,7 +160,7 @@ fn the_ca_file_that_a_kubelets_kubeconfig_names_is_followed() {
     wait::until("the first CA", || held() == plane.ca.pem());
     device.wait_for_status("a contact", |status| !status["lastContact"].is_null());
 
-    front.set_certificate(&next.issue(&Template::server(&["127.0.0.1"])));
+    interceptor.set_certificate(&next.issue(&Template::server(&["127.0.0.1"])));
     device.write("elsewhere/ca.crt", next.pem());
 
     wait::until("the next CA", || held() == next.pem());
@@ -168,25 +168,25 @@ fn the_ca_file_that_a_kubelets_kubeconfig_names_is_followed() {
 
 #[test]
 fn a_ca_that_was_dropped_is_not_trusted_again_from_the_bootstrap_kubeconfig() {
-    let plane = planes::kubeadm();
-    let (front, device, daemon) = enrolled_behind_front(plane);
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, daemon) = enrolled_behind_interceptor(plane);
     drop(daemon);
     let successor = Authority::new("successor");
-    front.set_certificate(&successor.issue(&Template::server(&["127.0.0.1"])));
+    interceptor.set_certificate(&successor.issue(&Template::server(&["127.0.0.1"])));
     device.write("state/ca.crt", successor.pem());
     device.run(&["rotate"]).success();
-    front.set_certificate(&plane.serving);
-    let requests = front.seen().len();
+    interceptor.set_certificate(&plane.serving);
+    let requests = interceptor.seen().len();
 
     let _daemon = device.daemon();
 
     device.wait_for_reason("ServerUntrusted");
-    assert_eq!(front.seen().len(), requests);
+    assert_eq!(interceptor.seen().len(), requests);
 }
 
 #[test]
 fn the_proxy_falls_back_to_its_last_good_credential_only_on_an_unchanged_endpoint() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let token = plane.token();
     let unverified = Kubeconfig::new(&plane.url(), "").cluster("insecure-skip-tls-verify", true);
     let source = device.write("source", unverified.clone().token(&token).to_string());
@@ -202,7 +202,7 @@ fn the_proxy_falls_back_to_its_last_good_credential_only_on_an_unchanged_endpoin
 
 #[test]
 fn a_pending_join_does_not_block_the_renewal_of_the_existing_identity() {
-    let (home, other) = (planes::kubeadm(), planes::by_hand());
+    let (home, other) = (control_planes::kubeadm(), control_planes::manual_signing());
     let device = Device::joined(home);
     device.configure("renewAfter: 40s");
     let _daemon = device.daemon();

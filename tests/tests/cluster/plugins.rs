@@ -5,7 +5,7 @@ use keylet_tests::kubeconfig::Kubeconfig;
 use keylet_tests::{Device, clock, wait};
 use serde_json::{Value, json};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 const V1: &str = "client.authentication.k8s.io/v1";
@@ -23,7 +23,7 @@ fn plugin(device: &Device, version: &str, script: &str) -> Kubeconfig {
         "interactiveMode": "Never",
         "provideClusterInfo": true,
     });
-    planes::kubeadm().kubeconfig().user("exec", exec)
+    control_planes::kubeadm().kubeconfig().user("exec", exec)
 }
 
 fn answer(device: &Device, version: &str, status: Value) {
@@ -44,7 +44,7 @@ fn proxy(device: &Device, kubeconfig: &Kubeconfig) -> LocalProxy {
 
 #[test]
 fn a_plugin_is_told_what_kubectl_tells_it_and_runs_once() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (token, pair) = (plane.token(), user_pair(plane, "from-plugin"));
     let certificate =
         json!({"clientCertificateData": pair.certificate.pem(), "clientKeyData": pair.key.pem()});
@@ -75,7 +75,7 @@ fn a_plugin_is_told_what_kubectl_tells_it_and_runs_once() {
 
 #[test]
 fn a_plugin_runs_again_when_its_credential_expires() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (first, second) = (plane.token(), plane.token());
     answer(&device, V1, json!({"token": first, "expirationTimestamp": clock::format(clock::now() + 5)}));
     let proxy = proxy(&device, &plugin(&device, V1, OBEDIENT));
@@ -86,7 +86,7 @@ fn a_plugin_runs_again_when_its_credential_expires() {
 
 #[test]
 fn a_401_runs_the_plugin_again_and_the_request_is_replayed() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (first, second) = (plane.token(), plane.token());
     answer(&device, V1, json!({"token": first}));
     let proxy = proxy(&device, &plugin(&device, V1, OBEDIENT));
@@ -120,7 +120,7 @@ fn clients_that_wait_for_a_failing_plugin_share_its_run() {
 
 #[test]
 fn a_box_enrols_with_a_plugin_once_that_works() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     device.write_bootstrap(&plugin(&device, V1, OBEDIENT));
     let _daemon = device.daemon();
     device.wait_for_reason("PluginFailed");
@@ -140,7 +140,7 @@ fn a_plugin_that_misbehaves_is_named_with_the_cause() {
         (plugin(&device, V1, "yes"), "plugin"),
         (plugin(&device, V1, OBEDIENT), V1),
         (plugin(&device, "client.authentication.k8s.io/v1alpha1", OBEDIENT), "apiVersion"),
-        (planes::kubeadm().kubeconfig().user("exec", absent), "get it from the depot"),
+        (control_planes::kubeadm().kubeconfig().user("exec", absent), "get it from the depot"),
     ] {
         let source = device.write("source", kubeconfig.to_string());
         assert_refused(&device.run(&["credential", "--kubeconfig", &source]), &[word]);

@@ -5,10 +5,10 @@ use std::io::Read;
 use keylet_tests::client::{Endpoint, LocalProxy, Stream, Traffic, reviewed_user, self_review};
 use keylet_tests::http::{self, Connection, Message};
 use keylet_tests::kubeconfig::Kubeconfig;
-use keylet_tests::{Action, ControlPlane, Device, Fault, Front, Relay, pki, wait};
+use keylet_tests::{Action, ControlPlane, Device, Interceptor, NetworkFault, Relay, pki, wait};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 fn proxy_for(kubeconfig: &Kubeconfig) -> (LocalProxy, Device) {
@@ -43,7 +43,7 @@ fn read_until(watch: &mut Connection<Box<dyn Stream>>, text: &str) {
 
 #[test]
 fn inside_the_daemon_no_request_fails_across_rotations() {
-    let plane = planes::brief();
+    let plane = control_planes::short_lived();
     let device = bootstrapped(plane, &plane.url());
     let endpoint = Endpoint::Unix(device.directory.join("api.sock"));
     device.configure(&format!("localProxy: {{listen: '{}'}}", endpoint.listen()));
@@ -63,13 +63,13 @@ fn inside_the_daemon_no_request_fails_across_rotations() {
 
 #[test]
 fn without_a_kubeconfig_it_serves_the_boxs_own_identity() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     assert_eq!(LocalProxy::keylet(&device, &[]).user(), node_user(&device));
 }
 
 #[test]
 fn connections_are_kept_alive_on_both_sides() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let link = Relay::start(plane.address());
     let (proxy, _device) = admin_proxy(plane, &link.url());
     let mut client = proxy.connect().unwrap();
@@ -91,7 +91,7 @@ fn connections_are_kept_alive_on_both_sides() {
 
 #[test]
 fn sixty_four_watches_stream_at_once_and_outlive_a_change_of_credential() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (proxy, device) = admin_proxy(plane, &plane.url());
     let collection = new_collection(plane);
     let mut watches: Vec<_> = (0..64).map(|_| open_watch(&proxy, &collection)).collect();
@@ -107,7 +107,7 @@ fn sixty_four_watches_stream_at_once_and_outlive_a_change_of_credential() {
 
 #[test]
 fn large_bodies_stream_both_ways_and_slow_clients_stall_no_other() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (proxy, _device) = admin_proxy(plane, &plane.url());
     let (collection, filling) = (new_collection(plane), "x".repeat(900_000));
     let create = |number| {
@@ -138,7 +138,7 @@ fn large_bodies_stream_both_ways_and_slow_clients_stall_no_other() {
 
 #[test]
 fn a_client_that_expects_100_continue_gets_it() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (proxy, _device) = admin_proxy(plane, &plane.url());
     let mut request = self_review().with("Expect", "100-continue");
     let (body, mut client) = (std::mem::take(&mut request.body), proxy.connect().unwrap());
@@ -149,10 +149,10 @@ fn a_client_that_expects_100_continue_gets_it() {
 
 #[test]
 fn an_upgraded_connection_carries_bytes_both_ways() {
-    let plane = planes::kubeadm();
-    let front = Front::start(plane);
-    front.set_rule(|_| Action::Echo);
-    let (proxy, _device) = admin_proxy(plane, &front.url());
+    let plane = control_planes::kubeadm();
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_rule(|_| Action::Echo);
+    let (proxy, _device) = admin_proxy(plane, &interceptor.url());
     let mut client = proxy.connect().unwrap();
     let upgrade = Message::get("/exec").with("Connection", "Upgrade").with("Upgrade", "SPDY/3.1");
 
@@ -170,12 +170,12 @@ fn an_upgraded_connection_carries_bytes_both_ways() {
 
 #[test]
 fn a_request_caught_by_a_change_of_token_is_replayed_once_with_its_body() {
-    let plane = planes::kubeadm();
-    let (front, old, new) = (Front::start(plane), plane.token(), plane.token());
-    let kubeconfig = plane.kubeconfig().server(&front.url());
+    let plane = control_planes::kubeadm();
+    let (interceptor, old, new) = (Interceptor::start(plane), plane.token(), plane.token());
+    let kubeconfig = plane.kubeconfig().server(&interceptor.url());
     let (proxy, device) = proxy_for(&kubeconfig.clone().token(&old));
     let (source, next) = (device.path("source"), kubeconfig.token(&new).to_string());
-    front.set_rule(move |seen| {
+    interceptor.set_rule(move |seen| {
         if seen.bearer() != Some(&old) {
             return Action::Forward;
         }
@@ -186,21 +186,21 @@ fn a_request_caught_by_a_change_of_token_is_replayed_once_with_its_body() {
     let padded = review.text() + &" ".repeat(64 * 1024 - review.body.len());
 
     assert_eq!(reviewed_user(&proxy.send(&review.with_body(padded))), token_user(&new));
-    assert_eq!(front.seen().len(), 2);
+    assert_eq!(interceptor.seen().len(), 2);
 
-    front.set_rule(|_| Action::Reply(status_reply(401, "Unauthorized")));
+    interceptor.set_rule(|_| Action::Reply(status_reply(401, "Unauthorized")));
     assert_eq!(proxy.send(&self_review()).status, 401);
-    assert_eq!(front.seen().len(), 3, "replayed although the credential is the same");
+    assert_eq!(interceptor.seen().len(), 3, "replayed although the credential is the same");
 }
 
 #[test]
 fn a_write_whose_reply_was_lost_is_not_sent_twice() {
-    let plane = planes::kubeadm();
-    let front = Front::start(plane);
-    let (proxy, _device) = admin_proxy(plane, &front.url());
+    let plane = control_planes::kubeadm();
+    let interceptor = Interceptor::start(plane);
+    let (proxy, _device) = admin_proxy(plane, &interceptor.url());
     let (collection, mut client) = (new_collection(plane), proxy.connect().unwrap());
     client.exchange(&Message::get("/api")).unwrap().success();
-    front.set_rule(|_| Action::LoseReply);
+    interceptor.set_rule(|_| Action::LoseReply);
 
     let create =
         Message::request("POST", &collection).with_json(&json!({"metadata": {"generateName": "once-"}}));
@@ -211,19 +211,19 @@ fn a_write_whose_reply_was_lost_is_not_sent_twice() {
 
 #[test]
 fn an_outage_is_answered_with_a_status_and_then_forgotten() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let link = Relay::start(plane.address());
     let (proxy, _device) = admin_proxy(plane, &link.url());
-    link.set(Fault::Reset);
+    link.set(NetworkFault::Reset);
     let reply = proxy.send(&Message::get("/api"));
     assert!(matches!(reply.status, 502 | 503) && reply.json()["kind"] == "Status");
-    link.set(Fault::None);
+    link.set(NetworkFault::None);
     assert_eq!(proxy.user(), "admin");
 }
 
 #[test]
 fn a_watch_is_closed_when_its_client_leaves() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let (proxy, _device) = admin_proxy(plane, &plane.url());
     let collection = new_collection(plane);
     let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", proxy.process.id())).unwrap().count();

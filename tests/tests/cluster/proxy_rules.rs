@@ -4,22 +4,22 @@ use keylet_tests::client::{Endpoint, LocalProxy, reviewed_user, self_review};
 use keylet_tests::control_plane::CSRS;
 use keylet_tests::http::Message;
 use keylet_tests::listener::Port;
-use keylet_tests::{Device, Front, Sandbox, process};
+use keylet_tests::{Device, Interceptor, Sandbox, process};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// A proxy with an administrator's rights, so that only its own rules can refuse anything.
 struct AdminProxy {
     proxy: LocalProxy,
-    upstream: Front,
+    upstream: Interceptor,
     device: Device,
 }
 
 impl AdminProxy {
     fn start(device: Device, endpoint: Endpoint, args: &[&str]) -> AdminProxy {
-        let plane = planes::kubeadm();
-        let upstream = Front::start(plane);
+        let plane = control_planes::kubeadm();
+        let upstream = Interceptor::start(plane);
         let kubeconfig = plane.kubeconfig().server(&upstream.url()).token(plane.admin_token());
         let source = device.write("source", kubeconfig.to_string());
         let proxy = LocalProxy::keylet_on(endpoint, &device, &[&["--kubeconfig", &source], args].concat());
@@ -46,7 +46,7 @@ impl AdminProxy {
 fn a_clients_own_credentials_and_impersonation_are_dropped() {
     let rig = AdminProxy::on_socket(Device::default(), &[]);
     let request = self_review()
-        .with("authorization", &format!("Bearer {}", planes::kubeadm().token()))
+        .with("authorization", &format!("Bearer {}", control_planes::kubeadm().token()))
         .with("Impersonate-User", "someone")
         .with("IMPERSONATE-GROUP", "system:masters")
         .with("Impersonate-Extra-Scopes", "all");

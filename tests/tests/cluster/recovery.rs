@@ -1,11 +1,11 @@
 //! A box uses its recovery key to enrol again after both its certificate and its token have expired.
 
-use keylet_tests::front::Seen;
-use keylet_tests::{Action, ControlPlane, Device, Front, Process, clock, device, process, wait};
+use keylet_tests::interceptor::RecordedRequest;
+use keylet_tests::{Action, ControlPlane, Device, Interceptor, Process, clock, device, process, wait};
 use serde_json::{Value, json};
 
 use crate::controller::{admin, fleet_token, join, managed, record};
-use crate::copied_state::{Board, DEVICE_TREE};
+use crate::copied_state::{DEVICE_TREE, FakeHardware};
 use crate::support::*;
 
 /// Starts the daemon, and waits until the box could recover.
@@ -139,20 +139,21 @@ fn a_box_that_has_lost_its_key_says_so_until_the_old_one_is_dropped() {
 #[test]
 fn a_record_that_is_lost_and_restored_while_the_box_is_off_still_lets_it_recover() {
     let plane = managed();
-    let (front, device) = (Front::start(plane), joined(plane, &[]));
-    device.configure(&format!("checkIn: 1s\nservers: [{}]", front.url()));
+    let (interceptor, device) = (Interceptor::start(plane), joined(plane, &[]));
+    device.configure(&format!("checkIn: 1s\nservers: [{}]", interceptor.url()));
     let daemon = start_with_recovery_key(&device);
     let record = format!("/configmaps/{}", device.name);
-    let is_record = |seen: &Seen| seen.request.path.ends_with(&format!("/configmaps/{}", device.name));
-    let reads = front.wait_for(1, is_record).len();
+    let is_record =
+        |seen: &RecordedRequest| seen.request.path.ends_with(&format!("/configmaps/{}", device.name));
+    let reads = interceptor.wait_for(1, is_record).len();
 
-    front.set_rule(move |seen| match seen.request.path.ends_with(&record) {
+    interceptor.set_rule(move |seen| match seen.request.path.ends_with(&record) {
         true => Action::Reply(status_reply(404, "not found")),
         false => Action::Forward,
     });
-    front.wait_for(reads + 3, is_record);
+    interceptor.wait_for(reads + 3, is_record);
     switch_off(&device, daemon);
-    front.forward_all();
+    interceptor.forward_all();
     wait_for_expiry(&device);
     let ended = device.wait_for_certificate();
 
@@ -163,12 +164,12 @@ fn a_record_that_is_lost_and_restored_while_the_box_is_off_still_lets_it_recover
 
 #[test]
 fn a_copy_of_the_disk_does_not_recover_until_it_is_adopted() {
-    let (plane, board) = (managed(), Board::new(DEVICE_TREE));
-    let device = &board.device;
+    let (plane, hardware) = (managed(), FakeHardware::new(DEVICE_TREE));
+    let device = &hardware.device;
     join(plane, device, &["--for", &device.name]).success();
     switch_off(device, start_with_recovery_key(device));
     wait_for_expiry(device);
-    board.set_serial("bb22");
+    hardware.set_serial("bb22");
     for policy in ["refuse", "enroll"] {
         device.configure(&format!("onHardwareChange: {policy}"));
         assert_eq!(device.status()["wayBack"], false, "{policy}");

@@ -5,34 +5,34 @@ use std::time::Duration;
 use keylet_tests::client::{LocalProxy, Traffic, reviewed_user, self_review};
 use keylet_tests::pki::Authority;
 use keylet_tests::process::Signal;
-use keylet_tests::{Action, Device, Fault, Front, Relay, Sandbox, wait};
+use keylet_tests::{Action, Device, Interceptor, NetworkFault, Relay, Sandbox, wait};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 #[test]
 fn a_daemon_with_a_wrong_token_enrols_the_moment_it_is_corrected() {
-    let plane = planes::kubeadm();
-    let (front, device, token) = (Front::start(plane), Device::default(), plane.token());
-    let bootstrap = plane.kubeconfig().server(&front.url());
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, token) = (Interceptor::start(plane), Device::default(), plane.token());
+    let bootstrap = plane.kubeconfig().server(&interceptor.url());
     device.write_bootstrap(&bootstrap.clone().token(UNKNOWN_TOKEN));
     let _daemon = device.daemon();
     device.wait_for_reason("TokenRejected");
     // After six failures the next try is at least sixteen seconds away.
-    let last = front.wait_for(6, |seen| seen.bearer() == Some(UNKNOWN_TOKEN)).pop().unwrap();
+    let last = interceptor.wait_for(6, |seen| seen.bearer() == Some(UNKNOWN_TOKEN)).pop().unwrap();
 
     device.write_bootstrap(&bootstrap.token(&token));
 
-    let next = front.wait_for(1, |seen| seen.bearer() == Some(&token)).remove(0);
+    let next = interceptor.wait_for(1, |seen| seen.bearer() == Some(&token)).remove(0);
     assert!(next.at - last.at < Duration::from_secs(15), "the back-off ran its course");
     device.wait_for_state("valid");
 }
 
 #[test]
 fn the_bootstrap_kubeconfigs_server_and_ca_are_followed_too() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (dead, token) = (Relay::start(plane.address()), plane.token());
-    dead.set(Fault::Reset);
+    dead.set(NetworkFault::Reset);
     let bootstrap =
         plane.kubeconfig().ca_file(&device.write("ca.crt", Authority::new("wrong").pem())).token(&token);
     device.write_bootstrap(&bootstrap.clone().server(&dead.url()));
@@ -49,7 +49,7 @@ fn the_bootstrap_kubeconfigs_server_and_ca_are_followed_too() {
 
 #[test]
 fn a_token_file_is_followed_and_an_empty_one_ignored() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let source = plane.kubeconfig().user("tokenFile", device.write("token", plane.token()));
     let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &device.write("source", source.to_string())]);
     let traffic = Traffic::start(&proxy);
@@ -64,7 +64,7 @@ fn a_token_file_is_followed_and_an_empty_one_ignored() {
 
 #[test]
 fn the_old_pair_stays_until_certificate_and_key_match_again() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (old, new) = (user_pair(plane, "old"), user_pair(plane, "new"));
     let source = plane
         .kubeconfig()
@@ -86,7 +86,7 @@ fn the_old_pair_stays_until_certificate_and_key_match_again() {
 
 #[test]
 fn a_half_written_kubeconfig_never_displaces_the_last_good_one() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let source = device.write("source", plane.kubeconfig().pair(&user_pair(plane, "old")).to_string());
     let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &source]);
     let next = plane.kubeconfig().pair(&user_pair(plane, "new")).to_string();
@@ -107,7 +107,7 @@ fn a_half_written_kubeconfig_never_displaces_the_last_good_one() {
 
 #[test]
 fn a_ca_file_is_followed_with_every_root_in_it_and_the_last_good_one_kept() {
-    let (first, second, device) = (planes::kubeadm(), planes::like_k3s(), Device::default());
+    let (first, second, device) = (control_planes::kubeadm(), control_planes::like_k3s(), Device::default());
     let server = Relay::start(first.address());
     let source = first.kubeconfig().server(&server.url()).ca_file(&device.write("ca.crt", first.ca.pem()));
     let source = device.write("source", source.pair(&user_pair(second, "of-second")).to_string());
@@ -127,7 +127,7 @@ fn a_ca_file_is_followed_with_every_root_in_it_and_the_last_good_one_kept() {
 
 #[test]
 fn a_change_of_context_moves_to_its_server_and_user() {
-    let (device, here, there) = (Device::default(), planes::kubeadm(), planes::like_k3s());
+    let (device, here, there) = (Device::default(), control_planes::kubeadm(), control_planes::like_k3s());
     let named = |name: &str, plane: &keylet_tests::ControlPlane| {
         let text = plane.kubeconfig().pair(&user_pair(plane, name)).to_string();
         device.write(name, text.replace(": rig", &format!(": {name}")))
@@ -144,7 +144,7 @@ fn a_change_of_context_moves_to_its_server_and_user() {
 
 #[test]
 fn a_file_of_a_list_that_is_being_replaced_does_not_hand_over_to_the_next() {
-    let (device, plane) = (Device::default(), planes::kubeadm());
+    let (device, plane) = (Device::default(), control_planes::kubeadm());
     let text = |name: &str| {
         plane.kubeconfig().pair(&user_pair(plane, name)).to_string().replace(": rig", &format!(": {name}"))
     };
@@ -162,42 +162,43 @@ fn a_file_of_a_list_that_is_being_replaced_does_not_hand_over_to_the_next() {
 
 #[test]
 fn a_load_balancers_error_does_not_count_as_accepting_a_wrong_token() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
-    let (front, token) = (Front::start(plane), plane.token());
-    let source =
-        |token| device.write("source", plane.kubeconfig().server(&front.url()).token(token).to_string());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    let (interceptor, token) = (Interceptor::start(plane), plane.token());
+    let source = |token| {
+        device.write("source", plane.kubeconfig().server(&interceptor.url()).token(token).to_string())
+    };
     let proxy = LocalProxy::keylet(&device, &["--kubeconfig", &source(&token)]);
     assert_eq!(proxy.user(), token_user(&token));
-    front.set_rule(|_| Action::Reply(status_reply(503, "no backend")));
+    interceptor.set_rule(|_| Action::Reply(status_reply(503, "no backend")));
     source(UNKNOWN_TOKEN);
     wait::until("a request with the wrong token", || {
         proxy.user();
-        front.seen().last().is_some_and(|seen| seen.bearer() == Some(UNKNOWN_TOKEN))
+        interceptor.seen().last().is_some_and(|seen| seen.bearer() == Some(UNKNOWN_TOKEN))
     });
 
-    front.forward_all();
+    interceptor.forward_all();
 
     assert_eq!(proxy.user(), token_user(&token));
 }
 
 #[test]
 fn an_edit_that_changes_no_value_causes_no_request_or_write() {
-    let (front, device, mut daemon) = enrolled_behind_front(planes::kubeadm());
-    let (requests, files) = (front.seen().len(), snapshot(&device.state_dir()));
+    let (interceptor, device, mut daemon) = enrolled_behind_interceptor(control_planes::kubeadm());
+    let (requests, files) = (interceptor.seen().len(), snapshot(&device.state_dir()));
 
     for name in ["bootstrap.kubeconfig", "config.yaml"] {
         device.write(name, std::fs::read_to_string(device.path(name)).unwrap() + "# a comment\n");
     }
     daemon.signal(Signal::HUP);
 
-    wait::holds("silence", Duration::from_secs(4), || front.seen().len() == requests);
+    wait::holds("silence", Duration::from_secs(4), || interceptor.seen().len() == requests);
     assert_eq!(snapshot(&device.state_dir()), files);
     assert!(daemon.is_running());
 }
 
 #[test]
 fn sighup_finds_a_change_that_no_event_announced() {
-    let (plane, sandbox) = (planes::kubeadm(), Sandbox::on_this_network());
+    let (plane, sandbox) = (control_planes::kubeadm(), Sandbox::on_this_network());
     let device = sandbox.device();
     device.write_bootstrap(&plane.kubeconfig().token(UNKNOWN_TOKEN));
     let mut daemon = device.daemon();
@@ -214,7 +215,7 @@ fn sighup_finds_a_change_that_no_event_announced() {
 
 #[test]
 fn a_broken_configuration_is_reported_and_the_last_good_one_kept() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let _daemon = device.daemon();
     let due = || time_of(&device.status(), "renewAt");
     let by_default = due();
@@ -230,21 +231,21 @@ fn a_broken_configuration_is_reported_and_the_last_good_one_kept() {
 
 #[test]
 fn servers_moves_a_box_once_the_new_endpoint_works() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let [old, new] = [(); 2].map(|()| Relay::start(plane.address()));
     let device = Device::default();
     device.join(plane, &old.address().to_string(), &plane.token(), &[]).success();
     let (_daemon, certificate) = (device.daemon(), device.certificate());
     let written = || std::fs::read_to_string(device.kubeconfig()).unwrap();
 
-    new.set(Fault::Reset);
+    new.set(NetworkFault::Reset);
     device.configure(&format!("servers: [{}]", new.url()));
     device.wait_for_reason("NewServerUnusable");
     assert!(written().contains(&old.url()));
 
-    new.set(Fault::None);
+    new.set(NetworkFault::None);
     wait::until("the kubeconfig to move", || written().contains(&new.url()));
-    old.set(Fault::Reset);
+    old.set(NetworkFault::Reset);
     assert_eq!(device.certificate(), certificate);
     device.run(&["rotate"]).success();
     assert_kubectl_works(plane, &device);
@@ -252,7 +253,7 @@ fn servers_moves_a_box_once_the_new_endpoint_works() {
 
 #[test]
 fn servers_are_tried_in_turn() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let [first, second] = [(); 2].map(|()| Relay::start(plane.address()));
     let device = Device::default();
     device.configure(&format!("servers: [{}, {}]", first.url(), second.url()));
@@ -260,8 +261,8 @@ fn servers_are_tried_in_turn() {
     let _daemon = device.daemon();
     device.wait_for_state("valid");
     for (down, up) in [(&first, &second), (&second, &first)] {
-        down.set(Fault::Reset);
-        up.set(Fault::None);
+        down.set(NetworkFault::Reset);
+        up.set(NetworkFault::None);
         device.run(&["rotate"]).success();
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use keylet_tests::client::{LocalProxy, Traffic, with_keylet_credential};
 use keylet_tests::clock::{self, DAY, YEAR};
 use keylet_tests::pki::{Authority, Certificate, KeyType};
-use keylet_tests::{ControlPlane, Device, Options, Part, wait};
+use keylet_tests::{Component, ControlPlane, Device, Options, wait};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 on_both_releases!(five_rotations_fail_no_request_of_a_long_running_client);
@@ -34,13 +34,16 @@ fn five_rotations_fail_no_request_of_a_long_running_client(plane: &ControlPlane)
     assert!(csrs[1..].iter().all(|csr| csr.username() == node_user(&device)));
     // The signer dates certificates back five minutes, which makes a naive schedule renew without pause.
     for pair in held.windows(2) {
-        assert!(pair[1].validity.start - pair[0].validity.start >= planes::BRIEF_SECONDS / 3, "{csrs:?}");
+        assert!(
+            pair[1].validity.start - pair[0].validity.start >= control_planes::SHORT_LIFETIME_SECONDS / 3,
+            "{csrs:?}"
+        );
     }
 }
 
 #[test]
 fn renewal_is_due_at_50_to_60_percent_and_spread_over_a_fleet() {
-    let (plane, mut moments) = (planes::kubeadm(), HashSet::new());
+    let (plane, mut moments) = (control_planes::kubeadm(), HashSet::new());
     for _ in 0..6 {
         let status = Device::joined(plane).status();
         let (now, due) = (clock::now(), time_of(&status, "renewAt"));
@@ -53,16 +56,16 @@ fn renewal_is_due_at_50_to_60_percent_and_spread_over_a_fleet() {
 
 #[test]
 fn a_restart_makes_no_request_and_does_not_move_the_deadline() {
-    let plane = planes::kubeadm();
-    let (front, device, daemon) = enrolled_behind_front(plane);
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, daemon) = enrolled_behind_interceptor(plane);
     let identity = device.status()["identity"].clone();
     daemon.terminate().success();
     let files = snapshot(&device.state_dir());
 
     for _ in 0..3 {
-        let checks = front.matching(|seen| seen.certificate.is_some()).len();
+        let checks = interceptor.matching(|seen| seen.certificate.is_some()).len();
         let _killed_on_drop = device.daemon();
-        front.wait_for(checks + 1, |seen| seen.certificate.is_some());
+        interceptor.wait_for(checks + 1, |seen| seen.certificate.is_some());
         assert_eq!(device.status()["identity"], identity);
     }
 
@@ -72,15 +75,15 @@ fn a_restart_makes_no_request_and_does_not_move_the_deadline() {
 
 #[test]
 fn an_idle_daemon_sends_and_writes_nothing() {
-    let (front, device, _daemon) = enrolled_behind_front(planes::kubeadm());
-    let (requests, files) = (front.seen().len(), snapshot(&device.state_dir()));
-    wait::holds("silence", Duration::from_secs(25), || front.seen().len() == requests);
+    let (interceptor, device, _daemon) = enrolled_behind_interceptor(control_planes::kubeadm());
+    let (requests, files) = (interceptor.seen().len(), snapshot(&device.state_dir()));
+    wait::holds("silence", Duration::from_secs(25), || interceptor.seen().len() == requests);
     assert_eq!(snapshot(&device.state_dir()), files);
 }
 
 #[test]
 fn lifetime_and_renewal_follow_the_configuration() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     device.configure(&format!("expirationSeconds: {}\nrenewAfter: 7d", 30 * DAY));
     device.join(plane, &plane.endpoint(), &plane.token(), &[]).success();
 
@@ -91,7 +94,7 @@ fn lifetime_and_renewal_follow_the_configuration() {
 
 #[test]
 fn current_is_never_missing_and_only_the_previous_generation_is_kept() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let device = Device::joined(plane);
     let _daemon = device.daemon();
 
@@ -118,16 +121,16 @@ fn current_is_never_missing_and_only_the_previous_generation_is_kept() {
 
 #[test]
 fn a_ca_about_to_expire_causes_no_storm() {
-    let plane = planes::private(Options { separate_client_ca: true, ..Options::default() });
+    let plane = control_planes::private(Options { separate_client_ca: true, ..Options::default() });
     let device = Device::default();
     device.configure("renewAfter: 1%");
     device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
-    plane.stop_part(Part::ControllerManager);
+    plane.stop_component(Component::ControllerManager);
     let end = clock::now() + 100;
     let ending = Authority::with("ending", KeyType::Ec, end - YEAR..end);
     plane.accept_clients_of(&[&ending]);
     plane.sign_with(&ending);
-    plane.start_part(Part::ControllerManager).unwrap();
+    plane.start_component(Component::ControllerManager).unwrap();
     let _daemon = device.daemon();
 
     assert_eq!(device.wait_for_certificate().validity.end, end);

@@ -7,12 +7,12 @@ use keylet_tests::control_plane::MANUAL_GROUP;
 use keylet_tests::http::Message;
 use keylet_tests::{Device, pki};
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 #[test]
 fn the_token_is_kept_only_on_request() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let token = plane.token();
     let copies = |args| {
         let device = Device::default();
@@ -29,7 +29,7 @@ fn the_token_is_kept_only_on_request() {
 
 #[test]
 fn a_token_handed_to_the_daemon_is_not_kept_either() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let (_daemon, token) = (device.daemon(), plane.token());
     device.join(plane, &plane.endpoint(), &token, &[]).success();
     assert!(snapshot(device.directory.path()).values().all(|file| !file.text.contains(&token[7..])));
@@ -38,7 +38,7 @@ fn a_token_handed_to_the_daemon_is_not_kept_either() {
 
 #[test]
 fn a_waiting_join_shows_no_token_in_the_process_list() {
-    let (plane, device) = (planes::kubeadm(), Device::default());
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
     let token = plane.token_in(MANUAL_GROUP);
     let join = device.start_join(plane, &plane.endpoint(), &token, &[]);
     plane.pending_csr(&device.name);
@@ -48,7 +48,7 @@ fn a_waiting_join_shows_no_token_in_the_process_list() {
 
 #[test]
 fn no_secret_is_printed_at_trace_level() {
-    let (plane, device) = (planes::kubeadm(), Device::default().with_env("KEYLET_LOG", "trace"));
+    let (plane, device) = (control_planes::kubeadm(), Device::default().with_env("KEYLET_LOG", "trace"));
     let (token, pair, endpoint) = (plane.token(), user_pair(plane, "a"), plane.endpoint());
     let wrong = format!("{}.{}", &token[..6], pki::random_hex(16));
     let mut secrets = vec![token[7..].to_owned(), wrong[7..].into(), "a-clients-own-token".into()];

@@ -6,22 +6,22 @@ use keylet_tests::pki::{self, Authority, Template};
 use keylet_tests::receiver::Receiver;
 use keylet_tests::{Process, Scratch, process, tools};
 
+use crate::control_planes::{self, SERVER_NAME};
 use crate::fleet::wait_for_member;
-use crate::network::Island;
-use crate::planes::{self, SERVER_NAME};
+use crate::network::IsolatedNetwork;
 use crate::webhooks::plain;
 
 const SERVICE: &str = "alerts.ops.svc";
 
 /// An SSH jump host: an sshd in `far`, which is all that `near` can reach, at 127.0.0.1:2222.
 struct JumpHost<'a> {
-    near: &'a Island,
+    near: &'a IsolatedNetwork,
     files: Scratch,
     _parts: (Process, [Process; 2]),
 }
 
 impl<'a> JumpHost<'a> {
-    fn start(near: &'a Island, far: &Island) -> Self {
+    fn start(near: &'a IsolatedNetwork, far: &IsolatedNetwork) -> Self {
         let files = Scratch::new("ssh");
         let key = files.join("key");
         process::run(
@@ -65,7 +65,11 @@ impl<'a> JumpHost<'a> {
 }
 
 /// tinyproxy on `far`, which `near` reaches at 127.0.0.1:3128. It allows these ports only.
-fn tinyproxy(near: &Island, far: &Island, ports: &[u16]) -> (Process, [Process; 2], Scratch) {
+fn tinyproxy(
+    near: &IsolatedNetwork,
+    far: &IsolatedNetwork,
+    ports: &[u16],
+) -> (Process, [Process; 2], Scratch) {
     let files = Scratch::new("tinyproxy");
     let ports: String = ports.iter().map(|port| format!("ConnectPort {port}\n")).collect();
     let config = files.write("conf", format!("Listen 127.0.0.1\nPort 3128\nBasicAuth box hunter2\n{ports}"));
@@ -83,7 +87,8 @@ fn service_hook(ca: &Authority, port: u16) -> String {
 
 #[test]
 fn a_service_goes_through_ssh_while_localhost_stays_local_with_or_without_it() {
-    let (plane, near, far, ca) = (planes::kubeadm(), Island::new(), Island::new(), Authority::new("ops"));
+    let (plane, near, far, ca) =
+        (control_planes::kubeadm(), IsolatedNetwork::new(), IsolatedNetwork::new(), Authority::new("ops"));
     let service = Receiver::start(Some(&ca.issue(&Template::server(&[SERVICE]))));
     let (local, far_localhost) = (Receiver::start(None), Receiver::start(None));
     far.name_host(SERVICE, "127.0.0.7");
@@ -122,7 +127,8 @@ fn a_service_goes_through_ssh_while_localhost_stays_local_with_or_without_it() {
 #[test]
 fn a_box_whose_only_way_out_is_tinyproxy_joins_rotates_checks_in_and_sends_events() {
     const PROXY: &str = "http://box:hunter2@127.0.0.1:3128";
-    let (plane, near, far, ca) = (planes::kubeadm(), Island::new(), Island::new(), Authority::new("ops"));
+    let (plane, near, far, ca) =
+        (control_planes::kubeadm(), IsolatedNetwork::new(), IsolatedNetwork::new(), Authority::new("ops"));
     let receiver = Receiver::start(Some(&ca.issue(&Template::server(&[SERVICE, "hooks.keylet.test"]))));
     [SERVER_NAME, SERVICE, "hooks.keylet.test"].iter().for_each(|name| far.name_host(name, "127.0.0.7"));
     let _bridges =

@@ -10,9 +10,9 @@ use keylet_tests::client::{reviewed_user, self_review};
 use keylet_tests::control_plane::Csr;
 use keylet_tests::http::Message;
 use keylet_tests::kubeconfig::Kubeconfig;
-use keylet_tests::pki::{Authority, Certificate, Pair, Template};
+use keylet_tests::pki::{Authority, Certificate, CertifiedKey, Template};
 use keylet_tests::process::{self, Output};
-use keylet_tests::{ControlPlane, Device, Front, Process, Sandbox, clock, scratch};
+use keylet_tests::{ControlPlane, Device, Interceptor, Process, Sandbox, clock, scratch};
 use serde_json::{Value, json};
 
 /// Defines `NAME::newest` and `NAME::oldest`, which call `NAME` with a control plane of that release.
@@ -21,12 +21,12 @@ macro_rules! on_both_releases {
         mod $name {
             #[test]
             fn newest() {
-                super::$name(crate::planes::brief());
+                super::$name(crate::control_planes::short_lived());
             }
 
             #[test]
             fn oldest() {
-                super::$name(crate::planes::oldest());
+                super::$name(crate::control_planes::oldest());
             }
         }
     )+};
@@ -51,14 +51,14 @@ pub fn bootstrapped(plane: &ControlPlane, url: &str) -> Device {
     device
 }
 
-/// A daemon that has enrolled through a front of its own, and makes no check-ins that a count would pick up.
-pub fn enrolled_behind_front(plane: &ControlPlane) -> (Front, Device, Process) {
-    let front = Front::start(plane);
-    let device = bootstrapped(plane, &front.url());
+/// A daemon that has enrolled through an interceptor of its own, and makes no check-ins that a count would pick up.
+pub fn enrolled_behind_interceptor(plane: &ControlPlane) -> (Interceptor, Device, Process) {
+    let interceptor = Interceptor::start(plane);
+    let device = bootstrapped(plane, &interceptor.url());
     device.configure("checkIn: off");
     let daemon = device.daemon();
     device.wait_for_state("valid");
-    (front, device, daemon)
+    (interceptor, device, daemon)
 }
 
 /// Gives a box the files of a kubelet whose certificate came from `issuer`.
@@ -107,7 +107,7 @@ pub fn sign(plane: &ControlPlane, csr: &Csr, issuer: &Authority, template: &Temp
     certificate
 }
 
-pub fn user_pair(plane: &ControlPlane, name: &str) -> Pair {
+pub fn user_pair(plane: &ControlPlane, name: &str) -> CertifiedKey {
     plane.client_ca().issue(&Template::user(name))
 }
 

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use keylet_tests::front::Seen;
+use keylet_tests::interceptor::RecordedRequest;
 use keylet_tests::{Action, ControlPlane, Device, Options, clock, device, process, tools, wait};
 use serde_json::{Value, json};
 
 use crate::certificates::pending;
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// The last example of the manual's page: the RBAC and the admission policy.
@@ -27,14 +27,14 @@ fn review(plane: &ControlPlane, token: &str, audience: &str) -> Value {
     plane.create("/apis/authentication.k8s.io/v1/tokenreviews", &review)["status"].clone()
 }
 
-fn is_request(seen: &Seen) -> bool {
+fn is_request(seen: &RecordedRequest) -> bool {
     seen.request.path.ends_with("/token")
 }
 
 #[test]
 fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
-    let plane = planes::kubeadm();
-    let (front, device, daemon) = enrolled_behind_front(plane);
+    let plane = control_planes::kubeadm();
+    let (interceptor, device, daemon) = enrolled_behind_interceptor(plane);
     apply_the_manual(plane, &device);
     let configure = |audience: &str| {
         device.configure(&format!(
@@ -50,26 +50,26 @@ fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
     assert_eq!(review(plane, &first, "broker")["user"]["username"], "system:serviceaccount:edge:telemetry");
     assert!(review(plane, &first, "other")["authenticated"].is_null() && !plane.accepts(&first));
     assert_eq!(mode(device.path("run/token")), 0o600);
-    let asker = front.matching(is_request).pop().unwrap().certificate.unwrap();
+    let asker = interceptor.matching(is_request).pop().unwrap().certificate.unwrap();
     assert_eq!(asker.attribute("CN").unwrap(), format!("keylet:app:telemetry:{}", device.name));
 
     // Neither a restart nor most of its life brings a request.
     assert!(!daemon.terminate().stderr.contains(&first));
-    let requests = front.matching(is_request).len();
-    front.set_skew(2400);
+    let requests = interceptor.matching(is_request).len();
+    interceptor.set_skew(2400);
     let _daemon = device.daemon();
     device.wait_for_status("the later time", |status| {
         status["clockOffsetSeconds"].as_i64() < Some(-2000) && status["clockOffsetSeconds"].is_i64()
     });
-    wait::holds("no request", Duration::from_secs(2), || front.matching(is_request).len() == requests);
+    wait::holds("no request", Duration::from_secs(2), || interceptor.matching(is_request).len() == requests);
 
-    front.set_rule(
-        |seen| if is_request(seen) { Action::Reply(status_reply(500, "down")) } else { Action::Forward },
-    );
-    front.set_skew(2900);
+    interceptor.set_rule(|seen| {
+        if is_request(seen) { Action::Reply(status_reply(500, "down")) } else { Action::Forward }
+    });
+    interceptor.set_skew(2900);
     device.wait_for_reason("TokenRequestFailed");
     assert_eq!(read().unwrap(), first);
-    front.forward_all();
+    interceptor.forward_all();
     let second = wait::some("the next token", || read().filter(|token| *token != first));
     assert_eq!(review(plane, &second, "broker")["authenticated"], true);
 
@@ -86,7 +86,7 @@ fn an_app_keeps_a_token_fresh_within_the_manuals_policy() {
 
 #[test]
 fn a_token_follows_its_box_to_another_cluster_with_or_without_a_daemon() {
-    let clusters = [(); 2].map(|()| planes::private(Options::default()));
+    let clusters = [(); 2].map(|()| control_planes::private(Options::default()));
     let device = Device::default();
     device.configure(
         "certificates: [{app: telemetry, dir: app}]\n\
@@ -119,7 +119,7 @@ fn a_token_follows_its_box_to_another_cluster_with_or_without_a_daemon() {
 
 #[test]
 fn a_node_is_told_that_it_cannot_request_tokens() {
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     device.configure("tokens: [{serviceAccount: default/default, audience: a, file: token}]");
     let _daemon = device.daemon();
 

@@ -6,10 +6,10 @@ use keylet_tests::http::Message;
 use keylet_tests::listener::Listener;
 use keylet_tests::pki::{self, Authority, Template};
 use keylet_tests::receiver::Receiver;
-use keylet_tests::{Action, Device, Fault, Relay, clock, device, tls, wait};
+use keylet_tests::{Action, Device, NetworkFault, Relay, clock, device, tls, wait};
 use serde_json::json;
 
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 pub fn plain(receiver: &Receiver) -> String {
@@ -18,7 +18,7 @@ pub fn plain(receiver: &Receiver) -> String {
 
 #[test]
 fn each_event_is_a_cloud_event_that_is_sent_once_and_holds_no_secret() {
-    let (plane, receiver) = (planes::kubeadm(), Receiver::start(None));
+    let (plane, receiver) = (control_planes::kubeadm(), Receiver::start(None));
     let (device, token) = (Device::default(), plane.token());
     device.join(plane, &plane.endpoint(), &token, &["--keep-token"]).success();
     device.configure(&format!("webhooks: [{}]", plain(&receiver)));
@@ -57,7 +57,7 @@ fn each_event_is_a_cloud_event_that_is_sent_once_and_holds_no_secret() {
 
 #[test]
 fn a_box_that_is_cut_off_warns_in_order_and_says_when_it_is_back() {
-    let (plane, receiver) = (planes::by_hand(), Receiver::start(None));
+    let (plane, receiver) = (control_planes::manual_signing(), Receiver::start(None));
     let link = Relay::start(plane.address());
     let device = bootstrapped(plane, &link.url());
     // Renewing early leaves each warning a stretch that no stall of the daemon can skip.
@@ -66,9 +66,9 @@ fn a_box_that_is_cut_off_warns_in_order_and_says_when_it_is_back() {
     sign_next(plane, &device, || lasting(75));
     receiver.wait_for(1, "enrolled");
 
-    link.set(Fault::ResetAfter(0));
+    link.set(NetworkFault::ResetAfter(0));
     receiver.wait_for(1, "expired");
-    link.set(Fault::None);
+    link.set(NetworkFault::None);
     sign_next(plane, &device, || lasting(9000));
     receiver.wait_for(2, "enrolled");
 
@@ -82,7 +82,7 @@ fn a_failing_receiver_is_retried_with_the_same_id_and_delays_nothing() {
     let (failing, sound, elsewhere) = (Receiver::start(None), Receiver::start(None), Receiver::start(None));
     let silent = Listener::start(|mut stream, _| drop(std::io::copy(&mut stream, &mut std::io::sink())));
     failing.answer(Message::response(307, "").with("Location", &format!("http://{}/", elsewhere.address())));
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let hooks = [format!("{{url: 'http://{}'}}", silent.address()), plain(&failing), plain(&sound)];
     device.configure(&format!("webhooks: [{}]", hooks.join(", ")));
     let daemon = device.daemon();
@@ -116,7 +116,7 @@ fn the_queue_is_bounded_and_an_event_that_is_judged_bad_holds_no_other_up() {
     let (down, picky) = (Receiver::start(None), Receiver::start(None));
     down.answer(Message::response(503, ""));
     picky.answer(Message::response(400, ""));
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     device.configure(&format!("checkIn: off\nwebhooks: [{}, {}]", plain(&down), plain(&picky)));
     let _daemon = device.daemon();
     for _ in 0..QUEUE {
@@ -141,7 +141,7 @@ fn the_queue_is_bounded_and_an_event_that_is_judged_bad_holds_no_other_up() {
 fn a_receivers_retry_after_is_obeyed_even_when_a_new_event_arrives() {
     let receiver = Receiver::start(None);
     receiver.answer(Message::response(429, "").with("Retry-After", "5"));
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     device.configure(&format!("webhooks: [{}]", plain(&receiver)));
     let start = std::time::Instant::now();
     let _daemon = device.daemon();
@@ -159,7 +159,7 @@ fn a_receivers_retry_after_is_obeyed_even_when_a_new_event_arrives() {
 fn a_receiver_is_verified_and_can_verify_the_box() {
     let (ca, other) = (Authority::new("receivers"), Authority::new("other"));
     let receiver = Receiver::start(Some(&ca.issue(&Template::server(&["localhost"]))));
-    let device = Device::joined(planes::kubeadm()).with_env("SSL_CERT_FILE", "system.pem");
+    let device = Device::joined(control_planes::kubeadm()).with_env("SSL_CERT_FILE", "system.pem");
     device.write("system.pem", other.pem());
     let hook = |host: &str, more: &str| {
         device.configure(&format!(
@@ -193,7 +193,7 @@ fn a_receiver_whose_certificate_has_ended_is_reported_once() {
     let nowhere = Receiver::start(None);
     let receiver =
         tls::terminate(&ca.issue(&Template::server(&["127.0.0.1"]).valid(ended)), nowhere.address());
-    let device = Device::joined(planes::kubeadm());
+    let device = Device::joined(control_planes::kubeadm());
     let daemon = device.daemon();
     device.wait_for_status("the cluster's time", |status| !status["clockOffsetSeconds"].is_null());
 
@@ -207,9 +207,9 @@ fn a_receiver_whose_certificate_has_ended_is_reported_once() {
 
 #[test]
 fn the_api_servers_own_service_is_reached_as_the_api_server() {
-    let (front, device, _daemon) = enrolled_behind_front(planes::kubeadm());
+    let (interceptor, device, _daemon) = enrolled_behind_interceptor(control_planes::kubeadm());
     let tunnel = Listener::start(|_, _| {});
-    front.set_rule(|seen| match seen.request.path.starts_with("/hook") {
+    interceptor.set_rule(|seen| match seen.request.path.starts_with("/hook") {
         true => Action::Reply(Message::response(200, "")),
         false => Action::Forward,
     });
@@ -219,9 +219,12 @@ fn the_api_servers_own_service_is_reached_as_the_api_server() {
         tunnel.address()
     ));
 
-    let seen = front.wait_for(2, |seen| seen.request.path.starts_with("/hook"));
+    let seen = interceptor.wait_for(2, |seen| seen.request.path.starts_with("/hook"));
 
     assert!(seen.iter().all(|seen| seen.certificate == device.certificate()));
     wait::holds("an unused tunnel", Duration::from_millis(200), || tunnel.connections() == 0);
-    device.run(&["doctor"]).success().mentions(&[&format!("as the API server {}, direct", front.url())]);
+    device
+        .run(&["doctor"])
+        .success()
+        .mentions(&[&format!("as the API server {}, direct", interceptor.url())]);
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use keylet_tests::clock::{self, DAY};
 use keylet_tests::control_plane::CSRS;
 use keylet_tests::http::Message;
-use keylet_tests::{ControlPlane, Device, Part, Process, Relay, process, wait};
+use keylet_tests::{Component, ControlPlane, Device, Process, Relay, process, wait};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
@@ -121,9 +121,9 @@ fn sign_again(plane: &ControlPlane, token: &str, requests: &[Value]) -> f64 {
 }
 
 fn restart(plane: &ControlPlane) -> Result<()> {
-    plane.stop_part(Part::ApiServer);
+    plane.stop_component(Component::ApiServer);
     sleep(OUTAGE);
-    plane.start_part(Part::ApiServer)
+    plane.start_component(Component::ApiServer)
 }
 
 /// The time of each Node's last heartbeat.

@@ -106,7 +106,7 @@ fn admin_command(keylet: &Path, plane: &ControlPlane, arguments: &str) -> Comman
 fn time_until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < wait::PATIENCE, "waited in vain for {what}");
+        assert!(start.elapsed() < wait::TIMEOUT, "waited in vain for {what}");
         std::thread::sleep(Duration::from_micros(200));
     }
     start.elapsed()

@@ -71,7 +71,7 @@ pub fn measure(bench: &Bench) {
     let mut table = Table::new(&format!("File change to first use, through keylet proxy: {ROUNDS} changes"));
     for source in CredentialFile::each(&bench.plane) {
         let proxy = proxy::Proxy::keylet(bench, &source.device);
-        let times = source.time_changes(&proxy.endpoint, ROUNDS, Duration::ZERO, wait::PATIENCE);
+        let times = source.time_changes(&proxy.endpoint, ROUNDS, Duration::ZERO, wait::TIMEOUT);
         table.row(&format!("{}: median", source.label), median(times.clone()), "ms");
         table.row(&format!("{}: 90th percentile", source.label), percentile(times, 90), "ms");
     }

@@ -88,7 +88,7 @@ impl Machine {
             assert!(qemu.is_running(), "QEMU has exited");
             listener.accept().ok()
         });
-        stream.set_read_timeout(Some(2 * wait::PATIENCE)).expect("limit reads");
+        stream.set_read_timeout(Some(2 * wait::TIMEOUT)).expect("limit reads");
         let mut machine = Machine { qemu, shell: BufReader::new(stream) };
         machine.expect_shell();
         machine

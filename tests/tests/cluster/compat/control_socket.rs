@@ -3,11 +3,11 @@
 use keylet_tests::Device;
 
 use super::{Build, for_each_release};
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 fn commands_reach_the_daemon(commands: &Build, daemon: &Build) {
-    let (plane, mut device) = (planes::kubeadm(), Device::default());
+    let (plane, mut device) = (control_planes::kubeadm(), Device::default());
     daemon.install_on(&mut device);
     let mut running = device.daemon();
     commands.install_on(&mut device);

@@ -5,13 +5,13 @@ use std::fs;
 
 use keylet_tests::control_plane::CLUSTER_INFO;
 use keylet_tests::pki::Authority;
-use keylet_tests::{ControlPlane, Device, Part, Process, clock, wait};
+use keylet_tests::{Component, ControlPlane, Device, Process, clock, wait};
 use serde_json::{Value, json};
 
 use super::compare::{assert_nothing_removed, changed_values, json_members};
 use super::{Build, bare_with_long_certificates, for_each_release};
+use crate::control_planes;
 use crate::controller::controller_token;
-use crate::planes;
 use crate::support::*;
 
 #[test]
@@ -68,7 +68,7 @@ struct Fleet<'a> {
 impl<'a> Fleet<'a> {
     /// Prepares the cluster with the release and then with the cluster's build, as after an upgrade.
     fn init(builds: Builds<'a>) -> Fleet<'a> {
-        let plane = planes::private(bare_with_long_certificates());
+        let plane = control_planes::private(bare_with_long_certificates());
         plane.delete(CLUSTER_INFO);
         let fleet = Fleet { builds, plane, boxes: [(); 2].map(|()| builds.boxes.device()) };
         for build in [builds.release, builds.cluster] {
@@ -114,7 +114,7 @@ impl<'a> Fleet<'a> {
     #[track_caller]
     fn wait_for_report(&self, command: &str, condition: impl Fn(&Value) -> bool) {
         let mut last = Value::Null;
-        let reached = wait::poll(wait::PATIENCE, || {
+        let reached = wait::poll(wait::TIMEOUT, || {
             last = self.builds.cluster.admin(&self.plane, &format!("{command} -o json")).json();
             condition(&last).then_some(())
         });
@@ -191,9 +191,9 @@ impl<'a> Fleet<'a> {
         for daemon in daemons {
             daemon.terminate().success();
         }
-        self.plane.options.signing_duration = format!("{}s", planes::BRIEF_SECONDS);
-        self.plane.stop_part(Part::ControllerManager);
-        self.plane.start_part(Part::ControllerManager).unwrap();
+        self.plane.options.signing_duration = format!("{}s", control_planes::SHORT_LIFETIME_SECONDS);
+        self.plane.stop_component(Component::ControllerManager);
+        self.plane.start_component(Component::ControllerManager).unwrap();
         for device in &self.boxes {
             device.run(&["rotate"]).success();
         }

@@ -8,12 +8,12 @@ use std::fs;
 
 use keylet_tests::control_plane::MANUAL_GROUP;
 use keylet_tests::receiver::Receiver;
-use keylet_tests::{Device, Fault, Relay, clock, device, wait};
+use keylet_tests::{Device, NetworkFault, Relay, clock, device, wait};
 
 use super::compare::{Interface, assert_nothing_removed, json_members, metrics};
 use super::{Build, for_each_release};
 use crate::certificates::pending;
-use crate::planes;
+use crate::control_planes;
 use crate::support::plant_identity;
 use crate::webhooks::plain;
 
@@ -57,7 +57,7 @@ fn assert_reports_kept(scenario: fn(&Build, &mut Reports)) {
 #[test]
 fn a_box_without_a_valid_certificate_prints_every_released_member_and_metric() {
     assert_reports_kept(|build, reports| {
-        let (plane, device) = (planes::kubeadm(), build.device());
+        let (plane, device) = (control_planes::kubeadm(), build.device());
         reports.add_status("unenrolled and stopped", &device);
         let _daemon = device.daemon();
         device.wait_for_reason("TokenNeeded");
@@ -83,7 +83,7 @@ fn a_box_without_a_valid_certificate_prints_every_released_member_and_metric() {
 #[test]
 fn an_enrolled_box_prints_every_released_member_metric_and_event() {
     assert_reports_kept(|build, reports| {
-        let (plane, device, receiver) = (planes::kubeadm(), build.device(), Receiver::start(None));
+        let (plane, device, receiver) = (control_planes::kubeadm(), build.device(), Receiver::start(None));
         let link = Relay::start(plane.address());
         device.join(plane, &link.address().to_string(), &plane.token(), &[]).success();
         reports.add_status("valid and stopped", &device);
@@ -111,7 +111,7 @@ fn an_enrolled_box_prints_every_released_member_metric_and_event() {
         reports.add_event(&receiver, "enrolled");
         device.run(&["rotate"]).success();
         reports.add_event(&receiver, "rotated");
-        link.set(Fault::ResetAfter(0));
+        link.set(NetworkFault::ResetAfter(0));
         let rotate = device.spawn(&["rotate"]);
         reports.add_event(&receiver, "renewal-failing");
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keylet_tests::control_plane::CSRS;
 use keylet_tests::pki::Template;
-use keylet_tests::{Front, process, tools};
+use keylet_tests::{Interceptor, process, tools};
 use rcgen::{CustomExtension, DnType, DnValue, SanType};
 
 use super::csr_builder::*;
@@ -21,7 +21,7 @@ fn overreaching_variants(proper: &Request) -> Vec<(Request, &'static str)> {
     };
     let alt_name = |name: SanType| with(&|request| request.params.subject_alt_names.push(name.clone()));
     let is_ca = CustomExtension::from_oid_content(&[2, 5, 29, 19], vec![0x30, 3, 1, 1, 0xff]);
-    let admin = Request::of(&Who::new("admin", &["kubeadm:cluster-admins"]));
+    let admin = Request::of(&Subject::new("admin", &["kubeadm:cluster-admins"]));
     vec![
         (with(&|request| request.subject.groups.insert(0, "kubeadm:cluster-admins".into())), "subject"),
         (with(&|request| request.subject.groups.push(request.subject.groups[0].clone())), "subject"),
@@ -51,7 +51,7 @@ fn overreaching_variants(proper: &Request) -> Vec<(Request, &'static str)> {
 }
 
 #[track_caller]
-pub fn assert_no_variant_passes(plane: &ControlPlane, proper: &Request, by: By) {
+pub fn assert_no_variant_passes(plane: &ControlPlane, proper: &Request, by: Requester) {
     for (request, reasons) in overreaching_variants(proper) {
         let (serving, client) = reasons.split_once('|').unwrap_or((reasons, reasons));
         request.is_denied(plane, by, if proper.signer == SERVING_SIGNER { serving } else { client });
@@ -62,14 +62,14 @@ pub fn assert_no_variant_passes(plane: &ControlPlane, proper: &Request, by: By) 
 fn a_token_enrols_its_name_and_kind_once_and_nothing_else() {
     let (plane, name) = (managed(), fresh_name());
     let token = token(plane, &["--for", &name, "--identity", "device"]);
-    let (by, proper) = (By::Token(&token), Request::of(&Who::device(&name)));
+    let (by, proper) = (Requester::Token(&token), Request::of(&Subject::device(&name)));
 
     assert_no_variant_passes(plane, &proper, by);
-    Request::of(&Who::device(&format!("{name}-2"))).is_denied(plane, by, "not for this name");
-    Request::of(&Who::device(&name.to_uppercase())).is_denied(plane, by, "subject");
-    Request::of(&Who::node(&name)).is_denied(plane, by, "--identity device");
-    Request::of(&Who::component(SCHEDULER, &name)).is_denied(plane, by, "--identity device");
-    Request::of(&Who::app("telemetry", &name)).is_denied(plane, by, "subject");
+    Request::of(&Subject::device(&format!("{name}-2"))).is_denied(plane, by, "not for this name");
+    Request::of(&Subject::device(&name.to_uppercase())).is_denied(plane, by, "subject");
+    Request::of(&Subject::node(&name)).is_denied(plane, by, "--identity device");
+    Request::of(&Subject::component(SCHEDULER, &name)).is_denied(plane, by, "--identity device");
+    Request::of(&Subject::app("telemetry", &name)).is_denied(plane, by, "subject");
     for signer in [NODE_SIGNER, SERVING_SIGNER, KEY_SIGNER] {
         Request { signer, ..proper.clone() }.is_denied(plane, by, "wrong signer");
     }
@@ -77,7 +77,7 @@ fn a_token_enrols_its_name_and_kind_once_and_nothing_else() {
     assert_eq!(record(plane, &name), Value::Null);
 
     proper.is_approved(plane, by);
-    Request::of(&Who::device(&name)).is_denied(plane, by, "in use");
+    Request::of(&Subject::device(&name)).is_denied(plane, by, "in use");
     // A box whose CSR was lost asks again with the same key, which holds until it has been heard.
     proper.is_approved(plane, by);
     let check_in = json!({"metadata": {"annotations": {"keylet/check-in": "{}"}}});
@@ -89,57 +89,64 @@ fn a_token_enrols_its_name_and_kind_once_and_nothing_else() {
 fn a_pattern_enrols_each_unused_name_once() {
     let (plane, stem) = (managed(), fresh_name());
     let token = token(plane, &["--for", &format!("{stem}-*")]);
-    let (by, named) = (By::Token(&token), |end: &str| format!("{stem}-{end}"));
+    let (by, named) = (Requester::Token(&token), |end: &str| format!("{stem}-{end}"));
     plane.create("/api/v1/nodes", &json!({"metadata": {"name": named("node")}}));
     plane.create(crate::fleet::LEASES, &json!({"metadata": {"name": named("lease")}}));
     plane.create(RECORDS, &json!({"metadata": {"name": named("other")}}));
 
     for end in ["1", "2"] {
-        Request::of(&Who::node(&named(end))).is_approved(plane, by);
+        Request::of(&Subject::node(&named(end))).is_approved(plane, by);
     }
 
     for end in ["1", "node", "lease", "other"] {
-        Request::of(&Who::node(&named(end))).is_denied(plane, by, "in use");
+        Request::of(&Subject::node(&named(end))).is_denied(plane, by, "in use");
     }
-    Request::of(&Who::node(&format!("x{stem}-1"))).is_denied(plane, by, "not for this name");
+    Request::of(&Subject::node(&format!("x{stem}-1"))).is_denied(plane, by, "not for this name");
     admin(plane, &["token", "create", "--for", &named("1")]).success().mentions(&["in use", "fleet forget"]);
     let any = super::token(plane, &["--for", "*.crt"]);
-    Request::of(&Who::node("kube-root-ca.crt")).is_denied(plane, By::Token(&any), "not for this name");
-    Request::of(&Who::node(&named("3.edge.test"))).is_denied(plane, by, "not for this name");
+    Request::of(&Subject::node("kube-root-ca.crt")).is_denied(
+        plane,
+        Requester::Token(&any),
+        "not for this name",
+    );
+    Request::of(&Subject::node(&named("3.edge.test"))).is_denied(plane, by, "not for this name");
 }
 
 #[test]
 fn a_token_that_has_ended_or_says_nothing_enrols_nobody() {
     let (plane, name) = (managed(), fresh_name());
-    let (gone, request) = (token(plane, &["--for", &name]), Request::of(&Who::node(&name)));
+    let (gone, request) = (token(plane, &["--for", &name]), Request::of(&Subject::node(&name)));
     let group = "system:bootstrappers:keylet:named";
     admin(plane, &["token", "delete", &gone]).success();
 
     request.is_denied(
         plane,
-        By::User(&Who::new(&format!("system:bootstrap:{}", &gone[..6]), &[group])),
+        Requester::User(&Subject::new(&format!("system:bootstrap:{}", &gone[..6]), &[group])),
         "deleted",
     );
-    request.is_denied(plane, By::Token(&plane.token_in(group)), "does not say whom");
-    request.is_denied(plane, By::User(&Who::new("somebody", &[group])), "only a box");
-    Request::of(&Who::device(&name)).is_denied(plane, By::Token(&token(plane, &[])), "--for");
+    request.is_denied(plane, Requester::Token(&plane.token_in(group)), "does not say whom");
+    request.is_denied(plane, Requester::User(&Subject::new("somebody", &[group])), "only a box");
+    Request::of(&Subject::device(&name)).is_denied(plane, Requester::Token(&token(plane, &[])), "--for");
 }
 
 #[test]
 fn a_device_renews_itself_and_gets_nothing_else() {
     let (plane, name, other) = (managed(), fresh_name(), fresh_name());
-    let device = Who::device(&name);
-    let by = By::User(&device);
+    let device = Subject::device(&name);
+    let by = Requester::User(&device);
     Request::of(&device).is_denied(plane, by, "no record");
     enrol(plane, &device, &name, "device");
-    enrol(plane, &Who::device(&other), &other, "device");
+    enrol(plane, &Subject::device(&other), &other, "device");
 
     Request::of(&device).is_approved(plane, by);
 
     assert_no_variant_passes(plane, &Request::of(&device), by);
-    for wrong in
-        [Who::device(&other), Who::node(&name), Who::component(SCHEDULER, &name), Who::new("admin", &[])]
-    {
+    for wrong in [
+        Subject::device(&other),
+        Subject::node(&name),
+        Subject::component(SCHEDULER, &name),
+        Subject::new("admin", &[]),
+    ] {
         Request::of(&wrong).is_denied(plane, by, "subject");
     }
     Request::serving(&device, &["10.8.1.1"]).is_denied(plane, by, "wrong signer");
@@ -158,47 +165,56 @@ fn a_device_renews_itself_and_gets_nothing_else() {
 #[test]
 fn a_component_keeps_its_user_and_its_host() {
     let (plane, name, other) = (managed(), fresh_name(), fresh_name());
-    let (own, peer) = (Who::component(SCHEDULER, &name), Who::component(SCHEDULER, &other));
+    let (own, peer) = (Subject::component(SCHEDULER, &name), Subject::component(SCHEDULER, &other));
     let token = token(plane, &["--for", &name, "--identity", SCHEDULER]);
-    let manager = Who::component("system:kube-controller-manager", &name);
-    Request::of(&manager).is_denied(plane, By::Token(&token), "--identity");
-    Request::of(&own).is_approved(plane, By::Token(&token));
+    let manager = Subject::component("system:kube-controller-manager", &name);
+    Request::of(&manager).is_denied(plane, Requester::Token(&token), "--identity");
+    Request::of(&own).is_approved(plane, Requester::Token(&token));
     enrol(plane, &peer, &other, SCHEDULER);
 
-    Request::of(&own).is_approved(plane, By::User(&own));
+    Request::of(&own).is_approved(plane, Requester::User(&own));
 
-    Request::of(&peer).is_denied(plane, By::User(&own), "subject");
-    Request::of(&manager).is_denied(plane, By::User(&own), "subject");
-    Request::of(&manager).is_denied(plane, By::User(&manager), "another kind");
+    Request::of(&peer).is_denied(plane, Requester::User(&own), "subject");
+    Request::of(&manager).is_denied(plane, Requester::User(&own), "subject");
+    Request::of(&manager).is_denied(plane, Requester::User(&manager), "another kind");
     let on_two_hosts = own.clone().and(&format!("keylet:component:{other}"));
-    Request::of(&own).is_denied(plane, By::User(&on_two_hosts), "only a box");
+    Request::of(&own).is_denied(plane, Requester::User(&on_two_hosts), "only a box");
 }
 
 #[test]
 fn a_box_gets_allowed_apps_under_its_own_name() {
     let (plane, name, device) = (managed(), fresh_name(), fresh_name());
-    let (node, app) = (Who::node(&name), Who::app("telemetry", &name));
-    let by = By::User(&node);
-    enrol(plane, &Who::device(&device), &device, "device");
+    let (node, app) = (Subject::node(&name), Subject::app("telemetry", &name));
+    let by = Requester::User(&node);
+    enrol(plane, &Subject::device(&device), &device, "device");
 
     Request::of(&app).is_approved(plane, by);
-    Request::of(&Who::app("camera", &device)).is_approved(plane, By::User(&Who::device(&device)));
+    Request::of(&Subject::app("camera", &device))
+        .is_approved(plane, Requester::User(&Subject::device(&device)));
 
     assert_no_variant_passes(plane, &Request::of(&app), by);
-    Request::of(&Who::app("backup", &name)).is_denied(plane, by, "--allowed-apps");
-    Request::of(&Who::app("telemetry", &device)).is_denied(plane, by, "its own name");
-    Request::of(&Who::new(&app.user, &["keylet:apps:camera"])).is_denied(plane, by, "subject");
-    Request::of(&Who::new("x", &["keylet:controllers"])).is_denied(plane, by, "subject");
+    Request::of(&Subject::app("backup", &name)).is_denied(plane, by, "--allowed-apps");
+    Request::of(&Subject::app("telemetry", &device)).is_denied(plane, by, "its own name");
+    Request::of(&Subject::new(&app.user, &["keylet:apps:camera"])).is_denied(plane, by, "subject");
+    Request::of(&Subject::new("x", &["keylet:controllers"])).is_denied(plane, by, "subject");
     // An ordinary token can make a node of a device's name.
-    Request::of(&Who::app("camera", &device)).is_denied(plane, By::User(&Who::node(&device)), "another kind");
+    Request::of(&Subject::app("camera", &device)).is_denied(
+        plane,
+        Requester::User(&Subject::node(&device)),
+        "another kind",
+    );
     plane.bind("system:node-bootstrapper", &format!("may-ask-{name}"));
-    Request::of(&app).is_denied(plane, By::User(&app.clone().and(&format!("may-ask-{name}"))), "only a box");
+    Request::of(&app).is_denied(
+        plane,
+        Requester::User(&app.clone().and(&format!("may-ask-{name}"))),
+        "only a box",
+    );
 }
 
 #[test]
 fn requests_that_go_and_openssl_make_are_understood() {
     let (plane, host) = (managed(), Device::default());
-    let (name, node) = (&host.name, Who::node(&host.name));
+    let (name, node) = (&host.name, Subject::node(&host.name));
     let configuration = format!(
         "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nkubernetesVersion: v{}\n\
          encryptionAlgorithm: ECDSA-P256\n---\napiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\n\
@@ -222,13 +238,14 @@ fn requests_that_go_and_openssl_make_are_understood() {
     let serving = process::run(&mut openssl).success().stdout;
     let token = token(plane, &["--for", name]);
 
-    Request { foreign: made("go/kubelet.conf.csr"), ..Request::of(&Who::node("other")) }
-        .is_approved(plane, By::Token(&token));
-    Request { foreign: Some(serving), ..Request::serving(&node, &[]) }.is_approved(plane, By::User(&node));
+    Request { foreign: made("go/kubelet.conf.csr"), ..Request::of(&Subject::node("other")) }
+        .is_approved(plane, Requester::Token(&token));
+    Request { foreign: Some(serving), ..Request::serving(&node, &[]) }
+        .is_approved(plane, Requester::User(&node));
     // Its names and addresses are read, and only then is it found to be nobody's.
     Request { foreign: made("go/apiserver.csr"), ..Request::of(&node) }.is_denied(
         plane,
-        By::Token(&token),
+        Requester::Token(&token),
         "not exactly that of a box",
     );
 }
@@ -236,30 +253,33 @@ fn requests_that_go_and_openssl_make_are_understood() {
 #[test]
 fn a_damaged_record_allows_nothing() {
     let (plane, name) = (managed(), fresh_name());
-    let device = Who::device(&name);
+    let device = Subject::device(&name);
     enrol(plane, &device, &name, "device");
 
     plane.patch(&format!("{RECORDS}/{name}"), &json!({"data": {"recoveryKey": "damaged"}}));
 
     for request in [Request::of(&device), Request::registering(&device, &Key::generate())] {
-        request.is_denied(plane, By::User(&device), "not a record");
+        request.is_denied(plane, Requester::User(&device), "not a record");
     }
 }
 
 #[test]
 fn what_is_not_addressed_to_keylet_is_left_alone() {
     let (plane, name) = (managed(), fresh_name());
-    let (node, root) = (Who::node(&name), Who::new("root", &["system:masters"]));
+    let (node, root) = (Subject::node(&name), Subject::new("root", &["system:masters"]));
     let left = [
-        Request::of(&Who::new("alice", &["developers"])).submit(plane, By::User(&node)),
-        Request::of(&Who::device(&name)).submit(plane, By::User(&root)),
-        Request::serving(&node, &["10.8.2.2"]).submit(plane, By::User(&root)),
-        Request { signer: "example.com/other", ..Request::of(&Who::app("camera", &name)) }
-            .submit(plane, By::User(&node)),
+        Request::of(&Subject::new("alice", &["developers"])).submit(plane, Requester::User(&node)),
+        Request::of(&Subject::device(&name)).submit(plane, Requester::User(&root)),
+        Request::serving(&node, &["10.8.2.2"]).submit(plane, Requester::User(&root)),
+        Request { signer: "example.com/other", ..Request::of(&Subject::app("camera", &name)) }
+            .submit(plane, Requester::User(&node)),
     ];
 
-    assert_eq!(ruling(plane, &Request::of(&node).submit(plane, By::User(&node)))["reason"], "AutoApproved");
-    Request::of(&Who::app("camera", &name)).is_approved(plane, By::User(&node));
+    assert_eq!(
+        decision(plane, &Request::of(&node).submit(plane, Requester::User(&node)))["reason"],
+        "AutoApproved"
+    );
+    Request::of(&Subject::app("camera", &name)).is_approved(plane, Requester::User(&node));
 
     wait::holds("no ruling", Duration::from_secs(1), || {
         left.iter().all(|name| conditions(plane, name).is_none())
@@ -269,8 +289,8 @@ fn what_is_not_addressed_to_keylet_is_left_alone() {
 #[test]
 fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
     let (plane, name) = (managed(), fresh_name());
-    let (node, own) = (Who::node(&name), format!("{name}.edge.test"));
-    let (by, proper) = (By::User(&node), Request::serving(&node, &[&own, "10.8.3.1", "fd00::3:1"]));
+    let (node, own) = (Subject::node(&name), format!("{name}.edge.test"));
+    let (by, proper) = (Requester::User(&node), Request::serving(&node, &[&own, "10.8.3.1", "fd00::3:1"]));
 
     let csr = proper.submit(plane, by);
     wait::until("its certificate", || {
@@ -293,63 +313,63 @@ fn a_serving_certificate_is_for_the_nodes_own_names_inside_the_policy() {
     ] {
         Request::serving(&node, &names).is_denied(plane, by, reason);
     }
-    let api = Who::node("api");
-    Request::serving(&api, &["API.edge.test"]).is_denied(plane, By::User(&api), "API server's");
+    let api = Subject::node("api");
+    Request::serving(&api, &["API.edge.test"]).is_denied(plane, Requester::User(&api), "API server's");
 }
 
 #[test]
 fn the_names_of_every_server_in_the_roster_are_refused() {
     let plane = &prepared(bare_options(), &[]);
-    let (controller, second) = (Controller::start(plane, &POLICY), Front::start(plane));
+    let (controller, second) = (Controller::start(plane, &POLICY), Interceptor::start(plane));
     second.set_certificate(&plane.ca.issue(&Template::server(&["127.0.0.1", "10.8.7.7"])));
     admin(plane, &["trust", "status", "--api-server", &plane.url(), "--api-server", &second.url()]);
-    let node = Who::node(&fresh_name());
+    let node = Subject::node(&fresh_name());
 
-    Request::serving(&node, &["10.8.7.7"]).is_denied(plane, By::User(&node), "API server's");
-    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, By::User(&node));
+    Request::serving(&node, &["10.8.7.7"]).is_denied(plane, Requester::User(&node), "API server's");
+    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, Requester::User(&node));
 
     // One that is down holds up new names alone.
     drop(second);
-    let waiting = Request::serving(&node, &["10.8.7.9"]).submit(plane, By::User(&node));
+    let waiting = Request::serving(&node, &["10.8.7.9"]).submit(plane, Requester::User(&node));
     controller.process.wait_for_log("wait for every server of the roster");
     assert_eq!(plane.get(&format!("{CSRS}/{waiting}"))["status"], json!({}));
-    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, By::User(&node));
+    Request::serving(&node, &["10.8.7.8"]).is_approved(plane, Requester::User(&node));
 }
 
 #[test]
 fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
     let (plane, names) = (managed(), [(); 3].map(|()| fresh_name()));
-    let [first, second, kubelet] = names.each_ref().map(|name| Who::node(name));
+    let [first, second, kubelet] = names.each_ref().map(|name| Subject::node(name));
     let status = json!({"addresses": [{"type": "InternalIP", "address": "10.8.5.9"}]});
     plane.create("/api/v1/nodes", &json!({"metadata": {"name": names[2]}, "status": status}));
     let slice = json!({"metadata": {"name": "kubernetes"}, "addressType": "IPv4", "endpoints": [{"addresses": ["10.8.5.8"]}]});
     plane.create("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", &slice);
-    let asks = |who: &Who, name: &str| Request::serving(who, &[name]);
+    let asks = |who: &Subject, name: &str| Request::serving(who, &[name]);
 
-    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
-    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
-    asks(&second, "10.8.5.1").is_denied(plane, By::User(&second), &names[0]);
-    asks(&second, "10.8.5.8").is_denied(plane, By::User(&second), "API server's");
-    asks(&second, "10.8.5.9").is_denied(plane, By::User(&second), &names[2]);
-    asks(&kubelet, "10.8.5.9").is_approved(plane, By::User(&kubelet));
+    asks(&first, "10.8.5.1").is_approved(plane, Requester::User(&first));
+    asks(&first, "10.8.5.1").is_approved(plane, Requester::User(&first));
+    asks(&second, "10.8.5.1").is_denied(plane, Requester::User(&second), &names[0]);
+    asks(&second, "10.8.5.8").is_denied(plane, Requester::User(&second), "API server's");
+    asks(&second, "10.8.5.9").is_denied(plane, Requester::User(&second), &names[2]);
+    asks(&kubelet, "10.8.5.9").is_approved(plane, Requester::User(&kubelet));
 
     // Neither a denial nor another Node's word takes an address from its holder.
-    asks(&first, "10.8.5.9").is_denied(plane, By::User(&first), &names[2]);
+    asks(&first, "10.8.5.9").is_denied(plane, Requester::User(&first), &names[2]);
     let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.8.5.1"}]}});
     plane.patch(&format!("/api/v1/nodes/{}/status", names[2]), &status);
-    asks(&second, "10.8.5.1").is_denied(plane, By::User(&second), &names[0]);
-    asks(&first, "10.8.5.1").is_approved(plane, By::User(&first));
+    asks(&second, "10.8.5.1").is_denied(plane, Requester::User(&second), &names[0]);
+    asks(&first, "10.8.5.1").is_approved(plane, Requester::User(&first));
     admin(plane, &["fleet", "retire", &names[2], "--force"]).success();
-    asks(&second, "10.8.5.9").is_approved(plane, By::User(&second));
+    asks(&second, "10.8.5.9").is_approved(plane, Requester::User(&second));
 
-    asks(&first, "10.8.5.2").is_approved(plane, By::User(&first));
-    asks(&second, "10.8.5.1").is_approved(plane, By::User(&second));
+    asks(&first, "10.8.5.2").is_approved(plane, Requester::User(&first));
+    asks(&second, "10.8.5.1").is_approved(plane, Requester::User(&second));
     admin(plane, &["fleet", "forget", &names[0]]).success();
-    asks(&second, "10.8.5.2").is_approved(plane, By::User(&second));
+    asks(&second, "10.8.5.2").is_approved(plane, Requester::User(&second));
 
     // Two names that come to the same under the suffix.
     let long = format!("{}.edge.test", names[1]);
-    asks(&Who::node(&long), &long).is_denied(plane, By::User(&Who::node(&long)), "belongs to");
-    asks(&second, &long).is_approved(plane, By::User(&second));
-    asks(&Who::node(&long), &long).is_denied(plane, By::User(&Who::node(&long)), "is held by");
+    asks(&Subject::node(&long), &long).is_denied(plane, Requester::User(&Subject::node(&long)), "belongs to");
+    asks(&second, &long).is_approved(plane, Requester::User(&second));
+    asks(&Subject::node(&long), &long).is_denied(plane, Requester::User(&Subject::node(&long)), "is held by");
 }

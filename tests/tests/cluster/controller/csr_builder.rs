@@ -13,24 +13,24 @@ pub const KEY_SIGNER: &str = "keylet.internal/recovery-key";
 
 /// A user with its groups, which is also a certificate's subject.
 #[derive(Clone)]
-pub struct Who {
+pub struct Subject {
     pub user: String,
     pub groups: Vec<String>,
 }
 
 /// The credential with which a test's request authenticates.
 #[derive(Clone, Copy)]
-pub enum By<'a> {
+pub enum Requester<'a> {
     Token(&'a str),
     /// The administrator impersonates it.
-    User(&'a Who),
+    User(&'a Subject),
 }
 
 /// A CSR that a test builds and submits.
 #[derive(Clone)]
 pub struct Request {
     pub name: Option<String>,
-    pub subject: Who,
+    pub subject: Subject,
     pub signer: &'static str,
     pub usages: Vec<&'static str>,
     pub key: Key,
@@ -50,38 +50,38 @@ pub fn fresh_name() -> String {
     format!("box-{}", pki::random_hex(8))
 }
 
-impl Who {
-    pub fn new(user: &str, groups: &[&str]) -> Who {
-        Who { user: user.into(), groups: groups.iter().map(|group| group.to_string()).collect() }
+impl Subject {
+    pub fn new(user: &str, groups: &[&str]) -> Subject {
+        Subject { user: user.into(), groups: groups.iter().map(|group| group.to_string()).collect() }
     }
 
-    pub fn node(name: &str) -> Who {
-        Who::new(&format!("system:node:{name}"), &["system:nodes"])
+    pub fn node(name: &str) -> Subject {
+        Subject::new(&format!("system:node:{name}"), &["system:nodes"])
     }
 
-    pub fn device(name: &str) -> Who {
-        Who::new(&format!("keylet:device:{name}"), &["keylet:devices"])
+    pub fn device(name: &str) -> Subject {
+        Subject::new(&format!("keylet:device:{name}"), &["keylet:devices"])
     }
 
-    pub fn component(user: &str, name: &str) -> Who {
-        Who::new(user, &[&format!("keylet:component:{name}"), "keylet:components"])
+    pub fn component(user: &str, name: &str) -> Subject {
+        Subject::new(user, &[&format!("keylet:component:{name}"), "keylet:components"])
     }
 
-    pub fn app(app: &str, name: &str) -> Who {
-        Who::new(&format!("keylet:app:{app}:{name}"), &[&format!("keylet:apps:{app}")])
+    pub fn app(app: &str, name: &str) -> Subject {
+        Subject::new(&format!("keylet:app:{app}:{name}"), &[&format!("keylet:apps:{app}")])
     }
 
-    pub fn and(mut self, group: &str) -> Who {
+    pub fn and(mut self, group: &str) -> Subject {
         self.groups.push(group.into());
         self
     }
 }
 
-impl By<'_> {
+impl Requester<'_> {
     pub fn send(self, plane: &ControlPlane, mut request: Message) -> Message {
         match self {
-            By::Token(token) => plane.request_with(token, request).unwrap(),
-            By::User(who) => {
+            Requester::Token(token) => plane.request_with(token, request).unwrap(),
+            Requester::User(who) => {
                 request
                     .headers
                     .extend(who.groups.iter().map(|group| ("Impersonate-Group".into(), group.clone())));
@@ -116,7 +116,7 @@ impl Key {
 
 impl Request {
     /// A proper request for a client certificate.
-    pub fn of(subject: &Who) -> Request {
+    pub fn of(subject: &Subject) -> Request {
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         Request {
@@ -132,12 +132,12 @@ impl Request {
         }
     }
 
-    pub fn serving(subject: &Who, names: &[&str]) -> Request {
+    pub fn serving(subject: &Subject, names: &[&str]) -> Request {
         let usages = vec!["digital signature", "server auth"];
         Request { signer: SERVING_SIGNER, usages, ..Request::of(subject) }.with_names(names)
     }
 
-    pub fn registering(subject: &Who, key: &Key) -> Request {
+    pub fn registering(subject: &Subject, key: &Key) -> Request {
         Request { signer: KEY_SIGNER, key: key.clone(), ..Request::of(subject) }
     }
 
@@ -172,7 +172,7 @@ impl Request {
         format!("-----BEGIN {label}\n{}\n-----END {label}\n{}", lines.join("\n"), self.trailer)
     }
 
-    pub fn try_submit(&self, plane: &ControlPlane, by: By) -> Message {
+    pub fn try_submit(&self, plane: &ControlPlane, by: Requester) -> Message {
         let mut metadata =
             json!({"name": self.name.clone().unwrap_or_else(|| format!("csr-{}", pki::random_hex(12)))});
         if let Some(proof) = &self.proof {
@@ -184,7 +184,7 @@ impl Request {
 
     /// Returns the CSR's name. A binding that was made a moment ago may not count yet.
     #[track_caller]
-    pub fn submit(&self, plane: &ControlPlane, by: By) -> String {
+    pub fn submit(&self, plane: &ControlPlane, by: Requester) -> String {
         let mut reply = self.try_submit(plane, by);
         wait::poll(std::time::Duration::from_secs(10), || {
             (reply.status != 403).then_some(()).or_else(|| {
@@ -196,20 +196,20 @@ impl Request {
     }
 
     #[track_caller]
-    pub fn is_approved(&self, plane: &ControlPlane, by: By) {
-        let ruling = ruling(plane, &self.submit(plane, by));
-        assert_eq!(ruling["reason"], "KeyletApproved", "{ruling}");
+    pub fn is_approved(&self, plane: &ControlPlane, by: Requester) {
+        let decision = decision(plane, &self.submit(plane, by));
+        assert_eq!(decision["reason"], "KeyletApproved", "{decision}");
     }
 
     #[track_caller]
-    pub fn is_denied(&self, plane: &ControlPlane, by: By, reason: &str) {
+    pub fn is_denied(&self, plane: &ControlPlane, by: Requester, reason: &str) {
         assert_denied(plane, &self.submit(plane, by), reason);
     }
 }
 
 /// The CSR's condition, once it has one. It must not have a second.
 #[track_caller]
-pub fn ruling(plane: &ControlPlane, name: &str) -> Value {
+pub fn decision(plane: &ControlPlane, name: &str) -> Value {
     let conditions = wait::some("a ruling", || conditions(plane, name));
     assert_eq!(conditions.len(), 1, "{conditions:?}");
     conditions[0].clone()
@@ -222,15 +222,15 @@ pub fn conditions(plane: &ControlPlane, name: &str) -> Option<Vec<Value>> {
 
 #[track_caller]
 pub fn assert_denied(plane: &ControlPlane, name: &str, reason: &str) {
-    let ruling = ruling(plane, name);
-    let is_for_that = ruling["message"].as_str().unwrap().contains(reason);
-    assert!(ruling["type"] == "Denied" && is_for_that, "expected a denial for {reason:?}, got {ruling}");
+    let decision = decision(plane, name);
+    let is_for_that = decision["message"].as_str().unwrap().contains(reason);
+    assert!(decision["type"] == "Denied" && is_for_that, "expected a denial for {reason:?}, got {decision}");
 }
 
 /// Enrols `who` under `name` with a token of its own, and returns that token.
 #[track_caller]
-pub fn enrol(plane: &ControlPlane, who: &Who, name: &str, kind: &str) -> String {
+pub fn enrol(plane: &ControlPlane, who: &Subject, name: &str, kind: &str) -> String {
     let token = super::token(plane, &["--for", name, "--identity", kind]);
-    Request::of(who).is_approved(plane, By::Token(&token));
+    Request::of(who).is_approved(plane, Requester::Token(&token));
     token
 }

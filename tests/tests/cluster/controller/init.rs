@@ -1,6 +1,6 @@
 //! `keylet cluster init` takes each kind of bare cluster to one in which boxes enrol and renew.
 
-use keylet_tests::{Action, Front, Part, Version, clock, pki, process};
+use keylet_tests::{Action, Component, Interceptor, Version, clock, pki, process};
 
 use super::csr_builder::*;
 use super::*;
@@ -112,7 +112,7 @@ fn the_real_scheduler_keeps_its_lease_across_rotations() {
 #[test]
 fn init_is_idempotent_prints_what_it_applies_and_changes_only_its_own() {
     const ROLES: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles";
-    let (plane, host) = (&planes::private(bare_options()), Device::default());
+    let (plane, host) = (&control_planes::private(bare_options()), Device::default());
     let init = |flags: &[&str]| admin(plane, &[&["cluster", "init"], flags].concat()).success().stdout;
     let foreign = plane.create(ROLES, &json!({"metadata": {"name": "keylet:renew"}}));
     let info = plane.get(CLUSTER_INFO);
@@ -150,7 +150,7 @@ fn init_is_idempotent_prints_what_it_applies_and_changes_only_its_own() {
 fn a_cluster_of_k3s_shape_is_joined_and_recovered() {
     let options = Options { anonymous_auth: false, separate_client_ca: true, ..bare_options() };
     let plane = &prepared(options, &["--recovery"]);
-    let (_controller, k3s, ca) = (Controller::start(plane, &[]), Front::start(plane), plane.ca.pem());
+    let (_controller, k3s, ca) = (Controller::start(plane, &[]), Interceptor::start(plane), plane.ca.pem());
     k3s.set_rule(move |seen| match seen.request.path.as_str() {
         "/cacerts" => Action::Reply(Message::response(200, ca.clone())),
         _ => Action::Forward,
@@ -187,27 +187,33 @@ fn the_oldest_release_works_and_retire_says_what_it_cannot_enforce() {
     let plane = &prepared(Options { version: Version::OLDEST, ..bare_options() }, &["--recovery"]);
     let (_controller, device, name) = (Controller::start(plane, &POLICY), Device::default(), fresh_name());
     join(plane, &device, &["--for", &device.name]).success();
-    let (node, narrow, key) = (Who::node(&device.name), Who::device(&name), Key::generate());
+    let (node, narrow, key) = (Subject::node(&device.name), Subject::device(&name), Key::generate());
     let usages = vec!["digital signature", "key encipherment", "server auth"];
     let serving = Request { usages, ..Request::serving(&node, &["10.8.0.2"]) };
-    serving.is_approved(plane, By::User(&node));
+    serving.is_approved(plane, Requester::User(&node));
     // Newer releases do not let a node so much as submit this.
-    Request { subject: Who::node(&name), ..serving.clone() }.is_denied(plane, By::User(&node), "subject");
+    Request { subject: Subject::node(&name), ..serving.clone() }.is_denied(
+        plane,
+        Requester::User(&node),
+        "subject",
+    );
     enrol(plane, &narrow, &name, "device");
-    Request::registering(&narrow, &key).is_approved(plane, By::User(&narrow));
-    Request::of(&narrow).proved_by(&key).is_approved(plane, By::Token(&fleet_token(plane)));
+    Request::registering(&narrow, &key).is_approved(plane, Requester::User(&narrow));
+    Request::of(&narrow).proved_by(&key).is_approved(plane, Requester::Token(&fleet_token(plane)));
 
     admin(plane, &["fleet", "retire", &device.name]).success().mentions(&["older than", "STILL RENEW"]);
     admin(plane, &["fleet", "retire", &name]).success().mentions(&["older than", "read and write"]);
 
-    serving.is_denied(plane, By::User(&node), "retired");
-    for request in
-        [Request::of(&narrow), Request::of(&Who::app("camera", &name)), Request::registering(&narrow, &key)]
-    {
-        request.is_denied(plane, By::User(&narrow), "retired");
+    serving.is_denied(plane, Requester::User(&node), "retired");
+    for request in [
+        Request::of(&narrow),
+        Request::of(&Subject::app("camera", &name)),
+        Request::registering(&narrow, &key),
+    ] {
+        request.is_denied(plane, Requester::User(&narrow), "retired");
     }
     // Where nothing else approves renewals, keylet's objection counts.
-    plane.stop_part(Part::ControllerManager);
-    Request::of(&node).is_denied(plane, By::User(&node), "retired");
+    plane.stop_component(Component::ControllerManager);
+    Request::of(&node).is_denied(plane, Requester::User(&node), "retired");
     admin(plane, &["fleet", "forget", &name]).success();
 }

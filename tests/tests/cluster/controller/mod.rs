@@ -16,7 +16,7 @@ use keylet_tests::process::Output;
 use keylet_tests::{ControlPlane, Device, Options, Process, wait};
 use serde_json::{Value, json};
 
-use crate::planes;
+use crate::control_planes;
 
 pub const RECORDS: &str = "/api/v1/namespaces/keylet-fleet/configmaps";
 pub const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
@@ -35,20 +35,20 @@ pub struct Controller {
     pub host: Device,
 }
 
-/// None of kubeadm's RBAC, no stock signer or cleaner of tokens, and brief certificates.
+/// None of kubeadm's RBAC, no stock signer or cleaner of tokens, and short-lived certificates.
 pub fn bare_options() -> Options {
     Options {
         rbac: false,
         auto_approve: false,
         bootstrap_signer: false,
-        signing_duration: format!("{}s", planes::BRIEF_SECONDS),
+        signing_duration: format!("{}s", control_planes::SHORT_LIFETIME_SECONDS),
         ..Options::default()
     }
 }
 
 /// A private plane whose `cluster-info` is keylet's own, after `cluster init` with `flags`.
 pub fn prepared(options: Options, flags: &[&str]) -> ControlPlane {
-    let plane = planes::private(options);
+    let plane = control_planes::private(options);
     plane.delete(CLUSTER_INFO);
     admin(&plane, &[&["cluster", "init"], flags].concat()).success();
     plane
@@ -70,7 +70,7 @@ impl Controller {
         Controller::behind(plane, &plane.url(), flags)
     }
 
-    /// As [`Controller::start`], where `url` is that of a relay or a front.
+    /// As [`Controller::start`], where `url` is that of a relay or an interceptor.
     pub fn behind(plane: &ControlPlane, url: &str, flags: &[&str]) -> Controller {
         let host = Device::default();
         let kubeconfig = plane.kubeconfig().server(url).token(&controller_token(plane));

@@ -9,11 +9,11 @@ use super::*;
 use crate::support::*;
 
 /// A device that has enrolled and has registered a recovery key.
-fn enrol_with_recovery_key(plane: &ControlPlane) -> (String, Who, Key) {
+fn enrol_with_recovery_key(plane: &ControlPlane) -> (String, Subject, Key) {
     let (name, key) = (fresh_name(), Key::generate());
-    let device = Who::device(&name);
+    let device = Subject::device(&name);
     enrol(plane, &device, &name, "device");
-    Request::registering(&device, &key).is_approved(plane, By::User(&device));
+    Request::registering(&device, &key).is_approved(plane, Requester::User(&device));
     (name, device, key)
 }
 
@@ -29,7 +29,7 @@ fn only_a_fresh_proof_by_the_registered_key_for_this_very_request_recovers() {
     let ((name, device, key), (_, other, others_key)) =
         (enrol_with_recovery_key(plane), enrol_with_recovery_key(plane));
     let (token, bare) = (fleet_token(plane), Request::of(&device));
-    let (by, proper) = (By::Token(&token), bare.clone().proved_by(&key));
+    let (by, proper) = (Requester::Token(&token), bare.clone().proved_by(&key));
     let with_proof = |proof: String| Request { proof: Some(proof), ..bare.clone() };
 
     bare.is_denied(plane, by, "no proof");
@@ -40,10 +40,10 @@ fn only_a_fresh_proof_by_the_registered_key_for_this_very_request_recovers() {
     for at in [clock::now() - 3600, clock::now() + 3600, i64::MIN] {
         with_proof(key.prove(&bare, at)).is_denied(plane, by, "another time");
     }
-    Request::of(&Who::node(&name)).proved_by(&key).is_denied(plane, by, "another kind");
-    Request::of(&Who::app("camera", &name)).proved_by(&key).is_denied(plane, by, "subject");
+    Request::of(&Subject::node(&name)).proved_by(&key).is_denied(plane, by, "another kind");
+    Request::of(&Subject::app("camera", &name)).proved_by(&key).is_denied(plane, by, "subject");
     Request::registering(&device, &Key::generate()).proved_by(&key).is_denied(plane, by, "wrong signer");
-    Request::of(&Who::node(&fresh_name())).proved_by(&key).is_denied(plane, by, "no recovery key");
+    Request::of(&Subject::node(&fresh_name())).proved_by(&key).is_denied(plane, by, "no recovery key");
     assert_no_variant_passes(plane, &proper, by);
     assert_eq!(events(plane, &name, "Recovered"), 0);
 
@@ -61,7 +61,8 @@ fn the_fleets_token_can_only_submit_and_read_requests() {
     let review =
         Message::request("POST", "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews").with_json(&review);
 
-    let rules = By::Token(&token).send(plane, review).success().json()["status"]["resourceRules"].clone();
+    let rules =
+        Requester::Token(&token).send(plane, review).success().json()["status"]["resourceRules"].clone();
 
     let is_anyones = |rule: &&Value| rule["resources"][0].as_str().unwrap().starts_with("selfsubject");
     let own: Vec<_> = rules.as_array().unwrap().iter().filter(|rule| !is_anyones(rule)).collect();
@@ -76,9 +77,9 @@ fn the_fleets_token_can_only_submit_and_read_requests() {
 #[test]
 fn a_key_is_replaced_only_by_its_own_signature_or_an_administrator() {
     let (plane, name, [first, second, third]) = (managed(), fresh_name(), [(); 3].map(|()| Key::generate()));
-    let node = Who::node(&name);
-    let (by, registering) = (By::User(&node), |key| Request::registering(&node, key));
-    Request::registering(&Who::node(&fresh_name()), &first).is_denied(plane, by, "subject");
+    let node = Subject::node(&name);
+    let (by, registering) = (Requester::User(&node), |key| Request::registering(&node, key));
+    Request::registering(&Subject::node(&fresh_name()), &first).is_denied(plane, by, "subject");
 
     registering(&first).is_approved(plane, by);
     registering(&first).is_approved(plane, by);
@@ -94,7 +95,7 @@ fn a_key_is_replaced_only_by_its_own_signature_or_an_administrator() {
     assert_eq!(events(plane, &name, "RecoveryKeyReplaced"), 1);
     Request::of(&node).proved_by(&first).is_denied(
         plane,
-        By::Token(&fleet_token(plane)),
+        Requester::Token(&fleet_token(plane)),
         "not by the recovery key",
     );
 
@@ -102,15 +103,15 @@ fn a_key_is_replaced_only_by_its_own_signature_or_an_administrator() {
     registering(&third).is_approved(plane, by);
     plane.create("/api/v1/nodes", &json!({"metadata": {"name": name}}));
     plane.delete(&format!("/api/v1/nodes/{name}"));
-    Request::of(&node).proved_by(&third).is_approved(plane, By::Token(&fleet_token(plane)));
+    Request::of(&node).proved_by(&third).is_approved(plane, Requester::Token(&fleet_token(plane)));
 }
 
 /// Whether admission lets `who` write, where RBAC does.
-fn may_write(plane: &ControlPlane, who: &Who) -> bool {
+fn may_write(plane: &ControlPlane, who: &Subject) -> bool {
     let object = json!({"metadata": {"name": "probe"}});
     let request =
         Message::request("POST", "/api/v1/namespaces/default/configmaps?dryRun=All").with_json(&object);
-    let reply = By::User(&who.clone().and("system:masters")).send(plane, request);
+    let reply = Requester::User(&who.clone().and("system:masters")).send(plane, request);
     assert!(reply.status == 201 || reply.text().contains("this box has been retired"), "{}", reply.text());
     reply.status == 201
 }
@@ -119,9 +120,10 @@ fn may_write(plane: &ControlPlane, who: &Who) -> bool {
 fn retiring_stops_one_box_of_any_kind_with_its_apps_until_it_is_forgotten() {
     let plane = managed();
     let ((name, device, key), node, host) = (enrol_with_recovery_key(plane), fresh_name(), fresh_name());
-    let scheduler = |host: &str| Who::component("system:kube-scheduler", host);
+    let scheduler = |host: &str| Subject::component("system:kube-scheduler", host);
     enrol(plane, &scheduler(&host), &host, "system:kube-scheduler");
-    let waiting = Request::of(&Who::new("alice", &[])).submit(plane, By::User(&Who::node(&node)));
+    let waiting =
+        Request::of(&Subject::new("alice", &[])).submit(plane, Requester::User(&Subject::node(&node)));
     assert_refused(&admin(plane, &["fleet", "retire", &node]), &[&node, "--force"]);
 
     std::thread::scope(|scope| {
@@ -131,34 +133,43 @@ fn retiring_stops_one_box_of_any_kind_with_its_apps_until_it_is_forgotten() {
         }
     });
 
-    for who in [&device, &Who::app("camera", &name), &Who::node(&node), &scheduler(&host)] {
+    for who in [&device, &Subject::app("camera", &name), &Subject::node(&node), &scheduler(&host)] {
         wait::until("its writes to be refused", || !may_write(plane, who));
     }
-    for who in
-        [Who::device(&format!("x{name}")), scheduler("another"), Who::new(&format!("person:{name}"), &[])]
-    {
+    for who in [
+        Subject::device(&format!("x{name}")),
+        scheduler("another"),
+        Subject::new(&format!("person:{name}"), &[]),
+    ] {
         assert!(may_write(plane, &who), "{}", who.user);
     }
-    assert_eq!(Request::of(&Who::node(&node)).try_submit(plane, By::User(&Who::node(&node))).status, 403);
+    assert_eq!(
+        Request::of(&Subject::node(&node)).try_submit(plane, Requester::User(&Subject::node(&node))).status,
+        403
+    );
     assert_denied(plane, &waiting, "retired");
-    Request::of(&device).proved_by(&key).is_denied(plane, By::Token(&fleet_token(plane)), "retired");
+    Request::of(&device).proved_by(&key).is_denied(plane, Requester::Token(&fleet_token(plane)), "retired");
     let again = token(plane, &["--for", &name, "--identity", "device"]);
-    Request::of(&device).is_denied(plane, By::Token(&again), "retired");
+    Request::of(&device).is_denied(plane, Requester::Token(&again), "retired");
     admin(plane, &["fleet", "retire", &name]).success();
 
     admin(plane, &["fleet", "forget", &name]).success().mentions(&["undoes any retirement"]);
 
     wait::until("the name to be let write", || may_write(plane, &device));
-    assert!(!may_write(plane, &Who::node(&node)));
-    Request::of(&device).is_denied(plane, By::User(&device), "no record");
-    Request::of(&device).is_approved(plane, By::Token(&again));
-    Request::of(&device).proved_by(&key).is_denied(plane, By::Token(&fleet_token(plane)), "no recovery key");
+    assert!(!may_write(plane, &Subject::node(&node)));
+    Request::of(&device).is_denied(plane, Requester::User(&device), "no record");
+    Request::of(&device).is_approved(plane, Requester::Token(&again));
+    Request::of(&device).proved_by(&key).is_denied(
+        plane,
+        Requester::Token(&fleet_token(plane)),
+        "no recovery key",
+    );
 }
 
 #[test]
 fn forgetting_frees_a_name_and_leaves_its_token_spent_and_a_kubelet_alone() {
     let (plane, name, kubelet) = (managed(), fresh_name(), fresh_name());
-    let spent = enrol(plane, &Who::device(&name), &name, "device");
+    let spent = enrol(plane, &Subject::device(&name), &name, "device");
     plane.create("/api/v1/nodes", &json!({"metadata": {"name": kubelet}}));
 
     admin(plane, &["fleet", "forget", &name]).success();
@@ -179,7 +190,7 @@ fn forgetting_frees_a_name_and_leaves_its_token_spent_and_a_kubelet_alone() {
     admin(plane, &["fleet", "forget", &kubelet]).success().mentions(&["Node and Lease stay"]);
     assert_eq!(record(plane, &kubelet), Value::Null);
     assert!(find(plane, &format!("/api/v1/nodes/{kubelet}")).is_some());
-    enrol(plane, &Who::node(&name), &name, "node");
+    enrol(plane, &Subject::node(&name), &name, "node");
 }
 
 #[test]
@@ -232,7 +243,7 @@ fn the_fleets_token_rotates_without_locking_out_a_box_that_is_off() {
 
     let refused = admin(plane, &["token", "prune"]).exits(1).mentions(&[&device.name, &silent]);
     assert_refused(&refused, &["2 of the boxes"]);
-    Request::of(&who).proved_by(&key).is_approved(plane, By::Token(&first));
+    Request::of(&who).proved_by(&key).is_approved(plane, Requester::Token(&first));
     admin(plane, &["fleet", "retire", &silent]).success();
     assert_refused(&admin(plane, &["token", "prune"]), &["1 of the boxes"]);
     let daemon = device.daemon();
@@ -246,8 +257,12 @@ fn the_fleets_token_rotates_without_locking_out_a_box_that_is_off() {
     assert!(fleet_token(plane) != third && !exists(&third));
 
     // Nothing is allowed by default, and serving requests are then somebody else's.
-    let node = Who::node(&device.name);
-    let serving = Request::serving(&node, &["10.8.0.2"]).submit(plane, By::User(&node));
-    Request::of(&Who::app("camera", &device.name)).is_denied(plane, By::User(&node), "--allowed-apps");
+    let node = Subject::node(&device.name);
+    let serving = Request::serving(&node, &["10.8.0.2"]).submit(plane, Requester::User(&node));
+    Request::of(&Subject::app("camera", &device.name)).is_denied(
+        plane,
+        Requester::User(&node),
+        "--allowed-apps",
+    );
     assert!(plane.get(&format!("{CSRS}/{serving}"))["status"]["conditions"].is_null());
 }

@@ -1,7 +1,7 @@
 //! The controller with replicas, crashes, restarts and hostile objects.
 
 use keylet_tests::control_plane::CSRS;
-use keylet_tests::{Action, Front, Part, clock, pki};
+use keylet_tests::{Action, Component, Interceptor, clock, pki};
 
 use super::csr_builder::*;
 use super::tokens::{plant, signature};
@@ -26,8 +26,9 @@ fn the_controller_survives_crashes_restarts_and_bad_objects() {
 fn two_replicas_enrol_a_name_once(plane: &ControlPlane) {
     let token = token(plane, &["--for", "twin-*", "--identity", "device"]);
     let rivals = |number| {
-        [(); 3]
-            .map(|()| Request::of(&Who::device(&format!("twin-{number}"))).submit(plane, By::Token(&token)))
+        [(); 3].map(|()| {
+            Request::of(&Subject::device(&format!("twin-{number}"))).submit(plane, Requester::Token(&token))
+        })
     };
     let mut races: Vec<_> = (0..4).map(rivals).collect();
 
@@ -35,26 +36,27 @@ fn two_replicas_enrol_a_name_once(plane: &ControlPlane) {
     races.extend((4..8).map(rivals));
 
     for race in races {
-        assert_eq!(race.iter().filter(|name| ruling(plane, name)["type"] == "Approved").count(), 1);
+        assert_eq!(race.iter().filter(|name| decision(plane, name)["type"] == "Approved").count(), 1);
     }
 }
 
 fn a_crash_before_the_approval_loses_nothing(plane: &ControlPlane) {
     for last_words in ["/leases", "/rolebindings", "/approval"] {
-        let (front, name) = (Front::start(plane), fresh_name());
-        let is_last = move |seen: &keylet_tests::front::Seen| {
+        let (interceptor, name) = (Interceptor::start(plane), fresh_name());
+        let is_last = move |seen: &keylet_tests::interceptor::RecordedRequest| {
             seen.request.method != "GET" && seen.request.path.ends_with(last_words)
         };
-        front.set_rule(move |seen| if is_last(seen) { Action::Stall(Vec::new()) } else { Action::Forward });
+        interceptor
+            .set_rule(move |seen| if is_last(seen) { Action::Stall(Vec::new()) } else { Action::Forward });
         let token = token(plane, &["--for", &name, "--identity", "device"]);
-        let csr = Request::of(&Who::device(&name)).submit(plane, By::Token(&token));
-        let doomed = Controller::behind(plane, &front.url(), &["--controllers=approver"]);
-        front.wait_for(1, is_last);
+        let csr = Request::of(&Subject::device(&name)).submit(plane, Requester::Token(&token));
+        let doomed = Controller::behind(plane, &interceptor.url(), &["--controllers=approver"]);
+        interceptor.wait_for(1, is_last);
         drop(doomed);
 
         let _next = Controller::start(plane, &["--controllers=approver"]);
 
-        assert_eq!(ruling(plane, &csr)["type"], "Approved");
+        assert_eq!(decision(plane, &csr)["type"], "Approved");
         plane.get(&format!(
             "/apis/rbac.authorization.k8s.io/v1/namespaces/keylet-fleet/rolebindings/keylet:box:{name}"
         ));
@@ -62,28 +64,30 @@ fn a_crash_before_the_approval_loses_nothing(plane: &ControlPlane) {
 }
 
 fn one_step_or_request_that_fails_stops_no_other(plane: &ControlPlane) {
-    let front = Front::start(plane);
-    front.set_rule(|seen| {
+    let interceptor = Interceptor::start(plane);
+    interceptor.set_rule(|seen| {
         match seen.request.path.contains("/kube-public/") || seen.request.path.ends_with("/configmaps/cursed")
         {
             true => Action::Reply(status_reply(403, "not today")),
             false => Action::Forward,
         }
     });
-    let controller = Controller::behind(plane, &front.url(), &POLICY);
-    let asks = |name: &str| Request::of(&Who::app("camera", name)).submit(plane, By::User(&Who::node(name)));
+    let controller = Controller::behind(plane, &interceptor.url(), &POLICY);
+    let asks = |name: &str| {
+        Request::of(&Subject::app("camera", name)).submit(plane, Requester::User(&Subject::node(name)))
+    };
     let (cursed, other) = (asks("cursed"), asks("other"));
     let (lasting, expired) =
         (plant(plane, json!({})), plant(plane, json!({"expiration": "2000-01-01T00:00:00Z"})));
 
-    assert_eq!(ruling(plane, &other)["type"], "Approved");
+    assert_eq!(decision(plane, &other)["type"], "Approved");
     wait::until("the cleaner", || find(plane, &format!("{SECRETS}/bootstrap-token-{expired}")).is_none());
-    front.wait_for(3, |seen| seen.request.path.contains("/kube-public/"));
+    interceptor.wait_for(3, |seen| seen.request.path.contains("/kube-public/"));
     assert_eq!(controller.process.log().matches("warning: bootstrapsigner").count(), 1);
     assert_eq!(conditions(plane, &cursed), None);
 
-    front.forward_all();
-    assert_eq!(ruling(plane, &cursed)["type"], "Approved");
+    interceptor.forward_all();
+    assert_eq!(decision(plane, &cursed)["type"], "Approved");
     wait::some("the signer", || signature(plane, &lasting));
 }
 
@@ -91,12 +95,12 @@ fn a_watch_that_is_too_old_is_followed_by_a_new_list(plane: &ControlPlane) {
     let event = json!({"type": "ERROR", "object": status_reply(410, "too old resource version").json()});
     for gone in [status_reply(410, "too old"), Message::response(200, event.to_string())] {
         // No watch ever works, so only a list can show the token.
-        let front = Front::start(plane);
-        front.set_rule(
+        let interceptor = Interceptor::start(plane);
+        interceptor.set_rule(
             move |seen| if seen.is_watch() { Action::Reply(gone.clone()) } else { Action::Forward },
         );
-        let controller = Controller::behind(plane, &front.url(), &["--controllers=bootstrapsigner"]);
-        front.wait_for(2, |seen| seen.is_watch());
+        let controller = Controller::behind(plane, &interceptor.url(), &["--controllers=bootstrapsigner"]);
+        interceptor.wait_for(2, |seen| seen.is_watch());
 
         let id = plant(plane, json!({}));
 
@@ -106,11 +110,13 @@ fn a_watch_that_is_too_old_is_followed_by_a_new_list(plane: &ControlPlane) {
 }
 
 fn an_oversized_or_malformed_object_blocks_no_other(plane: &ControlPlane) {
-    let (token, bare) = (fleet_token(plane), Request::of(&Who::node("nobody")));
-    let named =
-        |name: &str| Request { name: Some(name.into()), ..bare.clone() }.submit(plane, By::Token(&token));
-    let mut all =
-        vec![Request { trailer: " ".repeat(300_000), ..bare.clone() }.submit(plane, By::Token(&token))];
+    let (token, bare) = (fleet_token(plane), Request::of(&Subject::node("nobody")));
+    let named = |name: &str| {
+        Request { name: Some(name.into()), ..bare.clone() }.submit(plane, Requester::Token(&token))
+    };
+    let mut all = vec![
+        Request { trailer: " ".repeat(300_000), ..bare.clone() }.submit(plane, Requester::Token(&token)),
+    ];
     all.extend((0..210).map(|number| named(&format!("many-{number}"))));
     all.push(named("A b?#\"\\\n\u{7f}\u{85}\u{2028}\u{feff}\u{ffff}\x1b[2J"));
     named(&"long".repeat(200));
@@ -121,7 +127,7 @@ fn an_oversized_or_malformed_object_blocks_no_other(plane: &ControlPlane) {
     let controller = Controller::start(plane, &[]);
     all.push(named("zz-last"));
 
-    all.iter().for_each(|name| assert_eq!(ruling(plane, name)["type"], "Denied"));
+    all.iter().for_each(|name| assert_eq!(decision(plane, name)["type"], "Denied"));
     wait::some("a signature", || signature(plane, &id));
     assert!(!controller.process.log().contains('\x1b'));
     controller.process.wait_for_log("passed over");
@@ -137,9 +143,9 @@ fn an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane: &Con
         json!({"metadata": metadata, "data": {"expiration": pki::base64("2999-01-01T00:00:00Z")}})
     };
     let expired = plant(plane, json!({"expiration": "2000-01-01T00:00:00Z"}));
-    let (front, mut requests) = (Front::start(plane), 0..);
+    let (interceptor, mut requests) = (Interceptor::start(plane), 0..);
     // The first list has one too many, and its watch sees them go and stays open. The rest is real.
-    front.set_rule(move |seen| {
+    interceptor.set_rule(move |seen| {
         match (seen.request.path != "/api").then(|| requests.next().unwrap() * PAGE) {
             Some(first @ ..=ROOM) => {
                 let next = if first < ROOM { first.to_string() } else { String::new() };
@@ -159,7 +165,7 @@ fn an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane: &Con
         }
     });
 
-    let controller = Controller::behind(plane, &front.url(), &["--controllers=tokencleaner"]);
+    let controller = Controller::behind(plane, &interceptor.url(), &["--controllers=tokencleaner"]);
 
     wait::until("the cleaner", || find(plane, &format!("{SECRETS}/bootstrap-token-{expired}")).is_none());
     let log = controller.process.log();
@@ -171,8 +177,8 @@ fn an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane: &Con
 
 fn a_key_from_before_the_enrolment_is_not_registered(plane: &ControlPlane) {
     let (name, key) = (fresh_name(), Key::generate());
-    let node = Who::node(&name);
-    let stale = Request::registering(&node, &key).submit(plane, By::User(&node));
+    let node = Subject::node(&name);
+    let stale = Request::registering(&node, &key).submit(plane, Requester::User(&node));
     let then = clock::now();
     wait::until("a later second", || clock::now() > then);
     let metadata = json!({"name": name, "labels": {"keylet/record": "true"}});
@@ -181,12 +187,12 @@ fn a_key_from_before_the_enrolment_is_not_registered(plane: &ControlPlane) {
     let _controller = Controller::start(plane, &[]);
 
     assert_denied(plane, &stale, "older than");
-    Request::registering(&node, &key).is_approved(plane, By::User(&node));
+    Request::registering(&node, &key).is_approved(plane, Requester::User(&node));
 }
 
 fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {
     let mut controller = Controller::start(plane, &[]);
-    let is_at_work = || enrol(plane, &Who::node(&fresh_name()), "*", "node");
+    let is_at_work = || enrol(plane, &Subject::node(&fresh_name()), "*", "node");
     is_at_work();
 
     // A credential that does not work displaces none that does.
@@ -197,9 +203,9 @@ fn a_new_credential_and_a_restarted_server_are_taken_up(plane: &ControlPlane) {
     // A new account of the same name ends the old one's tokens.
     plane.delete("/api/v1/namespaces/keylet-system/serviceaccounts/keylet-controller");
     admin(plane, &["cluster", "init"]).success();
-    plane.stop_part(Part::ApiServer);
+    plane.stop_component(Component::ApiServer);
     controller.process.wait_for_log("cannot connect");
-    plane.start_part(Part::ApiServer).unwrap();
+    plane.start_component(Component::ApiServer).unwrap();
     controller
         .host
         .write("controller.kubeconfig", plane.kubeconfig().token(&controller_token(plane)).to_string());

@@ -36,7 +36,7 @@ pub fn plant(plane: &ControlPlane, changes: Value) -> String {
 
 #[test]
 fn keylet_and_kubeadm_list_and_delete_each_others_tokens() {
-    let (plane, description) = (planes::kubeadm(), "a \"note\": \x1b[2J é");
+    let (plane, description) = (control_planes::kubeadm(), "a \"note\": \x1b[2J é");
     let ours = token(plane, &["--ttl", "2h", "--description", description]);
     let theirs = plane.kubeadm_join_line().split_whitespace().nth(4).unwrap().to_owned();
 
@@ -60,7 +60,7 @@ fn keylet_and_kubeadm_list_and_delete_each_others_tokens() {
 
 #[test]
 fn a_token_is_made_as_asked_or_not_at_all() {
-    let plane = planes::kubeadm();
+    let plane = control_planes::kubeadm();
     let chosen = Device::default().run(&["token", "generate"]).success().stdout.trim().to_owned();
     for (flags, words) in [
         (&["--usages", "signing,flying"][..], "--usages"),
@@ -126,16 +126,16 @@ fn a_token_goes_with_its_signature_when_it_expires_and_not_before() {
     let damaged = plant(plane, json!({"expiration": "soon"}));
     let unrelated = json!({"metadata": {"name": "bootstrap-token-opaque"}, "stringData": {"expiration": "2000-01-01T00:00:00Z"}});
     plane.create(SECRETS, &unrelated);
-    let brief = token(plane, &[]);
-    wait::some("its signature", || signature(plane, &brief));
+    let short_lived = token(plane, &[]);
+    wait::some("its signature", || signature(plane, &short_lived));
     let end = clock::now() + 5;
 
     let sooner = json!({"stringData": {"expiration": clock::format(end)}});
-    plane.patch(&format!("{SECRETS}/bootstrap-token-{}", &brief[..6]), &sooner);
+    plane.patch(&format!("{SECRETS}/bootstrap-token-{}", &short_lived[..6]), &sooner);
 
-    wait::until("its deletion", || !exists(&brief));
+    wait::until("its deletion", || !exists(&short_lived));
     assert!(clock::now() >= end - 1);
-    wait::until("the rest to follow", || signature(plane, &brief).is_none() && !exists(&damaged));
+    wait::until("the rest to follow", || signature(plane, &short_lived).is_none() && !exists(&damaged));
     assert!(
         exists("opaque")
             && [lasting, endless].iter().all(|token| exists(token) && signature(plane, token).is_some())
@@ -144,7 +144,7 @@ fn a_token_goes_with_its_signature_when_it_expires_and_not_before() {
 
 #[test]
 fn the_signer_writes_what_kubernetes_would_and_never_fights_it() {
-    let plane = &planes::private(Options::default());
+    let plane = &control_planes::private(Options::default());
     admin(plane, &["cluster", "init"]).success();
     let signing = [
         json!({}),
@@ -183,7 +183,7 @@ fn the_signer_writes_what_kubernetes_would_and_never_fights_it() {
     let calm = plane.get(CLUSTER_INFO);
     wait::holds("no write", Duration::from_secs(2), || plane.get(CLUSTER_INFO) == calm);
 
-    plane.stop_part(keylet_tests::Part::ControllerManager);
+    plane.stop_component(keylet_tests::Component::ControllerManager);
     edit("something else");
     assert_eq!(edit(&odd)["data"], stock["data"]);
     let signatures_only = json!({"data": {format!("jws-kubeconfig-{}", ids[0]): null, format!("jws-kubeconfig-{}", ids[1]): "x"}});

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use keylet_tests::client::{Endpoint, Traffic};
 use keylet_tests::control_plane::CLUSTER_INFO;
 use keylet_tests::pki::{self, Authority, Template};
-use keylet_tests::{ControlPlane, Device, Options, Part, tls, wait};
+use keylet_tests::{Component, ControlPlane, Device, Options, tls, wait};
 
 use super::Admin;
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 const STATUS: &str = "trust status";
@@ -33,7 +33,7 @@ fn wait_until_it_trusts_only(device: &Device, ca: &Authority) {
 
 #[test]
 fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
-    let mut plane = planes::private(Options::default());
+    let mut plane = control_planes::private(Options::default());
     // As kubeadm would name it: the same as the old.
     let (a, b) = (plane.ca.clone(), Arc::new(Authority::new("kubernetes")));
     let (admin, token) = (Admin::of(&plane), plane.token());
@@ -93,8 +93,8 @@ fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
     assert!(daemons.iter_mut().all(|daemon| daemon.is_running()));
 
     // No connection from the time of A is left to lean on.
-    plane.stop_part(Part::ApiServer);
-    plane.start_part(Part::ApiServer).unwrap();
+    plane.stop_component(Component::ApiServer);
+    plane.start_component(Component::ApiServer).unwrap();
     boxes.iter().for_each(|(device, proxy)| proxy.wait_for_user(&node_user(device)));
     assert_kubectl_works(&plane, eleventh);
     assert!(plane.get(CLUSTER_INFO)["data"]["kubeconfig"].as_str().unwrap().contains(&pki::base64(b.pem())));
@@ -103,7 +103,7 @@ fn a_cluster_moves_to_another_ca_under_ten_agents_and_waits_for_an_eleventh() {
 
 #[test]
 fn with_a_separate_client_ca_only_the_serving_certificate_moves() {
-    let mut plane = planes::private(Options { separate_client_ca: true, ..Options::default() });
+    let mut plane = control_planes::private(Options { separate_client_ca: true, ..Options::default() });
     let (a, b, admin) = (plane.ca.clone(), Arc::new(Authority::new("next")), Admin::of(&plane));
     admin.run("cluster init").success();
     let (device, proxy) = member(&plane, &plane.token());

@@ -8,9 +8,9 @@ use keylet_tests::{ControlPlane, Options, clock, process, tools};
 use serde_json::json;
 
 use super::Admin;
+use crate::control_planes;
 use crate::controller::RECORDS;
 use crate::fleet::LEASES;
-use crate::planes;
 use crate::support::*;
 
 const STATUS: &str = "trust status";
@@ -33,7 +33,7 @@ fn plant(plane: &ControlPlane, name: &str, trusts: &[&Authority], issuer: &Autho
 
 #[test]
 fn nothing_is_called_safe_without_evidence_from_every_box_and_server() {
-    let plane = planes::private(Options::default());
+    let plane = control_planes::private(Options::default());
     let (admin, b) = (Admin::of(&plane), Authority::new("kubernetes"));
     admin.run("cluster init").success();
     bad_files_change_nothing(&plane, &admin);

@@ -9,7 +9,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use keylet_tests::control_plane::Replica;
 use keylet_tests::http::Message;
 use keylet_tests::process::Output;
-use keylet_tests::{ControlPlane, Part, Process, wait};
+use keylet_tests::{Component, ControlPlane, Process, wait};
 use serde_json::{Value, json};
 
 use super::Admin;
@@ -44,8 +44,8 @@ impl Host<'_> {
         match self.replica {
             Some(replica) => replica.restart(),
             None => {
-                self.plane.stop_part(Part::ApiServer);
-                self.plane.start_part(Part::ApiServer).unwrap();
+                self.plane.stop_component(Component::ApiServer);
+                self.plane.start_component(Component::ApiServer).unwrap();
             }
         }
     }
@@ -90,7 +90,7 @@ pub fn sync(admin: &Admin, hosts: &[Host], flags: &str) -> (Vec<Output>, usize) 
         (host.files(), host.start_sync(admin, &flags, &["touch", request.to_str().unwrap()]))
     };
     let (mut running, mut restarts): (Vec<_>, _) = (hosts.iter().map(start).collect(), 0);
-    let ended = wait::poll(5 * wait::PATIENCE, || {
+    let ended = wait::poll(5 * wait::TIMEOUT, || {
         for (host, (loaded, _)) in hosts.iter().zip(&mut running) {
             if host.path("restart").exists() {
                 let asking = || hosts.iter().filter(|host| host.path("restart").exists()).count();

@@ -46,7 +46,7 @@ impl Admin {
     fn wait_for(&self, line: &str, step: &str, names: &[&str]) -> Value {
         let (mut last, mut names) = (Value::Null, names.to_vec());
         names.sort_unstable();
-        let reached = wait::poll(wait::PATIENCE, || {
+        let reached = wait::poll(wait::TIMEOUT, || {
             last = self.report(line);
             let waiting = last["waitingFor"].as_array().unwrap().iter();
             let mut found: Vec<_> = waiting.map(|wait| wait["name"].as_str().unwrap()).collect();

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use keylet_tests::control_plane::Replica;
 use keylet_tests::pki::KeyType;
-use keylet_tests::{Action, Front, Options, wait};
+use keylet_tests::{Action, Interceptor, Options, wait};
 use serde_json::json;
 
 use super::Admin;
 use super::hosts::*;
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// Mints on each host and checks on the other, until `stop` closes. What one mints while the other is down is
@@ -35,8 +35,8 @@ fn cross_check(hosts: [Host; 2], stop: &mpsc::Receiver<()>) -> [Vec<String>; 2] 
 
 /// Lets a controller make one write, and kills it before it learns how that went.
 fn one_step(admin: &Admin, host: Host) {
-    let (front, mut has_written) = (Front::start(host.plane), false);
-    front.set_rule(move |seen| match seen.request.method.as_str() {
+    let (interceptor, mut has_written) = (Interceptor::start(host.plane), false);
+    interceptor.set_rule(move |seen| match seen.request.method.as_str() {
         _ if has_written => Action::Reply(status_reply(503, "gone")),
         "GET" => Action::Forward,
         _ => {
@@ -44,13 +44,13 @@ fn one_step(admin: &Admin, host: Host) {
             Action::LoseReply
         }
     });
-    let _controller = start_controller(admin, host, &front.url());
-    front.wait_for(1, |seen| seen.request.method != "GET");
+    let _controller = start_controller(admin, host, &interceptor.url());
+    interceptor.wait_for(1, |seen| seen.request.method != "GET");
 }
 
 #[test]
 fn two_servers_change_their_key_and_never_reject_each_others_tokens() {
-    let plane = planes::private(Options { key_type: KeyType::Rsa, ..Options::default() });
+    let plane = control_planes::private(Options { key_type: KeyType::Rsa, ..Options::default() });
     let (admin, replica) = (Admin::of(&plane), Replica::start(&plane));
     let hosts @ [first, second] = [None, Some(&replica)].map(|replica| Host { plane: &plane, replica });
     let urls = [first.url(), second.url()];

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use keylet_tests::pki::{self, Key, KeyType};
-use keylet_tests::{ControlPlane, Options, Part, scratch, wait};
+use keylet_tests::{Component, ControlPlane, Options, scratch, wait};
 use serde_json::json;
 
 use super::Admin;
 use super::hosts::*;
-use crate::planes;
+use crate::control_planes;
 use crate::support::*;
 
 /// A restart command that has the test stop the server, and starts nothing.
@@ -18,7 +18,7 @@ const STOP_ONCE: &str = "touch asked; until [ -e stopped ]; do sleep 0.1; done";
 
 #[test]
 fn a_change_that_takes_no_effect_is_undone_and_an_interrupted_one_is_finished() {
-    let plane = planes::private(Options::default());
+    let plane = control_planes::private(Options::default());
     let (admin, host) = (Admin::of(&plane), Host { plane: &plane, replica: None });
     let sync_with = |flags, restart: &[&str]| host.start_sync(&admin, flags, restart).finish();
     let has = |key: &str| plane.get(SECRET)["data"][key].is_string();
@@ -60,7 +60,7 @@ fn a_change_that_takes_no_effect_is_undone_and_an_interrupted_one_is_finished() 
     // The server never comes back, so the host keeps its turn.
     let stuck = host.start_sync(&admin, "--timeout 15s", &["sh", "-c", STOP_ONCE]);
     wait::until("the restart command", || Path::new(&admin.device.path("asked")).exists());
-    plane.stop_part(Part::ApiServer);
+    plane.stop_component(Component::ApiServer);
     admin.device.write("stopped", "");
     assert_refused(&stuck.finish(), &["is back, but", "keeps its turn"]);
     assert_eq!(host.files(), original);
@@ -101,6 +101,6 @@ fn sync_lock_holder(plane: &ControlPlane) -> String {
 
 #[test]
 fn a_release_without_identity_leases_needs_a_roster() {
-    let report = Admin::of(planes::oldest()).report(STATUS);
+    let report = Admin::of(control_planes::oldest()).report(STATUS);
     assert!(report["waitingFor"][0]["reason"].as_str().unwrap().contains("--api-server"), "{report:#}");
 }

@@ -12,7 +12,7 @@ use rustls::{HandshakeKind, ServerConfig, ServerConnection, StreamOwned};
 use crate::control_plane::CSRS;
 use crate::http::{self, Connection, Message};
 use crate::listener::Listener;
-use crate::pki::{Authority, Certificate, Pair, Template};
+use crate::pki::{Authority, Certificate, CertifiedKey, Template};
 use crate::{ControlPlane, clock, tls, wait};
 
 /// What the proxy does with one request.
@@ -37,7 +37,7 @@ pub enum Action {
 
 /// A request that the proxy received, with the details of its connection.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RecordedRequest {
     pub request: Message,
     pub certificate: Option<Certificate>,
     /// The number of its connection.
@@ -48,12 +48,12 @@ pub struct Seen {
 }
 
 /// A TLS-terminating proxy for the API server that records each request and applies a test's rule to it.
-pub struct Front {
+pub struct Interceptor {
     listener: Listener,
     shared: Arc<Shared>,
 }
 
-type Rule = Box<dyn FnMut(&Seen) -> Action + Send>;
+type Rule = Box<dyn FnMut(&RecordedRequest) -> Action + Send>;
 type Client<'a> = Connection<StreamOwned<ServerConnection, &'a TcpStream>>;
 
 struct Shared {
@@ -63,10 +63,10 @@ struct Shared {
     serving: Mutex<Arc<ServerConfig>>,
     skew_seconds: Mutex<i64>,
     rule: Mutex<Rule>,
-    seen: Mutex<Vec<Seen>>,
+    seen: Mutex<Vec<RecordedRequest>>,
 }
 
-impl Seen {
+impl RecordedRequest {
     pub fn creates_csr(&self) -> bool {
         self.request.method == "POST" && self.request.path.starts_with(CSRS)
     }
@@ -84,9 +84,9 @@ impl Seen {
     }
 }
 
-impl Front {
+impl Interceptor {
     /// Serves `plane`'s own certificate and forwards everything.
-    pub fn start(plane: &ControlPlane) -> Front {
+    pub fn start(plane: &ControlPlane) -> Interceptor {
         let shared = Arc::new(Shared {
             upstream: plane.address(),
             upstream_certificate: plane.serving.certificate.clone(),
@@ -97,7 +97,10 @@ impl Front {
             seen: Mutex::default(),
         });
         let serving = shared.clone();
-        Front { listener: Listener::start(move |stream, number| drop(serving.serve(stream, number))), shared }
+        Interceptor {
+            listener: Listener::start(move |stream, number| drop(serving.serve(stream, number))),
+            shared,
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -113,7 +116,7 @@ impl Front {
     }
 
     /// Sets the function that decides what happens to each request from now on.
-    pub fn set_rule(&self, rule: impl FnMut(&Seen) -> Action + Send + 'static) {
+    pub fn set_rule(&self, rule: impl FnMut(&RecordedRequest) -> Action + Send + 'static) {
         *self.shared.rule.lock().unwrap() = Box::new(rule);
     }
 
@@ -122,7 +125,7 @@ impl Front {
     }
 
     /// New connections get this certificate.
-    pub fn set_certificate(&self, pair: &Pair) {
+    pub fn set_certificate(&self, pair: &CertifiedKey) {
         *self.shared.serving.lock().unwrap() = tls::server_config(pair);
     }
 
@@ -141,17 +144,17 @@ impl Front {
         self.listener.connections()
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<RecordedRequest> {
         self.shared.seen.lock().unwrap().clone()
     }
 
-    pub fn matching(&self, filter: impl Fn(&Seen) -> bool) -> Vec<Seen> {
+    pub fn matching(&self, filter: impl Fn(&RecordedRequest) -> bool) -> Vec<RecordedRequest> {
         self.seen().into_iter().filter(filter).collect()
     }
 
     /// Waits until at least `count` requests match, and returns them.
     #[track_caller]
-    pub fn wait_for(&self, count: usize, filter: impl Fn(&Seen) -> bool) -> Vec<Seen> {
+    pub fn wait_for(&self, count: usize, filter: impl Fn(&RecordedRequest) -> bool) -> Vec<RecordedRequest> {
         let enough = || Some(self.matching(&filter)).filter(|found| found.len() >= count);
         wait::some(&format!("{count} matching requests"), enough)
     }
@@ -165,7 +168,7 @@ impl Shared {
         loop {
             let request = client.receive()?;
             let session = &client.0.get_ref().conn;
-            let mut seen = Seen {
+            let mut seen = RecordedRequest {
                 request,
                 certificate: session.peer_certificates().map(|chain| Certificate::from_der(&chain[0])),
                 connection,
@@ -200,7 +203,7 @@ impl Shared {
         }
     }
 
-    fn forward(&self, seen: &Seen, client: &mut Client) -> io::Result<()> {
+    fn forward(&self, seen: &RecordedRequest, client: &mut Client) -> io::Result<()> {
         let mut server = self.send_upstream(seen)?;
         let now = clock::now() + *self.skew_seconds.lock().unwrap();
         let head = server.receive_head()?.with("Date", &clock::format_http(now));
@@ -214,7 +217,7 @@ impl Shared {
         client.send(&http::chunk(b""))
     }
 
-    fn send_upstream(&self, seen: &Seen) -> io::Result<tls::Client> {
+    fn send_upstream(&self, seen: &RecordedRequest) -> io::Result<tls::Client> {
         let reissue = seen.certificate.as_ref().map(|certificate| self.reissue(certificate));
         let mut server = tls::connect(self.upstream, &self.upstream_certificate, reissue.as_ref())?;
         server.send(&seen.request.to_bytes())?;
@@ -223,7 +226,7 @@ impl Shared {
 
     /// Issues a certificate that says the same as the client's, for the upstream connection. The proxy does
     /// not have the client's key.
-    fn reissue(&self, certificate: &Certificate) -> Pair {
+    fn reissue(&self, certificate: &Certificate) -> CertifiedKey {
         let skew = *self.skew_seconds.lock().unwrap();
         let template = Template {
             organization: certificate.attribute("O").map(String::from),

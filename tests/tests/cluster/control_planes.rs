@@ -6,8 +6,8 @@ use std::sync::{LazyLock, Mutex};
 use keylet_tests::pki::KeyType;
 use keylet_tests::{ControlPlane, Options, Version};
 
-/// How long the certificates of [`brief`] and [`oldest`] last.
-pub const BRIEF_SECONDS: i64 = 30;
+/// How long the certificates of [`short_lived`] and [`oldest`] last.
+pub const SHORT_LIFETIME_SECONDS: i64 = 30;
 
 /// A name in the serving certificate of [`kubeadm`], which resolves only where a test says so.
 pub const SERVER_NAME: &str = "api.keylet.test";
@@ -28,23 +28,23 @@ pub fn kubeadm() -> &'static ControlPlane {
     })
 }
 
-/// A control plane that issues certificates for [`BRIEF_SECONDS`].
-pub fn brief() -> &'static ControlPlane {
-    shared!(Options { signing_duration: format!("{BRIEF_SECONDS}s"), ..Options::default() })
+/// A control plane that issues certificates for [`SHORT_LIFETIME_SECONDS`].
+pub fn short_lived() -> &'static ControlPlane {
+    shared!(Options { signing_duration: format!("{SHORT_LIFETIME_SECONDS}s"), ..Options::default() })
 }
 
-/// The oldest release that keylet supports, with brief certificates.
+/// The oldest release that keylet supports, with short-lived certificates.
 pub fn oldest() -> &'static ControlPlane {
     shared!(Options {
         version: Version::OLDEST,
         key_type: KeyType::Rsa,
-        signing_duration: format!("{BRIEF_SECONDS}s"),
+        signing_duration: format!("{SHORT_LIFETIME_SECONDS}s"),
         ..Options::default()
     })
 }
 
 /// A control plane with no approver or signer, so that the test does both.
-pub fn by_hand() -> &'static ControlPlane {
+pub fn manual_signing() -> &'static ControlPlane {
     shared!(Options { auto_approve: false, csr_signer: false, ..Options::default() })
 }
 
