@@ -1,4 +1,4 @@
-//! Times and durations as text.
+//! Formats and parses times and durations.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use keylet_core::time::ClusterTime;
 use time::format_description::well_known::Rfc3339;
 use time::{Date, Month, OffsetDateTime};
 
-/// `2027-12-25T05:11:59Z`. A time beyond the year 9999 shows as the end of that year.
+/// Formats Unix seconds as `2027-12-25T05:11:59Z`. A time beyond the year 9999 shows as the end of that year.
 pub fn timestamp(seconds: i64) -> String {
     const LAST: i64 = 253_402_300_799;
     let at =
@@ -15,20 +15,22 @@ pub fn timestamp(seconds: i64) -> String {
     format!("{year:04}-{:02}-{day:02}T{hour:02}:{minute:02}:{second:02}Z", u8::from(month))
 }
 
-/// With the six decimals that a Lease must have.
+/// Like [`timestamp`], with the six decimals that a Lease must have.
 pub fn precise_timestamp(time: ClusterTime) -> String {
     timestamp(time.seconds()).replace('Z', &format!(".{:03}000Z", time.0.rem_euclid(1000)))
 }
 
+/// Parses an RFC 3339 time into Unix seconds.
 pub fn parse_timestamp(text: &str) -> Option<i64> {
     OffsetDateTime::parse(text, &Rfc3339).ok().map(OffsetDateTime::unix_timestamp)
 }
 
-/// `2027-12-25-05-11-59`, as in the kubelet's file names.
+/// Formats Unix seconds as `2027-12-25-05-11-59`, as in the kubelet's file names.
 pub fn file_stamp(seconds: i64) -> String {
     timestamp(seconds).replace(['T', ':'], "-").replace('Z', "")
 }
 
+/// The inverse of [`file_stamp`].
 pub fn parse_file_stamp(text: &str) -> Option<i64> {
     let (year, rest) = text.split_once('-')?;
     let fields: Vec<u8> = rest.split('-').map(|field| field.parse().ok()).collect::<Option<_>>()?;
@@ -37,18 +39,20 @@ pub fn parse_file_stamp(text: &str) -> Option<i64> {
     Some(date.with_hms(hour, minute, second).ok()?.assume_utc().unix_timestamp())
 }
 
+/// Parses the value of a `Date` header.
 pub fn parse_http_date(text: &str) -> Option<ClusterTime> {
     let since_1970 = httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
     Some(ClusterTime::from_seconds(since_1970.as_secs().try_into().ok()?))
 }
 
+/// Text that [`parse_duration`] cannot read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "a duration is a number and a unit (ms, s, m, h or d), such as 90s, 1h30m or 7d, and at most 100 years"
 )]
 pub struct DurationError;
 
-/// Go's syntax, with `d` for days.
+/// Parses a duration in Go's syntax, with `d` added for days.
 pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     const UNITS: [(&str, u64); 5] =
         [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
@@ -77,7 +81,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     }
 }
 
-/// The two largest units: `182d 12h`, `9m 58s`.
+/// Formats a duration by its two largest units: `182d 12h`, `9m 58s`.
 pub fn span(seconds: u64) -> String {
     let parts =
         [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];

@@ -22,7 +22,8 @@ pub trait TimeSource: Send + Sync {
     fn random(&self) -> u64;
 }
 
-/// A shared handle to the process's time. Scheduling and TLS read the same one; the default is the real clock.
+/// A shared handle to the process's time.
+/// Scheduling and TLS read the same one; the default is the real clock.
 #[derive(Clone)]
 pub struct Clock {
     source: Arc<dyn TimeSource>,

@@ -1,4 +1,4 @@
-//! What a kubeconfig's user comes to.
+//! The credentials that authenticate a request: a client certificate, a bearer token, or an exec plugin.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,7 @@ use crate::jwt::Claims;
 use crate::pki::{BootstrapToken, CertifiedKey};
 use crate::secret::Secret;
 
-/// A token and a certificate may be used together.
+/// A client certificate, a bearer token, both or neither.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Credential {
     pub pair: Option<CertifiedKey>,
@@ -20,7 +20,7 @@ impl Credential {
         self.pair.is_none() && self.token.is_none()
     }
 
-    /// The Unix time at which a part of it ends, as far as that can be told.
+    /// The Unix time at which the certificate or the token expires, whichever is first, if that is known.
     pub fn ends_at(&self) -> Option<i64> {
         let certificate = self.pair.as_ref().map(|pair| pair.leaf().not_after.seconds());
         certificate.into_iter().chain(self.token.as_ref().and_then(BearerToken::ends_at)).min()
@@ -39,12 +39,12 @@ impl From<&BootstrapToken> for Credential {
     }
 }
 
-/// A token that is safe to put in a header.
+/// A bearer token that is safe to put in an HTTP header.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BearerToken(Secret);
 
 impl BearerToken {
-    /// The error says what is wrong, without repeating the text.
+    /// Checks and trims a token. The error says what is wrong, without repeating the text.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         match text.trim() {
             "" => Err("the token is empty"),
@@ -61,13 +61,13 @@ impl BearerToken {
         self.0.expose()
     }
 
-    /// The `exp` of a JWT. It is not verified, and serves only to come back in time.
+    /// The `exp` of a JWT. It is not verified, and serves only to get a new token in time.
     fn ends_at(&self) -> Option<i64> {
         Claims::of(self.expose().as_bytes())?.expires_at
     }
 }
 
-/// A kubeconfig's `exec`: a program that prints the credential.
+/// A kubeconfig's `exec` section, which names a program that prints the credential.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ExecConfig {
     pub command: PathBuf,

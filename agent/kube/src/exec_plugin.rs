@@ -14,9 +14,10 @@ use crate::pki::CertifiedKey;
 use crate::problem::{Problem, Reason};
 use crate::yaml::Value;
 
-/// Counts keylets in a chain of plugins, so that a kubeconfig which leads back to itself ends.
-const DEPTH: &str = "KEYLET_PLUGIN_DEPTH";
-const MOST_DEPTH: u8 = 3;
+/// The variable that counts keylets in a chain of plugins, so that a kubeconfig which leads back to itself
+/// fails.
+const DEPTH_VARIABLE: &str = "KEYLET_PLUGIN_DEPTH";
+const MAX_DEPTH: u8 = 3;
 
 /// A credential, with the Unix time until which it may be used if that is known.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ enum PluginError {
     Loop,
 }
 
-/// The credential of `login`, from its plugin if it has one.
+/// Returns the credential of `login`, by running its plugin if it has one.
 pub async fn obtain(login: &AuthInfo) -> Result<CachedCredential, Problem> {
     let Some(plugin) = &login.plugin else {
         return Ok(CachedCredential { credential: login.credential.clone(), until: None });
@@ -58,14 +59,16 @@ pub async fn obtain(login: &AuthInfo) -> Result<CachedCredential, Problem> {
 }
 
 async fn run(plugin: &ExecConfig) -> Result<CachedCredential, PluginError> {
-    let depth: u8 = std::env::var(DEPTH).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
-    if depth >= MOST_DEPTH {
+    let depth: u8 = std::env::var(DEPTH_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    if depth >= MAX_DEPTH {
         return Err(PluginError::Loop);
     }
     let mut command = Command::new(&plugin.command);
     command.args(plugin.args.iter().map(|arg| arg.expose()));
     command.envs(plugin.env.iter().map(|(name, value)| (name, value.expose())));
-    command.env("KUBERNETES_EXEC_INFO", plugin.exec_info.expose()).env(DEPTH, (depth + 1).to_string());
+    command
+        .env("KUBERNETES_EXEC_INFO", plugin.exec_info.expose())
+        .env(DEPTH_VARIABLE, (depth + 1).to_string());
     let capture = Some(limits::PLUGIN_OUTPUT_BYTES);
     let (status, printed) = keylet_platform::process::run(command, limits::PROGRAM_TIMEOUT, capture).await?;
     if !status.success() {

@@ -18,7 +18,7 @@ const ALLOWED_KEYS: [&str; 7] = [
     "failure-domain.beta.kubernetes.io/region",
 ];
 
-/// One that a node may put on itself.
+/// A label that a node is allowed to put on its own Node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     pub key: String,
@@ -33,6 +33,7 @@ pub struct Taint {
     pub effect: &'static str,
 }
 
+/// Why a label or a taint is refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LabelError {
     #[error(

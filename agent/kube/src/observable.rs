@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use event_listener::Event;
 
+/// A value that one task sets and others wait on, like a watch channel on a single thread.
 #[derive(Default)]
 pub struct Observable<T> {
     value: RefCell<T>,
@@ -16,7 +17,7 @@ impl<T: Clone + PartialEq> Observable<T> {
         self.value.borrow().clone()
     }
 
-    /// An unchanged value wakes nobody.
+    /// Replaces the value, and wakes the waiting tasks if it differs from the old one.
     pub fn set(&self, value: T) {
         if *self.value.borrow() != value {
             self.value.replace(value);
@@ -24,18 +25,19 @@ impl<T: Clone + PartialEq> Observable<T> {
         }
     }
 
-    /// Wakes everybody as if the value had changed.
+    /// Wakes the waiting tasks as if the value had changed.
     pub fn touch(&self) {
         self.version.set(self.version.get() + 1);
         self.changed.notify(usize::MAX);
     }
 
-    /// The value, once it is newer than `seen`. Start with `None` to have it at once.
+    /// Waits for a value newer than the version `seen`, and returns it. With `None`, it returns at once.
     pub async fn next(&self, seen: &mut Option<u64>) -> T {
         self.changed(seen).await;
         self.get()
     }
 
+    /// Like [`Observable::next`], without copying the value.
     pub async fn changed(&self, seen: &mut Option<u64>) {
         while *seen == Some(self.version.get()) {
             self.changed.listen().await;

@@ -17,7 +17,8 @@ pub struct Problem {
 
 macro_rules! reasons {
     ($($name:ident),* $(,)?) => {
-        /// The names are part of the interface; `docs/troubleshooting.md` explains each.
+        /// The machine-readable cause of a [`Problem`].
+        /// The names are stable; `docs/troubleshooting.md` explains each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Reason { $($name),* }
 
@@ -45,12 +46,13 @@ reasons! {
 }
 
 impl Reason {
-    /// Whether a warning belongs in the check-in. These are no fault, or are about the check-in itself.
+    /// Whether a warning belongs in the check-in.
+    /// Those left out are not faults, or are about the check-in itself.
     pub fn is_worth_reporting(self) -> bool {
         !matches!(self, Self::NameChanged | Self::PodRangeUsed | Self::CheckInFailed)
     }
 
-    /// Whether waiting may be all that it takes, so that a command should go on trying.
+    /// Whether the problem may go away by itself, so that a command should keep trying.
     pub fn may_pass(self) -> bool {
         matches!(
             self,
@@ -84,13 +86,13 @@ impl Problem {
         Self { reason, message: message.to_string(), remedy: remedy.to_string() }
     }
 
-    /// The kernel refused something that keylet cannot do without.
+    /// The problem of a failed system call that keylet cannot do without.
     pub fn system(doing: &str, error: std::io::Error) -> Self {
         let remedy = "check the limits on memory and open files, and any sandbox around keylet";
         Self::new(Reason::SystemError, format_args!("cannot {doing}: {error}"), remedy)
     }
 
-    /// Whether `other` says the same but for the times in it, as each retry of one fault may.
+    /// Whether `other` is the same but for timestamps in its message, as when one failure recurs.
     pub fn repeats(&self, other: &Self) -> bool {
         let words = |problem: &Self| -> String {
             problem.message.split([' ', ',']).filter(|word| parse_timestamp(word).is_none()).collect()

@@ -192,7 +192,8 @@ mod tests {
 
     #[test]
     fn only_the_wanted_field_is_reported() {
-        let cases: [(&str, &[u8], &[&[u8]]); 7] = [
+        type Bytes = &'static [u8];
+        let cases: [(&str, Bytes, &[Bytes]); 7] = [
             ("an empty object", b"", &[]),
             ("one string", b"\x0a\x03\x12\x01a", &[b"a"]),
             ("an empty string, repeated", b"\x0a\x05\x12\x00\x12\x01b", &[b"", b"b"]),

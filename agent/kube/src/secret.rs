@@ -4,7 +4,7 @@ use std::fmt;
 
 use zeroize::Zeroizing;
 
-/// It has no `Display`, hides in `Debug`, and is wiped when dropped.
+/// A secret string. It has no `Display`, is hidden in `Debug`, and is wiped when dropped.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(Zeroizing<String>);
 

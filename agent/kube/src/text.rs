@@ -1,9 +1,10 @@
-//! Text on its way in from files, and on its way out to terminals and URLs.
+//! Decodes text from files, and escapes text for terminals and URLs.
 
 use std::fmt::{self, Display, Write};
 
 use zeroize::Zeroizing;
 
+/// Why a file's bytes are not text.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EncodingError {
     #[error("line {0} is not UTF-8")]
@@ -46,12 +47,14 @@ impl Display for Printable<'_> {
     }
 }
 
-/// Control characters, line separators, and marks that reorder text or are dropped by parsers.
+/// Whether `c` must be escaped: a control character, a line separator, or a mark that reorders text or that
+/// parsers drop.
 pub fn is_active(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
+/// `bytes` as lower-case hex digits.
 pub fn hex(bytes: &[u8]) -> String {
     bytes
         .iter()

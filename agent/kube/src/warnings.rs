@@ -1,4 +1,4 @@
-//! The present problems of the daemon's side tasks, for `status`.
+//! The current problems of the daemon's side tasks, for `status`.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -6,13 +6,14 @@ use std::rc::{Rc, Weak};
 use crate::observable::Observable;
 use crate::problem::Problem;
 
+/// The set of every task's [`WarningSlot`].
 #[derive(Default)]
 pub struct Warnings {
     all: RefCell<Vec<Weak<WarningSlot>>>,
     changes: Rc<Observable<()>>,
 }
 
-/// One task's problem. It goes when the task does.
+/// Holds one task's current problem, if it has one. Dropping the slot clears the problem.
 #[derive(Default)]
 pub struct WarningSlot {
     problem: RefCell<Option<Problem>>,
@@ -20,22 +21,21 @@ pub struct WarningSlot {
 }
 
 impl Warnings {
+    /// Adds a slot for one task.
     pub fn register(&self) -> Rc<WarningSlot> {
-        let complaint = Rc::new(WarningSlot { problem: RefCell::default(), changes: self.changes.clone() });
+        let warning = Rc::new(WarningSlot { problem: RefCell::default(), changes: self.changes.clone() });
         let mut all = self.all.borrow_mut();
         all.retain(|other| other.strong_count() > 0);
-        all.push(Rc::downgrade(&complaint));
-        complaint
+        all.push(Rc::downgrade(&warning));
+        warning
     }
 
+    /// The problems that are set now.
     pub fn all(&self) -> Vec<Problem> {
-        self.all
-            .borrow()
-            .iter()
-            .filter_map(|complaint| complaint.upgrade()?.problem.borrow().clone())
-            .collect()
+        self.all.borrow().iter().filter_map(|warning| warning.upgrade()?.problem.borrow().clone()).collect()
     }
 
+    /// Waits until the problems have changed since the version `seen`.
     pub async fn changed(&self, seen: &mut Option<u64>) {
         self.changes.changed(seen).await;
     }
@@ -46,7 +46,7 @@ impl WarningSlot {
         self.problem.borrow().is_some()
     }
 
-    /// A problem is logged and reported once, however often it recurs.
+    /// Sets or clears the problem. A problem is logged and reported once, however often it recurs.
     pub fn set(&self, problem: Option<Problem>) {
         let is_known = match (&*self.problem.borrow(), &problem) {
             (Some(old), Some(new)) => new.repeats(old),

@@ -45,7 +45,7 @@ impl Reader<'_> {
         Ok(NodeSettings {
             register: register.flag()?,
             heartbeat: heartbeat.read(parse_heartbeat)?.unwrap_or(default.heartbeat),
-            labels: match &labels.value.value {
+            labels: match &labels.value.data {
                 Data::Map(members) => members.iter().map(label).collect::<Result<_, _>>()?,
                 _ => labels.list(str::parse)?,
             },

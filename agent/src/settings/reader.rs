@@ -45,7 +45,7 @@ pub(super) struct FieldError {
 impl<'a> Section<'a> {
     /// A field that is not set counts as an empty mapping.
     pub fn new(field: Field<'a>) -> Result<Self, FieldError> {
-        if !matches!(field.value.value, Data::Map(_) | Data::Null) {
+        if !matches!(field.value.data, Data::Map(_) | Data::Null) {
             return Err(field.error("expected `key: value` lines, with a space after each colon"));
         }
         Ok(Self { mapping: field.value, known_keys: Vec::new() })
@@ -53,7 +53,7 @@ impl<'a> Section<'a> {
 
     /// Looks `key` up in any letter case, and makes it a known key of this section.
     pub fn field(&mut self, key: &'static str) -> Field<'a> {
-        static UNSET: Value = Value { line: 0, value: Data::Null };
+        static UNSET: Value = Value { line: 0, data: Data::Null };
         self.known_keys.push(key);
         let member = self.mapping.members().iter().rfind(|(written, _)| is_key(written, key));
         Field { key, value: member.map_or(&UNSET, |(_, value)| value) }
@@ -127,7 +127,7 @@ impl Field<'_> {
 
     /// A single value without surrounding spaces, unless it is empty.
     pub fn text(self) -> Result<Option<String>, FieldError> {
-        match &self.value.value {
+        match &self.value.data {
             Data::Map(_) => Err(self.error("expected one value; put one that starts with `{` in quotes")),
             Data::List(_) => Err(self.error("expected one value, not a list")),
             _ => Ok(self.value.text().map(str::trim).filter(|text| !text.is_empty()).map(str::to_owned)),
@@ -151,7 +151,7 @@ impl Field<'_> {
 
     /// The items of a list. A single value stands for a list of one.
     pub fn items(self) -> impl Iterator<Item = Self> {
-        let single = Some(self.value).filter(|value| !matches!(value.value, Data::List(_) | Data::Null));
+        let single = Some(self.value).filter(|value| !matches!(value.data, Data::List(_) | Data::Null));
         self.value.items().iter().chain(single).map(move |value| Self { value, ..self })
     }
 

@@ -1,4 +1,4 @@
-//! Requests to one server with one credential, over a connection that is kept while it is sound.
+//! The API client, which sends requests to one server with one credential and reuses its connection.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -16,8 +16,10 @@ use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
 use crate::yaml::Value;
 
+/// A string that the JSON filter has cut to [`limits::MESSAGE_BYTES`].
 pub type Message = heapless::String<{ limits::MESSAGE_BYTES }>;
 
+/// A client of one API server, with one credential. It sends one request at a time.
 pub struct Client {
     dialer: Dialer,
     pub endpoint: Endpoint,
@@ -28,10 +30,10 @@ pub struct Client {
 /// A successful reply whose body is still to be read. Dropping it closes the connection.
 pub struct Reply<'a> {
     connection: Connection,
-    /// Where the connection goes back to once the body has ended.
-    home: Option<&'a mut Option<Connection>>,
-    /// How much more of the body may come.
-    room: usize,
+    /// Where the connection is put back, for the next request, once the body has ended.
+    return_to: Option<&'a mut Option<Connection>>,
+    /// How many more bytes of the body may be read.
+    bytes_left: usize,
     /// Whether its `Content-Type` is JSON.
     pub is_json: bool,
 }
@@ -44,9 +46,9 @@ pub enum Verb {
     Delete,
     /// A JSON merge patch: members that it does not name stay as they are.
     Merge,
-    /// As `Merge`, but lists are merged by their keys too.
+    /// A strategic merge patch: like `Merge`, but lists are merged by their keys.
     MergeLists,
-    /// As `Merge`, with the fewest bytes each way: the reply is protobuf.
+    /// Like `Merge`, with the fewest bytes each way: no `User-Agent` is sent, and the reply is protobuf.
     MergeWithProtobufReply,
 }
 
@@ -76,6 +78,7 @@ struct Status {
 }
 
 impl Client {
+    /// A client that connects on its first request.
     pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
         Self { dialer: dialer.clone(), endpoint, credential, connection: None }
     }
@@ -104,9 +107,9 @@ impl Client {
         async move { self.call((verb, path, body.as_bytes()), T::SHAPE, T::MAX_BYTES).await }
     }
 
-    /// Succeeds if the server takes the credential for `user`, or for anyone where that is empty.
+    /// Succeeds if the server authenticates the credential as `user`, or as anyone if `user` is empty.
     pub async fn authenticate(&mut self, user: &str) -> Result<(), ApiError> {
-        // Every authenticated user may read this and no other may; a bad credential never passes as none.
+        // Only authenticated users may read this, and the server never treats a bad credential as anonymous.
         match self.get_bytes("/api", limits::DISCOVERY_BYTES).await {
             // Where an administrator has taken that right away, the refusal still names the user.
             Err(ApiError::Status { code: 403, message, .. })
@@ -173,11 +176,12 @@ impl Client {
         in_time(&clock, limits::REQUEST_TIMEOUT, reply.read_into(filter)).await
     }
 
+    /// Gets a body of at most `limit` bytes, unparsed.
     pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
         let clock = self.clock().clone();
         let mut reply = self.send(Verb::Get, path, &[]).await?;
         let mut bytes = Vec::new();
-        reply.room = limit;
+        reply.bytes_left = limit;
         let mut collect = |piece: &[u8]| {
             bytes.extend_from_slice(piece);
             Ok(())
@@ -186,7 +190,7 @@ impl Client {
         Ok(bytes)
     }
 
-    /// Any status but 2xx is an error.
+    /// Sends a request, and returns the reply with its body unread. Any status but 2xx is an error.
     pub async fn send(&mut self, verb: Verb, path: &str, body: &[u8]) -> Result<Reply<'_>, ApiError> {
         let (request, method) = (self.request(verb, path, body), verb.method());
         let exchanged = self.exchange(&request).await;
@@ -203,7 +207,7 @@ impl Client {
         connection.reader.begin_body(framing);
         let is_success = (200..300).contains(&code);
         // After a failure, a balancer gets the chance to pick another server.
-        let keeps = head.keeps_alive()
+        let is_reusable = head.keeps_alive()
             && framing != Framing::UntilClose
             && (is_success || matches!(code, 403 | 404 | 409));
         let is_json =
@@ -211,15 +215,15 @@ impl Client {
         let reply = Reply {
             is_json,
             connection,
-            home: keeps.then_some(&mut self.connection),
-            room: limits::REPLY_BYTES,
+            return_to: is_reusable.then_some(&mut self.connection),
+            bytes_left: limits::REPLY_BYTES,
         };
         if is_success {
             return Ok(reply);
         }
         let retry_after =
             head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
-        // Not every failure is JSON, and the status says enough.
+        // A failure's body need not be JSON. The status line's reason then serves as the message.
         let status =
             self.dialer.clock.timeout(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
         let mut message =
@@ -230,7 +234,9 @@ impl Client {
         Err(ApiError::Status { code, message, retry_after })
     }
 
-    /// All that keylet sends is safe to send twice, so a kept connection that has died costs no failure.
+    /// Sends `request` on the kept connection, or else on a new one.
+    ///
+    /// Every request of keylet's is safe to send twice, so it is sent again if the kept connection has died.
     async fn exchange(&mut self, request: &[u8]) -> Result<(Connection, Head<StatusLine>), ApiError> {
         if let Some(mut kept) = self.connection.take()
             && kept.is_reusable().await
@@ -307,8 +313,8 @@ impl Reply<'_> {
         sink: &mut dyn FnMut(&[u8]) -> Result<(), JsonError>,
     ) -> Result<(), ApiError> {
         while self.take(&mut |piece| sink(piece).map(|()| piece.len())).await? {}
-        if let Some(home) = self.home {
-            *home = Some(self.connection);
+        if let Some(return_to) = self.return_to {
+            *return_to = Some(self.connection);
         }
         Ok(())
     }
@@ -332,7 +338,7 @@ impl Reply<'_> {
             return Ok(false);
         }
         let taken = sink(piece)?;
-        self.room = self.room.checked_sub(taken).ok_or(JsonError::TooLarge)?;
+        self.bytes_left = self.bytes_left.checked_sub(taken).ok_or(JsonError::TooLarge)?;
         self.connection.reader.consume(taken);
         // A fast sender must not keep the event loop to itself.
         smol::future::yield_now().await;

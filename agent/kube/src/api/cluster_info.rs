@@ -55,7 +55,8 @@ struct Rollout {
     removed: Option<String>,
 }
 
-/// Gets `cluster-info`. The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
+/// Gets `cluster-info`.
+/// The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
 pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, ApiError> {
     let signature_key = format!("jws-kubeconfig-{token_id}");
     let data = [("kubeconfig", Shape::All), (&signature_key, Shape::Message)];
@@ -67,7 +68,8 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
 }
 
-/// Gets `keylet-trust`: the CAs in PEM, and the comma-separated short pins of those that `trust remove` withdrew.
+/// Gets `keylet-trust`: the CAs in PEM, and the comma-separated short pins of those that `trust remove`
+/// withdrew.
 pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiError> {
     const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
     const SHAPE: Shape = Shape::Members(&[

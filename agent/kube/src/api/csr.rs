@@ -1,4 +1,4 @@
-//! `certificates.k8s.io/v1` CertificateSigningRequests.
+//! A box's own CertificateSigningRequests: creating one, and following it until it is issued.
 
 use std::time::Duration;
 
@@ -27,17 +27,20 @@ const CSR: Shape = Shape::Members(&[
 #[derive(Debug, PartialEq, Eq)]
 pub struct Csr {
     pub progress: Progress,
+    /// The resourceVersion.
     pub version: String,
 }
 
+/// How far a CSR has got towards a certificate.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Progress {
     Pending,
     Approved,
-    /// With the certificate chain in PEM.
+    /// It was signed. This is the certificate chain in PEM.
     Issued(Vec<u8>),
-    /// With the reason that was given.
+    /// An approver refused it, for this reason.
     Denied(String),
+    /// The signer refused it, for this reason.
     Failed(String),
     Deleted,
 }
@@ -106,6 +109,7 @@ struct Condition {
     message: Message,
 }
 
+/// Creates the CSR `name`, with the recovery proof as an annotation if there is one.
 pub async fn create(
     client: &mut Client,
     name: &str,
@@ -130,15 +134,16 @@ pub async fn create(
     client.call::<Object>((Verb::Post, PATH, &body[..length]), CSR, limits::CSR_BYTES).await?.into_csr(name)
 }
 
+/// Gets the CSR `name`. It is a 404 if there is none.
 pub async fn get(client: &mut Client, name: &str) -> Result<Csr, ApiError> {
     let path = format!("{PATH}/{}", percent_encode(name));
     client.call::<Object>((Verb::Get, &path, &[]), CSR, limits::CSR_BYTES).await?.into_csr(name)
 }
 
-/// Follows a CSR that stands at `last` until it has moved on, for `span` at most, and says where it is.
+/// Watches a CSR until its progress differs from `last`, for at most `span`, and returns its progress.
 ///
-/// Without the `version` of a moment ago, the server starts from the object as it has it cached: an old
-/// version would be refused, and none at all needs a newer etcd than many clusters have.
+/// Pass `version` only if it was read a moment ago, since the server refuses an old one. Without it, the
+/// watch starts at version 0, from the server's cache: no version at all needs a newer etcd than many have.
 pub async fn watch(
     client: &mut Client,
     name: &str,

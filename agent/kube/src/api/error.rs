@@ -1,4 +1,4 @@
-//! How a request fails, for the core and for the operator.
+//! The error of an API request, and how it is reported to the core and to the user.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use crate::transport::DialError;
 use crate::transport::http::HttpError;
 use crate::transport::url::ServerUrl;
 
+/// Why an API request failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
     #[error("{0}")]
@@ -25,6 +26,7 @@ pub enum ApiError {
 }
 
 impl ApiError {
+    /// The part of the error that the core bases its decisions on.
     pub fn failure(&self) -> Failure {
         match self {
             Self::Status { code, retry_after, .. } => {
@@ -39,19 +41,23 @@ impl ApiError {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
+    /// Whether the server answered with this HTTP status.
     pub fn is_status(&self, code: u16) -> bool {
         self.failure().is(code)
     }
 
+    /// Whether the server's certificate failed verification.
     pub fn is_untrusted(&self) -> bool {
         matches!(self, Self::Dial(error) if error.is_untrusted())
     }
 
+    /// Whether the certificate of an HTTPS proxy on the way failed verification.
     pub fn is_proxy_untrusted(&self) -> bool {
         matches!(self, Self::Dial(error) if error.proxy_verify_error().is_some())
     }
 
-    /// Callers that know more, such as whose credential got a 401, say it themselves.
+    /// The error as a user is shown it.
+    /// A caller that knows more, such as whose credential got a 401, makes its own.
     pub fn to_problem(&self, server: &ServerUrl) -> Problem {
         let (reason, cause, remedy) = match self {
             Self::Dial(error) => return error.to_problem(),

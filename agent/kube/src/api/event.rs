@@ -1,4 +1,4 @@
-//! Events about a box's Node or its record. A node may write them only through the core API.
+//! Events about a box's Node or its record. They go to the core API group, the only one that a node may use.
 
 use keylet_core::time::ClusterTime;
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! The Kubernetes API: a client, and one file for each resource.
+//! The Kubernetes API: a client, and one module for each resource.
 
 pub mod access_review;
 mod client;

@@ -1,4 +1,4 @@
-//! The credential that the proxy uses at this moment, and the last one that was seen to work.
+//! The credential that the proxy uses now, with the last one that worked as a fallback.
 
 mod reloader;
 
@@ -16,29 +16,32 @@ use crate::exec_plugin::{self, CachedCredential};
 use crate::kubeconfig::ClientConfig;
 use crate::problem::{Problem, Reason};
 
+/// Supplies the server and credential for each of the proxy's requests.
+/// It runs any exec plugin, and caches the result.
 pub struct CredentialSource {
     access: RefCell<Result<Rc<ClientConfig>, Problem>>,
     /// Locked while a plugin runs, so that many clients cause one run.
     current: Mutex<Option<Rc<ActiveCredential>>>,
     last_good: RefCell<Option<Rc<ActiveCredential>>>,
-    failure: RefCell<Option<Failure>>,
-    doubts: (Sender<ReloadRequest>, Receiver<ReloadRequest>),
+    failure: RefCell<Option<PluginFailure>>,
+    reload_requests: (Sender<ReloadRequest>, Receiver<ReloadRequest>),
 }
 
-/// A plugin's last run. It stands for a moment, or each client that waited for it would start another.
-struct Failure {
+/// A plugin's failed run. It is cached briefly, or each client that waited for it would start another.
+struct PluginFailure {
     access: Rc<ClientConfig>,
     problem: Problem,
     until: BootTime,
 }
 
-/// A server and a credential, ready to use. A connection belongs to one grant, by identity.
+/// A server and a credential, ready to use. A connection is reused only with the same `Rc` of this.
 pub struct ActiveCredential {
     pub access: Rc<ClientConfig>,
     pub lease: CachedCredential,
 }
 
-/// A request has failed, and waits until this is dropped for the source to be read again.
+/// Sent after a failed request to ask for the kubeconfig to be reloaded.
+/// The sender resumes when this is dropped.
 pub struct ReloadRequest(#[expect(dead_code, reason = "its drop is the signal")] Sender<()>);
 
 impl Default for CredentialSource {
@@ -49,13 +52,13 @@ impl Default for CredentialSource {
             current: Mutex::new(None),
             last_good: RefCell::new(None),
             failure: RefCell::new(None),
-            doubts: channel::bounded(1),
+            reload_requests: channel::bounded(1),
         }
     }
 }
 
 impl CredentialSource {
-    /// Returns whether anything changed. An error says why there is nothing to use.
+    /// Replaces the configuration, and returns whether it changed. An error says why there is none.
     pub fn set(&self, access: Result<ClientConfig, Problem>) -> bool {
         let is_new = self.access.borrow().as_deref() != access.as_ref();
         if is_new {
@@ -64,60 +67,65 @@ impl CredentialSource {
         is_new
     }
 
+    /// The configuration that was last set.
     pub fn access(&self) -> Result<Rc<ClientConfig>, Problem> {
         self.access.borrow().clone()
     }
 
-    /// For whoever feeds [`CredentialSource::set`].
+    /// Waits for a request to reload. The task that calls [`CredentialSource::set`] should call this too.
     pub async fn next_reload_request(&self) -> Option<ReloadRequest> {
-        self.doubts.1.recv().await.ok()
+        self.reload_requests.1.recv().await.ok()
     }
 
+    /// The credential to use now. The plugin is run if there is one and its last result has expired.
     pub async fn grant(&self) -> Result<Rc<ActiveCredential>, Problem> {
-        self.grant_other_than(None).await
+        self.credential_other_than(None).await
     }
 
-    /// Reads the source again after `grant` has failed, and returns what to try next, if anything.
+    /// Reloads the configuration after a request with `active` has failed, and returns another credential to
+    /// try, if any.
     pub async fn after_failure(
         &self,
-        grant: &Rc<ActiveCredential>,
+        active: &Rc<ActiveCredential>,
         was_refused: bool,
     ) -> Option<Rc<ActiveCredential>> {
-        let (doubt, done) = channel::bounded(1);
-        if self.doubts.0.send(ReloadRequest(doubt)).await.is_ok() {
+        let (reload_request, done) = channel::bounded(1);
+        if self.reload_requests.0.send(ReloadRequest(reload_request)).await.is_ok() {
             let _ = done.recv().await;
         }
         let is_other = |next: &Rc<ActiveCredential>| {
-            next.access != grant.access || next.lease.credential != grant.lease.credential
+            next.access != active.access || next.lease.credential != active.lease.credential
         };
-        let fresh = self.grant_other_than(Some(grant).filter(|_| was_refused)).await.ok().filter(is_other);
-        // A new credential displaces the old only once it works. Never across servers, CAs or users:
-        // the request would then do what the operator no longer means.
-        fresh.or_else(|| self.last_good_for(&grant.access).filter(is_other))
+        let fresh =
+            self.credential_other_than(Some(active).filter(|_| was_refused)).await.ok().filter(is_other);
+        // The old credential stays as a fallback until the new one has worked. That holds only for the same
+        // server, CAs and user: otherwise the request would do what the operator no longer means.
+        fresh.or_else(|| self.last_good_for(&active.access).filter(is_other))
     }
 
-    pub fn worked(&self, grant: &Rc<ActiveCredential>) {
-        self.last_good.replace(Some(grant.clone()));
+    /// Records that the server accepted `active`, which makes it the fallback.
+    pub fn worked(&self, active: &Rc<ActiveCredential>) {
+        self.last_good.replace(Some(active.clone()));
     }
 
-    /// The server refused `grant`, so it is nothing to fall back on.
-    pub fn refused(&self, grant: &Rc<ActiveCredential>) {
-        self.last_good.borrow_mut().take_if(|good| Rc::ptr_eq(good, grant));
+    /// Records that the server refused `active`, so it is no longer the fallback.
+    pub fn refused(&self, active: &Rc<ActiveCredential>) {
+        self.last_good.borrow_mut().take_if(|good| Rc::ptr_eq(good, active));
     }
 
-    async fn grant_other_than(
+    async fn credential_other_than(
         &self,
         refused: Option<&Rc<ActiveCredential>>,
     ) -> Result<Rc<ActiveCredential>, Problem> {
         let mut current = self.current.lock().await;
         let access = self.access()?;
-        let kept = current.clone().filter(|grant| Rc::ptr_eq(&grant.access, &access));
-        let is_spent = |grant: &Rc<ActiveCredential>| {
-            refused.is_some_and(|refused| Rc::ptr_eq(refused, grant))
-                || grant.lease.until.is_some_and(|until| until <= local_time().wall.seconds())
+        let kept = current.clone().filter(|active| Rc::ptr_eq(&active.access, &access));
+        let is_stale = |active: &Rc<ActiveCredential>| {
+            refused.is_some_and(|refused| Rc::ptr_eq(refused, active))
+                || active.lease.until.is_some_and(|until| until <= local_time().wall.seconds())
         };
-        if let Some(grant) = kept.filter(|grant| access.login.plugin.is_none() || !is_spent(grant)) {
-            return Ok(grant);
+        if let Some(active) = kept.filter(|active| access.login.plugin.is_none() || !is_stale(active)) {
+            return Ok(active);
         }
         let recent = self
             .failure
@@ -127,7 +135,7 @@ impl CredentialSource {
             Some(failure) => failure,
             None => match exec_plugin::obtain(&access.login).await {
                 Ok(lease) => return Ok(current.insert(Rc::new(ActiveCredential { access, lease })).clone()),
-                Err(problem) => Failure {
+                Err(problem) => PluginFailure {
                     access: access.clone(),
                     problem,
                     until: local_time().boot + limits::RETRY_FIRST,

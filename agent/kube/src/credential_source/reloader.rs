@@ -1,4 +1,4 @@
-//! Keeping a [`CredentialSource`] in step with a kubeconfig and all that it names.
+//! Reloads a [`CredentialSource`] when its kubeconfig, or a file that the kubeconfig names, changes.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -16,38 +16,41 @@ use crate::problem::{Problem, Reason};
 use crate::transport::Trust;
 use crate::warnings::WarningSlot;
 
+/// The task that watches a kubeconfig and its files, and updates a [`CredentialSource`].
 pub struct KubeconfigReloader {
     source: KubeconfigSource,
     watcher: Watcher,
+    /// The files that the last load looked at. These are watched.
     touched: Vec<PathBuf>,
-    /// How many of the source's files the set in use came from.
+    /// How many non-empty kubeconfig files the configuration in use came from.
     filled_files: usize,
-    complaint: WarningSlot,
+    warning: WarningSlot,
 }
 
-/// With the number of files that it came from.
-type Reading = Result<(ClientConfig, usize), KubeconfigError>;
+/// A configuration, and the number of non-empty files that it came from.
+type LoadResult = Result<(ClientConfig, usize), KubeconfigError>;
 
 impl KubeconfigReloader {
-    /// Reads `source` for the first time. A file that is not there yet is waited for; a wrong one is an error.
-    pub async fn start(source: KubeconfigSource, supply: &CredentialSource) -> Result<Self, Problem> {
+    /// Reads `source` for the first time.
+    /// A file that is not there yet is waited for; a wrong one is an error.
+    pub async fn start(source: KubeconfigSource, credentials: &CredentialSource) -> Result<Self, Problem> {
         let watcher = Watcher::new(limits::POLL_INTERVAL, limits::WRITE_SETTLE);
-        let mut follower =
-            Self { source, watcher, touched: Vec::new(), filled_files: 0, complaint: WarningSlot::default() };
-        match follower.read().await {
+        let mut reloader =
+            Self { source, watcher, touched: Vec::new(), filled_files: 0, warning: WarningSlot::default() };
+        match reloader.read().await {
             Err(KubeconfigError::Unreadable { cause, file }) if cause.kind() != ErrorKind::NotFound => {
                 return Err(KubeconfigError::Unreadable { cause, file }.into());
             }
             read @ (Ok(_) | Err(KubeconfigError::Missing(_) | KubeconfigError::Unreadable { .. })) => {
-                follower.apply(read, supply)
+                reloader.apply(read, credentials)
             }
             Err(error) => return Err(error.into()),
         }
-        Ok(follower)
+        Ok(reloader)
     }
 
-    /// Reads again at each hint from the files, from `reloads`, or from a request that failed.
-    pub async fn run(mut self, supply: &CredentialSource, reloads: Receiver<()>) -> Infallible {
+    /// Reloads whenever a file changes, `reloads` has a message, or a request has failed.
+    pub async fn run(mut self, credentials: &CredentialSource, reloads: Receiver<()>) -> Infallible {
         loop {
             let file = async {
                 self.watcher.changed().await;
@@ -55,21 +58,21 @@ impl KubeconfigReloader {
             };
             let signal = async {
                 let _ = reloads.recv().await;
-                // A file that has gone is then meant to have.
+                // An explicit reload confirms that any missing file was removed on purpose.
                 self.filled_files = 0;
                 None
             };
-            let doubt = file.or(signal).or(supply.next_reload_request()).await;
+            let reload_request = file.or(signal).or(credentials.next_reload_request()).await;
             let read = self.read().await;
-            // What was read may be half of a write, or one file of two. The hint for the rest is queued.
+            // What was read may be half of a write, or one file of two. Another change event then follows.
             if !self.watcher.is_mid_write() && (read.is_ok() || !self.watcher.has_unreported_change()) {
-                self.apply(read, supply);
+                self.apply(read, credentials);
             }
-            drop(doubt);
+            drop(reload_request);
         }
     }
 
-    async fn read(&mut self) -> Reading {
+    async fn read(&mut self) -> LoadResult {
         let mut attempts = 0;
         loop {
             self.watcher.follow(&self.touched);
@@ -80,7 +83,7 @@ impl KubeconfigReloader {
             })
             .await;
             attempts += 1;
-            // A file that names new files is read again once those are followed too.
+            // A file that names new files is read again once those are watched too.
             if std::mem::replace(&mut self.touched, touched) == self.touched
                 || attempts == limits::FOLLOW_ATTEMPTS
             {
@@ -89,8 +92,8 @@ impl KubeconfigReloader {
         }
     }
 
-    fn apply(&mut self, read: Reading, supply: &CredentialSource) {
-        let before = supply.access().ok();
+    fn apply(&mut self, read: LoadResult, credentials: &CredentialSource) {
+        let before = credentials.access().ok();
         let read = read.map_err(Problem::from).and_then(|(access, filled_files)| {
             // kubectl writes the users last, so this is what a file that was cut short looks like.
             if access.login.is_anonymous()
@@ -120,12 +123,12 @@ impl KubeconfigReloader {
             self.filled_files = filled_files;
             Ok(access)
         });
-        self.complaint.set(read.as_ref().err().cloned());
+        self.warning.set(read.as_ref().err().cloned());
         match read {
             Ok(access) => {
                 let (server, is_unverified) =
                     (access.endpoint.server.clone(), access.endpoint.trust == Trust::SkipVerify);
-                if supply.set(Ok(access)) {
+                if credentials.set(Ok(access)) {
                     log::info!("using {} for {server}", self.source);
                     if is_unverified {
                         log::warn!(
@@ -134,7 +137,7 @@ impl KubeconfigReloader {
                     }
                 }
             }
-            Err(problem) if before.is_none() => drop(supply.set(Err(problem))),
+            Err(problem) if before.is_none() => drop(credentials.set(Err(problem))),
             Err(_) => {}
         }
     }

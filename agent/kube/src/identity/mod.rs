@@ -14,19 +14,22 @@ const DEVICE_PREFIX: &str = "keylet:device:";
 const HOST_PREFIX: &str = "keylet:component:";
 const APP_PREFIX: &str = "keylet:app:";
 
-/// A name stands for one box, whatever its kind.
+/// Who a box is to the cluster: a kind of identity and a name. A name stands for one box, whatever its kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub kind: IdentityKind,
     pub name: NodeName,
 }
 
+/// The kind of user that a box authenticates as.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum IdentityKind {
+    /// A node, `system:node:NAME`, as a kubelet is.
     #[default]
     Node,
-    /// Has no right but to renew and to check in, until it is given one.
+    /// A device, which may only renew and check in until it is granted more.
     Device,
+    /// A control-plane component, or another user with a fixed name.
     Component(ComponentUser),
 }
 
@@ -38,6 +41,7 @@ pub struct ComponentUser(String);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AppName(String);
 
+/// Why text is not a valid kind of identity or app name.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IdentityError {
     #[error(
@@ -51,7 +55,7 @@ pub enum IdentityError {
     App,
 }
 
-/// Whom a bootstrap credential is for, as far as its kubeconfig says.
+/// The identity that a bootstrap credential is meant for, as far as its kubeconfig says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct IntendedIdentity {
     pub kind: Option<IdentityKind>,
@@ -63,7 +67,7 @@ impl Identity {
     pub const DEVICES: &str = "keylet:devices";
     pub const COMPONENTS: &str = "keylet:components";
 
-    /// `None` unless `subject` is exactly that of a box.
+    /// The identity whose subject is exactly `subject`, if any.
     pub fn of(subject: &Subject) -> Option<Self> {
         let user = subject.common_name.as_str();
         let (kind, name) = match (user.strip_prefix(NODE_PREFIX), user.strip_prefix(DEVICE_PREFIX)) {
@@ -78,7 +82,7 @@ impl Identity {
         Self { kind: IdentityKind::Node, name }
     }
 
-    /// As [`Identity::of`], but a node may have further groups, as a certificate that a kubelet left can.
+    /// Like [`Identity::of`], but a node may have further groups, as in a certificate that a kubelet left.
     pub fn held_by(subject: &Subject) -> Option<Self> {
         Self::of(subject).or_else(|| NodeName::of(subject).map(Self::node))
     }
@@ -88,6 +92,7 @@ impl Identity {
         user.starts_with(DEVICE_PREFIX) || user.starts_with(APP_PREFIX)
     }
 
+    /// The subject of its client certificate.
     pub fn subject(&self) -> Subject {
         let name = &self.name;
         let (common_name, organizations) = match &self.kind {
@@ -100,6 +105,7 @@ impl Identity {
         Subject { common_name, organizations }
     }
 
+    /// The signer that issues its client certificate.
     pub fn signer(&self) -> &'static str {
         match self.kind {
             IdentityKind::Node => CertificateSpec::NODE_SIGNER,
@@ -138,7 +144,7 @@ impl FromStr for IdentityKind {
     }
 }
 
-/// As `--identity` takes it.
+/// Writes the form that `--identity` takes.
 impl Display for IdentityKind {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(match self {

@@ -7,10 +7,13 @@ use super::{Identity, NODE_PREFIX};
 use crate::pki::Subject;
 use crate::problem::{Problem, Reason};
 
-/// A valid Kubernetes node name.
+/// A box's name: a lower-case DNS subdomain (RFC 1123), as Kubernetes requires of a Node's name.
+///
+/// Most other objects have the same rule, so this also validates their names.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeName(String);
 
+/// Why a box's name is invalid, or cannot be made from its template.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
     #[error(
@@ -39,12 +42,13 @@ impl From<NameError> for Problem {
 }
 
 impl NodeName {
+    /// The name of the box that `subject` belongs to, if any.
     pub fn of(subject: &Subject) -> Option<Self> {
         let of_node = subject.common_name.strip_prefix(NODE_PREFIX).and_then(|name| name.parse().ok());
         of_node.or_else(|| Identity::of(subject).map(|identity| identity.name))
     }
 
-    /// Stands in for a box that has no name yet, and therefore asks for nothing.
+    /// A stand-in for the name of a box that has none yet, and therefore requests no certificate.
     pub fn placeholder() -> Self {
         Self("unnamed".to_owned())
     }

@@ -8,15 +8,18 @@ use embedded_io::Write;
 use keylet_core::limits;
 use serde::de::DeserializeOwned;
 
-/// Which parts of a value to keep. A list passes its shape on to each item.
+/// Which parts of a JSON value the filter keeps. The shape of a list applies to each of its items.
 #[derive(Clone, Copy, Debug)]
 pub enum Shape<'a> {
+    /// The whole value.
     All,
     /// A string, cut to [`limits::MESSAGE_BYTES`].
     Message,
+    /// These members of an object, each with its own shape.
     Members(&'a [(&'a str, Shape<'a>)]),
 }
 
+/// Why a server's JSON reply cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
     #[error("it is not valid JSON")]
@@ -31,7 +34,7 @@ pub enum JsonError {
     Unexpected,
 }
 
-/// Takes one JSON object or list, in pieces of any size.
+/// A streaming JSON validator that copies the wanted parts of one object or list into a fixed buffer.
 pub struct Filter<'a> {
     output: &'a mut [u8],
     length: usize,
@@ -73,12 +76,14 @@ struct StringState {
 }
 
 impl<'a> Filter<'a> {
+    /// A filter that writes what `shape` selects to `output`.
     pub fn new(shape: Shape<'a>, output: &'a mut [u8]) -> Self {
         let (open, string) = (heapless::Vec::new(), StringState::default());
         Self { output, length: 0, open, expect: Expect::Value, shape: Some(shape), word: None, string }
     }
 
-    /// Returns how much of `input` it took, which is less than all only once the value is complete.
+    /// Reads a piece of any size.
+    /// Returns how much it took, which is less than all only once the value is complete.
     pub fn feed(&mut self, input: &[u8]) -> Result<usize, JsonError> {
         for (taken, byte) in input.iter().enumerate() {
             if self.is_complete() {
@@ -89,6 +94,7 @@ impl<'a> Filter<'a> {
         Ok(input.len())
     }
 
+    /// Whether the whole value has been read.
     pub fn is_complete(&self) -> bool {
         self.expect == Expect::Nothing
     }
@@ -98,11 +104,12 @@ impl<'a> Filter<'a> {
         self.length == 0
     }
 
-    /// What was kept.
+    /// Returns the JSON that was kept.
     pub fn finish(self) -> Result<&'a [u8], JsonError> {
         if self.is_complete() { Ok(&self.output[..self.length]) } else { Err(JsonError::Truncated) }
     }
 
+    /// Decodes the JSON that was kept.
     pub fn decode<T: DeserializeOwned>(self) -> Result<T, JsonError> {
         decode(self.finish()?)
     }

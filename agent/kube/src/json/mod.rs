@@ -50,8 +50,6 @@ mod tests {
             let json = to_string(&[text]);
             assert!(!json.contains(text::is_active), "{json}");
             assert_eq!(from_bytes(json.as_bytes()), Some([text.to_owned()]));
-            // The first release reads state files with its YAML parser.
-            assert_eq!(crate::yaml::parse(json.as_bytes()).unwrap().items()[0].text(), Some(text));
         }
     }
 }

@@ -16,10 +16,11 @@ use crate::pki::{CaBundle, Certificate, CertifiedKey, PkiError, PrivateKey};
 use crate::transport::{Endpoint, Trust};
 use crate::yaml::{Data, Value};
 
-/// Ignoring one of these would act as another user than kubectl does.
+/// Settings of a user that are refused. Ignoring one would make keylet act as another user than kubectl does.
 const UNSUPPORTED: [&str; 7] =
     ["auth-provider", "username", "password", "as", "as-uid", "as-groups", "as-user-extra"];
 
+/// A named cluster, user or context, and the file that defines it.
 #[derive(Clone)]
 pub(super) struct Entry {
     pub name: String,
@@ -58,8 +59,9 @@ impl Entry {
     }
 
     pub fn credential(&self, files: &mut Files) -> Result<Credential> {
-        let is_set = |node: &Value| {
-            node.text().is_some_and(|text| !text.is_empty()) || node.items().len() + node.members().len() > 0
+        let is_set = |value: &Value| {
+            value.text().is_some_and(|text| !text.is_empty())
+                || value.items().len() + value.members().len() > 0
         };
         if let Some(key) = UNSUPPORTED.iter().find(|key| is_set(self.body.get(key))) {
             let cause = format_args!("`{key}` is not supported; use a token, a client certificate or `exec`");
@@ -86,7 +88,7 @@ impl Entry {
         Ok(Credential { pair, token: token? })
     }
 
-    /// What the user's extension `keylet` says.
+    /// The identity that the user's extension `keylet` names.
     pub fn intended(&self) -> Result<IntendedIdentity> {
         let extensions = self.body.get("extensions").items();
         let own = extensions.iter().find(|entry| entry.text_at("name") == Some("keylet"));
@@ -97,7 +99,7 @@ impl Entry {
         Ok(IntendedIdentity { kind: own.parsed("identity")?, name: own.parsed("nodeName")? })
     }
 
-    /// The file wins while it holds a token, and the inline token stands in while it does not.
+    /// The token in `tokenFile` if that holds one, else the inline token.
     fn token(&self, files: &mut Files) -> Result<Option<BearerToken>> {
         let inline = self.text("token")?.map(BearerToken::parse).transpose();
         let inline = inline.map_err(|cause| self.invalid(self.body.get("token"), cause))?;
@@ -116,7 +118,7 @@ impl Entry {
         self.parsed("server")?.ok_or_else(|| self.invalid(&self.body, "the cluster has no `server`"))
     }
 
-    /// What `key` names by path, or `key-data` holds.
+    /// Parses the PEM in the file that `key` names, or else in `key-data`.
     fn pem<T>(
         &self,
         key: &str,
@@ -125,14 +127,14 @@ impl Entry {
     ) -> Result<Option<T>> {
         let inline = format!("{key}-data");
         let Some(path) = self.path(key)? else { return self.inline(&inline, parse) };
-        let node = self.body.get(key);
+        let value = self.body.get(key);
         if self.text(&inline)?.is_some() {
-            return Err(self.invalid(node, format_args!("{key} and {inline} are both set; keep one")));
+            return Err(self.invalid(value, format_args!("{key} and {inline} are both set; keep one")));
         }
         let parsed = parse(&files.read(path.clone())?);
         parsed
             .map(Some)
-            .map_err(|cause| self.invalid(node, format_args!("{key} {}: {cause}", path.display())))
+            .map_err(|cause| self.invalid(value, format_args!("{key} {}: {cause}", path.display())))
     }
 
     fn inline<T>(
@@ -153,26 +155,30 @@ impl Entry {
         parsed.map_err(|cause| self.invalid(self.body.get(key), format_args!("{key}: {cause}")))
     }
 
-    /// Relative to the file that defines the entry.
+    /// The path that `key` holds, relative to the file that defines the entry.
     pub fn path(&self, key: &str) -> Result<Option<PathBuf>> {
         Ok(self.text(key)?.map(|path| disk::parent(&self.file).join(path)))
     }
 
     fn text(&self, key: &str) -> Result<Option<&str>> {
-        let node = self.body.get(key);
-        match node.value {
-            Data::List(_) | Data::Map(_) => Err(self.invalid(node, format_args!("`{key}` must be text"))),
-            _ => Ok(node.text().map(str::trim).filter(|text| !text.is_empty())),
+        let value = self.body.get(key);
+        match value.data {
+            Data::List(_) | Data::Map(_) => Err(self.invalid(value, format_args!("`{key}` must be text"))),
+            _ => Ok(value.text().map(str::trim).filter(|text| !text.is_empty())),
         }
     }
 
-    pub fn flag(&self, node: &Value) -> Result<bool> {
-        let truth = if node.is_null() { Some(false) } else { node.boolean() };
-        truth.ok_or_else(|| self.invalid(node, "expected true or false"))
+    pub fn flag(&self, value: &Value) -> Result<bool> {
+        let flag = if value.is_null() { Some(false) } else { value.boolean() };
+        flag.ok_or_else(|| self.invalid(value, "expected true or false"))
     }
 
-    pub fn invalid(&self, node: &Value, cause: impl Display) -> KubeconfigError {
-        KubeconfigError::Invalid { file: self.file.clone(), line: node.line.max(1), cause: cause.to_string() }
+    pub fn invalid(&self, value: &Value, cause: impl Display) -> KubeconfigError {
+        KubeconfigError::Invalid {
+            file: self.file.clone(),
+            line: value.line.max(1),
+            cause: cause.to_string(),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Kubeconfigs, read to the same result as kubectl reads them.
+//! Reads kubeconfigs, with the same result as kubectl, and writes them.
 
 mod entry;
 mod plugin;
@@ -20,7 +20,7 @@ use crate::yaml::{self, Data, SyntaxError, Value};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Where a kubeconfig comes from.
+/// The files that a kubeconfig is read from, and the context to use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KubeconfigSource {
     files: Vec<PathBuf>,
@@ -29,13 +29,14 @@ pub struct KubeconfigSource {
     pub context: Option<String>,
 }
 
-/// A server and the means to authenticate to it.
+/// An API server and the means to authenticate to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientConfig {
     pub endpoint: Endpoint,
     pub login: AuthInfo,
 }
 
+/// A kubeconfig's user, with its credential loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AuthInfo {
     /// The user's name in the kubeconfig.
@@ -46,6 +47,7 @@ pub struct AuthInfo {
     pub intended: IntendedIdentity,
 }
 
+/// Why a kubeconfig cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum KubeconfigError {
     #[error("there is no kubeconfig at {0}")]
@@ -79,6 +81,7 @@ impl From<KubeconfigError> for Problem {
 }
 
 impl KubeconfigSource {
+    /// Exactly this file.
     pub fn file(path: impl Into<PathBuf>) -> Self {
         Self { files: vec![path.into()], in_cluster: false, context: None }
     }
@@ -129,6 +132,7 @@ impl KubeconfigSource {
         Ok(config)
     }
 
+    /// Reads the files, and returns the server and user of the selected context.
     pub fn load(&self, disk: &dyn Disk, touched: &mut Vec<PathBuf>) -> Result<ClientConfig, KubeconfigError> {
         self.open(disk, touched)?.access()
     }
@@ -153,7 +157,7 @@ impl AuthInfo {
     }
 }
 
-/// Merged files. As in kubectl, only the entries that are used are checked.
+/// A kubeconfig, merged from its files. As in kubectl, only the entries that are used are checked.
 pub struct Kubeconfig<'a> {
     name: String,
     /// How many of the source's files were there and not empty.
@@ -165,13 +169,15 @@ pub struct Kubeconfig<'a> {
     context: Option<String>,
 }
 
+/// Reads the files that a kubeconfig names, and records their paths so that they can be watched.
 struct Files<'a> {
     disk: &'a dyn Disk,
     touched: &'a mut Vec<PathBuf>,
 }
 
 impl<'a> Kubeconfig<'a> {
-    /// From text that was read already. `file` names it in messages and anchors its relative paths.
+    /// Parses text that was read already.
+    /// `file` names it in messages, and relative paths start at its directory.
     pub fn parse(
         file: &Path,
         bytes: &[u8],
@@ -182,28 +188,31 @@ impl<'a> Kubeconfig<'a> {
         config.merge(file, bytes).map(|()| config)
     }
 
+    /// The server and the user of the selected context.
     pub fn access(&mut self) -> Result<ClientConfig, KubeconfigError> {
-        // Both are read before either may fail, so that all of their files are followed.
+        // Both are read before either may fail, so that all of their files are watched.
         let (endpoint, login) = (self.endpoint(), self.login());
         Ok(ClientConfig { endpoint: endpoint?, login: login? })
     }
 
+    /// The server of the selected context.
     pub fn endpoint(&mut self) -> Result<Endpoint, KubeconfigError> {
         self.cluster()?.clone().endpoint(&mut self.files)
     }
 
-    /// For a kubeconfig that came over the network: its server and inline CA, and nothing that could
-    /// point keylet at a local file or a proxy.
+    /// The server and inline CA of a kubeconfig that came over the network.
+    ///
+    /// Anything that could point keylet at a local file or a proxy is ignored.
     pub fn published_endpoint(&self) -> Result<Endpoint, KubeconfigError> {
         self.cluster()?.published_endpoint()
     }
 
-    /// As [`Kubeconfig::published_endpoint`], where the server is known already.
+    /// The inline CA alone, for when the server is known already.
     pub fn published_ca(&self) -> Result<crate::pki::CaBundle, KubeconfigError> {
         self.cluster()?.published_ca()
     }
 
-    /// A context whose user is not defined has no credential, as in kubectl.
+    /// The user of the selected context. One that is not defined has no credential, as in kubectl.
     pub fn login(&mut self) -> Result<AuthInfo, KubeconfigError> {
         let Some(user) = find(&self.users, self.selected("user")?) else { return Ok(AuthInfo::default()) };
         let credential = user.credential(&mut self.files)?;
@@ -217,7 +226,7 @@ impl<'a> Kubeconfig<'a> {
         Ok(AuthInfo { user: user.name.clone(), credential, plugin, intended: user.intended()? })
     }
 
-    /// Where the user's certificate is named by path, that path.
+    /// The path of the user's certificate, unless that is inline or absent.
     pub fn certificate_file(&self) -> Option<PathBuf> {
         find(&self.users, self.selected("user").ok()?)?.path("client-certificate").ok()?
     }
@@ -239,7 +248,7 @@ impl<'a> Kubeconfig<'a> {
         let root =
             yaml::parse(bytes).map_err(|cause| KubeconfigError::Syntax { file: file.to_owned(), cause })?;
         let top = Entry { name: String::new(), file: file.to_owned(), body: Value::default() };
-        if !matches!(root.value, Data::Map(_) | Data::Null) {
+        if !matches!(root.data, Data::Map(_) | Data::Null) {
             return Err(
                 top.invalid(&root, "this is not a kubeconfig, which has `clusters`, `users` and `contexts`")
             );
@@ -248,7 +257,7 @@ impl<'a> Kubeconfig<'a> {
             [("cluster", &mut self.clusters), ("user", &mut self.users), ("context", &mut self.contexts)]
         {
             let list = root.get(&format!("{kind}s"));
-            if !matches!(list.value, Data::List(_) | Data::Null) {
+            if !matches!(list.data, Data::List(_) | Data::Null) {
                 return Err(top.invalid(list, format_args!("`{kind}s` must be a list")));
             }
             let name_of = |item: &Value| item.text_at("name").unwrap_or_default().to_owned();
@@ -271,7 +280,7 @@ impl<'a> Kubeconfig<'a> {
         Ok(())
     }
 
-    /// Without a context the name is empty, which is what `cluster-info` calls its cluster.
+    /// The name of the selected `cluster` or `user`. Without a context it is empty, as in `cluster-info`.
     fn selected(&self, kind: &str) -> Result<&str, KubeconfigError> {
         let Some(name) = &self.context else { return Ok("") };
         let context = find(&self.contexts, name)

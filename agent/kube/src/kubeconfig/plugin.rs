@@ -72,7 +72,7 @@ pub(super) fn read(
     let cluster = cluster.as_ref().map(|cluster| ExecCluster::of(cluster, files)).transpose()?;
     let spec = ExecSpec { interactive: false, cluster };
     let exec_info = ExecInfo { kind: ExecCredential::KIND, api_version, spec };
-    let secret = |node: &Value| Secret::new(node.text().unwrap_or_default().to_owned());
+    let secret = |value: &Value| Secret::new(value.text().unwrap_or_default().to_owned());
     let variable = |item: &Value| Some((item.text_at("name")?.to_owned(), secret(item.get("value"))));
     Ok(ExecConfig {
         // A bare name is looked up in PATH.

@@ -9,13 +9,14 @@ use crate::secret::Secret;
 use crate::transport::{Endpoint, Trust};
 use crate::yaml::Quoted;
 
+/// How the user in a written kubeconfig authenticates.
 pub enum User<'a> {
     Files { certificate: &'a Path, key: &'a Path },
     Token(&'a BootstrapToken),
     Plugin { command: &'a Path, args: &'a [&'a str] },
 }
 
-/// Names `ca_file` for the endpoint's CAs, or else holds them. The names are the kubelet's.
+/// Writes a kubeconfig whose entries are named as the kubelet's are. Without `ca_file`, the CAs are inline.
 pub fn kubeconfig(endpoint: &Endpoint, ca_file: Option<&Path>, user: &User) -> Secret {
     let line = |key: &str, value: &str| format!("    {key}: {}\n", Quoted(value));
     let path = |key: &str, path: &Path| line(key, &path.to_string_lossy());

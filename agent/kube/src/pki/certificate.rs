@@ -1,4 +1,4 @@
-//! Certificates and bundles of them.
+//! X.509 certificates, and bundles of CAs.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -24,7 +24,7 @@ struct SignedCertificate<'a> {
     signature: BitStringRef<'a>,
 }
 
-/// Who a certificate stands for. To Kubernetes these are the user and the groups.
+/// A certificate's subject. To Kubernetes, the common name is the user and the organizations are its groups.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subject {
     pub common_name: String,
@@ -39,13 +39,16 @@ impl Display for Subject {
     }
 }
 
+/// An X.509 certificate, with the fields that keylet uses parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Certificate {
     pub der: CertificateDer<'static>,
     pub subject: Subject,
+    /// The serial number in hex.
     pub serial: String,
     pub not_before: ClusterTime,
     pub not_after: ClusterTime,
+    /// The hash of its public key.
     pub pin: CaPin,
     pub is_self_issued: bool,
     pub purpose: Purpose,
@@ -77,7 +80,7 @@ impl Certificate {
         })
     }
 
-    /// Every certificate in a PEM file; at least one.
+    /// Reads every certificate in a PEM file. There must be at least one.
     pub fn chain_from_pem(bytes: &[u8]) -> Result<Vec<Self>, PkiError> {
         let chain = Self::each_in_pem(bytes)?.collect::<Result<Vec<_>, _>>()?;
         if chain.is_empty() { Err(PkiError::NoCertificate) } else { Ok(chain) }
@@ -88,11 +91,12 @@ impl Certificate {
         Ok(blocks.map(|block| Self::from_der(&block.der)))
     }
 
+    /// The SHA-256 of the whole certificate, in hex.
     pub fn fingerprint(&self) -> String {
         hex(&sha256(&self.der))
     }
 
-    /// As far as the certificate itself tells.
+    /// Its validity period, going by the certificate's own dates alone.
     pub fn validity(&self) -> Validity {
         let [high, low, ..] = sha256(&self.der);
         Validity::from_dates(self.not_before, self.not_after, u16::from_be_bytes([high, low]))
@@ -103,7 +107,7 @@ pub(super) fn to_pem(certificates: &[Certificate]) -> String {
     certificates.iter().map(|certificate| pem::encode("CERTIFICATE", &certificate.der)).collect()
 }
 
-/// One or more CAs, all trusted alike.
+/// One or more CA certificates, all trusted alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CaBundle(Arc<[Certificate]>);
 
@@ -131,7 +135,8 @@ impl CaBundle {
         Self(self.0.iter().chain(new).cloned().collect())
     }
 
-    /// The CA whose key signed `certificate`. Names say nothing: a new CA often has the name of the old.
+    /// The CA whose key signed `certificate`.
+    /// Names are not compared, since a new CA often has the name of the old.
     pub fn issuer_of(&self, certificate: &Certificate) -> Option<&Certificate> {
         static ALGORITHMS: [&dyn VerificationAlgorithm; 11] = [
             &signature::ECDSA_P256_SHA256_ASN1,
@@ -163,6 +168,7 @@ impl CaBundle {
         to_pem(&self.0)
     }
 
+    /// `None` if there are no certificates.
     pub fn new(certificates: Vec<Certificate>) -> Option<Self> {
         (!certificates.is_empty()).then(|| Self(certificates.into()))
     }

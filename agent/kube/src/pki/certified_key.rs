@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Certificate, PkiError, PrivateKey};
 use crate::secret::Secret;
 
-/// A certificate, any intermediates, and the key that belongs to it.
+/// A certificate, any intermediates, and the private key that belongs to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertifiedKey {
     /// Never empty.

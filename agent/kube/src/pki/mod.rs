@@ -21,6 +21,7 @@ pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};
 pub use token::{BootstrapToken, JoinToken, TokenError};
 
+/// Why a key or a certificate cannot be read or made.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PkiError {
     #[error("{0}")]
@@ -46,6 +47,7 @@ pub enum PkiError {
     Generation,
 }
 
+/// The SHA-256 hash of `bytes`.
 pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());

@@ -1,4 +1,4 @@
-//! PEM, however an editor or a mail client has left it.
+//! Reads and writes PEM. Reading tolerates what editors and mail clients do to a file.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -7,12 +7,13 @@ use zeroize::Zeroizing;
 
 use super::PkiError;
 
+/// One decoded block of a PEM file.
 pub struct Block {
     pub kind: SectionKind,
     pub der: Zeroizing<Vec<u8>>,
 }
 
-/// A block that does not end is an error: the file may be half written.
+/// Decodes every block. One that does not end is an error, since the file may be half written.
 pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, PkiError> {
     let text = crate::text::decode(bytes)?;
     // Files that were joined with `cat` keep their byte-order marks, and may lack a last line break.
@@ -29,6 +30,7 @@ pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, PkiError> {
         .collect()
 }
 
+/// Encodes one block.
 pub fn encode(label: &str, der: &[u8]) -> String {
     let mut text = String::with_capacity(der.len() * 3 / 2 + 2 * label.len() + 40);
     text.extend(["-----BEGIN ", label, "-----\n"]);

@@ -1,17 +1,19 @@
-//! kubeadm's pin: the SHA-256 of a public key.
+//! Public-key pins, in the form that kubeadm uses for CAs.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+/// The SHA-256 of a public key, written `sha256:HEX`. It identifies a CA, or any other key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CaPin([u8; 32]);
 
+/// Text that is not a pin.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a CA pin is `sha256:` and 64 hex digits")]
 pub struct PinError;
 
 impl CaPin {
-    /// `spki` is the DER of a SubjectPublicKeyInfo.
+    /// The pin of `spki`, which is the DER of a SubjectPublicKeyInfo.
     pub fn of_public_key(spki: &[u8]) -> Self {
         Self(super::sha256(spki))
     }

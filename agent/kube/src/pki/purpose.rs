@@ -67,7 +67,8 @@ impl Usage {
         Self("timestamping", Encoding::Extended(&oid::ID_KP_TIME_STAMPING)),
         Self("ocsp signing", Encoding::Extended(&oid::ID_KP_OCSP_SIGNING)),
     ];
-    /// The usages of a client certificate. Kubernetes 1.22 signs nothing for a kubelet without key encipherment.
+    /// The usages of a client certificate.
+    /// Kubernetes 1.22 signs nothing for a kubelet without key encipherment.
     pub const CLIENT: [Self; 3] = [Self::ALL[0], Self::ALL[1], Self::ALL[2]];
     /// The usages of a serving certificate.
     pub const SERVER: [Self; 3] = [Self::ALL[0], Self::ALL[1], Self::ALL[3]];

@@ -1,4 +1,4 @@
-//! The proof by which a box whose certificate has ended shows that it is still itself.
+//! Recovery keys and proofs, by which a box whose certificate has expired shows that it is the same box.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
@@ -9,13 +9,13 @@ use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 
 use super::{CaPin, PkiError, PrivateKey, Subject, p256};
 
-/// The public half of a recovery key. As text, its SubjectPublicKeyInfo in base64.
+/// The public half of a box's recovery key. As text, it is the SubjectPublicKeyInfo in base64.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecoveryKey(Vec<u8>);
 
-/// What a proof vouches for: a CSR to this signer, with this subject and this key.
+/// What a recovery proof signs: the signer, subject and key of one CSR.
 ///
-/// The signer keeps a proof for a certificate from passing as one for a new recovery key.
+/// The signer is included so that a proof for a certificate cannot be reused to register a new recovery key.
 #[derive(Clone, Copy)]
 pub struct RecoveryClaim<'a> {
     pub signer: &'a str,
@@ -23,7 +23,7 @@ pub struct RecoveryClaim<'a> {
     pub key: CaPin,
 }
 
-/// As text, `v1.TIME.SIGNATURE`.
+/// A recovery key's signature of a [`RecoveryClaim`] at some time. As text, it is `v1.TIME.SIGNATURE`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecoveryProof {
     /// Unix seconds by the cluster's clock. Without it, an old proof and its key would work for ever.
@@ -31,6 +31,7 @@ pub struct RecoveryProof {
     signature: Vec<u8>,
 }
 
+/// Why a recovery key or proof cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RecoveryError {
     #[error("a recovery key is an ECDSA key on P-256")]
@@ -51,6 +52,7 @@ impl RecoveryKey {
         Self::from_spki(&key.spki())
     }
 
+    /// Whether `proof` is this key's signature of `claim`.
     pub fn has_signed(&self, claim: RecoveryClaim<'_>, proof: &RecoveryProof) -> bool {
         p256::public_point(&self.0).is_some_and(|point| {
             let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, point);
@@ -69,6 +71,7 @@ impl RecoveryProof {
     /// The annotation of the CSR that carries it.
     pub const ANNOTATION: &str = "keylet/recovery-proof";
 
+    /// Signs `claim` at the Unix time `at`.
     pub fn sign(recovery_key: &PrivateKey, claim: RecoveryClaim<'_>, at: i64) -> Result<Self, PkiError> {
         Ok(Self { at, signature: recovery_key.sign(claim.statement(at).as_bytes())? })
     }

@@ -1,9 +1,10 @@
-//! What an identity asks for, and whether a certificate is that.
+//! Builds a certificate request, and checks an issued certificate against it.
 
 use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
 
 use super::{AltNames, Certificate, CertifiedKey, PkiError, PrivateKey, Subject, Usage, p256, pem, sha256};
 
+/// The certificate to request: its subject, signer, usages, names and lifetime.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CertificateSpec {
     pub subject: Subject,
@@ -13,6 +14,7 @@ pub struct CertificateSpec {
     pub expiration_seconds: Option<u32>,
 }
 
+/// How an issued certificate differs from the one that was requested.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MismatchError {
     #[error("{0}")]
@@ -32,12 +34,12 @@ impl CertificateSpec {
     pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
     pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
-    /// Whether the API server is who the certificate is for, and so who proves it.
+    /// Whether it is a client certificate for the API server, which can therefore be used to test it.
     pub fn is_for_api_server(&self) -> bool {
         [Self::NODE_SIGNER, Self::CLIENT_SIGNER].contains(&self.signer.as_str())
     }
 
-    /// Whether a request for one is a request for the other. The lifetime makes no difference.
+    /// Whether the two are equal but for their lifetimes.
     pub fn asks_the_same(&self, other: &Self) -> bool {
         Self { expiration_seconds: other.expiration_seconds, ..self.clone() } == *other
     }
@@ -54,6 +56,7 @@ impl CertificateSpec {
         format!("keylet-{}-{}", who.to_ascii_lowercase(), crate::text::hex(&hash[..8]))
     }
 
+    /// Makes the PKCS #10 request, signed by `key`.
     pub fn request_pem(&self, key: &PrivateKey) -> Result<String, PkiError> {
         let mut name = DistinguishedName::new();
         // rcgen holds one value for each type; the same OID under another name makes room for a second.
@@ -85,11 +88,13 @@ impl CertificateSpec {
         self.check(pair.leaf()).map(|()| pair)
     }
 
+    /// Checks that `leaf` has the subject, names and usages that were requested.
     pub fn check(&self, leaf: &Certificate) -> Result<(), MismatchError> {
         if leaf.subject != self.subject {
             return Err(MismatchError::Subject { wanted: self.subject.clone(), found: leaf.subject.clone() });
         }
-        // Other signers may add names. Here one too many is an address that the box has given up.
+        // Other signers may add names.
+        // In a serving certificate, an extra one is an address that the box gave up.
         let (found, is_exact) = (&leaf.purpose.alt_names, self.signer == Self::SERVING_SIGNER);
         if !found.covers(&self.alt_names) || (is_exact && !self.alt_names.covers(found)) {
             return Err(MismatchError::AltNames);

@@ -13,18 +13,18 @@ use crate::secret::Secret;
 const ID_LENGTH: usize = 6;
 const SECRET_LENGTH: usize = 16;
 
-/// `abcdef.0123456789abcdef`: a public id and a secret.
+/// A Kubernetes bootstrap token, `abcdef.0123456789abcdef`: a public id and a secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BootstrapToken(Secret);
 
-/// A token as it is given to `join`. k3s puts the hash of its CA in front.
+/// A bootstrap token as it is given to `join`, where k3s puts the hash of its CA in front.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JoinToken {
     pub token: BootstrapToken,
     pub k3s_ca_hash: Option<[u8; 32]>,
 }
 
-/// None of these repeats the text, which may be a secret with a typing error.
+/// Why text is not a token. No message repeats the text, which may be a secret with a typing error.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TokenError {
     #[error("the token is malformed: a bootstrap token is 6 letters or digits, a dot, and 16 more")]
@@ -53,7 +53,8 @@ impl BootstrapToken {
         text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
     }
 
-    /// The detached JWS of `content`, byte for byte as Kubernetes makes it, which takes any secret.
+    /// The detached JWS of `content`, byte for byte as Kubernetes makes it.
+    /// Like Kubernetes, it takes any secret.
     pub fn signature(id: &str, secret: &[u8], content: &str) -> String {
         let (header, key) = (header(id), hmac::Key::new(hmac::HMAC_SHA256, secret));
         let mac = hmac::sign(&key, format!("{header}.{}", BASE64_URL.encode(content)).as_bytes());

@@ -25,20 +25,20 @@ use crate::pki::CertifiedKey;
 /// How long one address has to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_secs(2);
 
-/// A proxy, and what vouches for it if it speaks TLS.
+/// The proxy to go through, if any, and the CAs that verify it if it speaks TLS.
 type Hop<'a> = Option<(&'a ProxyUrl, &'a Trust)>;
 
 /// The real network: TCP and TLS, through a proxy where the route has one.
 struct TlsConnector {
     clock: Clock,
     /// Which of a name's addresses goes first.
-    turn: Cell<usize>,
+    first_address: Cell<usize>,
 }
 
 impl Default for Dialer {
     fn default() -> Self {
         let clock = Clock::default();
-        Self::new(clock.clone(), Rc::new(TlsConnector { clock, turn: Cell::new(0) }))
+        Self::new(clock.clone(), Rc::new(TlsConnector { clock, first_address: Cell::new(0) }))
     }
 }
 
@@ -55,7 +55,7 @@ impl Connector for TlsConnector {
     }
 
     fn prefer_another_address(&self) {
-        self.turn.set(self.turn.get().wrapping_add(1));
+        self.first_address.set(self.first_address.get().wrapping_add(1));
     }
 }
 
@@ -73,27 +73,30 @@ pub async fn dial_loopback(address: &Address) -> Result<Reader<Stream>, DialErro
 }
 
 impl TlsConnector {
-    /// kubectl verifies a proxy with the server's CAs, but a proxy's own is seldom among them.
+    /// Connects through `proxy`, which is verified with the server's CAs, as kubectl does, and else with the
+    /// system's.
+    ///
+    /// A proxy's own CA is seldom among the server's.
     async fn dial_through(
         &self,
         proxy: Option<ProxyUrl>,
         endpoint: &Endpoint,
         pair: Option<&CertifiedKey>,
     ) -> Result<(Stream, Peer), DialError> {
-        // Discovery verifies no server, but has the proxy's password to protect.
+        // Discovery does not verify the server, but it still verifies the proxy, which is sent a password.
         let mut trust = if endpoint.trust == Trust::SkipVerify { &Trust::System } else { &endpoint.trust };
         let mut earlier = None;
         loop {
             let result =
                 Box::pin(self.dial_by(proxy.as_ref().map(|proxy| (proxy, trust)), endpoint, pair)).await;
-            let Some(distrust) = result.as_ref().err().and_then(DialError::proxy_verify_error) else {
+            let Some(verify_error) = result.as_ref().err().and_then(DialError::proxy_verify_error) else {
                 return result;
             };
             if *trust == Trust::System {
                 return earlier.unwrap_or(result);
             }
-            // CAs that know the certificate have the better explanation.
-            earlier = (*distrust != VerifyError::UnknownCa).then_some(result);
+            // If the server's CAs did sign the proxy's certificate, their error is the more useful one.
+            earlier = (*verify_error != VerifyError::UnknownCa).then_some(result);
             trust = &Trust::System;
         }
     }
@@ -105,9 +108,10 @@ impl TlsConnector {
         pair: Option<&CertifiedKey>,
     ) -> Result<(Stream, Peer), DialError> {
         let first_hop = hop.map_or(&endpoint.server.address, |(proxy, _)| &proxy.address);
-        let mut addresses = resolve(first_hop).await.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
-        let turn = self.turn.get() % addresses.len();
-        addresses.rotate_left(turn);
+        let mut addresses =
+            resolve(first_hop).await.map_err(|cause| wrap_proxy_error(endpoint, hop, cause))?;
+        let first_address = self.first_address.get() % addresses.len();
+        addresses.rotate_left(first_address);
         let attempt = |address| {
             let attempt = async move {
                 let stream = connect(address)
@@ -132,7 +136,7 @@ impl TlsConnector {
             (Ok(stream), Some((proxy, trust))) => self.tunnel(stream, proxy, trust, address).await,
             (stream, _) => stream,
         };
-        let stream = stream.map_err(|cause| blame_proxy(endpoint, hop, cause))?;
+        let stream = stream.map_err(|cause| wrap_proxy_error(endpoint, hop, cause))?;
         let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
         self.secure(stream, address, name, &endpoint.trust, pair).await
     }
@@ -148,7 +152,7 @@ impl TlsConnector {
             stream = self.secure(stream, &proxy.address, &proxy.address.host, trust, None).await?.0;
         }
         let opened = with_timeout(limits::HANDSHAKE_TIMEOUT, tunnel::open(stream, proxy, target)).await;
-        opened.unwrap_or_else(|| Err(silence(limits::HANDSHAKE_TIMEOUT).into())).map_err(DialError::Tunnel)
+        opened.unwrap_or_else(|| Err(timed_out(limits::HANDSHAKE_TIMEOUT).into())).map_err(DialError::Tunnel)
     }
 
     async fn secure(
@@ -162,7 +166,7 @@ impl TlsConnector {
         let handshake =
             with_timeout(limits::HANDSHAKE_TIMEOUT, tls::handshake(stream, name, trust, pair, &self.clock))
                 .await;
-        handshake.unwrap_or_else(|| Err(HandshakeError::Io(silence(limits::HANDSHAKE_TIMEOUT)))).map_err(
+        handshake.unwrap_or_else(|| Err(HandshakeError::Io(timed_out(limits::HANDSHAKE_TIMEOUT)))).map_err(
             |error| match error {
                 HandshakeError::Untrusted(cause) => DialError::Untrusted { address: address.clone(), cause },
                 HandshakeError::Io(cause) => DialError::Handshake { address: address.clone(), cause },
@@ -171,7 +175,7 @@ impl TlsConnector {
     }
 }
 
-fn blame_proxy(endpoint: &Endpoint, hop: Hop, cause: DialError) -> DialError {
+fn wrap_proxy_error(endpoint: &Endpoint, hop: Hop, cause: DialError) -> DialError {
     let Some((proxy, _)) = hop else { return cause };
     DialError::Proxy {
         target: endpoint.server.address.clone(),
@@ -180,7 +184,7 @@ fn blame_proxy(endpoint: &Endpoint, hop: Hop, cause: DialError) -> DialError {
     }
 }
 
-/// At least one address. Nothing is cached: a name may move at any time.
+/// Resolves a name to at least one address. Nothing is cached, since a name may move at any time.
 async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
     if let Some(ip) = address.host.ip() {
         return Ok(vec![SocketAddr::new(ip, address.port)]);
@@ -195,7 +199,7 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
         smol::unblock(move || Ok(name.to_socket_addrs()?.take(limits::ADDRESSES).collect::<Vec<_>>()));
     let found = with_timeout(limits::LOOKUP_TIMEOUT, lookup)
         .await
-        .unwrap_or_else(|| Err(silence(limits::LOOKUP_TIMEOUT)));
+        .unwrap_or_else(|| Err(timed_out(limits::LOOKUP_TIMEOUT)));
     let found =
         found.and_then(|found| if found.is_empty() { Err(ErrorKind::NotFound.into()) } else { Ok(found) });
     found.map_err(|cause| DialError::Lookup { host: address.host.clone(), cause })
@@ -203,7 +207,7 @@ async fn resolve(address: &Address) -> Result<Vec<SocketAddr>, DialError> {
 
 async fn connect(address: SocketAddr) -> io::Result<Stream> {
     let stream = with_timeout(limits::CONNECT_TIMEOUT, Async::<TcpStream>::connect(address)).await;
-    let stream = stream.ok_or_else(|| silence(limits::CONNECT_TIMEOUT))??;
+    let stream = stream.ok_or_else(|| timed_out(limits::CONNECT_TIMEOUT))??;
     keylet_platform::socket::set_tcp_options(stream.get_ref())?;
     Ok(Stream::new(stream))
 }
@@ -230,7 +234,7 @@ async fn first_success(attempts: Vec<Connecting<'_>>) -> Result<(Stream, Peer), 
         };
         let Some((at, result)) = ended.or(head_start).await else { continue };
         drop(running.swap_remove(at));
-        // A server that answered says more than one that did not.
+        // A rejected certificate is a more useful error than an address that did not answer.
         let error = match (result, failure.take()) {
             (Ok(connection), _) => return Ok(connection),
             (Err(_), Some(earlier)) if earlier.is_untrusted() => earlier,
@@ -243,6 +247,6 @@ async fn first_success(attempts: Vec<Connecting<'_>>) -> Result<(Stream, Peer), 
     }
 }
 
-fn silence(limit: Duration) -> io::Error {
+fn timed_out(limit: Duration) -> io::Error {
     io::Error::new(ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs()))
 }

@@ -73,7 +73,8 @@ impl Dialer {
         })
     }
 
-    /// Connects to a server that has no say in the cluster's time. The endpoint's proxy is the Service tunnel.
+    /// Connects to a server that has no say in the cluster's time.
+    /// The endpoint's proxy is the Service tunnel.
     pub async fn dial_other(
         &self,
         destination: Destination,

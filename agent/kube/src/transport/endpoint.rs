@@ -1,8 +1,9 @@
-//! Everything that it takes to reach one server and know that it is the right one.
+//! The address of a server, and how to verify it.
 
 use super::url::{Host, ProxyUrl, ServerUrl};
 use crate::pki::{CaBundle, CaPin};
 
+/// A server's URL, how to verify its certificate, and the proxy to reach it through.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub server: ServerUrl,
@@ -12,13 +13,14 @@ pub struct Endpoint {
     pub proxy: Option<ProxyUrl>,
 }
 
+/// Which CAs a server's certificate is verified against.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trust {
     /// These CAs and no others.
     Roots(CaBundle),
     /// The system's CAs, else the built-in public ones.
     System,
-    /// Nobody vouches for the server: it is not verified.
+    /// The certificate is not verified at all.
     SkipVerify,
 }
 
@@ -45,6 +47,7 @@ impl Endpoint {
         Self { server, tls_name: None, trust, proxy: None }
     }
 
+    /// The same endpoint with other CAs.
     pub fn trusting(&self, trust: Trust) -> Self {
         Self { trust, ..self.clone() }
     }

@@ -17,7 +17,8 @@ pub struct ProxyVariables {
 }
 
 impl ProxyVariables {
-    /// The values that this process uses: those of its environment, unless [`ProxyVariables::install`] came first.
+    /// The values that this process uses: those of its environment, unless [`ProxyVariables::install`] came
+    /// first.
     pub fn get() -> &'static Self {
         let variable = |names: [&str; 2]| {
             names.into_iter().find_map(|name| std::env::var(name).ok().filter(|text| !text.is_empty()))

@@ -26,20 +26,23 @@ pub enum DialError {
     Proxy { target: Address, proxy: Box<ProxyUrl>, cause: Box<DialError> },
 }
 
-/// How far a connection got.
+/// The step of connecting at which a [`DialError`] occurred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Lookup,
+    /// Choosing a proxy, or going through it.
     Route,
     Tcp,
     Tls,
 }
 
 impl DialError {
+    /// Whether the server's certificate failed verification.
     pub fn is_untrusted(&self) -> bool {
         matches!(self, Self::Untrusted { .. })
     }
 
+    /// Why the proxy's certificate failed verification, if it did.
     pub fn proxy_verify_error(&self) -> Option<&VerifyError> {
         let Self::Proxy { cause, .. } = self else { return None };
         if let Self::Untrusted { cause, .. } = &**cause { Some(cause) } else { None }

@@ -3,6 +3,7 @@
 use embedded_io_async::Read;
 use keylet_core::limits;
 
+/// Why an HTTP message could not be read.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
     #[error("{0}")]
@@ -26,12 +27,14 @@ pub struct Head<Start> {
     pub is_http_10: bool,
 }
 
+/// The first line of a request.
 #[derive(Debug)]
 pub struct RequestLine {
     pub method: String,
     pub target: String,
 }
 
+/// The first line of a response.
 #[derive(Debug)]
 pub struct StatusLine {
     pub code: u16,
@@ -41,7 +44,7 @@ pub struct StatusLine {
 /// Header fields. Neither names nor values hold a line break.
 pub struct Fields(Vec<(String, Vec<u8>)>);
 
-/// How a body's end is known.
+/// How the end of a message's body is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
     Length(u64),
@@ -49,7 +52,7 @@ pub enum Framing {
     UntilClose,
 }
 
-/// Reads messages from `stream`.
+/// Reads HTTP/1.1 messages from `stream`, through one fixed buffer.
 pub struct Reader<R> {
     pub stream: R,
     buffer: Box<[u8]>,

@@ -1,4 +1,4 @@
-//! Dialling, TLS, HTTP/1.1 and bounded JSON. Nothing here knows a Kubernetes resource.
+//! Connections to servers: TCP, proxies, TLS and HTTP/1.1. Nothing here knows a Kubernetes resource.
 
 mod connect;
 mod dial;

@@ -6,7 +6,7 @@ use super::error::DialError;
 use super::url::{Address, ProxyUrl};
 use super::{Endpoint, ProxyVariables};
 
-/// The route that [`route::choose`] gives.
+/// How to reach a server: the result of [`route::choose`], with the proxy's URL parsed.
 pub enum ResolvedRoute {
     Direct,
     Through(ProxyUrl),
@@ -24,6 +24,7 @@ pub fn proxy_for(endpoint: &Endpoint) -> Result<Option<ProxyUrl>, DialError> {
     route_to(Destination::ApiServer, endpoint).map(ResolvedRoute::into_proxy)
 }
 
+/// The route to `endpoint`, given its own proxy setting and the environment.
 pub fn route_to(destination: Destination, endpoint: &Endpoint) -> Result<ResolvedRoute, DialError> {
     let ProxyVariables { https_proxy, no_proxy } = ProxyVariables::get();
     let configured = endpoint.proxy.as_ref().map(ProxyUrl::with_password);

@@ -4,10 +4,12 @@ use std::io;
 
 use smol::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+/// Anything that can be both read and written asynchronously.
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
+/// A byte stream of any kind: TCP, TLS, or a tunnel through a proxy.
 pub struct Stream(pub Box<dyn Duplex>);
 
 impl Stream {
@@ -15,7 +17,7 @@ impl Stream {
         Self(Box::new(inner))
     }
 
-    /// Writes all of `bytes`, and holds none back.
+    /// Writes all of `bytes`, and flushes them.
     pub async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all(bytes).await?;
         self.0.flush().await

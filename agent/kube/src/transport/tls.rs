@@ -1,4 +1,6 @@
-//! TLS, with the one verifier: it checks chain and name in full, at a time that suits a box without a clock.
+//! The TLS handshake, and the verifier of servers' certificates.
+//!
+//! The chain and the name are checked in full, but against a time that allows for a box whose clock is wrong.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -20,7 +22,7 @@ use crate::calendar::timestamp;
 use crate::clock::Clock;
 use crate::pki::{CaBundle, Certificate, CertifiedKey};
 
-/// Why a server was not believed.
+/// Why a server's certificate was rejected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum VerifyError {
     #[error("its certificate is not signed by a CA that this box trusts")]
@@ -37,16 +39,18 @@ pub enum VerifyError {
     Other(String),
 }
 
+/// Why a TLS handshake failed.
 pub enum HandshakeError {
     Untrusted(VerifyError),
     Io(std::io::Error),
 }
 
-/// What a handshake showed of the server.
+/// What a TLS handshake showed of the server.
 pub struct Peer {
     /// The end of its certificate, if that was verified.
     pub verified_until: Option<ClusterTime>,
-    /// The subject of each CA whose clients it asked for, in DER. Kept only where there was no certificate to send.
+    /// The subject of each CA whose clients it asked for, in DER.
+    /// Kept only where there was no certificate to send.
     pub client_ca_names: Vec<Vec<u8>>,
 }
 
@@ -70,23 +74,25 @@ pub async fn handshake(
     };
     let algorithms = provider.signature_verification_algorithms;
     let verifier =
-        Arc::new(Verifier { roots, bundle, algorithms, clock: clock.clone(), verdict: OnceLock::new() });
+        Arc::new(Verifier { roots, bundle, algorithms, clock: clock.clone(), outcome: OnceLock::new() });
     let builder = ClientConfig::builder_with_details(Arc::new(provider), Arc::new(clock.clone()))
         .with_safe_default_protocol_versions()
         .map_err(|error| HandshakeError::Io(std::io::Error::other(error)))?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone());
-    let presenter =
-        Arc::new(Presenter { own: pair.map(|pair| pair.for_tls().into()), asked: OnceLock::new() });
-    let mut config = builder.with_client_cert_resolver(presenter.clone());
+    let resolver = Arc::new(ClientCertResolver {
+        own: pair.map(|pair| pair.for_tls().into()),
+        ca_names: OnceLock::new(),
+    });
+    let mut config = builder.with_client_cert_resolver(resolver.clone());
     config.resumption = Resumption::disabled();
     let connected =
         futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.0).await;
-    match (connected, verifier.verdict.get().cloned().transpose()) {
-        (_, Err(distrust)) => Err(HandshakeError::Untrusted(distrust)),
+    match (connected, verifier.outcome.get().cloned().transpose()) {
+        (_, Err(verify_error)) => Err(HandshakeError::Untrusted(verify_error)),
         (Err(error), _) => Err(HandshakeError::Io(error)),
         (Ok(tls), Ok(verified_until)) => {
-            let client_ca_names = presenter.asked.get().cloned().unwrap_or_default();
+            let client_ca_names = resolver.ca_names.get().cloned().unwrap_or_default();
             Ok((Stream::new(tls), Peer { verified_until, client_ca_names }))
         }
     }
@@ -105,17 +111,17 @@ fn provider() -> CryptoProvider {
     provider
 }
 
-/// Presents the one certificate, whichever CAs the server names.
+/// Presents the one client certificate, whichever CAs the server names, and records those names.
 #[derive(Debug)]
-struct Presenter {
+struct ClientCertResolver {
     own: Option<Arc<rustls::sign::CertifiedKey>>,
-    asked: OnceLock<Vec<Vec<u8>>>,
+    ca_names: OnceLock<Vec<Vec<u8>>>,
 }
 
-impl ResolvesClientCert for Presenter {
+impl ResolvesClientCert for ClientCertResolver {
     fn resolve(&self, ca_names: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<rustls::sign::CertifiedKey>> {
         if self.own.is_none() {
-            let _ = self.asked.set(ca_names.iter().map(|name| name.to_vec()).collect());
+            let _ = self.ca_names.set(ca_names.iter().map(|name| name.to_vec()).collect());
         }
         self.own.clone()
     }
@@ -125,6 +131,7 @@ impl ResolvesClientCert for Presenter {
     }
 }
 
+/// Verifies one server's certificate, and keeps the result, since rustls's error has no room for it.
 #[derive(Debug)]
 struct Verifier {
     /// `None` to verify nothing.
@@ -132,11 +139,11 @@ struct Verifier {
     bundle: Option<CaBundle>,
     algorithms: WebPkiSupportedAlgorithms,
     clock: Clock,
-    verdict: OnceLock<Result<ClusterTime, VerifyError>>,
+    outcome: OnceLock<Result<ClusterTime, VerifyError>>,
 }
 
 impl Verifier {
-    fn judge(
+    fn verify_chain(
         &self,
         roots: &RootCertStore,
         leaf_der: &CertificateDer,
@@ -167,16 +174,16 @@ impl Verifier {
             let start = starts.fold(leaf.not_before, ClusterTime::max);
             if start > time(ClusterTime(0)) {
                 match verify_at(start) {
-                    Ok(()) => return self.judge_identity(&leaf, &parsed, name),
+                    Ok(()) => return self.verify_identity(&leaf, &parsed, name),
                     Err(later) => error = later,
                 }
             }
             return Err(self.explain(error));
         }
-        self.judge_identity(&leaf, &parsed, name)
+        self.verify_identity(&leaf, &parsed, name)
     }
 
-    fn judge_identity(
+    fn verify_identity(
         &self,
         leaf: &Certificate,
         parsed: &ParsedCertificate,
@@ -205,7 +212,7 @@ impl Verifier {
                  P-384, and Ed25519, and never SHA-1"
                     .to_owned(),
             ),
-            // A release prints the outer variant without its contents.
+            // A release build prints the outer variant without its contents.
             CertificateError::Other(inner) => VerifyError::Other(inner.to_string()),
             error => VerifyError::Other(error.to_string()),
         }
@@ -233,10 +240,10 @@ impl ServerCertVerifier for Verifier {
         _now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if let Some(roots) = &self.roots {
-            let verdict = self.judge(roots, leaf, intermediates, name);
-            let is_trusted = verdict.is_ok();
-            // A handshake has one certificate message, so this is the only verdict.
-            let _ = self.verdict.set(verdict);
+            let outcome = self.verify_chain(roots, leaf, intermediates, name);
+            let is_trusted = outcome.is_ok();
+            // A handshake has one certificate message, so this is the only outcome.
+            let _ = self.outcome.set(outcome);
             if !is_trusted {
                 return Err(CertificateError::ApplicationVerificationFailure.into());
             }

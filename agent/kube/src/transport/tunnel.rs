@@ -10,6 +10,7 @@ use super::Stream;
 use super::http::{HttpError, Reader};
 use super::url::{Address, ProxyKind, ProxyUrl};
 
+/// Why a proxy did not open a tunnel.
 #[derive(Debug, thiserror::Error)]
 pub enum TunnelError {
     #[error("{0}")]
@@ -26,6 +27,7 @@ pub enum TunnelError {
     NotSocks,
 }
 
+/// Asks the proxy at the other end of `stream` for a tunnel to `target`.
 pub async fn open(mut stream: Stream, proxy: &ProxyUrl, target: &Address) -> Result<Stream, TunnelError> {
     if proxy.kind == ProxyKind::Socks5 {
         return socks(&mut stream, proxy, target).await.map(|()| stream);

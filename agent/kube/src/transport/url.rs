@@ -9,7 +9,7 @@ use rustls::pki_types::ServerName;
 use crate::secret::Secret;
 use crate::text::percent_decode;
 
-/// None of these repeats the URL, which may hold a password.
+/// Why a URL is invalid. No message repeats the URL, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UrlError {
     #[error(
@@ -36,12 +36,14 @@ pub enum UrlError {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host(ServerName<'static>);
 
+/// A host and a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     pub host: Host,
     pub port: u16,
 }
 
+/// The URL of an HTTPS server: its address, and any path prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerUrl {
     pub address: Address,
@@ -49,6 +51,7 @@ pub struct ServerUrl {
     prefix: String,
 }
 
+/// The URL of a proxy, with any user and password.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProxyUrl {
     pub kind: ProxyKind,
@@ -57,6 +60,7 @@ pub struct ProxyUrl {
     user_info: Option<Secret>,
 }
 
+/// The protocol that a proxy speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyKind {
     Http,

@@ -27,7 +27,7 @@ impl Display for Quoted<'_> {
 /// Unquoted text that is a JSON number or boolean is written as one.
 impl Serialize for Value {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        match &self.value {
+        match &self.data {
             Data::Null => out.serialize_unit(),
             Data::Plain(text) => match (text.parse::<bool>(), text.parse::<serde_json::Number>()) {
                 (Ok(value), _) => out.serialize_bool(value),
@@ -59,7 +59,7 @@ struct Json<'a> {
 
 impl Display for Json<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match &self.node.value {
+        match &self.node.data {
             Data::Null => out.write_str("null"),
             Data::Plain(text) if is_literal(text) => out.write_str(text),
             Data::Plain(text) | Data::Text(text) => Quoted(text).fmt(out),
@@ -118,9 +118,23 @@ mod tests {
         }
     }
 
+    /// The first release reads state files with this parser.
+    #[test]
+    fn what_the_json_module_writes_is_read_unchanged() {
+        for text in ["", "null", "a: b # c", "\"\\\n\t\0\x1b\x7f\u{85}\u{2028}\u{202e}\u{feff}é😀", " x "]
+        {
+            let json = crate::json::to_string(&[text]);
+            assert_eq!(parse(json.as_bytes()).unwrap().items()[0].text(), Some(text));
+        }
+    }
+
     #[test]
     fn json_keeps_its_types() {
         let line = "{\"a\": [1,-2.5e3,true,null,\"1\",{}],\"b\": []}\n";
         assert_eq!(parse(line.as_bytes()).unwrap().to_line(), line);
+        assert_eq!(
+            crate::json::to_string(&parse(line.as_bytes()).unwrap()),
+            r#"{"a":[1,-2500.0,true,null,"1",{}],"b":[]}"#
+        );
     }
 }

@@ -1,8 +1,4 @@
-//! A tree for the small local documents: kubeconfigs, configuration, state and messages.
-//!
-//! It is read from YAML, which includes JSON, and written as JSON. It keeps members that keylet does
-//! not know, so what a newer version stored survives. Of a server's reply, only what the
-//! JSON filter has kept comes through here.
+//! A tree for the YAML that people write: kubeconfigs and configuration. YAML includes JSON.
 
 mod json;
 mod parser;
@@ -10,51 +6,54 @@ mod parser;
 pub use json::Quoted;
 pub use parser::{SyntaxError, parse};
 
+/// A value in a YAML document, with its line for use in error messages.
 #[derive(Clone, PartialEq, Eq, Default)]
 pub struct Value {
-    /// Where it was read; zero for a node that was built.
+    /// The line where it starts; zero if it was not parsed from text.
     pub line: usize,
-    pub value: Data,
+    pub data: Data,
 }
 
+/// The content of a [`Value`].
 #[derive(Clone, PartialEq, Eq, Default)]
 pub enum Data {
     #[default]
     Null,
-    /// Unquoted, so it may stand for a number or a boolean.
+    /// An unquoted scalar, which may stand for a number or a boolean.
     Plain(String),
+    /// A scalar that can only be a string, such as a quoted one.
     Text(String),
     List(Vec<Value>),
     /// In order of appearance. Of a repeated key the last counts.
     Map(Vec<(String, Value)>),
 }
 
-static NULL: Value = Value { line: 0, value: Data::Null };
+static NULL: Value = Value { line: 0, data: Data::Null };
 
 impl Value {
     pub fn map<const N: usize>(members: [(&str, Value); N]) -> Self {
-        Data::Map(members.into_iter().map(|(key, node)| (key.to_owned(), node)).collect()).into()
+        Data::Map(members.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()).into()
     }
 
     pub fn is_null(&self) -> bool {
-        self.value == Data::Null
+        self.data == Data::Null
     }
 
     /// The member `key`; null if there is none.
     pub fn get(&self, key: &str) -> &Value {
-        self.members().iter().rfind(|(name, _)| name == key).map_or(&NULL, |(_, node)| node)
+        self.members().iter().rfind(|(name, _)| name == key).map_or(&NULL, |(_, value)| value)
     }
 
     pub fn members(&self) -> &[(String, Value)] {
-        if let Data::Map(members) = &self.value { members } else { &[] }
+        if let Data::Map(members) = &self.data { members } else { &[] }
     }
 
     pub fn items(&self) -> &[Value] {
-        if let Data::List(items) = &self.value { items } else { &[] }
+        if let Data::List(items) = &self.data { items } else { &[] }
     }
 
     pub fn text(&self) -> Option<&str> {
-        if let Data::Plain(text) | Data::Text(text) = &self.value { Some(text) } else { None }
+        if let Data::Plain(text) | Data::Text(text) = &self.data { Some(text) } else { None }
     }
 
     pub fn text_at(&self, key: &str) -> Option<&str> {
@@ -65,7 +64,7 @@ impl Value {
         self.text()?.trim().parse().ok()
     }
 
-    /// With the spellings of YAML 1.1, which kubectl reads.
+    /// Reads a boolean in any spelling of YAML 1.1, as kubectl does.
     pub fn boolean(&self) -> Option<bool> {
         match self.text()?.trim().to_ascii_lowercase().as_str() {
             "true" | "yes" | "y" | "on" => Some(true),
@@ -74,20 +73,20 @@ impl Value {
         }
     }
 
-    /// Sets a member in its place, or removes it if `node` is null. Anything but a map becomes one.
-    pub fn set(&mut self, key: &str, node: Value) {
+    /// Sets a member in its place, or removes it if `value` is null. Anything but a map becomes one.
+    pub fn set(&mut self, key: &str, value: Value) {
         let mut members =
-            if let Data::Map(members) = std::mem::take(&mut self.value) { members } else { Vec::new() };
+            if let Data::Map(members) = std::mem::take(&mut self.data) { members } else { Vec::new() };
         let place = members.iter().position(|(name, _)| name == key).unwrap_or(members.len());
         members.retain(|(name, _)| name != key);
-        if !node.is_null() {
-            members.insert(place, (key.to_owned(), node));
+        if !value.is_null() {
+            members.insert(place, (key.to_owned(), value));
         }
-        self.value = Data::Map(members);
+        self.data = Data::Map(members);
     }
 }
 
-/// A document may hold a token.
+/// Shows no content, since a document may hold a token.
 impl std::fmt::Debug for Value {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "<value at line {}>", self.line)
@@ -95,8 +94,8 @@ impl std::fmt::Debug for Value {
 }
 
 impl From<Data> for Value {
-    fn from(value: Data) -> Self {
-        Self { line: 0, value }
+    fn from(data: Data) -> Self {
+        Self { line: 0, data }
     }
 }
 
@@ -119,8 +118,8 @@ impl From<i64> for Value {
 }
 
 impl From<bool> for Value {
-    fn from(truth: bool) -> Self {
-        Data::Plain(truth.to_string()).into()
+    fn from(flag: bool) -> Self {
+        Data::Plain(flag.to_string()).into()
     }
 }
 

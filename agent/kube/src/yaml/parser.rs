@@ -1,4 +1,4 @@
-//! Building a tree from YAML, within limits that hold after aliases are expanded.
+//! Parses YAML into a tree, within limits that hold after aliases are expanded.
 
 use base64::Engine;
 use keylet_core::limits;
@@ -8,6 +8,7 @@ use zeroize::Zeroizing;
 use super::{Data, Value};
 use crate::text::{self, EncodingError};
 
+/// Why a document cannot be parsed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SyntaxError {
     #[error("{0}")]
@@ -62,7 +63,7 @@ struct Builder {
 }
 
 struct Open {
-    node: Value,
+    value: Value,
     anchor: usize,
     /// The key whose value is awaited.
     key: Option<Value>,
@@ -72,79 +73,77 @@ impl Builder {
     fn take(&mut self, event: Event, line: usize) -> Result<(), SyntaxError> {
         match event {
             Event::Scalar(text, style, anchor, tag) => {
-                let node = Value { line, value: scalar(text.into_owned(), style, tag.as_deref(), line)? };
-                self.charge(&node, self.open.len(), line)?;
-                self.finish(node, anchor)
+                let value = Value { line, data: scalar(text.into_owned(), style, tag.as_deref(), line)? };
+                self.charge(&value, self.open.len(), line)?;
+                self.finish(value, anchor)
             }
             Event::Alias(anchor) => {
                 let found = self.anchors.iter().rfind(|(id, _)| *id == anchor);
-                let node = found.ok_or_else(|| malformed(line, "an alias refers to itself"))?.1.clone();
-                self.charge(&node, self.open.len(), line)?;
-                self.finish(node, 0)
+                let value = found.ok_or_else(|| malformed(line, "an alias refers to itself"))?.1.clone();
+                self.charge(&value, self.open.len(), line)?;
+                self.finish(value, 0)
             }
             Event::SequenceStart(anchor, _) => {
-                self.begin(Value { line, value: Data::List(Vec::new()) }, anchor)
+                self.begin(Value { line, data: Data::List(Vec::new()) }, anchor)
             }
-            Event::MappingStart(anchor, _) => {
-                self.begin(Value { line, value: Data::Map(Vec::new()) }, anchor)
-            }
+            Event::MappingStart(anchor, _) => self.begin(Value { line, data: Data::Map(Vec::new()) }, anchor),
             Event::SequenceEnd | Event::MappingEnd => {
-                self.open.pop().map_or(Ok(()), |open| self.finish(open.node, open.anchor))
+                self.open.pop().map_or(Ok(()), |open| self.finish(open.value, open.anchor))
             }
             _ => Ok(()),
         }
     }
 
-    fn begin(&mut self, node: Value, anchor: usize) -> Result<(), SyntaxError> {
-        self.charge(&node, self.open.len(), node.line)?;
-        self.open.push(Open { node, anchor, key: None });
+    fn begin(&mut self, value: Value, anchor: usize) -> Result<(), SyntaxError> {
+        self.charge(&value, self.open.len(), value.line)?;
+        self.open.push(Open { value, anchor, key: None });
         Ok(())
     }
 
-    fn finish(&mut self, mut node: Value, anchor: usize) -> Result<(), SyntaxError> {
+    fn finish(&mut self, mut value: Value, anchor: usize) -> Result<(), SyntaxError> {
         if anchor != 0 {
             // Finding an anchor walks the list, so each costs more than its size.
             self.nodes += self.anchors.len() / 64;
-            self.charge(&node, 0, node.line)?;
-            self.anchors.push((anchor, node.clone()));
+            self.charge(&value, 0, value.line)?;
+            self.anchors.push((anchor, value.clone()));
         }
         let Some(parent) = self.open.last_mut() else {
-            self.root = node;
+            self.root = value;
             return Ok(());
         };
-        match (&mut parent.node.value, parent.key.take()) {
-            (Data::List(items), _) => items.push(node),
-            (Data::Map(members), Some(key)) => match key.value {
-                Data::Plain(name) if name == "<<" => merge(members, node)?,
+        match (&mut parent.value.data, parent.key.take()) {
+            (Data::List(items), _) => items.push(value),
+            (Data::Map(members), Some(key)) => match key.data {
+                Data::Plain(name) if name == "<<" => merge(members, value)?,
                 Data::Plain(name) | Data::Text(name) => {
                     // Messages about a member point at its key.
-                    node.line = key.line;
-                    members.push((name, node));
+                    value.line = key.line;
+                    members.push((name, value));
                 }
                 _ => {
                     return Err(malformed(key.line, "a key must be text; put a value with braces in quotes"));
                 }
             },
-            _ => parent.key = Some(node),
+            _ => parent.key = Some(value),
         }
         Ok(())
     }
 
     /// Counts a node that lies `depth` deep against the limits.
-    fn charge(&mut self, node: &Value, depth: usize, line: usize) -> Result<(), SyntaxError> {
+    fn charge(&mut self, value: &Value, depth: usize, line: usize) -> Result<(), SyntaxError> {
         self.nodes += 1;
-        self.text_bytes += node.text().map_or(0, str::len);
+        self.text_bytes += value.text().map_or(0, str::len);
         if self.nodes > limits::DOCUMENT_NODES || self.text_bytes > limits::DOCUMENT_TEXT_BYTES {
             return Err(SyntaxError::TooLarge(line));
         }
-        if depth >= limits::DOCUMENT_DEPTH && matches!(node.value, Data::List(_) | Data::Map(_)) {
+        if depth >= limits::DOCUMENT_DEPTH && matches!(value.data, Data::List(_) | Data::Map(_)) {
             return Err(SyntaxError::TooDeep(line));
         }
-        for (key, member) in node.members() {
+        for (key, member) in value.members() {
             self.text_bytes += key.len();
             self.charge(member, depth + 1, line)?;
         }
-        node.items().iter().try_for_each(|item| self.charge(item, depth + 1, line))
+        value.items().iter().try_for_each(|item| self.charge(item, depth + 1, line))
     }
 }
 
@@ -166,7 +165,7 @@ fn scalar(text: String, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> R
 
 /// `<<`: the members arrive where the key stands, and of several maps the first counts.
 fn merge(members: &mut Vec<(String, Value)>, source: Value) -> Result<(), SyntaxError> {
-    match source.value {
+    match source.data {
         Data::Map(more) => members.extend(more),
         Data::List(maps) => maps.into_iter().rev().try_for_each(|map| merge(members, map))?,
         _ => return Err(malformed(source.line, "<< takes a map or a list of maps")),
@@ -184,9 +183,9 @@ mod tests {
 
     #[test]
     fn anchors_and_merges_are_expanded() {
-        let node =
+        let value =
             parse(b"a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n  <<: [*a, *b]\n  y: 3\n---\n[").unwrap();
-        assert_eq!(["x", "y", "z"].map(|key| node.get("c").get(key).integer()), [Some(1), Some(3), Some(2)]);
+        assert_eq!(["x", "y", "z"].map(|key| value.get("c").get(key).integer()), [Some(1), Some(3), Some(2)]);
     }
 
     #[test]

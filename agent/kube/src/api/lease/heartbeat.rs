@@ -12,7 +12,8 @@ use crate::identity::NodeName;
 use crate::json::{self, Filter};
 use crate::protobuf::{Decoder, FieldPath, ProtobufError};
 
-/// One entry of `metadata.annotations`, and its two fields. The numbers are from Kubernetes' `generated.proto`.
+/// One entry of `metadata.annotations`, and its two fields.
+/// The numbers are from Kubernetes' `generated.proto`.
 const ANNOTATION: &FieldPath = &[1, 12];
 const ANNOTATION_KEY: &FieldPath = &[1, 12, 1];
 const ANNOTATION_VALUE: &FieldPath = &[1, 12, 2];
@@ -45,7 +46,8 @@ struct SummaryDecoder {
 
 /// Sets the `renewTime` of a Node's Lease to `now`. `known` is the request to renew that the box has seen.
 ///
-/// A reply that is not a Lease in protobuf counts as one without a holder, so the caller gets the Lease again.
+/// A reply that is not a Lease in protobuf counts as one without a holder, so the caller gets the Lease
+/// again.
 pub async fn beat(
     client: &mut Client,
     name: &NodeName,

@@ -90,7 +90,8 @@ pub async fn ask_rotation(
     write(client, Verb::Merge, &namespace.path_of(name), metadata.into()).await.map(drop)
 }
 
-/// Removes the request to renew that `lease` showed. A Lease that has changed since may hold a newer one, and is left.
+/// Removes the request to renew that `lease` showed.
+/// A Lease that has changed since may hold a newer one, and is left.
 pub async fn clear_rotation(client: &mut Client, name: &NodeName, lease: &Lease) -> Result<(), ApiError> {
     let metadata = MetadataPatch {
         resource_version: Some(&lease.version),

@@ -14,6 +14,7 @@ pub struct LeaseObject {
     pub spec: Spec,
 }
 
+/// What is read of a Lease's `metadata`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -23,6 +24,7 @@ pub struct Metadata {
     pub annotations: Option<Annotations>,
 }
 
+/// keylet's annotations of a Lease, unparsed.
 #[derive(Default, Deserialize)]
 pub struct Annotations {
     #[serde(rename = "keylet/check-in")]
@@ -33,6 +35,7 @@ pub struct Annotations {
     pub rotate: Option<String>,
 }
 
+/// What is read of a Lease's `spec`.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
@@ -72,6 +75,7 @@ pub struct LeasePatch<'a> {
     pub spec: Option<SpecPatch<'a>>,
 }
 
+/// What is written of a Lease's `metadata`.
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MetadataPatch<'a> {
@@ -86,6 +90,7 @@ pub struct MetadataPatch<'a> {
     pub managed_fields: Option<[EmptyEntry; 1]>,
 }
 
+/// The JSON object `{}`.
 #[derive(Clone, Copy, Serialize)]
 pub struct EmptyEntry {}
 
@@ -100,6 +105,7 @@ pub struct AnnotationsPatch<'a> {
     pub rotate: Option<Option<&'a str>>,
 }
 
+/// What is written of a Lease's `spec`.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SpecPatch<'a> {

@@ -128,7 +128,8 @@ pub async fn post_status(
     times: Times,
 ) -> Result<Found, ApiError> {
     let mut status = status(desired, machine, times);
-    // In an outage the node controller adds these as Unknown. keylet does not measure them, so it removes them.
+    // In an outage the node controller adds these as Unknown.
+    // keylet does not measure them, so it removes them.
     status.conditions.extend(["MemoryPressure", "DiskPressure", "PIDPressure"].map(ListEntry::delete));
     // Addresses would be merged by their type, and a box has several of one type.
     status.addresses.push(ListEntry::REPLACE_LIST);

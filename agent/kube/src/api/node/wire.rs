@@ -15,6 +15,7 @@ pub struct NodeObject {
     pub status: Status,
 }
 
+/// What is read of a Node's `metadata`.
 #[derive(Default, Deserialize)]
 pub struct Metadata {
     pub annotations: Option<Annotations>,
@@ -30,18 +31,21 @@ pub struct Annotations {
     pub taints: Option<String>,
 }
 
+/// What is read of a Node's `spec`.
 #[derive(Default, Deserialize)]
 pub struct Spec {
     #[serde(rename = "podCIDR")]
     pub pod_cidr: Option<String>,
 }
 
+/// What is read of a Node's `status`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub node_info: KubeletInfo,
 }
 
+/// What is read of `status.nodeInfo`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct KubeletInfo {
@@ -74,6 +78,7 @@ pub struct NodePatch<'a> {
     pub status: Option<StatusPatch<'a>>,
 }
 
+/// What is written of a Node's `metadata`.
 #[derive(Serialize)]
 pub struct MetadataPatch {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -100,11 +105,13 @@ impl Serialize for LabelsPatch {
     }
 }
 
+/// What is written of a Node's `spec`.
 #[derive(Serialize)]
 pub struct SpecPatch<'a> {
     pub taints: Vec<&'a Taint>,
 }
 
+/// What is written of a Node's `status`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StatusPatch<'a> {
@@ -123,6 +130,7 @@ pub enum ListEntry<T> {
     Directive(Directive),
 }
 
+/// A `$patch` directive in a list.
 #[derive(Serialize)]
 pub struct Directive {
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
@@ -141,6 +149,7 @@ impl<T> ListEntry<T> {
     }
 }
 
+/// A Node's capacity, or the part of it that pods may use.
 #[derive(Serialize)]
 pub struct Resources {
     pub cpu: String,
@@ -148,6 +157,7 @@ pub struct Resources {
     pub pods: &'static str,
 }
 
+/// An entry of `status.conditions`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
@@ -160,6 +170,7 @@ pub struct Condition {
     pub last_transition_time: String,
 }
 
+/// An entry of `status.addresses`.
 #[derive(Serialize)]
 pub struct Address {
     #[serde(rename = "type")]
@@ -167,6 +178,7 @@ pub struct Address {
     pub address: String,
 }
 
+/// What is written of `status.nodeInfo`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SystemInfo<'a> {
