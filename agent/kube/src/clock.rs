@@ -134,11 +134,3 @@ pub async fn with_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> 
     };
     async { Some(work.await) }.or(overrun).await
 }
-
-pub fn seed() -> u64 {
-    SystemClock.random()
-}
-
-pub async fn sleep_until(time: Option<BootTime>) {
-    Clock::default().sleep_until(time).await
-}

@@ -7,12 +7,10 @@ use keylet_core::limits;
 use zeroize::Zeroizing;
 
 use crate::calendar;
-use crate::credential::{BearerToken, Credential, ExecConfig};
+use crate::credential::{Credential, ExecConfig};
 use crate::exec_credential::{ExecCredential, ExecCredentialError};
 use crate::kubeconfig::AuthInfo;
-use crate::pki::CertifiedKey;
 use crate::problem::{Problem, Reason};
-use crate::yaml::Value;
 
 /// The variable that counts keylets in a chain of plugins, so that a kubeconfig which leads back to itself
 /// fails.
@@ -82,21 +80,4 @@ async fn run(plugin: &ExecConfig) -> Result<CachedCredential, PluginError> {
     let until = reply.status.expiration_timestamp.as_deref().map(calendar::parse_timestamp);
     let until = until.map(|time| time.ok_or(PluginError::Expiration)).transpose()?;
     Ok(CachedCredential { credential, until })
-}
-
-/// The members of an ExecCredential's `status` that hold a credential.
-pub fn credential_node(credential: &Credential) -> Value {
-    let mut status = Value::default();
-    status.set("token", credential.token.as_ref().map(BearerToken::expose).into());
-    status.set("clientCertificateData", credential.pair.as_ref().map(CertifiedKey::chain_pem).into());
-    status.set(
-        "clientKeyData",
-        credential.pair.as_ref().map(|pair| pair.key().to_pem().expose().to_owned()).into(),
-    );
-    status
-}
-
-pub fn credential_from_node(status: &Value) -> Option<Credential> {
-    let reply = Value::map([("status", status.clone())]).to_line();
-    ExecCredential::parse(reply.as_bytes()).status.to_credential().ok()
 }

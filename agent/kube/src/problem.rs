@@ -5,7 +5,6 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::calendar::parse_timestamp;
-use crate::yaml::Value;
 
 /// A failure as a user is shown it: a reason for scripts, what happened, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,21 +97,6 @@ impl Problem {
             problem.message.split([' ', ',']).filter(|word| parse_timestamp(word).is_none()).collect()
         };
         self.reason == other.reason && self.remedy == other.remedy && words(self) == words(other)
-    }
-
-    pub fn to_node(&self) -> Value {
-        Value::map([
-            ("reason", self.reason.name().into()),
-            ("message", self.message.as_str().into()),
-            ("remedy", self.remedy.as_str().into()),
-        ])
-    }
-
-    pub fn from_node(node: &Value) -> Option<Self> {
-        let name = node.text_at("reason")?;
-        // The daemon may be a newer keylet than the command that asks it.
-        let reason = Reason::ALL.iter().find(|reason| reason.name() == name).unwrap_or(&Reason::SystemError);
-        Some(Self::new(*reason, node.text_at("message")?, node.text_at("remedy")?))
     }
 }
 

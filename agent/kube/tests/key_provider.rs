@@ -31,7 +31,7 @@ impl KeyProvider for OpaqueKeys {
 
 #[test]
 fn requests_proofs_and_handshakes_are_signed_without_the_bytes_of_the_key() {
-    let provider = OpaqueKeys(rcgen::KeyPair::generate().unwrap());
+    let provider = OpaqueKeys(rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
     let key = provider.generate().unwrap();
     let public = UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, provider.0.der_bytes());
     assert_eq!(key.to_pem().expose(), pem::encode("KEY HANDLE", b"handle"));

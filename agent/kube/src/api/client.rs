@@ -14,7 +14,6 @@ use crate::credential::Credential;
 use crate::json::{self, Filter, JsonError, Shape};
 use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
-use crate::yaml::Value;
 
 /// A string that the JSON filter has cut to [`limits::MESSAGE_BYTES`].
 pub type Message = heapless::String<{ limits::MESSAGE_BYTES }>;
@@ -147,20 +146,6 @@ impl Client {
             kept.truncate(length);
             Ok(kept)
         })
-    }
-
-    /// As [`Client::call`], for objects of which so little is kept that a type for each would be all cost.
-    pub async fn pick(
-        &mut self,
-        (verb, path, body): (Verb, &str, &Value),
-        shape: Shape<'_>,
-        capacity: usize,
-    ) -> Result<Value, ApiError> {
-        let body = if body.is_null() { String::new() } else { body.to_line() };
-        let mut kept = vec![0; capacity];
-        let mut filter = Filter::new(shape, &mut kept);
-        Box::pin(self.fetch(verb, path, body.as_bytes(), &mut filter)).await?;
-        Ok(crate::yaml::parse(filter.finish()?).map_err(|_| JsonError::Unexpected)?)
     }
 
     /// Sends a request, and passes its reply through `filter`.

@@ -61,11 +61,6 @@ impl PrivateKey {
         Ok(Self(Arc::new(KeyParts { pem_label, stored, signing_key, pin })))
     }
 
-    /// A new key from [`FileKeys`].
-    pub fn generate() -> Result<Self, PkiError> {
-        FileKeys.generate()
-    }
-
     /// Reads the first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1. Its provider is [`FileKeys`].
     pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
         Self::from_der(first_key(bytes)?)

@@ -112,10 +112,11 @@ impl Display for RecoveryProof {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pki::{FileKeys, KeyProvider};
 
     #[test]
     fn a_proof_holds_for_one_signer_subject_key_and_time() {
-        let [own, new, other] = [(); 3].map(|()| PrivateKey::generate().unwrap());
+        let [own, new, other] = [(); 3].map(|()| FileKeys.generate().unwrap());
         let named = |name: &str| Subject { common_name: name.to_owned(), organizations: Vec::new() };
         let (subject, stranger) = (named("a"), named("b"));
         let claim = RecoveryClaim { signer: "s", subject: &subject, key: new.pin() };

@@ -4,8 +4,6 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::yaml::Value;
-
 static IN_USE: OnceLock<ProxyVariables> = OnceLock::new();
 
 /// The values of `HTTPS_PROXY` and `NO_PROXY`. It is not `Debug`, since the first may hold a password.
@@ -32,18 +30,5 @@ impl ProxyVariables {
     /// Uses these, such as the daemon's, in place of this process's own. Call it before any route is chosen.
     pub fn install(self) {
         let _ = IN_USE.set(self);
-    }
-
-    pub fn to_node(&self) -> Value {
-        Value::map([
-            ("httpsProxy", self.https_proxy.clone().into()),
-            ("noProxy", self.no_proxy.clone().into()),
-        ])
-    }
-
-    /// Uses those of another process in place of this one's. It must come before the first route is chosen.
-    pub fn take_from(node: &Value) {
-        let text = |member| node.text_at(member).map(str::to_owned);
-        let _ = IN_USE.set(Self { https_proxy: text("httpsProxy"), no_proxy: text("noProxy") });
     }
 }

@@ -1,8 +1,10 @@
-//! Writing a tree as JSON.
+//! Writes a tree as JSON, and quotes a string for YAML.
 
 use std::fmt::{self, Display, Write};
 
+use serde::ser::Error;
 use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use super::{Data, Value};
 
@@ -24,78 +26,18 @@ impl Display for Quoted<'_> {
     }
 }
 
-/// Unquoted text that is a JSON number or boolean is written as one.
+/// Unquoted text that is a JSON number or boolean is written as one, digit for digit.
 impl Serialize for Value {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match &self.data {
             Data::Null => out.serialize_unit(),
-            Data::Plain(text) => match (text.parse::<bool>(), text.parse::<serde_json::Number>()) {
-                (Ok(value), _) => out.serialize_bool(value),
-                (_, Ok(number)) => number.serialize(out),
-                _ => out.serialize_str(text),
-            },
-            Data::Text(text) => out.serialize_str(text),
+            Data::Plain(text) if is_literal(text) => {
+                serde_json::from_str::<&RawValue>(text).map_err(S::Error::custom)?.serialize(out)
+            }
+            Data::Plain(text) | Data::Text(text) => out.serialize_str(text),
             Data::List(items) => out.collect_seq(items),
             Data::Map(members) => out.collect_map(members.iter().map(|(key, value)| (key, value))),
         }
-    }
-}
-
-impl Value {
-    /// On one line, with a line break at its end.
-    pub fn to_line(&self) -> String {
-        format!("{}\n", Json { node: self, indent: None })
-    }
-
-    pub fn to_indented(&self) -> String {
-        format!("{}\n", Json { node: self, indent: Some(0) })
-    }
-}
-
-struct Json<'a> {
-    node: &'a Value,
-    indent: Option<usize>,
-}
-
-impl Display for Json<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match &self.node.data {
-            Data::Null => out.write_str("null"),
-            Data::Plain(text) if is_literal(text) => out.write_str(text),
-            Data::Plain(text) | Data::Text(text) => Quoted(text).fmt(out),
-            Data::List(items) => self.group(out, ['[', ']'], &mut items.iter().map(|item| (None, item))),
-            Data::Map(members) => {
-                self.group(out, ['{', '}'], &mut members.iter().map(|(key, node)| (Some(key.as_str()), node)))
-            }
-        }
-    }
-}
-
-impl Json<'_> {
-    fn group(
-        &self,
-        out: &mut fmt::Formatter,
-        [open, close]: [char; 2],
-        children: &mut dyn Iterator<Item = (Option<&str>, &Value)>,
-    ) -> fmt::Result {
-        let new_line = |out: &mut fmt::Formatter, indent| match indent {
-            Some(width) => write!(out, "\n{:width$}", ""),
-            None => Ok(()),
-        };
-        let (indent, mut first) = (self.indent.map(|width| width + 2), true);
-        out.write_char(open)?;
-        for (key, node) in children {
-            if !std::mem::take(&mut first) {
-                out.write_char(',')?;
-            }
-            new_line(out, indent)?;
-            if let Some(key) = key {
-                write!(out, "{}: ", Quoted(key))?;
-            }
-            Json { node, indent }.fmt(out)?;
-        }
-        new_line(out, self.indent.filter(|_| !first))?;
-        out.write_char(close)
     }
 }
 
@@ -106,14 +48,14 @@ fn is_literal(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::yaml::Value;
+    use super::Quoted;
     use crate::yaml::parse;
 
     #[test]
     fn any_text_comes_back_unchanged() {
         for text in ["", "null", "true", "1", "a: b # c", "\"\\\n\t\0\x7f\u{85}\u{2028}\u{feff}é😀", " x "]
         {
-            let line = Value::map([(text, text.into())]).to_line();
+            let line = format!("{{{0}: {0}}}", Quoted(text));
             assert_eq!(parse(line.as_bytes()).unwrap().text_at(text), Some(text));
         }
     }
@@ -130,11 +72,7 @@ mod tests {
 
     #[test]
     fn json_keeps_its_types() {
-        let line = "{\"a\": [1,-2.5e3,true,null,\"1\",{}],\"b\": []}\n";
-        assert_eq!(parse(line.as_bytes()).unwrap().to_line(), line);
-        assert_eq!(
-            crate::json::to_string(&parse(line.as_bytes()).unwrap()),
-            r#"{"a":[1,-2500.0,true,null,"1",{}],"b":[]}"#
-        );
+        let line = r#"{"a":[1,-2.5e3,true,null,"1",{}],"b":[]}"#;
+        assert_eq!(crate::json::to_string(&parse(line.as_bytes()).unwrap()), line);
     }
 }

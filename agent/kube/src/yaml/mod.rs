@@ -9,7 +9,7 @@ pub use parser::{SyntaxError, parse};
 /// A value in a YAML document, with its line for use in error messages.
 #[derive(Clone, PartialEq, Eq, Default)]
 pub struct Value {
-    /// The line where it starts; zero if it was not parsed from text.
+    /// The line where it starts; zero for a value that is absent.
     pub line: usize,
     pub data: Data,
 }
@@ -31,10 +31,6 @@ pub enum Data {
 static NULL: Value = Value { line: 0, data: Data::Null };
 
 impl Value {
-    pub fn map<const N: usize>(members: [(&str, Value); N]) -> Self {
-        Data::Map(members.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()).into()
-    }
-
     pub fn is_null(&self) -> bool {
         self.data == Data::Null
     }
@@ -72,65 +68,11 @@ impl Value {
             _ => None,
         }
     }
-
-    /// Sets a member in its place, or removes it if `value` is null. Anything but a map becomes one.
-    pub fn set(&mut self, key: &str, value: Value) {
-        let mut members =
-            if let Data::Map(members) = std::mem::take(&mut self.data) { members } else { Vec::new() };
-        let place = members.iter().position(|(name, _)| name == key).unwrap_or(members.len());
-        members.retain(|(name, _)| name != key);
-        if !value.is_null() {
-            members.insert(place, (key.to_owned(), value));
-        }
-        self.data = Data::Map(members);
-    }
 }
 
 /// Shows no content, since a document may hold a token.
 impl std::fmt::Debug for Value {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "<value at line {}>", self.line)
-    }
-}
-
-impl From<Data> for Value {
-    fn from(data: Data) -> Self {
-        Self { line: 0, data }
-    }
-}
-
-impl From<&str> for Value {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
-    }
-}
-
-impl From<String> for Value {
-    fn from(text: String) -> Self {
-        Data::Text(text).into()
-    }
-}
-
-impl From<i64> for Value {
-    fn from(number: i64) -> Self {
-        Data::Plain(number.to_string()).into()
-    }
-}
-
-impl From<bool> for Value {
-    fn from(flag: bool) -> Self {
-        Data::Plain(flag.to_string()).into()
-    }
-}
-
-impl<T: Into<Value>> From<Option<T>> for Value {
-    fn from(value: Option<T>) -> Self {
-        value.map(T::into).unwrap_or_default()
-    }
-}
-
-impl FromIterator<Value> for Value {
-    fn from_iter<I: IntoIterator<Item = Value>>(items: I) -> Self {
-        Data::List(items.into_iter().collect()).into()
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use keylet::settings::Settings;
+use keylet_kube::json;
 use keylet_kube::kubeconfig::{ClientConfig, Kubeconfig, KubeconfigError, write};
 use keylet_kube::transport::Trust;
 use keylet_kube::yaml::{self, Quoted};
@@ -65,10 +66,10 @@ pub fn assert_shows_no_secret(kubeconfig: &str) {
 }
 
 fn check(input: &[u8]) -> bool {
-    if let Ok(node) = yaml::parse(input) {
-        let line = node.to_line();
-        for text in [&line, &node.to_indented()] {
-            assert_eq!(yaml::parse(text.as_bytes()).map(|node| node.to_line()).as_ref(), Ok(&line));
+    if let Ok(value) = yaml::parse(input) {
+        let line = json::to_string(&value);
+        for text in [&line, &json::to_pretty(&value)] {
+            assert_eq!(yaml::parse(text.as_bytes()).map(|value| json::to_string(&value)).as_ref(), Ok(&line));
         }
     }
     let text = String::from_utf8_lossy(input);

@@ -126,6 +126,7 @@ fn read_alt_names(attributes: &Attributes) -> Option<AltNames> {
 mod tests {
     use keylet_kube::identity::{Identity, IdentityKind};
     use keylet_kube::pki::{CertificateSpec, PrivateKey};
+    use keylet_kube::pki::{FileKeys, KeyProvider};
 
     use super::*;
 
@@ -135,7 +136,7 @@ mod tests {
         spec.subject.organizations.insert(0, "another".to_owned());
         spec.alt_names =
             AltNames { dns: vec!["a.example".to_owned()], addresses: vec!["::1".parse().unwrap()] };
-        let key = PrivateKey::generate().unwrap();
+        let key = FileKeys.generate().unwrap();
         let text = spec.request_pem(&key).unwrap();
         (spec, key, text)
     }
