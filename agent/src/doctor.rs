@@ -11,7 +11,7 @@ use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{self, Dialer, Endpoint, ResolvedRoute, Stage};
+use keylet_kube::transport::{self, DialStage, Dialer, Endpoint, ResolvedRoute};
 
 use crate::handoff::webhooks;
 use crate::manager::{Inputs, Plan};
@@ -137,7 +137,7 @@ fn connection_steps(
 ) -> Result<(), Problem> {
     let problem = failure.as_ref().map(|error| error.to_problem(&endpoint.server));
     let stage =
-        failure.map(|error| if let ApiError::Dial(error) = error { error.stage() } else { Stage::Tls });
+        failure.map(|error| if let ApiError::Dial(error) = error { error.stage() } else { DialStage::Tls });
     let (wall, now) = (local_time().wall.seconds(), dialer.clock.now());
     let clock = match wall - now.cluster.seconds() {
         _ if !now.confirmed => format!("{}; it could not be compared with the cluster's", timestamp(wall)),
@@ -159,10 +159,10 @@ fn connection_steps(
     };
     let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
     for (this, name, found) in [
-        (Stage::Lookup, "name lookup", lookup),
-        (Stage::Route, "route", proxy.map_or("direct".to_owned(), |proxy| format!("through {proxy}"))),
-        (Stage::Tcp, "TCP", format!("{address} answers")),
-        (Stage::Tls, "TLS", format!("verified as {name}")),
+        (DialStage::Lookup, "name lookup", lookup),
+        (DialStage::Route, "route", proxy.map_or("direct".to_owned(), |proxy| format!("through {proxy}"))),
+        (DialStage::Tcp, "TCP", format!("{address} answers")),
+        (DialStage::Tls, "TLS", format!("verified as {name}")),
     ] {
         step(report, name, problem.clone().filter(|_| stage == Some(this)).map_or(Ok(((), found)), Err))?;
     }

@@ -21,12 +21,12 @@ impl<T: Clone + PartialEq> Observable<T> {
     pub fn set(&self, value: T) {
         if *self.value.borrow() != value {
             self.value.replace(value);
-            self.touch();
+            self.notify();
         }
     }
 
     /// Wakes the waiting tasks as if the value had changed.
-    pub fn touch(&self) {
+    pub fn notify(&self) {
         self.version.set(self.version.get() + 1);
         self.changed.notify(usize::MAX);
     }

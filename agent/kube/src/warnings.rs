@@ -55,7 +55,7 @@ impl WarningSlot {
         if !is_known {
             self.problem.replace(problem.clone());
             problem.inspect(|problem| log::warn!("{problem}"));
-            self.changes.touch();
+            self.changes.notify();
         }
     }
 }

@@ -8,7 +8,7 @@ use keylet_kube::calendar::parse_duration;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, IdentityKind, IntendedIdentity};
 use keylet_kube::kubeconfig::{AuthInfo, ClientConfig, KubeconfigSource};
-use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, JoinToken};
+use keylet_kube::pki::{BootstrapToken, CaBundle, JoinToken, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{Host, ProxyUrl, ServerUrl};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
@@ -42,7 +42,7 @@ pub struct Args {
     token_file: Option<PathBuf>,
     /// The pin of the cluster's CA; may be repeated
     #[arg(long, value_name = "sha256:HEX", value_delimiter = ',')]
-    discovery_token_ca_cert_hash: Vec<CaPin>,
+    discovery_token_ca_cert_hash: Vec<KeyPin>,
     /// The cluster's CA, for clusters that do not sign cluster-info
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,

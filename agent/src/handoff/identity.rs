@@ -24,7 +24,7 @@ pub async fn follow_identity(
         let config = identity.client_config(clock.now());
         // SIGHUP publishes the same status again, and the outputs then check their files.
         if last.replace(identity.clone()) == Some(identity) {
-            outputs.touch();
+            outputs.notify();
         }
         proxy.set(config.clone().ok_or_else(|| {
             Problem::new(

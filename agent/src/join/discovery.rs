@@ -6,7 +6,7 @@ use keylet_core::limits;
 use keylet_kube::api::{ApiError, Client, cluster_info};
 use keylet_kube::credential::Credential;
 use keylet_kube::kubeconfig::{Kubeconfig, KubeconfigError};
-use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, sha256};
+use keylet_kube::pki::{BootstrapToken, CaBundle, KeyPin, sha256};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
@@ -19,7 +19,7 @@ const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-jo
 /// What the operator gave to `join` by which the right cluster's CAs are recognized.
 pub enum TrustProof<'a> {
     /// As in kubeadm: the token has signed `cluster-info`, and a CA matches one of the pins, if there are any.
-    Signed { token: &'a BootstrapToken, pins: &'a [CaPin] },
+    Signed { token: &'a BootstrapToken, pins: &'a [KeyPin] },
     /// The hash in a k3s token.
     K3s { hash: [u8; 32] },
 }

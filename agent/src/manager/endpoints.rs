@@ -1,6 +1,6 @@
 //! Ranking every combination of address and CAs by which the box might reach its cluster.
 
-use keylet_kube::pki::CaPin;
+use keylet_kube::pki::KeyPin;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 
@@ -15,7 +15,7 @@ pub(super) struct Known<'a> {
     /// Those of the bootstrap kubeconfigs. They may be years old, so they come last.
     pub bootstrap: &'a [Endpoint],
     /// CAs that the box has stopped trusting. A bootstrap kubeconfig cannot bring one back.
-    pub retired_cas: &'a [CaPin],
+    pub retired_cas: &'a [KeyPin],
 }
 
 /// The endpoints to try, in order.

@@ -3,7 +3,7 @@
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, NodeName};
 use keylet_kube::kubeconfig::AuthInfo;
-use keylet_kube::pki::{CaPin, CertificateSpec};
+use keylet_kube::pki::{CertificateSpec, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{ClusterMatch, Endpoint};
 
@@ -105,7 +105,7 @@ impl Plan {
 }
 
 /// Those of `endpoints` that a credential which came with `origin` may be sent to.
-fn of_same_cluster(endpoints: &[Endpoint], origin: &Endpoint, replaced_cas: &[CaPin]) -> Vec<Endpoint> {
+fn of_same_cluster(endpoints: &[Endpoint], origin: &Endpoint, replaced_cas: &[KeyPin]) -> Vec<Endpoint> {
     let is_allowed =
         |endpoint: &&Endpoint| origin.compare_cluster(endpoint, replaced_cas) != ClusterMatch::Different;
     endpoints.iter().filter(is_allowed).cloned().collect()

@@ -8,7 +8,7 @@ use keylet_core::protocol::Failure;
 use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::{BootTime, ClusterTime};
 use keylet_kube::api::lease::{self, Lease};
-use keylet_kube::api::node::{self, Found, Times, Wanted};
+use keylet_kube::api::node::{self, ConditionTimes, DesiredNode, ObservedNode};
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::clock::Clock;
 use keylet_kube::identity::NodeName;
@@ -43,7 +43,7 @@ pub(super) struct NodeReporter {
 struct NodeState {
     schedule: ReportSchedule,
     /// The Node as it was last worked out from the settings and the status.
-    desired: Option<Wanted>,
+    desired: Option<DesiredNode>,
     /// Whether the addresses may have changed since they were looked up.
     has_new_addresses: bool,
     /// When to update the whole Node again. `None` for at once.
@@ -166,7 +166,7 @@ impl NodeReporter {
         &self,
         state: &mut NodeState,
         client: &mut Client,
-        desired: &Wanted,
+        desired: &DesiredNode,
         check_in: &mut CheckInReporter,
     ) -> Result<(), NodeError> {
         let (clock, machine) = (self.system.clock(), self.system.machine.describe());
@@ -202,7 +202,7 @@ impl NodeReporter {
         &self,
         state: &mut NodeState,
         client: &mut Client,
-        desired: &Wanted,
+        desired: &DesiredNode,
         (machine, holder): (&Description, &str),
         check_in: &mut CheckInReporter,
     ) -> Result<(), NodeError> {
@@ -220,7 +220,7 @@ impl NodeReporter {
         if lease.is_none_or(|lease| lease.rotation.is_some() && lease.rotation != check_in.known_rotation()) {
             check_in.check_in_soon();
         }
-        let times = Times {
+        let times = ConditionTimes {
             now: now.cluster,
             ready_since: *state.ready_since.get_or_insert(now.cluster),
             problem_since: *state.problem_since.get_or_insert(now.cluster),
@@ -241,7 +241,7 @@ impl NodeReporter {
         Ok(())
     }
 
-    fn set_warnings(&self, node: &Found, desired: &Wanted) {
+    fn set_warnings(&self, node: &ObservedNode, desired: &DesiredNode) {
         self.pod_range_warning.set(node.pod_range().map(|range| {
             Problem::new(
                 Reason::PodRangeUsed,
@@ -291,10 +291,10 @@ impl NodeState {
         own: &IdentityStatus,
         settings: &NodeSettings,
         system: &System,
-    ) -> Wanted {
+    ) -> DesiredNode {
         let cached = (self.desired.as_ref())
             .filter(|_| !std::mem::take(&mut self.has_new_addresses) && settings.addresses.is_empty());
-        let desired = Wanted {
+        let desired = DesiredNode {
             name: name.clone(),
             labels: settings.labels.clone(),
             taints: settings.taints.clone(),

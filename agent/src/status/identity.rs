@@ -7,7 +7,7 @@ use keylet_core::time::{BootTime, ClusterTime, Now};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::{AuthInfo, ClientConfig};
-use keylet_kube::pki::{CaBundle, CaPin, Certificate};
+use keylet_kube::pki::{CaBundle, Certificate, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 
@@ -28,7 +28,7 @@ pub struct IdentityStatus {
     pub has_fallback: bool,
     pub recovery: Option<Recovery>,
     /// The CAs that the operator added, and that the cluster does not publish.
-    pub operator_cas: Vec<CaPin>,
+    pub operator_cas: Vec<KeyPin>,
     /// Whether the operator has edited the kubeconfig or `ca.crt`, and the edit has not been seen to work.
     pub has_unproven_edit: bool,
     /// When a request for this identity last succeeded.
@@ -132,7 +132,7 @@ impl IdentityStatus {
     }
 
     /// Which of the trusted CAs issued the certificate. This costs a signature check.
-    pub fn issuer(&self) -> Option<CaPin> {
+    pub fn issuer(&self) -> Option<KeyPin> {
         self.issuer_among(self.cas()?)
     }
 
@@ -143,11 +143,11 @@ impl IdentityStatus {
     }
 
     /// For an entry of `certificates`: its issuer, if the box trusts that CA and its `own` certificate has another.
-    pub fn other_issuer(&self, own: &Self) -> Option<CaPin> {
+    pub fn other_issuer(&self, own: &Self) -> Option<KeyPin> {
         self.issuer_among(own.cas()?).filter(|issuer| Some(*issuer) != own.issuer())
     }
 
-    fn issuer_among(&self, cas: &CaBundle) -> Option<CaPin> {
+    fn issuer_among(&self, cas: &CaBundle) -> Option<KeyPin> {
         let chain = self.current.as_ref()?.pair.chain();
         chain.iter().find_map(|certificate| cas.issuer_of(certificate)).map(|ca| ca.pin)
     }

@@ -164,7 +164,7 @@ impl StatusPublisher {
 
     /// Wakes the readers of the identity although it is unchanged, so that they check their files again.
     pub fn republish_identity(&self) {
-        self.0.identity.touch();
+        self.0.identity.notify();
     }
 
     pub fn set_settings(&self, settings: Arc<Settings>) {
@@ -177,7 +177,7 @@ impl StatusPublisher {
     }
 
     pub fn network_changed(&self) {
-        self.0.network.touch();
+        self.0.network.notify();
     }
 }
 

@@ -24,7 +24,7 @@ use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::write;
-use keylet_kube::pki::{BootstrapToken, CaBundle, CaPin, CertifiedKey};
+use keylet_kube::pki::{BootstrapToken, CaBundle, CertifiedKey, KeyPin};
 use keylet_kube::transport::Endpoint;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
@@ -68,11 +68,11 @@ pub struct StoredState {
     /// Other endpoints that the files name, as after an operator's edit. None has been seen to work.
     pub edited_endpoints: Vec<Endpoint>,
     /// The CAs that the active endpoint once trusted and no longer does, oldest first.
-    pub retired_cas: Vec<CaPin>,
+    pub retired_cas: Vec<KeyPin>,
     /// The retired CAs that the present cluster has replaced. The others belong to a cluster that the box has left.
-    pub replaced_cas: Vec<CaPin>,
+    pub replaced_cas: Vec<KeyPin>,
     /// The trusted CAs that an operator gave, and that the cluster has not been seen to publish.
-    pub operator_cas: Vec<CaPin>,
+    pub operator_cas: Vec<KeyPin>,
     pub recovery: Option<Recovery>,
     pub identity: Option<Identity>,
     /// Whether the name was given on the command line, rather than made from `nodeName`.

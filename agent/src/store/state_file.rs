@@ -5,7 +5,7 @@ use std::path::Path;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::json;
-use keylet_kube::pki::{CaBundle, CaPin, CertifiedKey};
+use keylet_kube::pki::{CaBundle, CertifiedKey, KeyPin};
 use keylet_kube::transport::{ClusterMatch, Endpoint};
 use serde::{Deserialize, Serialize};
 
@@ -183,7 +183,7 @@ impl StateFile {
         // for later use.
         let operator_cas = self.operator_cas();
         let is_operators =
-            |pin: &CaPin| after.len() > 1 && (operator_cas.contains(pin) || !before.contains(pin));
+            |pin: &KeyPin| after.len() > 1 && (operator_cas.contains(pin) || !before.contains(pin));
         self.operator_cas = pin_list(&after.iter().copied().filter(is_operators).collect::<Vec<_>>());
 
         self.cluster = Member::Present(StoredEndpoint::replacing(self.cluster.get(), endpoint));
@@ -191,18 +191,18 @@ impl StateFile {
     }
 
     /// The CAs of `active_endpoint` are left out, because a box can fall back to a certificate from before a move.
-    pub fn retired_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<CaPin> {
+    pub fn retired_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<KeyPin> {
         let in_use = ca_pins(active_endpoint);
         parse_pins(&self.retired_cas).into_iter().filter(|pin| !in_use.contains(pin)).collect()
     }
 
     /// The retired CAs that belong to the present cluster.
-    pub fn replaced_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<CaPin> {
+    pub fn replaced_cas(&self, active_endpoint: Option<&Endpoint>) -> Vec<KeyPin> {
         let foreign = parse_pins(&self.foreign_cas);
         self.retired_cas(active_endpoint).into_iter().filter(|pin| !foreign.contains(pin)).collect()
     }
 
-    pub fn operator_cas(&self) -> Vec<CaPin> {
+    pub fn operator_cas(&self) -> Vec<KeyPin> {
         parse_pins(&self.operator_cas)
     }
 
@@ -329,15 +329,15 @@ fn list<T>(items: impl IntoIterator<Item = T>) -> List<T> {
     if items.is_empty() { Member::Absent } else { Member::Present(items) }
 }
 
-fn parse_pins(list: &List<String>) -> Vec<CaPin> {
+fn parse_pins(list: &List<String>) -> Vec<KeyPin> {
     items(list).filter_map(|pin| pin.parse().ok()).collect()
 }
 
-fn pin_list(pins: &[CaPin]) -> List<String> {
-    list(pins.iter().map(CaPin::to_string))
+fn pin_list(pins: &[KeyPin]) -> List<String> {
+    list(pins.iter().map(KeyPin::to_string))
 }
 
-fn ca_pins(endpoint: Option<&Endpoint>) -> Vec<CaPin> {
+fn ca_pins(endpoint: Option<&Endpoint>) -> Vec<KeyPin> {
     let roots = endpoint.and_then(|endpoint| endpoint.trust.roots());
     roots.iter().flat_map(|roots| roots.certificates()).map(|ca| ca.pin).collect()
 }

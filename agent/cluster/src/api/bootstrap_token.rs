@@ -74,16 +74,16 @@ struct StoredScope {
 impl Filtered for TokenSecret {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("type", Shape::Message),
+        ("type", Shape::ShortText),
         (
             "data",
             Shape::Members(&[
-                ("token-id", Shape::Message),
+                ("token-id", Shape::ShortText),
                 ("token-secret", Shape::All),
-                ("expiration", Shape::Message),
-                ("description", Shape::Message),
-                ("usage-bootstrap-signing", Shape::Message),
-                ("usage-bootstrap-authentication", Shape::Message),
+                ("expiration", Shape::ShortText),
+                ("description", Shape::ShortText),
+                ("usage-bootstrap-signing", Shape::ShortText),
+                ("usage-bootstrap-authentication", Shape::ShortText),
                 ("auth-extra-groups", Shape::All),
                 ("keylet", Shape::All),
             ]),

@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 /// The collection of all CSRs.
 pub const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
-const STATUS: Shape = Shape::Members(&[("conditions", Shape::Members(&[("type", Shape::Message)]))]);
+const STATUS: Shape = Shape::Members(&[("conditions", Shape::Members(&[("type", Shape::ShortText)]))]);
 const METADATA: Shape = Shape::Members(&[
-    ("name", Shape::Message),
-    ("uid", Shape::Message),
-    ("resourceVersion", Shape::Message),
-    ("creationTimestamp", Shape::Message),
-    ("annotations", Shape::Members(&[(RecoveryProof::ANNOTATION, Shape::Message)])),
+    ("name", Shape::ShortText),
+    ("uid", Shape::ShortText),
+    ("resourceVersion", Shape::ShortText),
+    ("creationTimestamp", Shape::ShortText),
+    ("annotations", Shape::Members(&[(RecoveryProof::ANNOTATION, Shape::ShortText)])),
 ]);
 /// These are kept whole: a value that was cut short could pass for another.
 const SPEC: [(&str, Shape); 5] = [
@@ -95,7 +95,7 @@ struct Condition<'a> {
 impl Filtered for CsrSummary {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("spec", Shape::Members(&[("signerName", Shape::Message)])),
+        ("spec", Shape::Members(&[("signerName", Shape::ShortText)])),
         ("status", STATUS),
     ]);
 }

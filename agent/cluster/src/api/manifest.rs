@@ -13,8 +13,8 @@ const MANAGER: &str = "keylet";
 
 /// The members of `metadata` that [`is_managed_by_keylet`] and a conditional patch need.
 pub const OWNERSHIP: Shape = Shape::Members(&[
-    ("resourceVersion", Shape::Message),
-    ("labels", Shape::Members(&[(MANAGED_BY_LABEL, Shape::Message)])),
+    ("resourceVersion", Shape::ShortText),
+    ("labels", Shape::Members(&[(MANAGED_BY_LABEL, Shape::ShortText)])),
 ]);
 
 /// An object to create, labelled as managed by keylet. `B` holds its members beside `metadata`.

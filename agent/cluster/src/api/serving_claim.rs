@@ -29,7 +29,7 @@ struct ClaimData {
 impl Filtered for ServingClaim {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("data", Shape::Members(&[("holder", Shape::Message)])),
+        ("data", Shape::Members(&[("holder", Shape::ShortText)])),
     ]);
 }
 

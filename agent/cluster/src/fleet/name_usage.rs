@@ -32,7 +32,7 @@ struct CheckInLease {
 impl Filtered for CheckInLease {
     const SHAPE: Shape<'static> = Shape::Members(&[(
         "metadata",
-        Shape::Members(&[("annotations", Shape::Members(&[(CHECK_IN, Shape::Message)]))]),
+        Shape::Members(&[("annotations", Shape::Members(&[(CHECK_IN, Shape::ShortText)]))]),
     )]);
 }
 

@@ -143,7 +143,7 @@ impl<T: CacheEntry> Reflector<T> {
             if event.kind != EventType::Bookmark
                 && self.store(&mut self.slots.borrow_mut(), event.object, event.kind == EventType::Deleted)
             {
-                changes.touch();
+                changes.notify();
             }
             let has_room_again =
                 self.has_overflowed.get() && self.slots.borrow().len() < controller::REFLECTOR_ENTRIES / 2;
@@ -187,7 +187,7 @@ impl<T: CacheEntry> AnyReflector for Reflector<T> {
         Box::pin(async move {
             let version = match self.resource_version.take() {
                 Some(version) => version,
-                None => self.list(client).await.inspect(|_| changes.touch())?,
+                None => self.list(client).await.inspect(|_| changes.notify())?,
             };
             let (clock, limit) = (client.clock().clone(), controller::WATCH_SPAN + limits::WATCH_SLACK);
             let watched = clock.timeout(limit, self.watch(client, version, changes)).await;

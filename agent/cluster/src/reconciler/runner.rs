@@ -111,12 +111,12 @@ impl ControllerRunner {
         kept_client: &mut Option<AdminClient>,
     ) -> Attempt {
         let failed = |problem| Attempt::Failed { problem, retry_after: None };
-        let (mut active, mut refusal) = match self.credentials.grant().await {
+        let (mut active, mut refusal) = match self.credentials.current().await {
             Ok(active) => (active, None),
             Err(problem) => return failed(Some(problem)),
         };
         loop {
-            let (endpoint, credential) = (&active.access.endpoint, &active.lease.credential);
+            let (endpoint, credential) = (&active.access.endpoint, &active.cached.credential);
             let kept =
                 kept_client.take().filter(|old| old.endpoint == *endpoint && old.credential == *credential);
             let is_new = kept.is_none();

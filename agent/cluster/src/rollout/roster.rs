@@ -52,7 +52,7 @@ struct IdentityLease {
 impl Filtered for IdentityLease {
     const SHAPE: Shape<'static> = Shape::Members(&[(
         "metadata",
-        Shape::Members(&[("labels", Shape::Members(&[(HOST_LABEL, Shape::Message)]))]),
+        Shape::Members(&[("labels", Shape::Members(&[(HOST_LABEL, Shape::ShortText)]))]),
     )]);
 }
 

@@ -31,7 +31,7 @@ pub struct DataObject<D> {
 
 impl<D: DeserializeOwned + Default> Filtered for DataObject<D> {
     const SHAPE: Shape<'static> = Shape::Members(&[
-        ("metadata", Shape::Members(&[("resourceVersion", Shape::Message)])),
+        ("metadata", Shape::Members(&[("resourceVersion", Shape::ShortText)])),
         ("data", Shape::All),
     ]);
     const MAX_BYTES: usize = BUNDLE_BYTES;

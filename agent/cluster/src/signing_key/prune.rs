@@ -33,8 +33,8 @@ struct TokenData {
 
 impl Filtered for TokenSecret {
     const SHAPE: Shape<'static> = Shape::Members(&[
-        ("metadata", Shape::Members(&[("name", Shape::Message), ("namespace", Shape::Message)])),
-        ("data", Shape::Members(&[("token", Shape::Message)])),
+        ("metadata", Shape::Members(&[("name", Shape::ShortText), ("namespace", Shape::ShortText)])),
+        ("data", Shape::Members(&[("token", Shape::ShortText)])),
     ]);
 }
 

@@ -69,7 +69,8 @@ struct TokenStatus {
 }
 
 impl Filtered for TokenReply {
-    const SHAPE: Shape<'static> = Shape::Members(&[("status", Shape::Members(&[("token", Shape::Message)]))]);
+    const SHAPE: Shape<'static> =
+        Shape::Members(&[("status", Shape::Members(&[("token", Shape::ShortText)]))]);
 }
 
 /// A client for `server`, with the CAs and the credential of `client`.

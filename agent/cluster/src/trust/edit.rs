@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use keylet_core::limits::rollout::CAS;
 use keylet_kube::calendar::timestamp;
-use keylet_kube::pki::{CaPin, Certificate};
+use keylet_kube::pki::{Certificate, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
 use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::asn1::UintRef;
@@ -69,7 +69,7 @@ pub fn add(published: &mut PublishedCas, cas: &[Certificate], now: i64) -> Resul
 }
 
 /// The pin of the published CA whose hex digits start with `pin_prefix`, unless that is the only CA.
-pub fn find_removable(published: &PublishedCas, pin_prefix: &str) -> Result<CaPin, Problem> {
+pub fn find_removable(published: &PublishedCas, pin_prefix: &str) -> Result<KeyPin, Problem> {
     let prefix = format!("sha256:{pin_prefix}");
     let Some(pin) = published.cas.iter().map(|ca| ca.pin).find(|pin| pin.to_string().starts_with(&prefix))
     else {
@@ -84,7 +84,7 @@ pub fn find_removable(published: &PublishedCas, pin_prefix: &str) -> Result<CaPi
 }
 
 /// Removes the CA with this pin, and records that it was removed.
-pub fn remove(published: &mut PublishedCas, pin: CaPin) {
+pub fn remove(published: &mut PublishedCas, pin: KeyPin) {
     let short_pin = pin.short();
     published.cas.retain(|ca| ca.pin != pin);
     published.record.new.retain(|new| *new != short_pin);

@@ -24,7 +24,7 @@ const SHAPE: Shape = Shape::Members(&[
     (
         "metadata",
         Shape::Members(&[
-            ("resourceVersion", Shape::Message),
+            ("resourceVersion", Shape::ShortText),
             ("annotations", Shape::Members(&[(ROLLOUT, Shape::All)])),
         ]),
     ),

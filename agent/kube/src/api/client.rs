@@ -16,7 +16,7 @@ use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
 
 /// A string that the JSON filter has cut to [`limits::MESSAGE_BYTES`].
-pub type Message = heapless::String<{ limits::MESSAGE_BYTES }>;
+pub type ShortText = heapless::String<{ limits::MESSAGE_BYTES }>;
 
 /// A client of one API server, with one credential. It sends one request at a time.
 pub struct Client {
@@ -73,7 +73,7 @@ impl Filtered for Ignored {
 #[derive(Deserialize)]
 struct Status {
     #[serde(default)]
-    message: Message,
+    message: ShortText,
 }
 
 impl Client {
@@ -307,7 +307,7 @@ impl Reply<'_> {
     async fn failure_message(mut self) -> Option<String> {
         // An escape takes up to six bytes for one.
         let mut kept = vec![0; 6 * limits::MESSAGE_BYTES + 16];
-        let mut filter = Filter::new(Shape::Members(&[("message", Shape::Message)]), &mut kept);
+        let mut filter = Filter::new(Shape::Members(&[("message", Shape::ShortText)]), &mut kept);
         self.next_value(&mut filter).await.ok()?;
         self.finish(&mut |_| Ok(())).await.ok()?;
         Some(filter.decode::<Status>().ok()?.message.to_string()).filter(|message| !message.is_empty())

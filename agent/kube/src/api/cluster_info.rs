@@ -59,7 +59,7 @@ struct Rollout {
 /// The signatures of other tokens, of which there may be thousands, are dropped as they arrive.
 pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, ApiError> {
     let signature_key = format!("jws-kubeconfig-{token_id}");
-    let data = [("kubeconfig", Shape::All), (&signature_key, Shape::Message)];
+    let data = [("kubeconfig", Shape::All), (&signature_key, Shape::ShortText)];
     let (members, mut kept) = ([("data", Shape::Members(&data))], vec![0; limits::DISCOVERY_BYTES]);
     let mut filter = Filter::new(Shape::Members(&members), &mut kept);
     client.fetch(Verb::Get, PATH, &[], &mut filter).await?;

@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Message, in_time};
+use super::client::{ShortText, in_time};
 use super::list_watch::{EventType, ListWatch, WatchOptions};
 use super::{ApiError, Client, Verb};
 use crate::json::{self, JsonError, Shape};
@@ -16,8 +16,11 @@ use crate::text::percent_encode;
 
 const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
-const CONDITION: Shape =
-    Shape::Members(&[("type", Shape::Message), ("reason", Shape::Message), ("message", Shape::Message)]);
+const CONDITION: Shape = Shape::Members(&[
+    ("type", Shape::ShortText),
+    ("reason", Shape::ShortText),
+    ("message", Shape::ShortText),
+]);
 const CSR: Shape = Shape::Members(&[
     ("metadata", Shape::Members(&[("name", Shape::All), ("resourceVersion", Shape::All)])),
     ("status", Shape::Members(&[("conditions", CONDITION), ("certificate", Shape::All)])),
@@ -102,11 +105,11 @@ struct Status {
 #[derive(Deserialize)]
 struct Condition {
     #[serde(rename = "type")]
-    kind: Message,
+    kind: ShortText,
     #[serde(default)]
-    reason: Message,
+    reason: ShortText,
     #[serde(default)]
-    message: Message,
+    message: ShortText,
 }
 
 /// Creates the CSR `name`, with the recovery proof as an annotation if there is one.

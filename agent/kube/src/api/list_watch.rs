@@ -108,7 +108,7 @@ impl<'a> ListWatch<'a> {
         mut each: impl FnMut(T),
     ) -> Result<String, ApiError> {
         const METADATA: Shape =
-            Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::Message)]);
+            Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::ShortText)]);
         let members = [("metadata", METADATA), ("items", self.shape)];
         let capacity = match on_unreadable {
             OnUnreadable::Fail => limits::LIST_PAGE * self.max_object_bytes,
@@ -176,7 +176,7 @@ impl Watch<'_> {
         decode: fn(&[u8]) -> Result<WatchEvent<T>, JsonError>,
     ) -> Result<Option<WatchEvent<T>>, ApiError> {
         let Some(mut reply) = self.reply.take() else { return Ok(None) };
-        let members = [("type", Shape::Message), ("object", self.shape)];
+        let members = [("type", Shape::ShortText), ("object", self.shape)];
         let mut filter = Filter::new(Shape::Members(&members), &mut self.buffer);
         reply.next_value(&mut filter).await?;
         if filter.is_untouched() {

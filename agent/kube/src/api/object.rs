@@ -52,10 +52,10 @@ struct Preconditions<'a> {
 impl ObjectMeta {
     /// The members of `metadata` that tell which object this is, and which version of it.
     pub const IDENTIFIERS: Shape<'static> = Shape::Members(&[
-        ("name", Shape::Message),
-        ("uid", Shape::Message),
-        ("resourceVersion", Shape::Message),
-        ("creationTimestamp", Shape::Message),
+        ("name", Shape::ShortText),
+        ("uid", Shape::ShortText),
+        ("resourceVersion", Shape::ShortText),
+        ("creationTimestamp", Shape::ShortText),
     ]);
 
     /// The metadata of a new object.

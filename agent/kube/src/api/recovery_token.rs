@@ -23,7 +23,7 @@ struct Data {
 }
 
 impl Filtered for Secret {
-    const SHAPE: Shape<'static> = Shape::Members(&[("data", Shape::Members(&[("token", Shape::Message)]))]);
+    const SHAPE: Shape<'static> = Shape::Members(&[("data", Shape::Members(&[("token", Shape::ShortText)]))]);
 }
 
 /// Gets the recovery token. `None` where the cluster offers no recovery.

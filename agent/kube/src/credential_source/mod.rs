@@ -37,7 +37,7 @@ struct PluginFailure {
 /// A server and a credential, ready to use. A connection is reused only with the same `Rc` of this.
 pub struct ActiveCredential {
     pub access: Rc<ClientConfig>,
-    pub lease: CachedCredential,
+    pub cached: CachedCredential,
 }
 
 /// Sent after a failed request to ask for the kubeconfig to be reloaded.
@@ -78,7 +78,7 @@ impl CredentialSource {
     }
 
     /// The credential to use now. The plugin is run if there is one and its last result has expired.
-    pub async fn grant(&self) -> Result<Rc<ActiveCredential>, Problem> {
+    pub async fn current(&self) -> Result<Rc<ActiveCredential>, Problem> {
         self.credential_other_than(None).await
     }
 
@@ -94,7 +94,7 @@ impl CredentialSource {
             let _ = done.recv().await;
         }
         let is_other = |next: &Rc<ActiveCredential>| {
-            next.access != active.access || next.lease.credential != active.lease.credential
+            next.access != active.access || next.cached.credential != active.cached.credential
         };
         let fresh =
             self.credential_other_than(Some(active).filter(|_| was_refused)).await.ok().filter(is_other);
@@ -122,7 +122,7 @@ impl CredentialSource {
         let kept = current.clone().filter(|active| Rc::ptr_eq(&active.access, &access));
         let is_stale = |active: &Rc<ActiveCredential>| {
             refused.is_some_and(|refused| Rc::ptr_eq(refused, active))
-                || active.lease.until.is_some_and(|until| until <= local_time().wall.seconds())
+                || active.cached.until.is_some_and(|until| until <= local_time().wall.seconds())
         };
         if let Some(active) = kept.filter(|active| access.login.plugin.is_none() || !is_stale(active)) {
             return Ok(active);
@@ -134,7 +134,9 @@ impl CredentialSource {
         let failure = match recent {
             Some(failure) => failure,
             None => match exec_plugin::obtain(&access.login).await {
-                Ok(lease) => return Ok(current.insert(Rc::new(ActiveCredential { access, lease })).clone()),
+                Ok(cached) => {
+                    return Ok(current.insert(Rc::new(ActiveCredential { access, cached })).clone());
+                }
                 Err(problem) => PluginFailure {
                     access: access.clone(),
                     problem,

@@ -14,7 +14,7 @@ pub enum Shape<'a> {
     /// The whole value.
     All,
     /// A string, cut to [`limits::MESSAGE_BYTES`].
-    Message,
+    ShortText,
     /// These members of an object, each with its own shape.
     Members(&'a [(&'a str, Shape<'a>)]),
 }
@@ -221,7 +221,7 @@ impl<'a> Filter<'a> {
         self.string.kept = self.string.kept.saturating_add(character.len_utf8());
         match self.shape {
             _ if is_key => self.add_to_word(bytes),
-            Some(Shape::Message) if self.string.kept > limits::MESSAGE_BYTES => {}
+            Some(Shape::ShortText) if self.string.kept > limits::MESSAGE_BYTES => {}
             _ => self.keep(bytes)?,
         }
         Ok(())
@@ -347,7 +347,7 @@ mod tests {
 
     #[test]
     fn a_long_message_is_cut_between_characters() {
-        let kept = filter(Shape::Message, &format!(r#"["x{}"]"#, "é".repeat(1000)), 1000).unwrap();
+        let kept = filter(Shape::ShortText, &format!(r#"["x{}"]"#, "é".repeat(1000)), 1000).unwrap();
         assert_eq!(kept.len() - 4, limits::MESSAGE_BYTES - 1);
     }
 

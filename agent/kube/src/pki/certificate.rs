@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::SectionKind;
 use x509_cert::certificate::{CertificateInner, Raw};
 
-use super::{CaPin, PkiError, Purpose, pem, sha256};
+use super::{KeyPin, PkiError, Purpose, pem, sha256};
 use crate::text::hex;
 
 /// The outer layer of a certificate. The body is not parsed, so it keeps the exact bytes that were signed.
@@ -49,7 +49,7 @@ pub struct Certificate {
     pub not_before: ClusterTime,
     pub not_after: ClusterTime,
     /// The hash of its public key.
-    pub pin: CaPin,
+    pub pin: KeyPin,
     pub is_self_issued: bool,
     pub purpose: Purpose,
 }
@@ -74,7 +74,7 @@ impl Certificate {
             serial: hex(serial.strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial)),
             not_before: time(body.validity().not_before),
             not_after: time(body.validity().not_after),
-            pin: CaPin::of_public_key(&public_key),
+            pin: KeyPin::of_public_key(&public_key),
             is_self_issued: body.issuer() == body.subject(),
             purpose: Purpose::read(body.extensions().map_or(&[], Vec::as_slice)),
         })

@@ -9,7 +9,7 @@ use rustls::pki_types::pem::SectionKind;
 use rustls::sign::SigningKey;
 use zeroize::Zeroizing;
 
-use super::{CaPin, Certificate, PkiError, pem, sec1};
+use super::{Certificate, KeyPin, PkiError, pem, sec1};
 use crate::secret::Secret;
 
 /// Generates private keys and signs with them. Only a key's provider interprets its stored form.
@@ -46,7 +46,7 @@ struct KeyParts {
     /// Read only by [`PrivateKey::to_pem`].
     stored: Zeroizing<Vec<u8>>,
     signing_key: Arc<dyn SigningKey>,
-    pin: CaPin,
+    pin: KeyPin,
 }
 
 impl PrivateKey {
@@ -57,7 +57,7 @@ impl PrivateKey {
         stored: Zeroizing<Vec<u8>>,
     ) -> Result<Self, PkiError> {
         let signing_key = provider.signing_key(&stored)?;
-        let pin = CaPin::of_public_key(&signing_key.public_key().ok_or(PkiError::UnsupportedKey)?);
+        let pin = KeyPin::of_public_key(&signing_key.public_key().ok_or(PkiError::UnsupportedKey)?);
         Ok(Self(Arc::new(KeyParts { pem_label, stored, signing_key, pin })))
     }
 
@@ -90,7 +90,7 @@ impl PrivateKey {
     }
 
     /// The hash of the public key.
-    pub fn pin(&self) -> CaPin {
+    pub fn pin(&self) -> KeyPin {
         self.0.pin
     }
 

@@ -15,7 +15,7 @@ mod token;
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use certified_key::CertifiedKey;
 pub use key::{FileKeys, KeyProvider, PrivateKey};
-pub use pin::{CaPin, PinError};
+pub use pin::{KeyPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};

@@ -5,14 +5,14 @@ use std::str::FromStr;
 
 /// The SHA-256 of a public key, written `sha256:HEX`. It identifies a CA, or any other key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CaPin([u8; 32]);
+pub struct KeyPin([u8; 32]);
 
 /// Text that is not a pin.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a CA pin is `sha256:` and 64 hex digits")]
 pub struct PinError;
 
-impl CaPin {
+impl KeyPin {
     /// The pin of `spki`, which is the DER of a SubjectPublicKeyInfo.
     pub fn of_public_key(spki: &[u8]) -> Self {
         Self(super::sha256(spki))
@@ -24,7 +24,7 @@ impl CaPin {
     }
 }
 
-impl FromStr for CaPin {
+impl FromStr for KeyPin {
     type Err = PinError;
 
     fn from_str(text: &str) -> Result<Self, PinError> {
@@ -37,7 +37,7 @@ impl FromStr for CaPin {
     }
 }
 
-impl Display for CaPin {
+impl Display for KeyPin {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "sha256:{}", crate::text::hex(&self.0))
     }
@@ -56,13 +56,13 @@ mod tests {
 
     #[test]
     fn a_pin_is_read_in_any_case_and_only_at_its_length() {
-        let pin = CaPin::of_public_key(b"abc");
+        let pin = KeyPin::of_public_key(b"abc");
         assert!(pin.to_string().starts_with("sha256:ba7816bf"));
         assert_eq!(format!(" {pin}\r\n").to_uppercase().parse(), Ok(pin));
         for text in
             [format!("{pin}0"), format!("{pin}00"), pin.to_string()[7..].to_owned(), "sha256:".to_owned()]
         {
-            assert_eq!(text.parse::<CaPin>(), Err(PinError));
+            assert_eq!(text.parse::<KeyPin>(), Err(PinError));
         }
     }
 }

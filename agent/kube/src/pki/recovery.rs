@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 
-use super::{CaPin, PkiError, PrivateKey, Subject, p256};
+use super::{KeyPin, PkiError, PrivateKey, Subject, p256};
 
 /// The public half of a box's recovery key. As text, it is the SubjectPublicKeyInfo in base64.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct RecoveryKey(Vec<u8>);
 pub struct RecoveryClaim<'a> {
     pub signer: &'a str,
     pub subject: &'a Subject,
-    pub key: CaPin,
+    pub key: KeyPin,
 }
 
 /// A recovery key's signature of a [`RecoveryClaim`] at some time. As text, it is `v1.TIME.SIGNATURE`.

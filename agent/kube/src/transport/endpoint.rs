@@ -1,7 +1,7 @@
 //! The address of a server, and how to verify it.
 
 use super::url::{Host, ProxyUrl, ServerUrl};
-use crate::pki::{CaBundle, CaPin};
+use crate::pki::{CaBundle, KeyPin};
 
 /// A server's URL, how to verify its certificate, and the proxy to reach it through.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Endpoint {
     /// Whether `other` leads to the same cluster. This is the only rule for that question.
     ///
     /// `replaced` are CAs that the cluster of `other` once had and has since replaced.
-    pub fn compare_cluster(&self, other: &Self, replaced: &[CaPin]) -> ClusterMatch {
+    pub fn compare_cluster(&self, other: &Self, replaced: &[KeyPin]) -> ClusterMatch {
         let shares_ca = match (&self.trust, &other.trust) {
             (Trust::Roots(own), Trust::Roots(theirs)) => {
                 let mut pins = theirs.certificates().iter().map(|ca| &ca.pin).chain(replaced);

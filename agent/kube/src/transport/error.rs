@@ -28,7 +28,7 @@ pub enum DialError {
 
 /// The step of connecting at which a [`DialError`] occurred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum DialStage {
     Lookup,
     /// Choosing a proxy, or going through it.
     Route,
@@ -48,12 +48,12 @@ impl DialError {
         if let Self::Untrusted { cause, .. } = &**cause { Some(cause) } else { None }
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> DialStage {
         match self {
-            Self::Lookup { .. } => Stage::Lookup,
-            Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => Stage::Route,
-            Self::Connect { .. } => Stage::Tcp,
-            Self::Handshake { .. } | Self::Untrusted { .. } => Stage::Tls,
+            Self::Lookup { .. } => DialStage::Lookup,
+            Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => DialStage::Route,
+            Self::Connect { .. } => DialStage::Tcp,
+            Self::Handshake { .. } | Self::Untrusted { .. } => DialStage::Tls,
         }
     }
 

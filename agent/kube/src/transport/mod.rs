@@ -17,7 +17,7 @@ pub use connect::dial_loopback;
 pub use dial::{Connecting, Connection, Connector, Dialer};
 pub use endpoint::{ClusterMatch, Endpoint, Trust};
 pub use environment::ProxyVariables;
-pub use error::{DialError, Stage};
+pub use error::{DialError, DialStage};
 pub use route::{ResolvedRoute, proxy_for, route_to};
 pub use stream::Stream;
 pub use tls::{Peer, VerifyError};

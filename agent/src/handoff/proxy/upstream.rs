@@ -51,7 +51,7 @@ impl Upstream {
     /// Sends `request`, reading the rest of its body from `client`. If it fails and there is another credential, it
     /// is sent once more.
     pub async fn send(&self, request: &Request, client: &mut Reader<Stream>) -> Result<Response, ErrorReply> {
-        let mut active = self.credentials.grant().await.map_err(|problem| ErrorReply::new(503, problem))?;
+        let mut active = self.credentials.current().await.map_err(|problem| ErrorReply::new(503, problem))?;
         let mut result = self.attempt(&active, request, client).await;
         let was_refused = result.as_ref().is_ok_and(|response| response.head.start.code == 401);
         // In both cases the server has not acted on the request.
@@ -98,8 +98,10 @@ impl Upstream {
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 None => {
-                    Box::pin(self.dialer.dial(&active.access.endpoint, active.lease.credential.pair.as_ref()))
-                        .await?
+                    Box::pin(
+                        self.dialer.dial(&active.access.endpoint, active.cached.credential.pair.as_ref()),
+                    )
+                    .await?
                 }
             };
             let head = match exchange(&mut connection.reader, active, request, client).await {
@@ -173,7 +175,7 @@ fn write_head(active: &ActiveCredential, request: &Request) -> Zeroizing<Vec<u8>
     if let Some(protocol) = rules::upgrade(&request.head.fields) {
         let _ = write!(out, "Connection: Upgrade\r\nUpgrade: {protocol}\r\n");
     }
-    if let Some(token) = &active.lease.credential.token {
+    if let Some(token) = &active.cached.credential.token {
         let _ = write!(out, "Authorization: Bearer {}\r\n", token.expose());
     }
     out.extend(b"\r\n");

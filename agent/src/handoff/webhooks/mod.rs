@@ -80,7 +80,7 @@ impl Sender<'_> {
             queue.pop_front();
         }
         queue.push_back(Rc::new(event));
-        self.queued.touch();
+        self.queued.notify();
     }
 
     async fn send_events(&self, warning: &WarningSlot) -> Infallible {

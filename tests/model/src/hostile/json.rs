@@ -11,8 +11,8 @@ pub const TARGET: Target = Target { name: "json", check, samples };
 
 const PICKED: Shape = Shape::Members(&[
     ("a", Shape::All),
-    ("b", Shape::Members(&[("a", Shape::All), ("m", Shape::Message)])),
-    ("m", Shape::Message),
+    ("b", Shape::Members(&[("a", Shape::All), ("m", Shape::ShortText)])),
+    ("m", Shape::ShortText),
 ]);
 
 fn samples() -> Vec<Vec<u8>> {
@@ -88,8 +88,8 @@ fn project(value: Value, shape: Shape) -> Value {
             };
             wanted.iter().filter_map(pick).collect()
         }
-        (Value::Object(_), Shape::Message) => serde_json::json!({}),
-        (Value::String(mut text), Shape::Message) => {
+        (Value::Object(_), Shape::ShortText) => serde_json::json!({}),
+        (Value::String(mut text), Shape::ShortText) => {
             while text.len() > limits::MESSAGE_BYTES {
                 text.pop();
             }

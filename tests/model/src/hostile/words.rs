@@ -8,7 +8,7 @@ use keylet::settings::{Listen, NameTemplate};
 use keylet_kube::calendar;
 use keylet_kube::credential::BearerToken;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{CaBundle, CaPin, CertifiedKey, JoinToken};
+use keylet_kube::pki::{CaBundle, CertifiedKey, JoinToken, KeyPin};
 use keylet_kube::text::{Printable, percent_decode, percent_encode};
 use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 
@@ -60,7 +60,7 @@ fn check_tokens(input: &[u8]) -> bool {
     });
     let accepted = [
         pair.is_ok() || bundle.is_ok() || token.is_ok() || text.parse::<NameTemplate>().is_ok(),
-        round_trip(text, CaPin::to_string),
+        round_trip(text, KeyPin::to_string),
         round_trip(text, NodeName::to_string),
         round_trip(text, ServerUrl::to_string),
         round_trip(text, |proxy: &ProxyUrl| proxy.with_password().expose().to_owned()),

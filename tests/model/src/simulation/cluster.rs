@@ -7,7 +7,7 @@ use fastrand::Rng;
 use keylet_core::limits;
 use keylet_core::protocol::{Action, CsrState, Failure, Outcome};
 use keylet_core::time::ClusterTime;
-use keylet_kube::pki::{CaPin, Certificate, CertifiedKey, PrivateKey};
+use keylet_kube::pki::{Certificate, CertifiedKey, KeyPin, PrivateKey};
 
 use super::weather::{DAY, HOUR, Hazard, SECOND, Weather, YEAR, span};
 use crate::fixtures::{self, Authority, EPOCH};
@@ -20,7 +20,7 @@ pub struct Cluster {
     pub short_lives_left: u32,
     random: Rng,
     /// A key's position is its number. It stands in for the public key that a CSR would carry.
-    keys: Vec<CaPin>,
+    keys: Vec<KeyPin>,
     requests: Vec<Csr>,
     issued: Vec<(Certificate, Standing)>,
 }
@@ -33,7 +33,7 @@ enum Standing {
 }
 
 struct Csr {
-    key: CaPin,
+    key: KeyPin,
     approved_at: ClusterTime,
     decided_at: ClusterTime,
     deleted_at: ClusterTime,
@@ -115,7 +115,7 @@ impl Cluster {
     }
 
     /// `key` is the one whose CSR is meant.
-    pub fn serve(&mut self, now: ClusterTime, caller: Caller, action: Action, key: Option<CaPin>) -> Reply {
+    pub fn serve(&mut self, now: ClusterTime, caller: Caller, action: Action, key: Option<KeyPin>) -> Reply {
         let latency = Duration::from_millis(self.random.u64(5..800));
         let is_cut_off = match caller {
             Caller::Anonymous => false,
@@ -158,7 +158,7 @@ impl Cluster {
         }
     }
 
-    fn submit(&mut self, now: ClusterTime, key: CaPin) -> Answer {
+    fn submit(&mut self, now: ClusterTime, key: KeyPin) -> Answer {
         self.requests.retain(|csr| now < csr.deleted_at);
         if self.requests.iter().any(|csr| csr.key == key) {
             return failed(Failure::status(409));
@@ -199,7 +199,7 @@ impl Cluster {
         (signed_at - limits::SIGNER_BACKDATE..end, standing)
     }
 
-    fn read(&mut self, now: ClusterTime, key: CaPin) -> Option<Answer> {
+    fn read(&mut self, now: ClusterTime, key: KeyPin) -> Option<Answer> {
         let csr = self.requests.iter().find(|csr| csr.key == key && now < csr.deleted_at)?;
         let state = match csr.certificate.clone() {
             _ if now < csr.approved_at => CsrState::Pending,
@@ -219,7 +219,7 @@ impl Cluster {
     fn watch(
         &mut self,
         now: ClusterTime,
-        key: CaPin,
+        key: KeyPin,
         approved: bool,
         span: Duration,
     ) -> (ClusterTime, Answer) {

@@ -7,7 +7,7 @@ use keylet::store::StoredCertificate;
 use keylet_core::lifecycle::Policy;
 use keylet_core::protocol::Action;
 use keylet_core::time::ClusterTime;
-use keylet_kube::pki::{CaPin, CertifiedKey};
+use keylet_kube::pki::{CertifiedKey, KeyPin};
 
 use super::cluster::Cluster;
 use super::daemon::Daemon;
@@ -51,7 +51,7 @@ pub struct Judge {
     promoted: Option<CertifiedKey>,
     /// Promotions since then that failed, and so may or may not have reached the disk.
     attempted: Vec<CertifiedKey>,
-    last_submitted: Option<CaPin>,
+    last_submitted: Option<KeyPin>,
     new_requests: LastMinute,
     actions: LastMinute,
 }

@@ -175,7 +175,7 @@ impl CacheEntry for NodeAddresses {
 impl Filtered for Node {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("status", Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::Message)]))])),
+        ("status", Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::ShortText)]))])),
     ]);
 }
 

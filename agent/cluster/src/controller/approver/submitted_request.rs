@@ -5,7 +5,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keylet_kube::pki::{AltNames, CaPin, Subject, pem};
+use keylet_kube::pki::{AltNames, KeyPin, Subject, pem};
 use x509_cert::attr::Attributes;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
@@ -59,8 +59,8 @@ impl SubmittedRequest {
     }
 
     /// The SHA-256 pin of the request's public key.
-    pub fn pin(&self) -> CaPin {
-        CaPin::of_public_key(&self.key)
+    pub fn pin(&self) -> KeyPin {
+        KeyPin::of_public_key(&self.key)
     }
 }
 

@@ -49,20 +49,20 @@ impl Filtered for LeaseObject {
         (
             "metadata",
             Shape::Members(&[
-                ("name", Shape::Message),
-                ("namespace", Shape::Message),
-                ("resourceVersion", Shape::Message),
+                ("name", Shape::ShortText),
+                ("namespace", Shape::ShortText),
+                ("resourceVersion", Shape::ShortText),
                 (
                     "annotations",
                     Shape::Members(&[
-                        (CHECK_IN, Shape::Message),
-                        (PROBLEM, Shape::Message),
-                        (ROTATE, Shape::Message),
+                        (CHECK_IN, Shape::ShortText),
+                        (PROBLEM, Shape::ShortText),
+                        (ROTATE, Shape::ShortText),
                     ]),
                 ),
             ]),
         ),
-        ("spec", Shape::Members(&[("holderIdentity", Shape::Message), ("renewTime", Shape::Message)])),
+        ("spec", Shape::Members(&[("holderIdentity", Shape::ShortText), ("renewTime", Shape::ShortText)])),
     ]);
 }
 

@@ -22,7 +22,7 @@ const VERSION_SUFFIX: &str = "-keylet";
 
 /// The desired state of the box's Node.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Wanted {
+pub struct DesiredNode {
     pub name: NodeName,
     pub labels: Vec<Label>,
     pub taints: Vec<Taint>,
@@ -33,7 +33,7 @@ pub struct Wanted {
 
 /// The times in the Node's conditions.
 #[derive(Clone, Copy)]
-pub struct Times {
+pub struct ConditionTimes {
     pub now: ClusterTime,
     /// When the box last became Ready.
     pub ready_since: ClusterTime,
@@ -42,13 +42,13 @@ pub struct Times {
 }
 
 /// The box's Node as the server has it.
-pub struct Found {
+pub struct ObservedNode {
     kubelet_version: String,
     pod_cidr: Option<String>,
     annotations: Annotations,
 }
 
-impl Found {
+impl ObservedNode {
     /// Whether keylet wrote its status last. A real kubelet that starts on this Node writes its own version.
     pub fn is_keylets(&self) -> bool {
         self.kubelet_version.ends_with(VERSION_SUFFIX)
@@ -60,12 +60,12 @@ impl Found {
     }
 
     /// Whether it was created with the taints that are desired now.
-    pub fn has_taints_of(&self, desired: &Wanted) -> bool {
+    pub fn has_taints_of(&self, desired: &DesiredNode) -> bool {
         self.annotations.taints.as_deref().unwrap_or_default() == taint_list(desired)
     }
 }
 
-impl From<NodeObject> for Found {
+impl From<NodeObject> for ObservedNode {
     fn from(node: NodeObject) -> Self {
         Self {
             kubelet_version: node.status.node_info.kubelet_version,
@@ -76,8 +76,8 @@ impl From<NodeObject> for Found {
 }
 
 /// Gets a Node. `None` if there is none.
-pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Found>, ApiError> {
-    Ok(client.get::<NodeObject>(&format!("{PATH}/{name}")).await?.map(Found::from))
+pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<ObservedNode>, ApiError> {
+    Ok(client.get::<NodeObject>(&format!("{PATH}/{name}")).await?.map(ObservedNode::from))
 }
 
 /// Creates the Node with its taints and status, so that no pod fits it even for a moment.
@@ -85,10 +85,10 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Found>, 
 /// A node may set its taints only here.
 pub async fn create(
     client: &mut Client,
-    desired: &Wanted,
+    desired: &DesiredNode,
     machine: &Description,
-    times: Times,
-) -> Result<Found, ApiError> {
+    times: ConditionTimes,
+) -> Result<ObservedNode, ApiError> {
     let no_pods = Taint { key: "keylet/no-pods".to_owned(), value: String::new(), effect: "NoSchedule" };
     let others =
         desired.taints.iter().filter(|taint| (&taint.key, taint.effect) != (&no_pods.key, no_pods.effect));
@@ -107,9 +107,9 @@ pub async fn create(
 /// Sets the desired labels, and removes those that keylet set before and that are no longer desired.
 pub async fn relabel(
     client: &mut Client,
-    desired: &Wanted,
+    desired: &DesiredNode,
     machine: &Description,
-    observed: &Found,
+    observed: &ObservedNode,
 ) -> Result<(), ApiError> {
     let metadata = MetadataPatch {
         name: None,
@@ -123,10 +123,10 @@ pub async fn relabel(
 /// Updates the Node's status, and returns the Node.
 pub async fn post_status(
     client: &mut Client,
-    desired: &Wanted,
+    desired: &DesiredNode,
     machine: &Description,
-    times: Times,
-) -> Result<Found, ApiError> {
+    times: ConditionTimes,
+) -> Result<ObservedNode, ApiError> {
     let mut status = status(desired, machine, times);
     // In an outage the node controller adds these as Unknown.
     // keylet does not measure them, so it removes them.
@@ -138,7 +138,7 @@ pub async fn post_status(
 }
 
 /// `former_keys` are the keys that keylet set before, with commas between.
-fn labels(desired: &Wanted, machine: &Description, former_keys: &str) -> LabelsPatch {
+fn labels(desired: &DesiredNode, machine: &Description, former_keys: &str) -> LabelsPatch {
     let mut labels = LabelsPatch::default();
     for key in former_keys.split(',').filter(|key| !key.is_empty()) {
         labels.set(key, None);
@@ -154,7 +154,7 @@ fn labels(desired: &Wanted, machine: &Description, former_keys: &str) -> LabelsP
     labels
 }
 
-fn status<'a>(desired: &Wanted, machine: &'a Description, times: Times) -> StatusPatch<'a> {
+fn status<'a>(desired: &DesiredNode, machine: &'a Description, times: ConditionTimes) -> StatusPatch<'a> {
     let condition = |kind, is_true: bool, reason, message: &str, since: ClusterTime| {
         ListEntry::Item(Condition {
             kind,
@@ -194,14 +194,19 @@ fn status<'a>(desired: &Wanted, machine: &'a Description, times: Times) -> Statu
     }
 }
 
-fn label_keys(desired: &Wanted) -> String {
+fn label_keys(desired: &DesiredNode) -> String {
     desired.labels.iter().map(|label| label.key.as_str()).collect::<Vec<_>>().join(",")
 }
 
-fn taint_list(desired: &Wanted) -> String {
+fn taint_list(desired: &DesiredNode) -> String {
     desired.taints.iter().map(Taint::to_string).collect::<Vec<_>>().join(",")
 }
 
-async fn write(client: &mut Client, verb: Verb, path: &str, patch: NodePatch<'_>) -> Result<Found, ApiError> {
-    client.write::<NodeObject, _>(verb, path, &patch).await.map(Found::from)
+async fn write(
+    client: &mut Client,
+    verb: Verb,
+    path: &str,
+    patch: NodePatch<'_>,
+) -> Result<ObservedNode, ApiError> {
+    client.write::<NodeObject, _>(verb, path, &patch).await.map(ObservedNode::from)
 }

@@ -62,8 +62,8 @@ impl Filtered for NodeObject {
                 Shape::Members(&[("keylet/labels", Shape::All), ("keylet/taints", Shape::All)]),
             )]),
         ),
-        ("spec", Shape::Members(&[("podCIDR", Shape::Message)])),
-        ("status", Shape::Members(&[("nodeInfo", Shape::Members(&[("kubeletVersion", Shape::Message)]))])),
+        ("spec", Shape::Members(&[("podCIDR", Shape::ShortText)])),
+        ("status", Shape::Members(&[("nodeInfo", Shape::Members(&[("kubeletVersion", Shape::ShortText)]))])),
     ]);
 }
 
