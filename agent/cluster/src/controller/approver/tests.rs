@@ -8,7 +8,8 @@ use keylet_core::limits::{self, controller};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{AppName, Identity, IdentityKind, NodeName};
 use keylet_kube::pki::{
-    CertificateSpec, PrivateKey, RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof, Subject,
+    CertificateSpec, FileKeys, KeyProvider, PrivateKey, RecoveryClaim, RecoveryError, RecoveryKey,
+    RecoveryProof, Subject,
 };
 
 use super::decide::{Approval, ClusterState, decide};
@@ -27,8 +28,8 @@ const TOKEN_ID: &str = "abcdef";
 const LEFT_PENDING: Decision = Ok(None);
 
 /// The key of every request.
-static KEY: LazyLock<PrivateKey> = LazyLock::new(|| PrivateKey::generate().unwrap());
-static RECOVERY_KEY: LazyLock<PrivateKey> = LazyLock::new(|| PrivateKey::generate().unwrap());
+static KEY: LazyLock<PrivateKey> = LazyLock::new(|| FileKeys.generate().unwrap());
+static RECOVERY_KEY: LazyLock<PrivateKey> = LazyLock::new(|| FileKeys.generate().unwrap());
 
 type Decision = Result<Option<Approval>, Denial>;
 /// What is special about a case, the change that makes it so, and the expected decision.
