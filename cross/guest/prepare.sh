@@ -25,5 +25,5 @@ if [ -e /packages/keylet.deb ]; then
     dpkg --install /packages/keylet.deb
 else
     # The box build is one file, and needs nothing else.
-    install /packages/keylet /usr/bin/keylet
+    cp /packages/keylet /usr/bin
 fi

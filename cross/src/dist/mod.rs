@@ -3,6 +3,7 @@
 mod deb;
 mod file_tree;
 mod licences;
+mod linker_script;
 mod target;
 mod toolchain;
 

@@ -8,20 +8,19 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use keylet_release_tests::Variant;
-use keylet_tests::tools;
+use keylet_tests::{pki, tools};
 use serde_json::Value;
 
-use super::Target;
 use super::file_tree::read;
+use super::{Target, linker_script};
 use crate::shell;
 
 const RUST: &str = "1.95.0";
 const ZIG: &str = "0.15.2";
 const CARGO_ZIGBUILD: &str = "0.24.1";
 
-/// In the checkout, from whose top the linker runs.
+/// The script through which Zig is called, relative to the checkout.
 const ZIG_WRAPPER: &str = "cross/link/zig";
-const LAYOUT: &str = "cross/link/layout.ld";
 
 /// The result of building one variant.
 pub struct Build {
@@ -61,9 +60,16 @@ impl Toolchain {
         targets: &[Target],
         variant: Variant,
     ) -> Result<Build> {
-        discard_if_linked_otherwise(checkout, build_dir)?;
-        let mut cargo = self.cargo()?;
-        cargo.current_dir(checkout).args(["zigbuild", "--release", "--locked", "--package=keylet"]);
+        discard_if_wrapper_changed(checkout, build_dir)?;
+        let script = write_linker_script(checkout, build_dir, variant)?;
+        let mut cargo = self.cargo_zigbuild()?;
+        cargo.current_dir(checkout).args([
+            "rustc",
+            "--release",
+            "--locked",
+            "--package=keylet",
+            "--bin=keylet",
+        ]);
         cargo.args((variant == Variant::Box).then_some("--no-default-features"));
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
         // A panic in another crate names its file and cause. Only keylet's own also pay for a line.
@@ -77,6 +83,8 @@ impl Toolchain {
                 format!("CARGO_TARGET_{}_RUSTFLAGS", target.triple().to_uppercase().replace('-', "_"));
             cargo.arg(format!("--target={}", target.triple())).env(variable, rustflags(target));
         }
+        // Only the last step gets the script, so that both variants share their compiled dependencies.
+        cargo.arg("--").arg(format!("-Clink-arg=-Wl,-T,{}", script.display()));
         let messages = shell::read_json(&mut cargo)?;
 
         let published_and_linked = |message: Value| {
@@ -107,8 +115,9 @@ impl Toolchain {
         ]
     }
 
-    fn cargo(&self) -> Result<Command> {
-        let mut cargo = Command::new(self.rust.join("bin/cargo"));
+    /// cargo with Zig as its C compiler and linker, in an environment that cannot change the result.
+    fn cargo_zigbuild(&self) -> Result<Command> {
+        let mut cargo = Command::new(self.zig.join("bin/cargo-zigbuild"));
         for (name, _) in env::vars_os() {
             if name.to_str().is_some_and(affects_the_build) {
                 cargo.env_remove(name);
@@ -132,15 +141,25 @@ impl Toolchain {
     }
 }
 
-/// cargo knows nothing of the wrapper and the layout, and would keep what was built with older ones.
-fn discard_if_linked_otherwise(checkout: &Path, build_dir: &Path) -> Result<()> {
-    let present = [read(&checkout.join(ZIG_WRAPPER))?, read(&checkout.join(LAYOUT))?].concat();
-    let record = build_dir.join("linked-with");
+/// Empties `build_dir` if the Zig wrapper has changed. cargo does not know of the wrapper, and would
+/// keep the C code that an older one compiled.
+fn discard_if_wrapper_changed(checkout: &Path, build_dir: &Path) -> Result<()> {
+    let present = read(&checkout.join(ZIG_WRAPPER))?;
+    let record = build_dir.join("zig-wrapper");
     if fs::read(&record).is_ok_and(|former| former != present) {
         fs::remove_dir_all(build_dir)?;
     }
     fs::create_dir_all(build_dir)?;
     Ok(fs::write(record, present)?)
+}
+
+/// Writes the linker script into `build_dir`, and returns its path relative to `checkout`, where the
+/// linker runs. The name holds a hash of the text, so that cargo links again when the text changes.
+fn write_linker_script(checkout: &Path, build_dir: &Path, variant: Variant) -> Result<PathBuf> {
+    let text = linker_script::text(variant);
+    let path = build_dir.join(format!("{}.ld", &pki::sha256(text.as_bytes())[..16]));
+    fs::write(&path, text)?;
+    Ok(path.strip_prefix(checkout)?.to_owned())
 }
 
 fn rustflags(target: Target) -> String {
@@ -153,9 +172,9 @@ fn rustflags(target: Target) -> String {
         "-Zfmt-debug=shallow",
         // Relocating the binary's tables would make 100 KiB of them private to each process.
         "-Crelocation-model=static",
-        // The layout finds code by these names.
+        // The linker script finds code by these names.
         "-Csymbol-mangling-version=v0",
-        // Otherwise whatever is called once melts into its caller, whose stack frame is then that of them all.
+        // Otherwise a function that is called once is inlined, and its caller's stack frame grows by its own.
         "-Cllvm-args=-inline-max-stacksize=512",
     ];
     if target == Target::Armv7 {
@@ -166,7 +185,7 @@ fn rustflags(target: Target) -> String {
         // Cortex-M. One round only: -machine-outliner-reruns drops register moves on Thumb-2.
         flags.push("-Cllvm-args=-enable-machine-outliner=always");
     }
-    format!("{} -Clink-arg=-Wl,-T,{LAYOUT}", flags.join(" "))
+    flags.join(" ")
 }
 
 /// Variables by which a user's environment would change the bytes, or an outer cargo's would force

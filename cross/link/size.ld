@@ -1,0 +1,17 @@
+/* The fixed part of the release's linker script. cross/src/dist/linker_script.rs adds the rest. */
+
+/* A panic prints its message and aborts, so nothing unwinds. These keep the unwinder from being linked. */
+_Unwind_Backtrace = abort;
+_Unwind_GetDataRelBase = abort;
+_Unwind_GetIP = abort;
+_Unwind_GetIPInfo = abort;
+_Unwind_GetLanguageSpecificData = abort;
+_Unwind_GetRegionStart = abort;
+_Unwind_GetTextRelBase = abort;
+_Unwind_SetGR = abort;
+_Unwind_SetIP = abort;
+
+/* Nothing reads the unwind tables of the C and assembly code either. */
+SECTIONS {
+    /DISCARD/ : { *(.eh_frame .comment) }
+} INSERT AFTER .text;

@@ -1,0 +1,72 @@
+//! Writes the linker script of a release build, which makes the binary and its resident memory smaller.
+//!
+//! The kernel maps a program 64 KiB at a time, so code that a box never runs costs it memory when it
+//! lies between code that it does run. The script gathers such code, which it finds by mangled name.
+//! A rename would undo that unnoticed, so the link fails if a pattern matches nothing.
+
+use keylet_release_tests::Variant;
+
+/// The parts of the script that depend on no Rust name. They add to the linker's default script.
+const FIXED: &str = include_str!("../../link/size.ld");
+
+// In a pattern, each name of a Rust path follows its length, and the first pattern that matches wins.
+
+/// Small generic functions that the later patterns must not take. Equal functions are merged, so the
+/// daemon may run one of these whichever type it is named after.
+const SHARED: &[&str] = &[
+    "*3ptr13drop_in_place*",
+    "*5alloc7raw_vec*",
+    "_RNv*5alloc3vec*3Vec*",
+    "*7Display3fmt*",
+    "*9call_once*",
+    "*4Drop4drop*",
+    "*9size_hint*",
+];
+
+/// Code of both builds that a daemon with the default configuration never runs.
+const SELDOM_RUN: &[&str] = &[
+    // Help and usage errors.
+    "*13help_template*",
+    "*12clap_builder5error*",
+    // Parts of TLS that are not used with an API server. ChaCha20 is preferred to AES.
+    "*6client5tls12*",
+    "*6client3ech*",
+    "*6webpki3crl*",
+    "*4aead7aes_gcm*",
+    // Features that are off by default.
+    "*3sys7process*",
+    "*7handoff5proxy*",
+    "*7handoff6tokens*",
+    "*7handoff8webhooks*",
+    "*3api4node*",
+    "*9reporting4node*",
+    // Commands that run in a process of their own.
+    "*6doctor*",
+    "*3cli4join*",
+    "*3cli6status*",
+    "*4join9discovery*",
+];
+
+/// The object files of ring's AES, which is written in C and assembly.
+const AES_OBJECTS: &str = "*aes*.o(.text .text.*)";
+
+/// Code that only the full build has, and that its daemon never runs.
+///
+/// The digit asks for a path inside the crate. A name also ends with the crate that instantiated it,
+/// and the daemon shares such instances of generic functions.
+const CLUSTER: &[&str] = &["*14keylet_cluster[0-9]*", "*3cli5admin*"];
+
+/// The text of the script for `variant`.
+pub fn text(variant: Variant) -> String {
+    let cluster = if variant == Variant::Full { CLUSTER } else { &[] };
+    let (mut sections, mut checks) = (String::new(), String::new());
+    let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
+    for (index, pattern) in names.chain([AES_OBJECTS.to_owned()]).enumerate() {
+        sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
+        checks += &format!(
+            "ASSERT(SIZEOF(.text.group{index}) > 0, \"no code matches {pattern}: update {}\");\n",
+            file!()
+        );
+    }
+    format!("{FIXED}\nSECTIONS {{\n{sections}}} INSERT AFTER .text;\n{checks}")
+}
