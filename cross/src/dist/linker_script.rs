@@ -33,22 +33,34 @@ const SELDOM_RUN: &[&str] = &[
     "*6client3ech*",
     "*6webpki3crl*",
     "*4aead7aes_gcm*",
+    // A box's own key is ECDSA, so it never signs with Ed25519.
+    "*x25519_sc_*",
+    "*_scalarmult_vartime",
     // Features that are off by default.
     "*3sys7process*",
     "*7handoff5proxy*",
     "*7handoff6tokens*",
     "*7handoff8webhooks*",
+    "*7manager5extra*",
+    "*8settings12certificates*",
+    "*6keylet7metrics*",
     "*3api4node*",
     "*9reporting4node*",
     // Commands that run in a process of their own.
     "*6doctor*",
     "*3cli4join*",
     "*3cli6status*",
+    "*3cli10credential*",
+    "*3cli5proxy*",
+    "*3cli5reset*",
+    "*3cli7request*",
+    "*7manager4join*",
+    "*4join5retry*",
     "*4join9discovery*",
 ];
 
-/// The object files of ring's AES, which is written in C and assembly.
-const AES_OBJECTS: &str = "*aes*.o(.text .text.*)";
+/// The object files of ring's AES-GCM, which is written in C and assembly.
+const AES_OBJECTS: [&str; 2] = ["*aes*.o(.text .text.*)", "*ghash*.o(.text)"];
 
 /// Code that only the full build has, and that its daemon never runs.
 ///
@@ -61,7 +73,7 @@ pub fn text(variant: Variant) -> String {
     let cluster = if variant == Variant::Full { CLUSTER } else { &[] };
     let (mut sections, mut checks) = (String::new(), String::new());
     let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
-    for (index, pattern) in names.chain([AES_OBJECTS.to_owned()]).enumerate() {
+    for (index, pattern) in names.chain(AES_OBJECTS.map(String::from)).enumerate() {
         sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
         checks += &format!(
             "ASSERT(SIZEOF(.text.group{index}) > 0, \"no code matches {pattern}: update {}\");\n",
