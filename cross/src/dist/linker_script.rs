@@ -11,8 +11,8 @@ const FIXED: &str = include_str!("../../link/size.ld");
 
 // In a pattern, each name of a Rust path follows its length, and the first pattern that matches wins.
 
-/// Small generic functions that the later patterns must not take. Equal functions are merged, so the
-/// daemon may run one of these whichever type it is named after.
+/// Small functions that the later patterns must not take. Equal functions are merged, so the daemon may run
+/// a generic one whichever type it is named after.
 const SHARED: &[&str] = &[
     "*3ptr13drop_in_place*",
     "*5alloc7raw_vec*",
@@ -21,6 +21,9 @@ const SHARED: &[&str] = &[
     "*9call_once*",
     "*4Drop4drop*",
     "*9size_hint*",
+    "*9to_string*",
+    // The daemon calls this to find that it keeps no Node.
+    "*12NodeReporter7observe*",
 ];
 
 /// Code of both builds that a daemon with the default configuration never runs.
@@ -28,16 +31,24 @@ const SELDOM_RUN: &[&str] = &[
     // Help and usage errors.
     "*13help_template*",
     "*12clap_builder5error*",
+    "*did_you_mean*",
+    "*3fmt5Debug3fmt*",
     // Parts of TLS that are not used with an API server. ChaCha20 is preferred to AES.
-    "*6client5tls12*",
+    "*5tls12*",
     "*6client3ech*",
+    "*EchConfig*",
     "*6webpki3crl*",
     "*4aead7aes_gcm*",
-    // A box's own key is ECDSA, so it never signs with Ed25519.
+    "*16ClientExtensions19read_extension_body*",
+    // A box's own key is ECDSA in PKCS #8, so it never signs with RSA or Ed25519.
+    "*3rsa7keypair*",
+    "*3pki4sec1*",
     "*x25519_sc_*",
     "*_scalarmult_vartime",
     // Features that are off by default.
     "*3sys7process*",
+    "*7handoff7outputs*",
+    "*7handoff10output_dir*",
     "*7handoff5proxy*",
     "*7handoff6tokens*",
     "*7handoff8webhooks*",
@@ -46,16 +57,35 @@ const SELDOM_RUN: &[&str] = &[
     "*6keylet7metrics*",
     "*3api4node*",
     "*9reporting4node*",
+    "*5lease9heartbeat*",
+    "*3api5event*",
+    "*3api13token_request*",
+    "*9transport6tunnel*",
+    "*10kubeconfig6plugin*",
+    "*9transport5roots*",
+    "*7parsing8parsable*",
+    "*7manager7updates*",
+    "*12RecoveryFile*",
+    "*9reporting8recovery*",
+    "*3api14recovery_token*",
+    "*3api6record*",
+    "*4pkix4name*",
     // Commands that run in a process of their own.
     "*6doctor*",
+    "*3api13access_review*",
+    "*12StatusReport*",
+    "*17CertificateReport*",
+    "*11ExtraReport*",
+    "*17DaemonEnvironment*",
+    "*18KubeconfigReloader*",
     "*3cli4join*",
     "*3cli6status*",
     "*3cli10credential*",
     "*3cli5proxy*",
     "*3cli5reset*",
+    "*7request18wait_with_progress*",
     "*3cli7request*",
     "*7manager4join*",
-    "*4join5retry*",
     "*4join9discovery*",
 ];
 
@@ -66,7 +96,16 @@ const AES_OBJECTS: [&str; 2] = ["*aes*.o(.text .text.*)", "*ghash*.o(.text)"];
 ///
 /// The digit asks for a path inside the crate. A name also ends with the crate that instantiated it,
 /// and the daemon shares such instances of generic functions.
-const CLUSTER: &[&str] = &["*14keylet_cluster[0-9]*", "*3cli5admin*"];
+const CLUSTER: &[&str] = &[
+    "*14keylet_cluster[0-9]*",
+    "*3cli5admin*",
+    // Reading lists, objects' metadata and CSRs, and removing from a cache.
+    "*4read9SliceRead*",
+    "*3api6object*",
+    "*9ListWatch4list*",
+    "*9x509_cert7request*",
+    "*16BalancingContext*",
+];
 
 /// The text of the script for `variant`.
 pub fn text(variant: Variant) -> String {
