@@ -7,6 +7,7 @@ use keylet_kube::problem::Problem;
 use super::{Common, print_line};
 use crate::settings::DEFAULT_CONFIG;
 
+// The subcommands of `keylet config`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Validate the configuration, offline

@@ -20,6 +20,7 @@ use crate::manager;
 use crate::progress::ProgressSender;
 use crate::status::StatusReport;
 
+// The arguments of `keylet credential`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

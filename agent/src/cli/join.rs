@@ -28,7 +28,8 @@ use crate::{manager, store};
 const FRESH_LINE: &str =
     "`keylet token create` and `kubeadm token create` print a whole line with --print-join-command";
 
-// Tokens and the proxy are taken as text, because the parser would repeat a value that it refuses.
+// The arguments of `keylet join`. Tokens and the proxy are plain text, because clap would print a value that it
+// refuses.
 #[derive(clap::Args)]
 pub struct Args {
     /// The API server, as this box reaches it

@@ -13,6 +13,7 @@ use crate::handoff::proxy::Listener;
 use crate::settings::{Listen, LocalProxy};
 use crate::{daemon, manager};
 
+// The arguments of `keylet proxy`.
 #[derive(clap::Args)]
 pub struct Args {
     /// unix:PATH, or 127.0.0.1:PORT

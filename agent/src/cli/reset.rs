@@ -5,6 +5,7 @@ use keylet_platform::disk::{self, RealDisk};
 
 use super::{Common, is_confirmed, print_line};
 
+// The arguments of `keylet reset`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Do not ask first

@@ -10,6 +10,7 @@ use super::request::{send, wait_with_progress};
 use crate::control::Request;
 use crate::system::System;
 
+// The arguments of `keylet rotate`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Replace the recovery key instead of the certificate

@@ -12,6 +12,7 @@ use crate::daemon;
 use crate::manager::{NodeFlags, Options};
 use crate::settings::NameTemplate;
 
+// The arguments of `keylet run`.
 #[derive(clap::Args)]
 pub struct Args {
     /// A kubeconfig to enrol with, and to fall back on [default: /etc/keylet/bootstrap.kubeconfig]

@@ -25,6 +25,7 @@ use crate::system::System;
 const COLUMNS: usize = 80;
 const LABEL_COLUMNS: usize = 14;
 
+// The arguments of `keylet status`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The form of the output
