@@ -5,6 +5,8 @@
 use core::ops::{Add, Sub};
 use core::time::Duration;
 
+use crate::limits;
+
 /// Milliseconds since the box booted, suspend included. Retries and timeouts use it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BootTime(pub i64);
@@ -37,6 +39,12 @@ impl Now {
     /// Converts a cluster time to boot time. A time in the past gives the present.
     pub fn when(&self, time: ClusterTime) -> BootTime {
         self.boot + time.since(self.cluster)
+    }
+
+    /// Whether the cluster's time has been corrected since `earlier`, by more than a slow link explains.
+    pub fn has_jumped_since(&self, earlier: Self) -> bool {
+        let expected = earlier.cluster + self.boot.since(earlier.boot);
+        self.cluster.since(expected).max(expected.since(self.cluster)) > limits::CLOCK_JUMP
     }
 }
 

@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use event_listener::Event;
 use keylet_core::cluster_time::ClusterClock;
-use keylet_core::time::{BootTime, LocalTime, Now, WallTime};
+use keylet_core::time::{BootTime, ClusterTime, LocalTime, Now, WallTime};
 use keylet_platform::clock::{Alarm, boot_millis, wall_millis};
 use smol::Timer;
 use smol::future::{self, BoxedLocal, FutureExt};
@@ -28,12 +29,13 @@ pub trait TimeSource: Send + Sync {
 pub struct Clock {
     source: Arc<dyn TimeSource>,
     cluster: Arc<Mutex<ClusterClock>>,
+    jumped: Arc<Event>,
 }
 
 impl Clock {
     /// A clock that knows nothing of the cluster's time yet.
     pub fn new(source: Arc<dyn TimeSource>) -> Self {
-        Self { source, cluster: Arc::default() }
+        Self { source, cluster: Arc::default(), jumped: Arc::default() }
     }
 
     /// The boot time, and the best estimate of the cluster's time.
@@ -49,6 +51,20 @@ impl Clock {
     /// Reads or updates what is known of the cluster's time.
     pub fn with<T>(&self, act: impl FnOnce(&mut ClusterClock, LocalTime) -> T) -> T {
         act(&mut self.cluster.lock().unwrap_or_else(PoisonError::into_inner), self.local())
+    }
+
+    /// Learns the cluster's time from the `Date` of a verified server's reply.
+    pub fn observe_date(&self, date: ClusterTime) {
+        let before = self.now();
+        self.with(|clock, local| clock.observe_date(local, date));
+        if self.now().has_jumped_since(before) {
+            self.jumped.notify(usize::MAX);
+        }
+    }
+
+    /// Waits until a reply changes the cluster's time by so much that timers must be set again.
+    pub async fn jumped(&self) {
+        self.jumped.listen().await;
     }
 
     /// Waits for `span`.

@@ -37,6 +37,8 @@ enum Event {
     Reload(ReloadMode),
     CheckRequested,
     NetworkChanged,
+    /// A reply to any task has moved the cluster's time, so the certificate may be due or seem to have ended.
+    TimeJumped,
     /// The certificate manager has finished a step.
     Stepped,
 }
@@ -85,7 +87,7 @@ impl IdentityManager {
                     self.certificate.network_changed();
                     self.publisher.network_changed();
                 }
-                Event::Stepped => {}
+                Event::TimeJumped | Event::Stepped => {}
             }
         }
     }
@@ -112,7 +114,7 @@ impl IdentityManager {
     }
 
     async fn next_event(&mut self) -> Event {
-        let Self { certificate, reloader, receivers, .. } = self;
+        let Self { certificate, reloader, receivers, system, .. } = self;
         let before = certificate.identity().current.clone();
         let command = async { Event::Command(commands::next(&receivers.commands).await) };
         let signal = async {
@@ -129,11 +131,15 @@ impl IdentityManager {
             commands::next(&receivers.check).await;
             Event::CheckRequested
         };
+        let time = async {
+            system.clock().jumped().await;
+            Event::TimeJumped
+        };
         let step = async {
             certificate.step().await;
             Event::Stepped
         };
-        let event = command.or(signal).or(outside).or(check).or(step).await;
+        let event = command.or(signal).or(outside).or(check).or(time).or(step).await;
         if certificate.identity().current == before {
             return event;
         }

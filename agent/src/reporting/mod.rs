@@ -15,7 +15,6 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::rc::Rc;
 
-use keylet_core::limits;
 use keylet_core::time::BootTime;
 use keylet_kube::api::Client;
 use keylet_kube::identity::{Identity, IdentityKind};
@@ -130,10 +129,8 @@ impl Reporting {
         let tasks_due =
             Box::pin(self.tasks.run_due(client, identity, own, settings.check_in, check_in.was_answered))
                 .await;
-        let after = self.dialer.clock.now();
-        let expected = before.cluster + after.boot.since(before.boot);
         // A reply has corrected the cluster's time. The manager's check makes every task set its timers again.
-        if after.cluster.since(expected).max(expected.since(after.cluster)) > limits::CLOCK_JUMP {
+        if self.dialer.clock.now().has_jumped_since(before) {
             self.check.fire();
         }
         [node_due, check_in.next_due, tasks_due].into_iter().flatten().min()

@@ -96,7 +96,7 @@ impl Connection {
         self.last_used = self.clock.local().boot;
         let date = head.fields.get("date").and_then(crate::calendar::parse_http_date);
         if let Some(date) = date.filter(|date| Some(*date) <= self.verified_until) {
-            self.clock.with(|clock, local| clock.observe_date(local, date));
+            self.clock.observe_date(date);
         }
     }
 
