@@ -121,7 +121,11 @@ impl CheckInReporter {
         let is_held_back = own.last_contact.is_none() || (self.is_failing && is_unreachable);
         let is_released = std::mem::replace(&mut self.was_held_back, is_held_back) && !is_held_back;
         let contents = self.contents(own, current, interval);
-        if self.last.as_ref() != Some(&contents) || is_released {
+        // While the server fails, each attempt changes the box's problem, which must not cut the back-off short.
+        let is_same = |last: &Contents| {
+            if self.is_failing { last.serials == contents.serials } else { *last == contents }
+        };
+        if !self.last.as_ref().is_some_and(is_same) || is_released {
             self.schedule.make_due();
         }
         let check_in = self.last.insert(contents).check_in.clone();

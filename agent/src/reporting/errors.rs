@@ -18,6 +18,13 @@ pub(super) enum TaskError {
     Refused(Problem),
 }
 
+impl TaskError {
+    /// Whether the server, or the way to it, is at fault.
+    pub fn is_server_failure(&self) -> bool {
+        matches!(self, Self::Api(error) if error.failure().is_worth_another_server())
+    }
+}
+
 impl From<ApiError> for TaskError {
     fn from(error: ApiError) -> Self {
         Self::Api(error)

@@ -26,6 +26,9 @@ pub(super) struct CheckInTasks {
     recovery_warning: Rc<WarningSlot>,
     check: Trigger,
     retry: Retry,
+    /// Until then a check-in does not start them, because the server has failed. Each new error is reported by a
+    /// check-in, so the two would otherwise set each other off.
+    backs_off_until: BootTime,
     /// Whether a key to replace the recovery key was waiting at the last call.
     had_next_key: bool,
 }
@@ -39,6 +42,7 @@ impl CheckInTasks {
             recovery_warning: warnings.register(),
             check,
             retry: Retry::new(system.clock(), limits::RETRY_FIRST, limits::RETRY_MAX),
+            backs_off_until: BootTime(0),
             had_next_key: false,
         }
     }
@@ -60,14 +64,21 @@ impl CheckInTasks {
         // Someone is waiting for `keylet rotate --recovery-key`.
         let has_next_key = own.recovery.as_ref().is_some_and(|recovery| recovery.next_key.is_some());
         let has_new_key = !std::mem::replace(&mut self.had_next_key, has_next_key) && has_next_key;
-        let is_retry_due = self.retry.due().is_some_and(|due| due <= client.clock().now().boot);
-        if !has_checked_in && !has_new_key && !is_retry_due {
+        let now = client.clock().now().boot;
+        let follows_check_in = has_checked_in && now >= self.backs_off_until;
+        if !follows_check_in && !has_new_key && self.retry.due().is_none_or(|due| now < due) {
             return self.retry.due();
         }
         let cas = Box::pin(self.cas.update(client, own, interval)).await;
         let mut recovery = Ok(());
         if !self.cas.is_stock_cluster() {
             recovery = Box::pin(self.recovery.ensure(client, identity, own)).await;
+        }
+        if [&cas, &recovery]
+            .into_iter()
+            .any(|result| result.as_ref().is_err_and(TaskError::is_server_failure))
+        {
+            self.backs_off_until = now + interval.min(limits::RETRY_MAX);
         }
         let pauses = [
             self.show(cas, &self.ca_warning, client, (Reason::TrustNotAdopted, "read the cluster's CAs")),
