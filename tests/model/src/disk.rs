@@ -147,6 +147,11 @@ impl ModelDisk {
         self.state().writes
     }
 
+    /// What is at `path`, without following a link.
+    pub fn entry(&self, path: &Path) -> Option<Entry> {
+        self.state().entry(path).ok().cloned()
+    }
+
     /// Everything but directories.
     pub fn files(&self) -> BTreeMap<PathBuf, Entry> {
         let state = self.state();

@@ -9,9 +9,12 @@ use std::sync::Arc;
 use keylet::store::{Layout, Store, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{BootstrapToken, CaBundle, Certificate, CertificateSpec, CertifiedKey, PrivateKey};
+use keylet_kube::pki::{
+    BootstrapToken, CaBundle, Certificate, CertificateSpec, CertifiedKey, PrivateKey, Subject,
+};
 use keylet_kube::transport::{Endpoint, Trust};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
+use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
 use time::OffsetDateTime;
 
 use crate::disk::ModelDisk;
@@ -46,6 +49,28 @@ pub fn key(number: u64) -> PrivateKey {
     PrivateKey::from_pem(pem("PRIVATE KEY", &key_der(number)).as_bytes()).unwrap()
 }
 
+/// A P-256 key, as keylet makes them.
+pub fn p256_key(number: u64) -> PrivateKey {
+    let bytes = keylet_kube::pki::sha256(&number.to_be_bytes());
+    #[expect(deprecated, reason = "ring has no other way to make a key from given bytes")]
+    let random = ring::test::rand::FixedSliceRandom { bytes: &bytes };
+    let der = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &random).unwrap();
+    PrivateKey::from_pem(pem("PRIVATE KEY", der.as_ref()).as_bytes()).unwrap()
+}
+
+/// The curve point of a P-256 public key.
+struct P256Point<'a>(&'a [u8]);
+
+impl rcgen::PublicKeyData for P256Point<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
 /// One test cluster's CA, and the endpoint of its API server.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -61,6 +86,19 @@ impl Authority {
         let trust = Trust::Roots(CaBundle::from_pem(bundle.as_bytes()).unwrap());
         let server = format!("https://cluster-{number}.example:6443").parse().unwrap();
         Self { issuer: Issuer::new(params, key), endpoint: Endpoint::new(server, trust) }
+    }
+
+    pub fn bundle(&self) -> &CaBundle {
+        self.endpoint.trust.roots().unwrap()
+    }
+
+    /// The PEM of a certificate for `subject`, which has at most one organization, and a P-256 `point`.
+    pub fn sign(&self, subject: &Subject, point: &[u8], validity: Range<ClusterTime>) -> String {
+        let mut params = params(&subject.common_name, validity);
+        for organization in &subject.organizations {
+            params.distinguished_name.push(DnType::OrganizationName, organization);
+        }
+        pem("CERTIFICATE", params.signed_by(&P256Point(point), &self.issuer).unwrap().der())
     }
 
     /// The PEM of a node's certificate for the key of that number.

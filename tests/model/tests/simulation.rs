@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::{env, panic, thread};
 
-use keylet_model::simulation::{Bug, Tally, Violation, run};
+use keylet_model::simulation::{Bug, Stats, Violation, run};
 
 fn seeds() -> Range<u64> {
     let Ok(text) = env::var("KEYLET_SEEDS") else { return 0..1000 };
@@ -18,14 +18,14 @@ fn seeds() -> Range<u64> {
 #[test]
 fn the_invariants_hold_for_ten_years_of_each_seed() {
     let (traces, waiting) = (seeds().count() == 1, Mutex::new(seeds()));
-    let (total, failures) = (Mutex::new(Tally::default()), Mutex::new(Vec::new()));
+    let (total, failures) = (Mutex::new(Stats::default()), Mutex::new(Vec::new()));
     let next_seed = || waiting.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next_seed() {
             match panic::catch_unwind(|| run(seed, None, traces)) {
-                Ok(Ok(tally)) => {
+                Ok(Ok(stats)) => {
                     let mut total = total.lock().unwrap();
-                    *total = total.and(tally);
+                    *total = total.and(stats);
                 }
                 Ok(Err(violation)) => failures.lock().unwrap().push(format!("{seed}: {violation:?}")),
                 Err(_) => failures.lock().unwrap().push(format!("{seed}: a panic")),
@@ -40,7 +40,7 @@ fn the_invariants_hold_for_ten_years_of_each_seed() {
     let (total, failures) = (total.into_inner().unwrap(), failures.into_inner().unwrap());
     println!("{total:#?}");
     assert!(failures.is_empty(), "replay one with KEYLET_SEEDS=SEED: {failures:?}");
-    assert!(traces || (total.recoveries > 0 && total.power_cuts > 0), "the storms do nothing");
+    assert!(traces || (total.recoveries > 0 && total.power_cuts > 0), "the incidents do nothing");
 }
 
 #[test]

@@ -1,259 +1,176 @@
-//! The API server, its approver, signer and cleaner, and the network on the way there.
+//! The state of the model cluster: its servers, CAs and objects, and whom it accepts.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use keylet_core::limits;
-use keylet_core::protocol::{Action, CsrState, Failure, Outcome};
 use keylet_core::time::ClusterTime;
-use keylet_kube::pki::{Certificate, CertifiedKey, KeyPin, PrivateKey};
+use keylet_kube::pki::{CaBundle, Certificate, RecoveryKey};
+use keylet_kube::transport::Trust;
 
-use super::weather::{DAY, HOUR, Hazard, SECOND, Weather, YEAR, span};
-use crate::fixtures::{self, Authority, EPOCH};
+use super::Bug;
+use super::csr::Csr;
+use super::incident::{Hazard, Incident, YEAR};
+use super::time::VirtualTime;
+use crate::disk::ModelDisk;
+use crate::fixtures::{Authority, EPOCH};
 
+/// The host names of the two API servers.
+pub const SERVERS: [&str; 2] = ["a.example", "b.example"];
+pub const BOOTSTRAP_TOKEN: &str = "abcdef.0123456789abcdef";
+pub const RECOVERY_TOKEN: &str = "rescue.0123456789abcdef";
+
+/// The cluster as the box meets it, and the truth that the invariants are checked against.
 pub struct Cluster {
-    pub authority: Authority,
-    pub weather: Weather,
+    pub incident: Incident,
+    pub random: Rng,
+    pub bug: Option<Bug>,
+    pub time: VirtualTime,
+    /// Signs the servers' certificates and new client certificates.
+    pub ca: Authority,
+    /// The contents of the ConfigMap `keylet-trust`.
+    pub published_cas: CaBundle,
+    pub server_down: Option<&'static str>,
+    /// Counts the times that the box has lost all its connections.
+    pub link_resets: u64,
+    /// While the power is failing, this disk's first error is the moment at which the box goes dark.
+    pub failing_disk: Option<Arc<ModelDisk>>,
+    /// The lifetime of the certificates that it issues.
     pub lifetime: Duration,
-    /// Short certificates are costly to simulate, so a storm has only so many.
+    /// Short certificates are costly to simulate, so an incident has only so many.
     pub short_lives_left: u32,
-    random: Rng,
-    /// A key's position is its number. It stands in for the public key that a CSR would carry.
-    keys: Vec<KeyPin>,
-    requests: Vec<Csr>,
-    issued: Vec<(Certificate, Standing)>,
+    pub csrs: Vec<Csr>,
+    /// Every certificate that it has issued, oldest first.
+    pub issued: Vec<(Certificate, Standing)>,
+    /// Whether it has been set up with `cluster init --recovery`.
+    pub offers_recovery: bool,
+    pub recovery_key: Option<RecoveryKey>,
+    pub lease: Option<Lease>,
+    pub node: Option<Node>,
+    /// Requests and failed connections since the world last looked.
+    pub attempts: usize,
+    /// The name of the CSR for the box's own certificate that was created since the world last looked.
+    pub new_csr: Option<String>,
 }
 
+/// What the servers make of a certificate that the signer issued.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+pub enum Standing {
     Trusted,
+    /// It gets 401.
     Foreign,
     BreaksHandshake,
 }
 
-struct Csr {
-    key: KeyPin,
-    approved_at: ClusterTime,
-    decided_at: ClusterTime,
-    deleted_at: ClusterTime,
-    /// `None` for one that is denied.
-    certificate: Option<(Range<ClusterTime>, Standing)>,
+/// The box's Lease.
+#[derive(Default)]
+pub struct Lease {
+    /// The `keylet/check-in` annotation, and when it was written.
+    pub check_in: Option<(serde_json::Value, ClusterTime)>,
+    pub holder: Option<String>,
+    pub renew_time: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Token {
-    Good,
-    Expired,
-    /// A bootstrap credential with a certificate at which the server hangs up.
-    BreaksHandshake,
-}
-
-#[derive(Clone, Copy)]
-pub enum Caller<'a> {
-    Anonymous,
-    Token(Token),
-    Certificate(&'a CertifiedKey),
-}
-
-#[derive(Debug)]
-pub enum Answer {
-    Plain(Outcome<()>),
-    /// A signed CSR's chain.
-    Chain(String),
-}
-
-#[derive(Debug)]
-pub struct Reply {
-    pub arrives: ClusterTime,
-    pub date: Option<ClusterTime>,
-    pub answer: Answer,
-}
-
-impl Reply {
-    pub fn local(arrives: ClusterTime, outcome: Outcome<()>) -> Self {
-        Self { arrives, date: None, answer: Answer::Plain(outcome) }
-    }
-
-    pub fn lost(arrives: ClusterTime) -> Self {
-        Self::local(arrives, Outcome::Failed(Failure::Network, ()))
-    }
+/// The box's Node, as Kubernetes' node lifecycle controller sees it.
+pub struct Node {
+    pub kubelet_version: String,
+    is_ready: bool,
+    last_heartbeat: ClusterTime,
 }
 
 impl Cluster {
-    pub fn new(lifetime: Duration, random: Rng) -> Self {
-        let (authority, weather) = (Authority::new(1), Weather::calm());
-        let (keys, requests, issued) = Default::default();
-        Self { authority, weather, lifetime, short_lives_left: 0, random, keys, requests, issued }
+    pub fn new(time: &VirtualTime, lifetime: Duration, mut random: Rng) -> Self {
+        let ca = Authority::new(1);
+        Self {
+            incident: Incident::none(),
+            offers_recovery: random.bool(),
+            random,
+            bug: None,
+            time: time.clone(),
+            published_cas: ca.bundle().clone(),
+            ca,
+            server_down: None,
+            link_resets: 0,
+            failing_disk: None,
+            lifetime,
+            short_lives_left: 0,
+            csrs: Vec::new(),
+            issued: Vec::new(),
+            recovery_key: None,
+            lease: None,
+            node: None,
+            attempts: 0,
+            new_csr: None,
+        }
     }
 
-    /// The server's own certificate lasts two years, and is replaced after one.
-    pub fn server_validity(now: ClusterTime) -> Range<ClusterTime> {
+    /// The servers' own certificate lasts two years, and is replaced after one.
+    pub fn server_certificate_dates(now: ClusterTime) -> Range<ClusterTime> {
         let start = EPOCH + YEAR * (now.since(EPOCH).as_secs() / YEAR.as_secs()) as u32;
         start..start + YEAR * 2
     }
 
-    pub fn new_key(&mut self) -> PrivateKey {
-        let key = fixtures::key(self.keys.len() as u64);
-        self.keys.push(key.pin());
-        key
-    }
-
+    /// Forgets the CSRs, and stops accepting every certificate that was issued so far.
     pub fn rebuild(&mut self) {
-        self.requests.clear();
+        self.csrs.clear();
         self.issued.iter_mut().for_each(|(_, standing)| *standing = Standing::Foreign);
     }
 
-    /// Whether `pair` authenticates, the weather aside.
-    pub fn accepts(&self, pair: &CertifiedKey, now: ClusterTime) -> bool {
-        now < pair.leaf().not_after && self.standing(pair) == Standing::Trusted
+    pub fn is_reachable(&self, server: &str) -> bool {
+        let has_power = !self.failing_disk.as_ref().is_some_and(|disk| disk.has_failed());
+        has_power && self.server_down != Some(server) && !self.incident.has(Hazard::Outage)
     }
 
-    /// How many CSRs wait for an approver or a signer.
-    pub fn outstanding(&self, now: ClusterTime) -> usize {
-        self.requests.iter().filter(|csr| now < csr.decided_at.min(csr.deleted_at)).count()
+    /// Whether a client that has `trust` verifies the servers.
+    pub fn is_verified_by(&self, trust: &Trust) -> bool {
+        trust.roots().is_some_and(|cas| cas.certificates().contains(&self.ca.bundle().certificates()[0]))
     }
 
-    /// `key` is the one whose CSR is meant.
-    pub fn serve(&mut self, now: ClusterTime, caller: Caller, action: Action, key: Option<KeyPin>) -> Reply {
-        let latency = Duration::from_millis(self.random.u64(5..800));
-        let is_cut_off = match caller {
-            Caller::Anonymous => false,
-            Caller::Token(token) => token == Token::BreaksHandshake,
-            Caller::Certificate(pair) => self.standing(pair) == Standing::BreaksHandshake,
-        };
-        if is_cut_off || self.weather.has(Hazard::Outage) || self.strikes(Hazard::LostRequests) {
-            return Reply::lost(now + if self.random.bool() { latency } else { limits::REQUEST_TIMEOUT });
-        }
-        let (sent, answer) = match (self.refusal(now, caller), action, key) {
-            (Some(_), Action::Check(_), _) if matches!(caller, Caller::Anonymous) => (now, done()),
-            (Some(failure), ..) => (now, failed(failure)),
-            (None, Action::Submit(_), Some(key)) => (now, self.submit(now, key)),
-            (None, Action::Read(_), Some(key)) => {
-                (now, self.read(now, key).unwrap_or(failed(Failure::status(404))))
-            }
-            (None, Action::Watch { approved, span, .. }, Some(key)) => self.watch(now, key, approved, span),
-            _ => (now, done()),
-        };
-        if self.strikes(Hazard::LostReplies) {
-            return Reply::lost(sent + limits::REQUEST_TIMEOUT);
-        }
-        let is_wrong = self.strikes(Hazard::WrongDate);
-        let date = if is_wrong { sent + span(HOUR..YEAR * 20, &mut self.random) } else { sent };
-        Reply { arrives: sent + latency, date: Some(ClusterTime::from_seconds(date.seconds())), answer }
+    /// Whether `certificate` authenticates when nothing is going wrong.
+    pub fn accepts(&self, certificate: &Certificate, now: ClusterTime) -> bool {
+        now < certificate.not_after && self.standing(certificate) == Some(Standing::Trusted)
     }
 
-    fn refusal(&mut self, now: ClusterTime, caller: Caller) -> Option<Failure> {
-        let is_known = match caller {
-            Caller::Anonymous => false,
-            Caller::Token(token) => token == Token::Good,
-            Caller::Certificate(pair) => self.accepts(pair, now),
-        };
-        if self.strikes(Hazard::ServerErrors) {
-            Some(Failure::status(self.random.u16(500..=504)))
-        } else if self.strikes(Hazard::Throttling) {
-            Some(Failure::Status { code: 429, retry_after: Some(span(SECOND..DAY, &mut self.random)) })
-        } else {
-            (!is_known || self.weather.has(Hazard::Unauthorized)).then_some(Failure::status(401))
-        }
+    /// The servers also hang up at a certificate that they have never seen.
+    pub fn breaks_handshake(&self, certificate: &Certificate) -> bool {
+        self.standing(certificate).is_none_or(|standing| standing == Standing::BreaksHandshake)
     }
 
-    fn submit(&mut self, now: ClusterTime, key: KeyPin) -> Answer {
-        self.requests.retain(|csr| now < csr.deleted_at);
-        if self.requests.iter().any(|csr| csr.key == key) {
-            return failed(Failure::status(409));
-        }
-        let approved_at = self.delayed(now, Hazard::SlowApproval);
-        let decided_at = self.delayed(approved_at, Hazard::SlowSigner);
-        // Kubernetes deletes a CSR an hour after its decision, or after a day without one.
-        let mut deleted_at = if decided_at < now + DAY { decided_at + HOUR } else { now + DAY };
-        if self.strikes(Hazard::EagerCleaner) {
-            deleted_at = now + span(SECOND / 100..SECOND * 100, &mut self.random);
-        }
-        let certificate = (!self.strikes(Hazard::Denial)).then(|| self.terms(decided_at));
-        self.requests.push(Csr { key, approved_at, decided_at, deleted_at, certificate });
-        Answer::Plain(Outcome::Csr(CsrState::Pending))
+    /// How many certificates were issued before `certificate`.
+    pub fn issue_number(&self, certificate: &Certificate) -> Option<usize> {
+        self.issued
+            .iter()
+            .rposition(|(issued, _)| issued.pin == certificate.pin && issued.der == certificate.der)
     }
 
-    fn delayed(&mut self, from: ClusterTime, hazard: Hazard) -> ClusterTime {
-        let rest = if self.strikes(hazard) { self.weather.end.since(from) } else { Duration::ZERO };
-        from + rest / self.random.u32(1..3) + Duration::from_millis(self.random.u64(5..1000))
+    pub fn latency(&mut self) -> Duration {
+        Duration::from_millis(self.random.u64(5..400))
     }
 
-    fn terms(&mut self, signed_at: ClusterTime) -> (Range<ClusterTime>, Standing) {
-        let mut end = signed_at + self.lifetime;
-        if self.short_lives_left > 0 && self.weather.has_any(&[Hazard::ShortLives, Hazard::EndingCa]) {
-            self.short_lives_left -= 1;
-            end = signed_at + span(SECOND * 2..DAY, &mut self.random);
-            if self.weather.has(Hazard::EndingCa) {
-                end = self.weather.end;
-            }
-        }
-        let standing = if self.strikes(Hazard::WrongSigner) {
-            Standing::Foreign
-        } else if self.strikes(Hazard::UnusableCertificates) {
-            Standing::BreaksHandshake
-        } else {
-            Standing::Trusted
-        };
-        (signed_at - limits::SIGNER_BACKDATE..end, standing)
+    /// See [`Incident::hits`].
+    pub fn hits(&mut self, hazard: Hazard) -> bool {
+        self.incident.hits(hazard, &mut self.random)
     }
 
-    fn read(&mut self, now: ClusterTime, key: KeyPin) -> Option<Answer> {
-        let csr = self.requests.iter().find(|csr| csr.key == key && now < csr.deleted_at)?;
-        let state = match csr.certificate.clone() {
-            _ if now < csr.approved_at => CsrState::Pending,
-            _ if now < csr.decided_at => CsrState::Approved,
-            None => CsrState::Refused(()),
-            Some((validity, standing)) => {
-                let number = self.keys.iter().rposition(|known| *known == key)?;
-                let chain = self.authority.issue(number as u64, validity);
-                self.issued
-                    .push((Certificate::chain_from_pem(chain.as_bytes()).unwrap().remove(0), standing));
-                return Some(Answer::Chain(chain));
-            }
-        };
-        Some(Answer::Plain(Outcome::Csr(state)))
-    }
-
-    fn watch(
-        &mut self,
-        now: ClusterTime,
-        key: KeyPin,
-        approved: bool,
-        span: Duration,
-    ) -> (ClusterTime, Answer) {
-        let unchanged =
-            Answer::Plain(Outcome::Csr(if approved { CsrState::Approved } else { CsrState::Pending }));
-        if self.strikes(Hazard::BrokenWatches) {
-            return (now, if self.random.bool() { unchanged } else { failed(Failure::Network) });
-        }
-        let csr = self.requests.iter().find(|csr| csr.key == key && now < csr.deleted_at);
-        let change =
-            csr.map(|csr| csr.deleted_at.min(if approved { csr.decided_at } else { csr.approved_at }));
-        match change.filter(|change| *change < now + span && !self.strikes(Hazard::SilentWatches)) {
-            Some(change) => {
-                let at = change.max(now);
-                (at, self.read(at, key).unwrap_or(Answer::Plain(Outcome::Csr(CsrState::Deleted))))
-            }
-            None => (now + span, unchanged),
-        }
-    }
-
-    fn standing(&self, pair: &CertifiedKey) -> Standing {
-        let issued = self.issued.iter().rfind(|(certificate, _)| certificate.der == pair.leaf().der);
-        issued.map_or(Standing::Foreign, |(_, standing)| *standing)
-    }
-
-    fn strikes(&mut self, hazard: Hazard) -> bool {
-        self.weather.strikes(hazard, &mut self.random)
+    fn standing(&self, certificate: &Certificate) -> Option<Standing> {
+        self.issue_number(certificate).map(|number| self.issued[number].1)
     }
 }
 
-fn done() -> Answer {
-    Answer::Plain(Outcome::Done)
-}
+impl Node {
+    /// A Node whose status has just been written.
+    pub fn ready(kubelet_version: String, now: ClusterTime) -> Self {
+        Self { kubelet_version, is_ready: true, last_heartbeat: now }
+    }
 
-fn failed(failure: Failure) -> Answer {
-    Answer::Plain(Outcome::Failed(failure, ()))
+    pub fn is_ready(&self, now: ClusterTime) -> bool {
+        self.is_ready && now.since(self.last_heartbeat) < limits::LEASE_DURATION
+    }
+
+    /// A heartbeat keeps a Node Ready, but does not bring one back.
+    pub fn heartbeat(&mut self, now: ClusterTime) {
+        (self.is_ready, self.last_heartbeat) = (self.is_ready(now), now);
+    }
 }

@@ -1,4 +1,4 @@
-//! What goes wrong. Each storm has a few hazards, so that none drowns the others out.
+//! Incidents: periods in which a few things go wrong together. Only a few, so that none hides the others.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,9 +13,14 @@ pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(86_400);
 pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
+/// One thing that can go wrong during an incident.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hazard {
     Outage,
+    /// One of two API servers goes down, and stays down until the next incident.
+    ServerDown,
+    /// The cluster publishes only a CA that does not verify its servers.
+    WrongCaPublished,
     LostRequests,
     LostReplies,
     ServerErrors,
@@ -38,7 +43,7 @@ pub enum Hazard {
     Rebuild,
     Denial,
     EagerCleaner,
-    /// The signer's CA ends with the storm.
+    /// The signer's CA ends with the incident.
     EndingCa,
     /// New certificates get 401, for good.
     WrongSigner,
@@ -52,35 +57,36 @@ pub enum Hazard {
 
 /// These may last longer than a certificate.
 #[rustfmt::skip]
-const LASTING: [Hazard; 19] = [
+const LASTING: [Hazard; 21] = [
     Outage, LostRequests, LostReplies, ServerErrors, Throttling, Unauthorized, SlowApproval, SlowSigner,
     BrokenWatches, SilentWatches, ShortLives, PowerCuts, PoweredOff, Suspends, ClockSteps, Reloads,
-    LinkFlaps, Rotations, Rebuild,
+    LinkFlaps, Rotations, Rebuild, ServerDown, WrongCaPublished,
 ];
 
 /// These make the store work at every retry, so they end within hours.
 const BRIEF: [Hazard; 8] =
     [Denial, EagerCleaner, EndingCa, WrongSigner, UnusableCertificates, WrongDate, DiskFaults, CrashLoop];
 
+/// The hazards that are active, and when they end.
 #[derive(Clone, Debug)]
-pub struct Weather {
+pub struct Incident {
     pub hazards: Vec<Hazard>,
     pub end: ClusterTime,
 }
 
-impl Weather {
-    pub fn calm() -> Self {
+impl Incident {
+    pub fn none() -> Self {
         Self { hazards: Vec::new(), end: ClusterTime(0) }
     }
 
-    pub fn storm(start: ClusterTime, lifetime: Duration, random: &mut Rng) -> Self {
+    pub fn random(start: ClusterTime, lifetime: Duration, random: &mut Rng) -> Self {
         let (choice, length) = match random.u8(..10) {
             0 => (LASTING.to_vec(), lifetime / 4..lifetime * 3 / 2),
             1 | 2 => (LASTING.to_vec(), HOUR..DAY * 60),
             _ => ([&LASTING[..], &BRIEF].concat(), SECOND * 5..HOUR * 4),
         };
         let count = random.usize(1..=5);
-        Self { hazards: random.choose_multiple(choice, count), end: start + span(length, random) }
+        Self { hazards: random.choose_multiple(choice, count), end: start + random_span(length, random) }
     }
 
     pub fn has(&self, hazard: Hazard) -> bool {
@@ -91,14 +97,14 @@ impl Weather {
         hazards.iter().any(|hazard| self.has(*hazard))
     }
 
-    /// Whether `hazard` is about, and hits this time.
-    pub fn strikes(&self, hazard: Hazard, random: &mut Rng) -> bool {
+    /// Whether `hazard` is active, and affects this one operation.
+    pub fn hits(&self, hazard: Hazard, random: &mut Rng) -> bool {
         self.has(hazard) && random.u8(..3) > 0
     }
 }
 
-/// Every order of magnitude is about as likely. Whole numbers only, so a seed is the same on any machine.
-pub fn span(range: Range<Duration>, random: &mut Rng) -> Duration {
+/// A duration in `range`, with every order of magnitude about as likely. It uses no floats, so any machine agrees.
+pub fn random_span(range: Range<Duration>, random: &mut Rng) -> Duration {
     let [least, most] = [range.start, range.end].map(|end| (end.as_millis() as u64).max(1));
     let low = least << random.u32(..=(most / least).max(1).ilog2());
     Duration::from_millis(random.u64(low..=most.clamp(low, low * 2)))
