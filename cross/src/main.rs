@@ -7,6 +7,7 @@ mod demo;
 mod deny;
 mod dist;
 mod fetch;
+mod planted_bugs;
 mod qemu;
 mod shell;
 mod test;
@@ -31,6 +32,8 @@ enum Task {
     Qemu(qemu::Args),
     /// Check the release's size, memory and idleness, and install its x86_64 package
     Budgets(dist::BuildArgs),
+    /// Plant bugs in a copy of the daemon, and check that the simulation finds each
+    PlantedBugs,
     /// Check the licences of the binary's dependencies, and that none is banned
     Deny,
     /// Download all that the tests and checks need, without running any
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Task::Dist(args) => dist::run(args),
         Task::Qemu(args) => qemu::run(args),
         Task::Budgets(build) => budgets::run(build),
+        Task::PlantedBugs => planted_bugs::run(),
         Task::Deny => deny::run(),
         Task::Fetch => fetch::run(),
     };

@@ -22,7 +22,8 @@ mod reload;
 mod updates;
 
 pub use self::commands::{CommandSender, Senders, Trigger};
-pub(crate) use self::extra::{ExtraCertificateManager, extra_store_root};
+pub use self::extra::ExtraCertificateManager;
+pub(crate) use self::extra::extra_store_root;
 pub(crate) use self::handler::RequestHandler;
 pub(crate) use self::hardware::refusal as hardware_refusal;
 pub(crate) use self::identity_manager::IdentityManager;
