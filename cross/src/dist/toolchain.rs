@@ -64,7 +64,7 @@ impl Toolchain {
         let script = write_linker_script(checkout, build_dir, variant)?;
         let mut cargo = self.cargo_zigbuild()?;
         cargo.current_dir(checkout).args([
-            "rustc",
+            "zigbuild",
             "--release",
             "--locked",
             "--package=keylet",
@@ -84,7 +84,10 @@ impl Toolchain {
             cargo.arg(format!("--target={}", target.triple())).env(variable, rustflags(target));
         }
         // Only the last step gets the script, so that both variants share their compiled dependencies.
-        cargo.arg("--").arg(format!("-Clink-arg=-Wl,-T,{}", script.display()));
+        let script = script.display();
+        cargo.arg(format!(
+            r#"--config=profile.release.package.keylet.rustflags=["-Clink-arg=-Wl,-T,{script}"]"#
+        ));
         let messages = shell::read_json(&mut cargo)?;
 
         let published_and_linked = |message: Value| {
