@@ -16,7 +16,7 @@ use zeroize::Zeroizing;
 /// A [`Client`] with an administrator's or the controller's credential.
 ///
 /// It dereferences to that client, which has `create`, `patch`, `delete` and `clock`. Its own `get` and
-/// `list` decode with serde_json, so the types that they read may have maps.
+/// `list` decode with serde_json, so, unlike a box's, the types that they read may have map fields.
 pub struct AdminClient {
     client: Client,
     dialer: Dialer,

@@ -157,7 +157,7 @@ impl<E: Clone> Lifecycle<E> {
             checks: RetryState::new(seed.rotate_left(16)),
             check_at: Some(BootTime(0)),
             is_check_requested: false,
-            new_key_backoff: Backoff::new(limits::REPLACE_FIRST, seed.rotate_left(32)),
+            new_key_backoff: Backoff::new(limits::CSR_REPLACE_FIRST, seed.rotate_left(32)),
             new_key_at: BootTime(0),
             retry_after_until: BootTime(0),
             in_flight: None,
@@ -239,7 +239,7 @@ impl<E: Clone> Lifecycle<E> {
             request.forget_proof();
         }
         self.request_check(now);
-        self.new_key_at = self.new_key_at.min(now.boot + limits::REPLACE_FIRST);
+        self.new_key_at = self.new_key_at.min(now.boot + limits::CSR_REPLACE_FIRST);
         self.network_changed(now);
     }
 
@@ -470,7 +470,8 @@ impl<E: Clone> Lifecycle<E> {
         self.is_forced = false;
         self.renewal.succeed(Some(blocker));
         // Wait before making the new key, not after, so that a crash loop cannot create CSRs any faster.
-        let cap = self.retry_cap(now).saturating_mul(12).clamp(limits::REPLACE_FIRST, limits::REPLACE_MAX);
+        let cap =
+            self.retry_cap(now).saturating_mul(12).clamp(limits::CSR_REPLACE_FIRST, limits::CSR_REPLACE_MAX);
         self.new_key_at = now.boot + self.new_key_backoff.next_delay(cap);
     }
 
@@ -523,7 +524,7 @@ impl<E> RetryState<E> {
     /// traffic.
     fn retry_soon(&mut self, now: Now) {
         self.backoff.reset();
-        self.ready_at = self.ready_at.min(now.boot.max(self.paused_at + limits::RETRY_GAP));
+        self.ready_at = self.ready_at.min(now.boot.max(self.paused_at + limits::RETRY_MIN));
     }
 }
 

@@ -62,7 +62,7 @@ impl ReportSchedule {
             _ => (false, None),
         };
         self.earliest = now
-            + retry_after.unwrap_or(limits::RETRY_FIRST).clamp(limits::RETRY_GAP, limits::RETRY_AFTER_MAX);
+            + retry_after.unwrap_or(limits::RETRY_FIRST).clamp(limits::RETRY_MIN, limits::RETRY_AFTER_MAX);
         self.due =
             now + self.backoff.next_delay(if is_refusal { interval.max(retry_max) } else { retry_max });
     }

@@ -80,7 +80,7 @@ pub async fn send(
             None if local_time().boot > deadline => {
                 return Err(state_dir.busy("wait for that command to end, and try again"));
             }
-            None => drop(Timer::after(limits::RETRY_GAP).await),
+            None => drop(Timer::after(limits::RETRY_MIN).await),
         }
     };
     let (publisher, cert_dir) = (StatusPublisher::default(), locked.store.layout().cert_dir.clone());

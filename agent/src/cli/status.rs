@@ -54,7 +54,7 @@ pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     let status = smol::block_on(async {
         let wait = async {
             while !fetch(common, &state_dir, &settings, true).await.is_ok_and(|status| is_usable(&status)) {
-                smol::Timer::after(limits::RETRY_GAP * 2).await;
+                smol::Timer::after(limits::RETRY_MIN * 2).await;
             }
         };
         if args.wait {

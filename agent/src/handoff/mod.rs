@@ -33,7 +33,7 @@ pub async fn serve_clients(
                 // The likely cause is a lack of file descriptors, and clients that end will free some.
                 Err(error) => {
                     log::debug!("cannot accept a client: {error}");
-                    smol::Timer::after(limits::RETRY_GAP).await;
+                    smol::Timer::after(limits::RETRY_MIN).await;
                 }
             }
         }

@@ -72,7 +72,7 @@ pub async fn run(
         let Some(requester) = requester.filter(|_| due <= Some(now.boot)) else {
             let changed = async {
                 if changes.next().await == Topic::Network {
-                    retry.retry_within(limits::RETRY_GAP);
+                    retry.retry_within(limits::RETRY_MIN);
                 }
             };
             changed.or(clock.sleep_until(due)).await;

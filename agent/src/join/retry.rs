@@ -37,7 +37,7 @@ pub async fn retry_with_progress<T>(
     progress: &ProgressSender,
     mut attempt: impl AsyncFnMut() -> Result<T, AttemptError>,
 ) -> Result<T, Problem> {
-    let mut retry = Retry::new(clock, limits::RETRY_GAP, limits::RETRY_MAX_ATTENDED);
+    let mut retry = Retry::new(clock, limits::RETRY_MIN, limits::RETRY_MAX_ATTENDED);
     loop {
         let retry_after = match attempt().await {
             Ok(value) => return Ok(value),

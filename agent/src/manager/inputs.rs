@@ -19,7 +19,7 @@ use super::hardware;
 use crate::renewal::{AsyncStore, ManagerConfig};
 use crate::settings::{DEFAULT_CONFIG, NameTemplate, Settings};
 use crate::status::disk_warnings;
-use crate::store::{Layout, PendingKey, Recovery, Store, StoredState};
+use crate::store::{Layout, PendingKey, RecoveryCredentials, Store, StoredState};
 use crate::system::{Machine, System};
 
 /// The command line's flags, as far as the identity manager needs them. A flag overrides the configuration file.
@@ -118,7 +118,7 @@ impl Inputs {
     }
 
     /// The stored recovery key, unless it was made on another box.
-    pub(super) fn own_recovery(&self, config: &ManagerConfig) -> Option<Recovery> {
+    pub(super) fn own_recovery(&self, config: &ManagerConfig) -> Option<RecoveryCredentials> {
         let recovery = self.stored.as_ref().ok()?.recovery.as_ref()?;
         self.belongs_here(recovery.hardware.as_ref(), config).then(|| recovery.clone())
     }

@@ -23,7 +23,7 @@ use crate::renewal::{
     AsyncStore, CertificateManager, CurrentIdentity, FallbackCredential, ManagerConfig, problems,
 };
 use crate::status::{IdentityStatus, StatusPublisher};
-use crate::store::{self, Recovery, StoredCertificate};
+use crate::store::{self, RecoveryCredentials, StoredCertificate};
 use crate::system::System;
 
 /// One join in progress. It has the store to itself, since the identity manager waits for it.
@@ -181,12 +181,12 @@ impl Join<'_> {
     }
 
     /// Drops the tokens of the cluster that the box has left, which could otherwise take it back there.
-    async fn forget_old_tokens(&self, recovery: Option<Recovery>) -> Result<(), Problem> {
+    async fn forget_old_tokens(&self, recovery: Option<RecoveryCredentials>) -> Result<(), Problem> {
         let disk = self.system.disk.clone();
         let written = self.store.write(move |store| {
             // The recovery key stays: this may be the same cluster under a new CA.
             if let Some(recovery) = recovery {
-                store.save_recovery(&Recovery { registration: None, ..recovery })?;
+                store.save_recovery(&RecoveryCredentials { registration: None, ..recovery })?;
             }
             let kept_token = store.layout().kept_token();
             disk::remove_if_present(&*disk, &kept_token).map_err(store::cannot_write(&kept_token))

@@ -11,7 +11,7 @@ use super::inputs::Inputs;
 use super::{endpoints, hardware};
 use crate::renewal::{CurrentIdentity, FallbackCredential, ManagerConfig};
 use crate::settings::OnHardwareChange;
-use crate::store::Recovery;
+use crate::store::RecoveryCredentials;
 
 /// What the [`Inputs`] mean for the certificate manager of the box's own identity.
 pub struct Plan {
@@ -79,7 +79,8 @@ impl Plan {
             endpoints: of_same_cluster(&ranking.endpoints, &bootstrap.endpoint, &stored.replaced_cas),
             recovery_key: None,
         });
-        // The tie to other hardware stays until `keylet adopt`, and so does one that cannot be checked.
+        // The certificate keeps its recorded hardware serial, even if that differs from this machine's or cannot be
+        // checked. Only `keylet adopt` replaces it.
         let tied_to = current.as_ref().and_then(|current| current.hardware.as_ref());
         let mut config = ManagerConfig {
             spec: CertificateSpec::of(&identity, settings.expiration_seconds),
@@ -113,7 +114,7 @@ fn of_same_cluster(endpoints: &[Endpoint], origin: &Endpoint, replaced_cas: &[Ke
 
 /// The fleet's recovery token with each key that the cluster may hold. None unless the key is registered for `identity`.
 fn recovery_fallbacks(
-    recovery: Recovery,
+    recovery: RecoveryCredentials,
     identity: &Identity,
     endpoints: &[Endpoint],
 ) -> Vec<FallbackCredential> {

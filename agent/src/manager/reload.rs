@@ -11,7 +11,7 @@ use smol::future::{self, FutureExt};
 use super::inputs::Inputs;
 use super::plan::Plan;
 use crate::renewal::{AsyncStore, CurrentIdentity};
-use crate::store::{Recovery, StoredCertificate, StoredState};
+use crate::store::{RecoveryCredentials, StoredCertificate, StoredState};
 use crate::system::{Notification, Notifier, System};
 
 /// Keeps the [`Inputs`] in step with the files that they come from.
@@ -55,7 +55,7 @@ pub(super) struct Reloaded {
 #[derive(Default)]
 struct Lost {
     certificate: Option<(StoredCertificate, Endpoint)>,
-    recovery: Option<Recovery>,
+    recovery: Option<RecoveryCredentials>,
 }
 
 impl Reloader {

@@ -7,7 +7,7 @@ use keylet_kube::transport::{Endpoint, Trust};
 use super::inputs::Inputs;
 use crate::renewal::AsyncStore;
 use crate::status::IdentityStatus;
-use crate::store::Recovery;
+use crate::store::RecoveryCredentials;
 use crate::system::System;
 
 /// A change to the box's stored identity.
@@ -17,7 +17,7 @@ pub enum StoreUpdate {
     /// Trust `next`, which is the CAs that the cluster has `published` and any that the operator added.
     Cas { from: Endpoint, next: CaBundle, published: CaBundle },
     /// Replace the recovery key or token.
-    Recovery { from: Option<Recovery>, to: Recovery },
+    Recovery { from: Option<RecoveryCredentials>, to: RecoveryCredentials },
     /// Make a key that is to replace the recovery key, for `keylet rotate --recovery-key`.
     NextRecoveryKey,
     /// Tie the identity to this hardware, for `keylet adopt`.
@@ -64,7 +64,7 @@ async fn adopt_hardware(inputs: &Inputs, store: &AsyncStore) -> Result<String, P
         None => "this hardware, which has no serial".to_owned(),
     };
     let recovery = stored.recovery.filter(|recovery| recovery.hardware == current.hardware);
-    let recovery = recovery.map(|recovery| Recovery { hardware: serial.clone(), ..recovery });
+    let recovery = recovery.map(|recovery| RecoveryCredentials { hardware: serial.clone(), ..recovery });
     current.hardware = serial;
     let written = store.write(move |store| {
         // The recovery key goes first. If only the certificate moved, the key would look like a copy's and be replaced.
@@ -75,7 +75,10 @@ async fn adopt_hardware(inputs: &Inputs, store: &AsyncStore) -> Result<String, P
     Ok(format!("{name} now belongs to {hardware}"))
 }
 
-async fn with_next_key(recovery: Option<Recovery>, system: &System) -> Result<Recovery, Problem> {
+async fn with_next_key(
+    recovery: Option<RecoveryCredentials>,
+    system: &System,
+) -> Result<RecoveryCredentials, Problem> {
     let mut recovery = recovery.filter(|recovery| recovery.registration.is_some()).ok_or_else(|| {
         let remedy = "it registers one when it checks in with a cluster that has `cluster init --recovery`";
         Problem::new(Reason::RecoveryUnavailable, "this box has no registered recovery key", remedy)

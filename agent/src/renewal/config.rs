@@ -24,7 +24,9 @@ pub struct ManagerConfig {
     pub hardware: Option<Serial>,
 }
 
-/// A credential that can request the certificate in place of the certificate itself, such as a bootstrap token.
+/// A credential that authenticates a CSR, other than the certificate that is being renewed.
+///
+/// For the box's own certificate it is a bootstrap or recovery token. For an extra one it is the box's certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FallbackCredential {
     /// Names it in messages: "the credential in FILE".

@@ -14,7 +14,7 @@ use keylet_kube::problem::{Problem, Reason};
 use super::errors::TaskError;
 use crate::manager::{CommandSender, StoreUpdate};
 use crate::status::IdentityStatus;
-use crate::store::{Recovery, Registration};
+use crate::store::{RecoveryCredentials, Registration};
 use crate::system::System;
 
 const RUN_INIT: &str = "run `keylet cluster init --recovery`, and check that `keylet controller` is running";
@@ -41,7 +41,7 @@ impl RecoverySetup {
             Some(recovery) => recovery.clone(),
             None => {
                 let hardware = own.current.as_ref().and_then(|current| current.hardware.clone());
-                Recovery {
+                RecoveryCredentials {
                     key: self.system.generate_key().await?,
                     next_key: None,
                     hardware,

@@ -12,7 +12,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 
 use crate::renewal::CertificateManager;
-use crate::store::{Recovery, Registration, StoredCertificate};
+use crate::store::{RecoveryCredentials, Registration, StoredCertificate};
 
 /// Where one identity stands at one moment: its certificate, its server, and what is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub struct IdentityStatus {
     pub pending_request: Option<String>,
     /// Whether a token or a recovery key could get a certificate after this one has ended: `wayBack` in the JSON.
     pub has_fallback: bool,
-    pub recovery: Option<Recovery>,
+    pub recovery: Option<RecoveryCredentials>,
     /// The CAs that the operator added, and that the cluster does not publish.
     pub operator_cas: Vec<KeyPin>,
     /// Whether the operator has edited the kubeconfig or `ca.crt`, and the edit has not been seen to work.

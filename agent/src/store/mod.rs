@@ -35,7 +35,7 @@ pub(crate) use self::format::parse as parse_json;
 pub use self::layout::Layout;
 pub(crate) use self::member::{Member, UnknownMembers};
 pub use self::pending::PendingKey;
-pub use self::recovery::{Recovery, Registration};
+pub use self::recovery::{RecoveryCredentials, Registration};
 use self::state_file::StateFile;
 
 /// The mode of a file that only keylet's user may read.
@@ -73,7 +73,7 @@ pub struct StoredState {
     pub replaced_cas: Vec<KeyPin>,
     /// The trusted CAs that an operator gave, and that the cluster has not been seen to publish.
     pub operator_cas: Vec<KeyPin>,
-    pub recovery: Option<Recovery>,
+    pub recovery: Option<RecoveryCredentials>,
     pub identity: Option<Identity>,
     /// Whether the name was given on the command line, rather than made from `nodeName`.
     pub name_was_given: bool,

@@ -11,9 +11,10 @@ use super::error::StoreError;
 use super::format::{self, StoredSerial, VERSION};
 use super::member::{Member, UnknownMembers};
 
-/// A box's recovery key, and whether the cluster has registered it.
+/// What a box needs to get a certificate after its own has expired: its recovery key, any key that is to replace
+/// that and, once the cluster has registered the key, the fleet's recovery token.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Recovery {
+pub struct RecoveryCredentials {
     pub key: PrivateKey,
     /// The key that is to replace `key`. Until the box has seen which one the cluster holds, it needs both.
     pub next_key: Option<PrivateKey>,
@@ -53,9 +54,9 @@ struct RecoveryFile {
 }
 
 impl RecoveryFile {
-    fn to_recovery(&self) -> Option<Recovery> {
+    fn to_recovery(&self) -> Option<RecoveryCredentials> {
         let parse_key = |pem: &Member<String>| PrivateKey::from_pem(pem.get()?.as_bytes()).ok();
-        Some(Recovery {
+        Some(RecoveryCredentials {
             key: parse_key(&self.key)?,
             next_key: parse_key(&self.next_key),
             hardware: self.hardware.to_serial(),
@@ -68,7 +69,7 @@ impl RecoveryFile {
         Some(Registration { identity: Identity { kind, name }, token: self.token.get()?.parse().ok()? })
     }
 
-    fn set(&mut self, recovery: &Recovery) {
+    fn set(&mut self, recovery: &RecoveryCredentials) {
         let pem = |key: &PrivateKey| key.to_pem().expose().to_owned();
         let identity = recovery.registration.as_ref().map(|registration| &registration.identity);
         let token = recovery.registration.as_ref().map(|registration| &registration.token);
@@ -83,17 +84,17 @@ impl RecoveryFile {
 
 impl Store {
     /// Stores `recovery`. It fails rather than overwrite a key that only a newer keylet can read.
-    pub fn save_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
+    pub fn save_recovery(&self, recovery: &RecoveryCredentials) -> Result<(), StoreError> {
         let _guard = self.lock();
         self.write_recovery(recovery)
     }
 
     pub(super) fn drop_recovery_token(&self) -> Result<(), StoreError> {
         let Some(recovery) = self.read_recovery(&mut Vec::new())? else { return Ok(()) };
-        self.write_recovery(&Recovery { registration: None, ..recovery })
+        self.write_recovery(&RecoveryCredentials { registration: None, ..recovery })
     }
 
-    fn write_recovery(&self, recovery: &Recovery) -> Result<(), StoreError> {
+    fn write_recovery(&self, recovery: &RecoveryCredentials) -> Result<(), StoreError> {
         let path = self.layout.recovery();
         let mut file = self.read_recovery_file(&mut Vec::new())?.unwrap_or_default();
         if file.to_recovery().is_none() {
@@ -107,7 +108,10 @@ impl Store {
         self.write_json(&path, json::to_pretty(&file))
     }
 
-    pub(super) fn read_recovery(&self, damage: &mut Vec<String>) -> Result<Option<Recovery>, StoreError> {
+    pub(super) fn read_recovery(
+        &self,
+        damage: &mut Vec<String>,
+    ) -> Result<Option<RecoveryCredentials>, StoreError> {
         let Some(file) = self.read_recovery_file(damage)? else { return Ok(None) };
         let recovery = file.to_recovery();
         if recovery.is_none() && format::newer_version(&file.version).is_none() {

@@ -1,4 +1,4 @@
-//! `state.json`: the cluster, the name, the time floor, and the facts that a certificate does not carry itself.
+//! `state.json`: the cluster, the name, a lower bound on the time, and the facts that a certificate does not carry.
 
 use std::path::Path;
 

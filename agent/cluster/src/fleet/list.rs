@@ -58,7 +58,7 @@ pub struct BoxProblem {
 
 /// How a box would get a new certificate if its own expired.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum WayBack {
+pub enum ReenrolmentMethod {
     /// With its recovery key and the fleet's recovery token.
     Recovery,
     /// With a bootstrap token that it has kept.
@@ -132,12 +132,14 @@ impl BoxStatus {
     }
 
     /// `None` if an expired certificate would need a site visit.
-    pub fn way_back(&self) -> Option<WayBack> {
+    pub fn way_back(&self) -> Option<ReenrolmentMethod> {
         let has_recovery_key = self.record.as_ref().is_some_and(|record| record.recovery_key.is_some());
         match self.health {
             Health::Retired => None,
-            _ if has_recovery_key && self.check_in.recovery_token.is_some() => Some(WayBack::Recovery),
-            _ => self.check_in.way_back.then_some(WayBack::Token),
+            _ if has_recovery_key && self.check_in.recovery_token.is_some() => {
+                Some(ReenrolmentMethod::Recovery)
+            }
+            _ => self.check_in.way_back.then_some(ReenrolmentMethod::Token),
         }
     }
 }
@@ -152,7 +154,7 @@ impl Serialize for BoxStatus {
             way_back: self.way_back().is_some(),
             identity: self.identity(),
             retired: self.health == Health::Retired,
-            recovery: self.way_back() == Some(WayBack::Recovery),
+            recovery: self.way_back() == Some(ReenrolmentMethod::Recovery),
             recoveries: self.record.as_ref().map_or(0, |record| record.recoveries),
             last_recovery: self.record.as_ref().and_then(|record| record.recovered).map(timestamp),
             version: &self.check_in.version,

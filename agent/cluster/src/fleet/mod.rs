@@ -7,7 +7,7 @@ mod records;
 mod retire;
 mod rotate;
 
-pub use list::{BoxList, BoxProblem, BoxStatus, Health, WayBack, list};
+pub use list::{BoxList, BoxProblem, BoxStatus, Health, ReenrolmentMethod, list};
 pub use name_usage::{NameUsage, name_usage};
 pub use records::{Records, ensure_prepared};
 pub use retire::{RemovedBox, forget, retire};

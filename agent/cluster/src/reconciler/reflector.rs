@@ -196,7 +196,7 @@ impl<T: CacheEntry> AnyReflector for Reflector<T> {
                 watched => watched?,
             };
             // The pause spares a server that ends every watch at once.
-            let pause = if next.is_some() { limits::RETRY_GAP } else { limits::RETRY_FIRST };
+            let pause = if next.is_some() { limits::RETRY_MIN } else { limits::RETRY_FIRST };
             self.resource_version.set(next);
             Ok(Some(pause))
         })

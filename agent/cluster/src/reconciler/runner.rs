@@ -78,7 +78,7 @@ impl ControllerRunner {
         mut pass: impl AsyncFnMut(&mut AdminClient) -> ReconcileResult,
     ) -> Infallible {
         let clock = &self.dialer.clock;
-        let mut retry = Retry::new(clock, limits::RETRY_GAP, controller::RETRY_MAX);
+        let mut retry = Retry::new(clock, limits::RETRY_MIN, controller::RETRY_MAX);
         let (mut client, mut reported, mut seen) = (None, None, None);
         trigger.changed(&mut seen).await;
         loop {

@@ -74,7 +74,7 @@ impl Target<'_> {
                 }
                 result => return result.map_err(|error| to_problem(error, &client)),
             }
-            client.clock().sleep(limits::RETRY_GAP).await;
+            client.clock().sleep(limits::RETRY_MIN).await;
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::fmt::{self, Display};
 
+use keylet_core::key_rollout::{self, Step, VerifierState};
 use keylet_core::limits::rollout::NAMES_SHOWN;
-use keylet_core::promotion::{self, Step, VerifierState};
 use keylet_kube::problem::{Problem, Reason};
 use serde::Serialize;
 
 /// The states of the boxes or servers that one step waits for, with a reason for each that is not ready.
 ///
-/// The decision itself is [`promotion::next`]'s.
+/// The decision itself is [`key_rollout::next`]'s.
 pub struct Readiness {
     expected_count: Option<usize>,
     states: Vec<VerifierState>,
@@ -53,7 +53,7 @@ impl Readiness {
 
     /// Whether to publish the new CA or key, to wait, or to start using it.
     pub fn step(&self, is_published: bool) -> Step {
-        promotion::next(is_published, self.expected_count, &self.states)
+        key_rollout::next(is_published, self.expected_count, &self.states)
     }
 
     pub fn is_ready(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Decides which key file a host changes next, and what its backup must hold. Nothing here does I/O.
 
-use keylet_core::promotion::{self, Step};
+use keylet_core::key_rollout::{self, Step};
 
 use super::files::{Bytes, HostKeys};
 use super::public_key::{self, PublicKey};
@@ -8,9 +8,9 @@ use super::server::ServerKeys;
 use super::state::KeyState;
 use crate::rollout::readiness::ready_if;
 
-/// A change to one key file of a control-plane host.
+/// Which of a control-plane host's two service-account key files to rewrite next, and with what.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum KeyFileWrite {
     /// Write these keys to the file of public keys.
     PublicKeys(Vec<PublicKey>),
     /// Write the cluster's current key to the private key's file.
@@ -20,19 +20,19 @@ pub enum Change {
 /// The next change that a host needs, if any.
 ///
 /// A public key is added before its private key is used, and removed after, each in a restart of its own.
-pub fn next_change(state: &KeyState, files: &HostKeys, server: &ServerKeys) -> Option<Change> {
+pub fn next_change(state: &KeyState, files: &HostKeys, server: &ServerKeys) -> Option<KeyFileWrite> {
     let mut wanted = state.published.clone();
     let in_use = server.accepts.iter().filter(|key| key.id == server.signs_with);
     in_use.chain([&files.signer]).for_each(|key| key.add_to(&mut wanted));
     let has_all = |keys: &[PublicKey]| wanted.iter().all(|key| keys.contains(key));
     let has_more = |keys: &[PublicKey]| keys.iter().any(|key| !wanted.contains(key));
     if [&files.public_keys, &server.accepts].iter().any(|keys| !has_all(keys) || has_more(keys)) {
-        return Some(Change::PublicKeys(wanted));
+        return Some(KeyFileWrite::PublicKeys(wanted));
     }
     let current = state.current_public().filter(|key| *key != files.signer || key.id != server.signs_with)?;
     let server_state = ready_if(server.accepts.contains(&current));
-    let step = promotion::next(files.public_keys.contains(&current), Some(1), &[server_state]);
-    (step == Step::Promote).then_some(Change::SigningKey)
+    let step = key_rollout::next(files.public_keys.contains(&current), Some(1), &[server_state]);
+    (step == Step::Promote).then_some(KeyFileWrite::SigningKey)
 }
 
 /// Appends to a `backup` of the public keys those of `written` that were ever promoted.
@@ -65,9 +65,9 @@ mod tests {
             let server = ServerKeys { accepts: public_keys.clone(), signs_with: signer.id.clone() };
             next_change(&state, &HostKeys { public_keys, signer: signer.clone() }, &server)
         };
-        assert_eq!(next(&[&a], &a), Some(Change::PublicKeys(vec![b.clone(), a.clone()])));
-        assert_eq!(next(&[&a, &b], &a), Some(Change::SigningKey));
-        assert_eq!(next(&[&a, &b], &b), Some(Change::PublicKeys(vec![b.clone()])));
+        assert_eq!(next(&[&a], &a), Some(KeyFileWrite::PublicKeys(vec![b.clone(), a.clone()])));
+        assert_eq!(next(&[&a, &b], &a), Some(KeyFileWrite::SigningKey));
+        assert_eq!(next(&[&a, &b], &b), Some(KeyFileWrite::PublicKeys(vec![b.clone()])));
         assert_eq!(next(&[&b], &b), None);
     }
 }

@@ -1,6 +1,6 @@
 //! Whether the API servers are ready for a step of the rotation. Nothing here does I/O.
 
-use keylet_core::promotion::VerifierState;
+use keylet_core::key_rollout::VerifierState;
 
 use super::server::{AllServerKeys, ServerKeys};
 use super::state::KeyState;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use keylet_core::key_rollout::Step;
 use keylet_core::limits::rollout::KEY_SET_POLL;
-use keylet_core::promotion::Step;
 use keylet_kube::pki::{FileKeys, KeyProvider, PrivateKey};
 use keylet_kube::problem::{Problem, Reason};
 

@@ -1,6 +1,6 @@
 //! The report of `keylet signing-key status`.
 
-use keylet_core::promotion::{Step, VerifierState};
+use keylet_core::key_rollout::{Step, VerifierState};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use serde::Serialize;

@@ -11,7 +11,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use keylet_platform::disk::{self, DirLock};
 
-use super::change::{Change, next_change, with_promoted};
+use super::change::{KeyFileWrite, next_change, with_promoted};
 use super::files::{Bytes, HostKeys, KeyFile, KeyFiles};
 use super::public_key::{self, PublicKey};
 use super::restart::{self, ExpectedKeys};
@@ -45,7 +45,7 @@ struct HostSync<'a> {
     /// The name under which this host holds the turn.
     host_name: String,
     /// If this change is needed again at once, the restart had no effect, and repeating it would never end.
-    last_change: Option<Change>,
+    last_change: Option<KeyFileWrite>,
 }
 
 /// The result of one [`HostSync::step`].
@@ -162,17 +162,17 @@ impl HostSync<'_> {
         Ok(written.map(|()| Progress::Changed)?)
     }
 
-    fn write(&self, change: &Change, state: &KeyState) -> Result<(), Problem> {
+    fn write(&self, change: &KeyFileWrite, state: &KeyState) -> Result<(), Problem> {
         let KeyFiles { public, private } = &self.files;
         match (change, &state.current) {
-            (Change::PublicKeys(keys), _) => public.begin_change(
+            (KeyFileWrite::PublicKeys(keys), _) => public.begin_change(
                 &with_promoted(public.read()?, keys, state),
                 public_key::to_pem(keys).as_bytes(),
             ),
-            (Change::SigningKey, Some(key)) => {
+            (KeyFileWrite::SigningKey, Some(key)) => {
                 private.begin_change(&private.read()?, key.to_pem().expose().as_bytes())
             }
-            (Change::SigningKey, None) => Ok(()),
+            (KeyFileWrite::SigningKey, None) => Ok(()),
         }
     }
 

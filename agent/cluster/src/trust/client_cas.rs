@@ -1,6 +1,6 @@
 //! Tells whether an API server accepts client certificates of a CA, without presenting one to it.
 
-use keylet_core::promotion::VerifierState;
+use keylet_core::key_rollout::VerifierState;
 use keylet_kube::api::ApiError;
 use keylet_kube::pki::{CaBundle, Certificate};
 use serde::Deserialize;

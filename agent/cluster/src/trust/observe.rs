@@ -1,6 +1,6 @@
 //! Collects the [`Observations`] for a CA rollout: what each box last reported, and what each API server shows.
 
-use keylet_core::promotion::VerifierState;
+use keylet_core::key_rollout::VerifierState;
 use keylet_kube::api::lease::{self, Lease};
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::identity::NodeName;

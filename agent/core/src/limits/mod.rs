@@ -16,23 +16,23 @@ const fn seconds(count: u64) -> Duration {
 
 /// The first wait after a failure. It is short because most failures are brief.
 pub const RETRY_FIRST: Duration = seconds(1);
-/// The default for the longest wait between retries. It catches a link that is up for ten minutes, without
-/// draining a metered one.
+/// The longest wait between retries. It is short enough to retry while a link is up for only ten minutes, and
+/// long enough to spare a metered one.
 pub const RETRY_MAX: Duration = seconds(300);
 /// The longest wait between retries while a person is waiting for `join` or `rotate`.
 pub const RETRY_MAX_ATTENDED: Duration = seconds(4);
 /// The lowest that the retry cap falls as a certificate nears its expiry.
 pub const RETRY_MAX_NEAR_EXPIRY: Duration = seconds(2);
 /// The shortest wait before a failed step is retried, however often a link flaps or a file changes.
-pub const RETRY_GAP: Duration = Duration::from_millis(250);
+pub const RETRY_MIN: Duration = Duration::from_millis(250);
 /// The longest `Retry-After` that is obeyed, so that a server cannot silence a box for good.
 pub const RETRY_AFTER_MAX: Duration = seconds(600);
 /// The first wait before a refused CSR is replaced. Each replacement costs a key on flash and an object in
 /// the cluster.
-pub const REPLACE_FIRST: Duration = seconds(20);
+pub const CSR_REPLACE_FIRST: Duration = seconds(20);
 /// The longest wait before a refused CSR is replaced. The cluster deletes one after an hour, so they cannot
 /// pile up.
-pub const REPLACE_MAX: Duration = seconds(3600);
+pub const CSR_REPLACE_MAX: Duration = seconds(3600);
 /// The shortest time between two renewals. It prevents a flood of CSRs whatever lifetime the signer grants.
 pub const RENEWAL_GAP: Duration = seconds(5);
 /// How long a learned cluster time is relied on when it locks the box out, in case the cluster's clock was

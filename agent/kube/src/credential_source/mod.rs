@@ -1,4 +1,4 @@
-//! The credential that the proxy uses now, with the last one that worked as a fallback.
+//! The credential that the local API proxy (`keylet proxy`) uses now, with the last one that worked as a fallback.
 
 mod reloader;
 
@@ -16,7 +16,7 @@ use crate::exec_plugin::{self, CachedCredential};
 use crate::kubeconfig::ClientConfig;
 use crate::problem::{Problem, Reason};
 
-/// Supplies the server and credential for each of the proxy's requests.
+/// Supplies the server and credential for each request of the local API proxy.
 /// It runs any exec plugin, and caches the result.
 pub struct CredentialSource {
     access: RefCell<Result<Rc<ClientConfig>, Problem>>,

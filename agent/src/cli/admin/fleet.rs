@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keylet_cluster::fleet::{self, BoxStatus, NameUsage, RemovedBox, WayBack};
+use keylet_cluster::fleet::{self, BoxStatus, NameUsage, ReenrolmentMethod, RemovedBox};
 use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::identity::{IdentityKind, NodeName};
@@ -123,8 +123,8 @@ fn table(boxes: &[BoxStatus], now: i64) -> String {
     let row = |status: &BoxStatus| {
         let asked = if status.is_asked_to_rotate { "(asked to renew)" } else { "" };
         let way_back = match status.way_back() {
-            Some(WayBack::Recovery) => "recovery",
-            Some(WayBack::Token) => "token",
+            Some(ReenrolmentMethod::Recovery) => "recovery",
+            Some(ReenrolmentMethod::Token) => "token",
             None => "none",
         };
         vec![

@@ -103,7 +103,7 @@ impl Sender<'_> {
                 continue;
             };
             retry.failed(error.retry_after);
-            self.dialer.clock.sleep(limits::RETRY_GAP).await;
+            self.dialer.clock.sleep(limits::RETRY_MIN).await;
             // A new event, link or setting cuts the back-off short, but not a pause that the receiver asked for.
             let changed = async {
                 changes.next().await;

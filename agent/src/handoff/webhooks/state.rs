@@ -19,7 +19,7 @@ pub struct DeliveryState {
     pub alarms: Vec<String>,
     /// The pins of the trusted CAs, joined by commas.
     pub cas: String,
-    /// Counts changes of CAs and false alarms, so that an event that happens a second time gets a new id.
+    /// Counts changes of CAs and warnings that later cleared, so that a repeated event gets a new id.
     pub round: i64,
 }
 

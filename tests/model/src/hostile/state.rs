@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use keylet::store::{PendingKey, Recovery, Registration, StoredCertificate};
+use keylet::store::{PendingKey, RecoveryCredentials, Registration, StoredCertificate};
 use keylet_core::schedule::RenewAfter;
 use keylet_kube::transport::Endpoint;
 
@@ -33,7 +33,7 @@ static UNDAMAGED: LazyLock<Undamaged> = LazyLock::new(|| {
     store.save_pending(&staged(&next)).unwrap();
     let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
     let key = authority.certificate(4).pair.key().clone();
-    store.save_recovery(&Recovery { key, next_key: None, hardware: None, registration }).unwrap();
+    store.save_recovery(&RecoveryCredentials { key, next_key: None, hardware: None, registration }).unwrap();
     Undamaged { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }
 });
 

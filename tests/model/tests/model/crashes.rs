@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use keylet::store::{Recovery, Registration, Store, StoreError, StoredCertificate};
+use keylet::store::{RecoveryCredentials, Registration, Store, StoreError, StoredCertificate};
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::transport::{Endpoint, Trust};
 use keylet_model::disk::{Damage, Fault, ModelDisk};
@@ -212,8 +212,13 @@ fn keeping_a_token() {
     }
 }
 
-fn recovery() -> Recovery {
-    Recovery { key: certificate(1, 8).pair.key().clone(), next_key: None, hardware: None, registration: None }
+fn recovery() -> RecoveryCredentials {
+    RecoveryCredentials {
+        key: certificate(1, 8).pair.key().clone(),
+        next_key: None,
+        hardware: None,
+        registration: None,
+    }
 }
 
 #[test]
@@ -221,7 +226,11 @@ fn changing_the_recovery_file_never_loses_its_key() {
     let (disk, old) = (enrolled(1), recovery());
     store(&disk).save_recovery(&old).unwrap();
     let registration = Some(Registration { identity: gw_1(), token: token() });
-    let new = Recovery { next_key: Some(certificate(1, 9).pair.key().clone()), registration, ..old.clone() };
+    let new = RecoveryCredentials {
+        next_key: Some(certificate(1, 9).pair.key().clone()),
+        registration,
+        ..old.clone()
+    };
     at_every_fault(&disk, &|store| store.save_recovery(&new), &|disk, succeeded| {
         let found = load(disk).recovery.unwrap();
         assert!(found == new || (found == old && !succeeded));

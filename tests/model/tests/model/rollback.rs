@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use keylet::settings::Settings;
-use keylet::store::{Recovery, StoredCertificate};
+use keylet::store::{RecoveryCredentials, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
@@ -170,7 +170,7 @@ fn version_1_of_the_recovery_file_opens_whole_and_a_newer_one_is_not_harmed() {
     assert_eq!(found.next_key.as_ref().unwrap().to_pem().expose(), sample["nextKey"]);
 
     make_newer(&disk, &file, &["", "/hardware"]);
-    store(&disk).save_recovery(&Recovery { next_key: None, ..found.clone() }).unwrap();
+    store(&disk).save_recovery(&RecoveryCredentials { next_key: None, ..found.clone() }).unwrap();
     assert_still_newer(&disk, &file, &["", "/hardware"]);
 
     let unreadable = r#"{"version": 2, "key": {"sealed": "by a TPM"}}"#;

@@ -76,7 +76,7 @@ pub async fn run(runner: &ControllerRunner, policy: &ApprovalPolicy) -> Infallib
         csrs: &csrs,
         serving_names: nodes.as_ref().map(|nodes| ServingNames::new(policy, nodes)),
         failed: Vec::new(),
-        retry: Retry::new(&runner.dialer.clock, limits::RETRY_GAP, controller::RETRY_MAX),
+        retry: Retry::new(&runner.dialer.clock, limits::RETRY_MIN, controller::RETRY_MAX),
         warning: WarningSlot::default(),
     };
     runner.run("approver", &reflectors, async |client| approver.reconcile(client).await).await

@@ -1,6 +1,6 @@
 //! The approver's last step for a serving certificate: claiming its names and addresses, if they are free.
 //!
-//! The box's record lists its claims. It gives one up by being issued a certificate without that name.
+//! A box's record lists the names that it has claimed. A name is released when its next approved request omits it.
 
 use keylet_kube::api::{Filtered, ObjectMeta};
 use keylet_kube::identity::NodeName;

@@ -3,9 +3,9 @@
 #[cfg(test)]
 mod tests;
 
+use keylet_core::key_rollout::Step;
+use keylet_core::key_rollout::VerifierState::{self, Unready, Unseen};
 use keylet_core::limits::rollout::REPORT_SLACK_SECONDS;
-use keylet_core::promotion::Step;
-use keylet_core::promotion::VerifierState::{self, Unready, Unseen};
 use keylet_kube::api::lease::CheckIn;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::problem::Problem;

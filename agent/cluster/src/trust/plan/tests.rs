@@ -1,6 +1,6 @@
 //! Table tests of the plan. Each row changes a cluster that is ready to switch from the CA `old` to `new`.
 
-use keylet_core::promotion::VerifierState::Ready;
+use keylet_core::key_rollout::VerifierState::Ready;
 use keylet_kube::problem::Reason;
 
 use super::NextStep::*;

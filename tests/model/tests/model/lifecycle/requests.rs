@@ -9,7 +9,7 @@ fn a_box_enrols_once_it_has_a_token_and_is_then_silent_until_renewal() {
     assert_eq!((script.state(), script.blocker()), (State::Unenrolled, Some(RenewalBlocker::NoCredential)));
     assert_eq!(script.lifecycle.wake_at(script.now), None);
     script.lifecycle.reloaded(script.now, policy(), 1);
-    assert!(script.step(Action::NewKey, DONE) <= limits::RETRY_GAP);
+    assert!(script.step(Action::NewKey, DONE) <= limits::RETRY_MIN);
     script.step(Action::Submit(TOKEN), PENDING);
     assert_eq!((script.state(), script.blocker()), (State::Enrolling, Some(RenewalBlocker::Pending)));
     script.finish(watch(TOKEN));
@@ -48,7 +48,7 @@ fn server_errors_back_off_to_the_cap_and_a_returning_link_ends_the_wait() {
     }
     assert_eq!(script.state(), State::Renewing);
     script.lifecycle.network_changed(script.now);
-    assert_eq!(script.step(Action::Submit(OWN), PENDING), limits::RETRY_GAP);
+    assert_eq!(script.step(Action::Submit(OWN), PENDING), limits::RETRY_MIN);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_file_that_keeps_changing_does_not_make_retries_faster_than_the_gap() {
     script.step(Action::Check(OWN), UNREACHABLE);
     for _ in 0..10 {
         script.lifecycle.reloaded(script.now, policy(), 0);
-        assert_eq!(script.step(Action::Check(OWN), UNREACHABLE), limits::RETRY_GAP);
+        assert_eq!(script.step(Action::Check(OWN), UNREACHABLE), limits::RETRY_MIN);
     }
 }
 
@@ -67,13 +67,13 @@ fn denied_requests_are_replaced_ever_more_slowly_until_the_operator_acts() {
     for doublings in 0..12 {
         script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Refused(())));
         assert_eq!(script.blocker(), Some(RenewalBlocker::Refused(())));
-        let span = (limits::REPLACE_FIRST * (1 << doublings)).min(limits::REPLACE_MAX);
+        let span = (limits::CSR_REPLACE_FIRST * (1 << doublings)).min(limits::CSR_REPLACE_MAX);
         assert!((span / 2..=span).contains(&script.step(Action::NewKey, DONE)));
     }
     script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Refused(())));
     script.lifecycle.reloaded(script.now, policy(), 1);
     script.step(Action::Check(OWN), DONE);
-    assert!((limits::RENEWAL_GAP..=limits::REPLACE_FIRST).contains(&script.step(Action::NewKey, DONE)));
+    assert!((limits::RENEWAL_GAP..=limits::CSR_REPLACE_FIRST).contains(&script.step(Action::NewKey, DONE)));
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn a_restart_does_not_replace_a_denied_request_at_once() {
     let mut script = Script::start(policy(), DAY * 60, Some(Pending::Key), 0);
     script.step(Action::Check(OWN), DONE);
     script.step(Action::Read(OWN), Outcome::Csr(CsrState::Refused(())));
-    assert!(script.step(Action::NewKey, DONE) >= limits::REPLACE_FIRST / 2);
+    assert!(script.step(Action::NewKey, DONE) >= limits::CSR_REPLACE_FIRST / 2);
 }
 
 #[test]
