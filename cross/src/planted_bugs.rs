@@ -85,7 +85,10 @@ impl PlantedBug {
             "{file} must hold `{correct}` once; update the bug `{name}`"
         );
         let is_on = format!("std::env::var({SWITCH:?}).is_ok_and(|bug| bug == {name:?})");
-        Ok(source.replace(correct, &format!("(if {is_on} {{ {wrong} }} else {{ {correct} }})")))
+        Ok(source.replace(
+            correct,
+            &format!("std::convert::identity(if {is_on} {{ {wrong} }} else {{ {correct} }})"),
+        ))
     }
 }
 
