@@ -12,6 +12,7 @@
 //! | [`rollout`] | What those two share, such as the roster of API servers |
 //! | [`fleet`] | `keylet fleet`: listing, rotating, retiring and forgetting boxes |
 //! | [`reconciler`] | The caches and the retry loop that every controller is built from |
+//! | [`distribution`] | Whether the cluster is k3s, RKE2, k0s or another |
 //! | [`api`] | Typed API objects that a box never uses, one file for each |
 //! | `client` | [`AdminClient`] and [`AdminError`] |
 //!
@@ -23,6 +24,7 @@
 pub mod api;
 mod client;
 pub mod controller;
+pub mod distribution;
 pub mod fleet;
 pub mod init;
 pub mod reconciler;
