@@ -10,6 +10,7 @@ use keylet_kube::clock::local_time;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::AuthInfo;
+use keylet_kube::pki::BootstrapToken;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{self, DialStage, Dialer, Endpoint, ResolvedRoute};
 
@@ -209,10 +210,11 @@ async fn may_renew(
     has_certificate: bool,
     by_controller: bool,
 ) -> Result<((), String), Problem> {
-    let (group, approval) = if has_certificate {
-        ("system:nodes", "selfnodeclient")
+    let (group, approval, otherwise) = if has_certificate {
+        (Identity::NODES, "selfnodeclient", "on a bare cluster `keylet cluster init`")
     } else {
-        ("system:bootstrappers", "nodeclient")
+        let otherwise = "use a token from `keylet token create --for`, which the controller approves";
+        (BootstrapToken::KUBEADM_GROUP, "nodeclient", otherwise)
     };
     let (asking, approving) = ("system:node-bootstrapper".to_owned(), format!("{CSR_ROLE}:{approval}"));
     for (verb, subresource, role, lack) in [
@@ -225,10 +227,14 @@ async fn may_renew(
         }
         let is_allowed = access_review::may_on_csrs(client, verb, subresource).await;
         if !is_allowed.map_err(|error| error.to_problem(&client.endpoint.server))? {
+            if by_controller {
+                let cause = format_args!("this box {lack}");
+                return Err(Problem::new(Reason::Forbidden, cause, "run `keylet cluster init`"));
+            }
             let name = role.rsplit(':').next().unwrap_or_default();
             let remedy = format!(
                 "`kubectl create clusterrolebinding keylet-{name} --clusterrole={role} --group={group}`, or \
-                 `keylet cluster init`"
+                 {otherwise}"
             );
             return Err(Problem::new(Reason::Forbidden, format_args!("this box {lack}"), remedy));
         }

@@ -4,6 +4,7 @@ use keylet_core::protocol::Auth;
 use keylet_core::time::ClusterTime;
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
+use keylet_kube::pki::BootstrapToken;
 use keylet_kube::pki::{CertificateSpec, MismatchError};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
@@ -90,7 +91,7 @@ pub fn failed_request(
         },
         (ApiError::Status { code: 403, .. }, Some(auth)) => {
             let own = config.spec.subject.organizations.last().filter(|_| auth == Auth::Own);
-            let group = own.map_or("system:bootstrappers", String::as_str);
+            let group = own.map_or(BootstrapToken::KUBEADM_GROUP, String::as_str);
             let remedy = format!(
                 "the RBAC is missing: run `keylet cluster init`, or `kubectl create clusterrolebinding keylet-{} \
                  --clusterrole=system:node-bootstrapper --group={group}`",

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::secret::SecretValue;
 
 /// The group of kubeadm's tokens, which may enrol a node of any name.
-pub const KUBEADM_GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
+pub const KUBEADM_GROUP: &str = BootstrapToken::KUBEADM_GROUP;
 /// The group of named tokens, which enrol only the names of their [`TokenScope`].
 pub const NAMED_GROUP: &str = "system:bootstrappers:keylet:named";
 /// The group of the fleet's recovery tokens.

@@ -2,6 +2,7 @@
 //!
 //! Those that a box uses too are in [`keylet_kube::api`].
 
+pub mod access_review;
 pub mod bootstrap_token;
 pub mod cluster_info;
 pub mod csr;

@@ -88,6 +88,11 @@ impl Subject {
     pub fn service_account(namespace: &'static str, name: &str) -> Self {
         Self { kind: "ServiceAccount", name: name.to_owned(), api_group: None, namespace: Some(namespace) }
     }
+
+    /// Whether it has this kind and this name.
+    pub fn is(&self, kind: &str, name: &str) -> bool {
+        self.kind == kind && self.name == name
+    }
 }
 
 impl RoleRef {
@@ -99,5 +104,10 @@ impl RoleRef {
     /// The ClusterRole called `name`.
     pub fn cluster_role(name: &str) -> Self {
         Self { kind: "ClusterRole", ..Self::role(name) }
+    }
+
+    /// The name of the role.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 }

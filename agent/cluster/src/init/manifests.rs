@@ -3,7 +3,8 @@
 use keylet_kube::identity::Identity;
 use keylet_kube::pki::{CertificateSpec, RecoveryKey};
 
-use crate::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, RECOVERY_GROUP};
+use super::stock_bindings::BOOTSTRAPPER;
+use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP};
 use crate::api::grant::{self, cluster_role, cluster_role_binding, role};
 use crate::api::manifest::{Kind, Manifest};
 use crate::api::rbac::Verb::{Approve, Create, Delete, Get, List, Patch, Watch};
@@ -11,14 +12,15 @@ use crate::api::rbac::api_group::{AUTHORIZATION, CERTIFICATES, COORDINATION, COR
 use crate::api::rbac::{PolicyRule, Subject};
 use crate::api::{SYSTEM_NAMESPACE, record};
 
-/// All of them, in an order in which they can be created.
-pub fn all(with_recovery: bool) -> Vec<Manifest> {
+/// All of them, in an order in which they can be created. `stock_bindings` depend on the cluster.
+pub fn all(stock_bindings: Vec<Manifest>, with_recovery: bool) -> Vec<Manifest> {
     let mut all = vec![
         Manifest::new(Kind::Namespace, None, SYSTEM_NAMESPACE),
         Manifest::new(Kind::Namespace, None, record::NAMESPACE),
         Manifest::new(Kind::ServiceAccount, Some(SYSTEM_NAMESPACE), grant::CONTROLLER_ACCOUNT),
     ];
-    all.extend(stock_role_bindings());
+    all.extend(stock_bindings);
+    all.push(cluster_role_binding("keylet:join-named", &[Subject::group(NAMED_GROUP)], BOOTSTRAPPER));
     all.extend(box_rights());
     all.extend(controller_rights());
     if with_recovery {
@@ -27,28 +29,10 @@ pub fn all(with_recovery: bool) -> Vec<Manifest> {
     all
 }
 
-/// Bindings to Kubernetes' own roles, by which a token may ask and kube-controller-manager approves a node.
-fn stock_role_bindings() -> [Manifest; 4] {
-    // A real kubelet also lists CSRs, which this role allows.
-    const BOOTSTRAPPER: &str = "system:node-bootstrapper";
-    const APPROVE_JOIN: &str = "system:certificates.k8s.io:certificatesigningrequests:nodeclient";
-    const APPROVE_RENEWAL: &str = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
-    // These may enrol a node of any name.
-    let stock_tokens = [KUBEADM_GROUP, "system:bootstrappers:k3s:default-node-token"].map(Subject::group);
-    [
-        cluster_role_binding("keylet:join", &stock_tokens, BOOTSTRAPPER),
-        cluster_role_binding("keylet:join-named", &[Subject::group(NAMED_GROUP)], BOOTSTRAPPER),
-        cluster_role_binding("keylet:approve-join", &stock_tokens, APPROVE_JOIN),
-        cluster_role_binding("keylet:approve-renewal", &[Subject::group(Identity::NODES)], APPROVE_RENEWAL),
-    ]
-}
-
 fn box_rights() -> Vec<Manifest> {
     let get_config_maps = |names| [PolicyRule::new(&[Get], CORE, &["configmaps"]).named(names)];
-    let anonymous = [Subject::user("system:anonymous")];
     [
         cluster_role("keylet:renew", &boxes(), &[request_certificates()]),
-        role("kube-public", "keylet:discovery", &anonymous, &get_config_maps(&["cluster-info"])),
         role("kube-public", "keylet:trust", &boxes(), &get_config_maps(&["cluster-info", "keylet-trust"])),
         role(
             record::NAMESPACE,

@@ -36,3 +36,9 @@ pub const AUTO_APPROVAL_CHECK: Duration = seconds(300);
 /// The wait before an unresponsive API server of the roster is asked again. Each attempt delays every request
 /// by a timeout.
 pub const ROSTER_RETRY: Duration = seconds(60);
+/// How long an API server's caches, such as those of its authorizer, may take to show a write.
+pub const CACHE_LAG: Duration = seconds(5);
+/// The interval at which a command asks whether such a cache has caught up.
+pub const CACHE_POLL: Duration = Duration::from_millis(200);
+/// How often an Event is repeated while its cause lasts. Kubernetes deletes an Event after an hour.
+pub const EVENT_REPEAT: Duration = seconds(1800);

@@ -6,8 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::{ApiError, Client, Filtered, Verb};
 use crate::json::Shape;
 
+/// The collection to which a review of another user's access is posted.
+pub const PATH: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+
+/// A SubjectAccessReview or a SelfSubjectAccessReview, as it is posted.
 #[derive(Serialize)]
-struct Review<'a> {
+pub struct Review<'a> {
     spec: Spec<'a>,
 }
 
@@ -44,6 +48,14 @@ impl Filtered for Reply {
     const MAX_BYTES: usize = limits::MESSAGE_BYTES;
 }
 
+impl<'a> Review<'a> {
+    /// Asks whether `user`, in `groups`, may `verb` CSRs or their `subresource`.
+    pub fn of_user(user: &'a str, groups: &'a [&'a str], verb: &'a str, subresource: &'a str) -> Self {
+        let resource_attributes = on_csrs(verb, subresource);
+        Self { spec: Spec { user: Some(user), groups: Some(groups), resource_attributes } }
+    }
+}
+
 /// Whether the client's own credential may `verb` CSRs, or their `subresource`.
 pub async fn may_on_csrs(client: &mut Client, verb: &str, subresource: &str) -> Result<bool, ApiError> {
     let spec = Spec { user: None, groups: None, resource_attributes: on_csrs(verb, subresource) };
@@ -59,7 +71,7 @@ pub async fn is_auto_approved(client: &mut Client, token_id: &str, group: &str) 
         groups: Some(&groups),
         resource_attributes: on_csrs("create", "nodeclient"),
     };
-    is_allowed(client, "/apis/authorization.k8s.io/v1/subjectaccessreviews", spec).await
+    is_allowed(client, PATH, spec).await
 }
 
 fn on_csrs<'a>(verb: &'a str, subresource: &'a str) -> ResourceAttributes<'a> {

@@ -1,4 +1,4 @@
-//! Events about a box's Node or its record. They go to the core API group, the only one that a node may use.
+//! Events about a box's Node, its record or the fleet. They go to the core API group, the only one that a node may use.
 
 use keylet_core::time::ClusterTime;
 use serde::Serialize;
@@ -66,6 +66,12 @@ pub async fn create(client: &mut Client, node: &NodeName, event: &Event) -> Resu
 pub async fn create_for_record(client: &mut Client, name: &NodeName, event: &Event) -> Result<(), ApiError> {
     let (name, namespace) = (&name.to_string(), Some(Namespace::Fleet.name()));
     post(client, ObjectReference { kind: "ConfigMap", namespace, uid: None, name }, event).await
+}
+
+/// Records an event about the whole fleet, on its namespace.
+pub async fn create_for_fleet(client: &mut Client, event: &Event) -> Result<(), ApiError> {
+    let name = Namespace::Fleet.name();
+    post(client, ObjectReference { kind: "Namespace", namespace: Some(name), uid: None, name }, event).await
 }
 
 async fn post(client: &mut Client, about: ObjectReference<'_>, event: &Event) -> Result<(), ApiError> {

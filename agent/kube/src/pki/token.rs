@@ -36,6 +36,9 @@ pub enum TokenError {
 }
 
 impl BootstrapToken {
+    /// The group of kubeadm's tokens. Advice names this one, since `system:bootstrappers` holds every token.
+    pub const KUBEADM_GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
+
     pub fn generate() -> Result<Self, PkiError> {
         const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
         let (random, mut text) = (SystemRandom::new(), String::with_capacity(ID_LENGTH + 1 + SECRET_LENGTH));

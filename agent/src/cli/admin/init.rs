@@ -33,6 +33,9 @@ struct Init {
     /// Let boxes come back by themselves after their certificates have ended
     #[arg(long)]
     recovery: bool,
+    /// Whether a token without --for may enrol a node of any name [default: as it is; true in a bare cluster]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    open_joins: Option<bool>,
     /// Print the manifests, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -58,7 +61,10 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
 }
 
 async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminError> {
-    let manifests = init::manifests(client, args.server.as_ref(), args.recovery).await?;
+    let options =
+        init::Options { server: args.server, with_recovery: args.recovery, open_joins: args.open_joins };
+    init::ensure_safe(client, &options).await?;
+    let manifests = init::manifests(client, &options).await?;
     if args.dry_run {
         if args.recovery {
             log::info!(
@@ -74,6 +80,10 @@ async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminErr
         && let Some(id) = recovery::ensure_published(client).await?
     {
         print_line(&format!("recovery token {id} created"))?;
+    }
+    init::report_left_off(client, &manifests).await?;
+    if args.open_joins == Some(false) {
+        init::ensure_joins_closed(client).await?;
     }
     Ok(())
 }

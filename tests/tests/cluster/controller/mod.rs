@@ -3,6 +3,7 @@
 mod approver;
 mod csr_builder;
 mod init;
+mod never_widens;
 mod recovery;
 mod resilience;
 mod tokens;

@@ -227,5 +227,13 @@ fn a_binding_that_auto_approves_keylets_tokens_is_refused_and_reported(plane: &C
         crate::support::assert_refused(&admin(plane, command), &["approves any node name", "nodeclient"]);
     }
     assert_eq!(fleet_token(plane), before);
-    Controller::start(plane, &[]).process.wait_for_log("UNSAFE");
+    let controller = Controller::start(plane, &[]);
+    controller.process.wait_for_log("UNSAFE");
+    let event = wait::some("an Event", || {
+        let events =
+            plane.get("/api/v1/namespaces/keylet-fleet/events?fieldSelector=reason%3DUnsafeApproval");
+        events["items"].get(0).cloned()
+    });
+    assert_eq!(event["type"], "Warning");
+    assert!(event["message"].as_str().unwrap().contains("approves any node name"), "{event}");
 }
