@@ -5,6 +5,7 @@
 //! | Module | What it holds |
 //! |---|---|
 //! | [`controller`] | `keylet controller`: the approver, the bootstrap signer, the token cleaner and `signingkey` |
+//! | [`check`] | `keylet cluster check`: which guarantees hold on this cluster |
 //! | [`init`] | `keylet cluster init`, and the RBAC that it applies |
 //! | [`tokens`] | `keylet token`: bootstrap tokens, and the fleet's recovery token |
 //! | [`signing_key`] | `keylet signing-key`: rotating the service-account signing key |
@@ -22,6 +23,7 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 pub mod api;
+pub mod check;
 mod client;
 pub mod controller;
 pub mod distribution;

@@ -78,7 +78,7 @@ enum Command {
     Credential(credential::Args),
     /// Serve the Kubernetes API locally, always with the current credential
     Proxy(proxy::Args),
-    /// Prepare a cluster for boxes to join
+    /// Prepare a cluster for boxes to join, or check it
     Cluster(init::Args),
     /// Make, list or delete a cluster's bootstrap tokens
     Token(token::Args),

@@ -4,8 +4,7 @@ use keylet_core::protocol::Auth;
 use keylet_core::time::ClusterTime;
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
-use keylet_kube::pki::BootstrapToken;
-use keylet_kube::pki::{CertificateSpec, MismatchError};
+use keylet_kube::pki::{BootstrapToken, CertificateSpec, MismatchError};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 

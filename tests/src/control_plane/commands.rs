@@ -48,11 +48,11 @@ impl ControlPlane {
                 "--token-auth-file=tokens.csv",
                 "--enable-bootstrap-token-auth",
                 "--authorization-mode=Node,RBAC",
-                "--enable-admission-plugins=NodeRestriction",
                 "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-account-key-file=service-account.pub",
                 "--service-account-signing-key-file=service-account.key",
             ])
+            .args(self.options.node_restriction.then_some("--enable-admission-plugins=NodeRestriction"))
             .args(&self.options.api_server_args);
         server
     }

@@ -43,6 +43,8 @@ pub struct Options {
     /// Client certificates come from a CA of their own, as in k3s.
     pub separate_client_ca: bool,
     pub anonymous_auth: bool,
+    /// Whether the NodeRestriction admission plugin is on.
+    pub node_restriction: bool,
     /// DNS names and addresses to serve beside `localhost`, `127.0.0.1` and `::1`.
     pub serving_names: Vec<String>,
     /// Seconds since 1970.
@@ -66,6 +68,7 @@ impl Default for Options {
             bootstrap_signer: true,
             separate_client_ca: false,
             anonymous_auth: true,
+            node_restriction: true,
             serving_names: Vec::new(),
             serving_validity: now - 300..now + YEAR,
             ca_validity: now - YEAR..now + 10 * YEAR,

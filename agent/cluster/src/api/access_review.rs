@@ -45,12 +45,6 @@ impl User {
         Self::new("system:bootstrap:keylet", &[group, "system:bootstrappers"])
     }
 
-    /// A box with a certificate for `identity`.
-    pub fn of(identity: &Identity) -> Self {
-        let subject = identity.subject();
-        Self::new(&subject.common_name, &subject.organizations.iter().map(String::as_str).collect::<Vec<_>>())
-    }
-
     /// Any node.
     pub fn node() -> Self {
         Self::new("system:node:keylet-check", &[Identity::NODES])

@@ -1,12 +1,16 @@
 //! The objects that keylet creates and labels as its own, and how one is applied to a cluster.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 
+use keylet_kube::api::list_watch::decode_with_maps;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, Verb};
-use keylet_kube::json::Shape;
+use keylet_kube::json::{self, Shape};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::rbac::{PolicyRule, RoleRef, Subject};
+use crate::client::AdminClient;
 
 const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 const MANAGER: &str = "keylet";
@@ -74,6 +78,34 @@ impl Filtered for Existing {
     const SHAPE: Shape<'static> = Shape::Members(&[("metadata", OWNERSHIP)]);
 }
 
+/// How an object in the cluster differs from its [`Manifest`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drift {
+    Missing,
+    Differs,
+    /// It also lacks keylet's label, so [`Manifest::apply`] would leave it alone.
+    DiffersAndNotManaged,
+}
+
+/// The members of an object that [`Manifest::apply`] keeps up to date. They are only compared, so they are untyped.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Maintained {
+    metadata: ObjectMeta,
+    rules: Option<Vec<Value>>,
+    role_ref: Value,
+    subjects: Option<Vec<Value>>,
+}
+
+impl Filtered for Maintained {
+    const SHAPE: Shape<'static> = Shape::Members(&[
+        ("metadata", OWNERSHIP),
+        ("rules", Shape::All),
+        ("roleRef", Shape::All),
+        ("subjects", Shape::All),
+    ]);
+}
+
 /// Whether an object has keylet's label. keylet changes no other.
 pub fn is_managed_by_keylet(metadata: &ObjectMeta) -> bool {
     metadata.labels.get(MANAGED_BY_LABEL).is_some_and(|manager| manager == MANAGER)
@@ -94,6 +126,21 @@ impl Manifest {
     pub fn with_data<'a>(self, entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let data = entries.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
         self.with_body(Body::Data { data })
+    }
+
+    /// How the cluster's object differs from this, if it does. The `data` of a ConfigMap does not count.
+    pub async fn drift(&self, client: &mut AdminClient) -> Result<Option<Drift>, ApiError> {
+        let Some(found) = client.get::<Maintained>(&self.path()).await? else {
+            return Ok(Some(Drift::Missing));
+        };
+        let wanted: Maintained = decode_with_maps(json::to_string(&self.body).as_bytes())?;
+        // The server leaves an empty list out, or sends null.
+        let is_same = found.role_ref == wanted.role_ref
+            && found.rules.unwrap_or_default() == wanted.rules.unwrap_or_default()
+            && found.subjects.unwrap_or_default() == wanted.subjects.unwrap_or_default();
+        let drift =
+            if is_managed_by_keylet(&found.metadata) { Drift::Differs } else { Drift::DiffersAndNotManaged };
+        Ok((!is_same).then_some(drift))
     }
 
     /// Creates the object, or updates it if keylet made it. The `data` of an existing object is never changed.
@@ -136,6 +183,14 @@ impl<B> Manifest<B> {
     /// The path of the object itself.
     pub fn path(&self) -> String {
         format!("{}/{}", self.collection(), self.metadata.name)
+    }
+}
+
+/// Its kind and name, such as `Role kube-public/keylet:trust`.
+impl<B> Display for Manifest<B> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let name = format!("{}/{}", self.metadata.namespace, self.metadata.name);
+        write!(out, "{:?} {}", self.kind, name.trim_start_matches('/'))
     }
 }
 

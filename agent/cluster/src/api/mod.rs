@@ -5,6 +5,7 @@
 pub mod access_review;
 pub mod bootstrap_token;
 pub mod cluster_info;
+pub mod controller_lease;
 pub mod csr;
 pub mod grant;
 pub mod manifest;

@@ -3,6 +3,7 @@
 mod approver;
 mod auto_approval_check;
 mod bootstrap_signer;
+mod heartbeat;
 mod signing_key;
 mod token_cleaner;
 
@@ -29,9 +30,9 @@ pub async fn run(runner: &ControllerRunner, names: &[ControllerName], policy: &A
         match name {
             ControllerName::BootstrapSigner => Box::pin(bootstrap_signer::run(runner)),
             ControllerName::TokenCleaner => Box::pin(token_cleaner::run(runner)),
-            ControllerName::Approver => {
-                Box::pin(approver::run(runner, policy).or(auto_approval_check::run(runner)))
-            }
+            ControllerName::Approver => Box::pin(
+                approver::run(runner, policy).or(auto_approval_check::run(runner)).or(heartbeat::run(runner)),
+            ),
             ControllerName::SigningKey => Box::pin(signing_key::run(runner)),
         }
     };

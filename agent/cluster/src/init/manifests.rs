@@ -10,7 +10,7 @@ use crate::api::manifest::{Kind, Manifest};
 use crate::api::rbac::Verb::{Approve, Create, Delete, Get, List, Patch, Watch};
 use crate::api::rbac::api_group::{AUTHORIZATION, CERTIFICATES, COORDINATION, CORE, DISCOVERY, RBAC};
 use crate::api::rbac::{PolicyRule, Subject};
-use crate::api::{SYSTEM_NAMESPACE, record};
+use crate::api::{SYSTEM_NAMESPACE, controller_lease, record};
 
 /// All of them, in an order in which they can be created. `stock_bindings` depend on the cluster.
 pub fn all(stock_bindings: Vec<Manifest>, with_recovery: bool) -> Vec<Manifest> {
@@ -18,6 +18,7 @@ pub fn all(stock_bindings: Vec<Manifest>, with_recovery: bool) -> Vec<Manifest> 
         Manifest::new(Kind::Namespace, None, SYSTEM_NAMESPACE),
         Manifest::new(Kind::Namespace, None, record::NAMESPACE),
         Manifest::new(Kind::ServiceAccount, Some(SYSTEM_NAMESPACE), grant::CONTROLLER_ACCOUNT),
+        controller_lease::manifest(),
     ];
     all.extend(stock_bindings);
     all.push(cluster_role_binding("keylet:join-named", &[Subject::group(NAMED_GROUP)], BOOTSTRAPPER));
@@ -67,6 +68,10 @@ fn controller_rights() -> Vec<Manifest> {
         PolicyRule::new(&[Get], CORE, &["services"]).named(&["kubernetes"]),
         PolicyRule::new(&[Get], DISCOVERY, &["endpointslices"]).named(&["kubernetes"]),
     ];
+    let own_objects = [
+        PolicyRule::new(&[Get, Create, Delete], CORE, &["configmaps"]),
+        PolicyRule::new(&[Patch], COORDINATION, &["leases"]).named(&[controller_lease::NAME]),
+    ];
     let fleet = [
         PolicyRule::new(&[Get, Create, Patch], CORE, &["configmaps"]),
         // The controller never patches a Lease, but RBAC lets it grant a box only the rights that it has itself.
@@ -80,7 +85,7 @@ fn controller_rights() -> Vec<Manifest> {
         in_namespace("kube-public", &cluster_info),
         in_namespace("kube-node-lease", &[PolicyRule::new(&[Get], COORDINATION, &["leases"])]),
         in_namespace("default", &api_server_addresses),
-        in_namespace(SYSTEM_NAMESPACE, &[PolicyRule::new(&[Get, Create, Delete], CORE, &["configmaps"])]),
+        in_namespace(SYSTEM_NAMESPACE, &own_objects),
         in_namespace(record::NAMESPACE, &fleet),
     ]
     .concat()

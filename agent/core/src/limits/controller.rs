@@ -42,3 +42,7 @@ pub const CACHE_LAG: Duration = seconds(5);
 pub const CACHE_POLL: Duration = Duration::from_millis(200);
 /// How often an Event is repeated while its cause lasts. Kubernetes deletes an Event after an hour.
 pub const EVENT_REPEAT: Duration = seconds(1800);
+/// How often the approver renews the Lease that shows it to be running.
+pub const LEASE_RENEWAL: Duration = seconds(20);
+/// How long a renewal of that Lease counts, which allows for two that fail.
+pub const LEASE_SECONDS: i64 = 60;

@@ -1,5 +1,6 @@
 //! Every capacity, timeout and retry interval, each with its reason.
 
+pub mod check;
 pub mod controller;
 pub mod rollout;
 

@@ -12,6 +12,8 @@ use super::ApiError;
 use crate::clock::Clock;
 use crate::credential::Credential;
 use crate::json::{self, Filter, JsonError, Shape};
+use crate::pki::Subject;
+use crate::text::Printable;
 use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
 use crate::transport::{Connection, Dialer, Endpoint, Stream};
 
@@ -24,6 +26,8 @@ pub struct Client {
     pub endpoint: Endpoint,
     pub credential: Credential,
     connection: Option<Connection>,
+    /// The `Impersonate-` header lines of each request, if any.
+    impersonation: String,
 }
 
 /// A successful reply whose body is still to be read. Dropping it closes the connection.
@@ -79,7 +83,16 @@ struct Status {
 impl Client {
     /// A client that connects on its first request.
     pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
-        Self { dialer: dialer.clone(), endpoint, credential, connection: None }
+        Self { dialer: dialer.clone(), endpoint, credential, connection: None, impersonation: String::new() }
+    }
+
+    /// A client with this one's credential that acts as `subject`, as `kubectl --as` and `--as-group` do.
+    pub fn impersonating(&self, subject: &Subject) -> Self {
+        let mut impersonation = format!("Impersonate-User: {}\r\n", Printable(&subject.common_name));
+        for group in &subject.organizations {
+            impersonation += &format!("Impersonate-Group: {}\r\n", Printable(group));
+        }
+        Self { impersonation, ..Self::new(&self.dialer, self.endpoint.clone(), self.credential.clone()) }
     }
 
     /// The clock that times this client's requests, and that learns the cluster's time from their replies.
@@ -248,6 +261,7 @@ impl Client {
                 "\r\nAccept: application/json, */*\r\n"
             ),
         };
+        head += &self.impersonation;
         if let Some(kind) = verb.content_type() {
             head += &format!("Content-Type: application/{kind}\r\nContent-Length: {}\r\n", body.len());
         }

@@ -1,4 +1,4 @@
-//! The command line of `keylet cluster init`.
+//! The command line of `keylet cluster`, and the output of its `init`.
 
 use std::process::ExitCode;
 
@@ -10,7 +10,7 @@ use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
 use serde::Serialize;
 
-use super::AdminArgs;
+use super::{AdminArgs, OutputArgs, check};
 use crate::cli::{print, print_line};
 
 // The arguments of `keylet cluster`.
@@ -26,6 +26,8 @@ pub struct Args {
 enum Command {
     /// Apply the RBAC and the cluster-info that joining needs
     Init(Init),
+    /// Test which of keylet's guarantees hold on this cluster. It changes nothing
+    Check(OutputArgs),
 }
 
 #[derive(clap::Args)]
@@ -53,11 +55,12 @@ struct List<'a> {
     items: &'a [Manifest],
 }
 
-/// Runs `keylet cluster init`.
-pub fn run(args: Args) -> Result<ExitCode, Problem> {
-    let Command::Init(init) = args.command;
-    AdminClient::run(&args.admin.source(), async |client| initialize(client, init).await)?;
-    Ok(ExitCode::SUCCESS)
+/// Runs `keylet cluster`.
+pub fn run(Args { admin, command }: Args) -> Result<ExitCode, Problem> {
+    AdminClient::run(&admin.source(), async |client| match command {
+        Command::Init(init) => initialize(client, init).await.map(|()| ExitCode::SUCCESS),
+        Command::Check(OutputArgs { output }) => check::run(client, output).await,
+    })
 }
 
 async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminError> {
@@ -90,12 +93,11 @@ async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminErr
 
 /// One line of the output, in kubectl's words.
 fn describe(manifest: &Manifest, applied: Applied) -> String {
-    let name = format!("{}/{}", manifest.metadata.namespace, manifest.metadata.name);
     let outcome = match applied {
         Applied::Created => "created",
         Applied::Configured => "configured",
         Applied::Unchanged => "unchanged",
         Applied::NotManaged => "left alone: keylet did not make it",
     };
-    format!("{:?} {} {outcome}", manifest.kind, name.trim_start_matches('/'))
+    format!("{manifest} {outcome}")
 }

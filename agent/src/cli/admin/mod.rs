@@ -2,6 +2,7 @@
 //!
 //! A `clap::Args` struct has a plain comment: clap would print a doc comment as the command's summary.
 
+mod check;
 pub mod controller;
 pub mod fleet;
 pub mod init;

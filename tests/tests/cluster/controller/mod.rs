@@ -1,6 +1,7 @@
 //! The cluster side: `cluster init`, `token`, `controller`, and `fleet retire` and `forget`.
 
 mod approver;
+mod check;
 mod csr_builder;
 mod init;
 mod never_widens;
