@@ -95,7 +95,7 @@ struct Condition<'a> {
 impl Filtered for CsrSummary {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("spec", Shape::Members(&[("signerName", Shape::ShortText)])),
+        ("spec", Shape::Members(&[("signerName", Shape::ShortText), ("username", Shape::ShortText)])),
         ("status", STATUS),
     ]);
 }
@@ -110,6 +110,11 @@ impl CsrSummary {
     /// The signer that it is addressed to.
     pub fn signer(&self) -> &str {
         &self.spec.signer_name
+    }
+
+    /// The user who sent it.
+    pub fn user(&self) -> &str {
+        &self.spec.username
     }
 
     /// Whether it has no condition yet.

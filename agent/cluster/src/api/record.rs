@@ -79,3 +79,19 @@ pub async fn write(
         }
     }
 }
+
+/// Marks a name as retired at the time `retired`, whatever its record holds. One without a record gets a node's.
+///
+/// This is no compare-and-swap, which a box could defeat by having the controller rewrite its record.
+pub async fn mark_retired(client: &mut Client, name: &NodeName, retired: String) -> Result<(), ApiError> {
+    let update = RecordUpdate::Retired { retired };
+    let (kind, any_version) = (&IdentityKind::Node, &Record::default());
+    match write(client, name, kind, Some(any_version), &update).await {
+        Err(error) if error.is_status(404) => {}
+        patched => return patched,
+    }
+    match write(client, name, kind, None, &update).await {
+        Err(error) if error.is_status(409) => write(client, name, kind, Some(any_version), &update).await,
+        created => created,
+    }
+}

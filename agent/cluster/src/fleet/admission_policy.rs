@@ -1,57 +1,42 @@
-//! The ValidatingAdmissionPolicy that denies every write of a retired box.
+//! Reads and writes the ValidatingAdmissionPolicies that deny every write of a retired box.
+//!
+//! The records say who is retired, and the policies follow them. Each policy is written by compare-and-swap, and
+//! is read before the records, so of two concurrent commands the one that knew less gets a 409 and starts over.
 
-use keylet_core::limits::controller::ATTEMPTS;
-use keylet_kube::api::ApiError;
-use keylet_kube::api::object::ObjectMeta;
-use serde::Serialize;
+use keylet_core::limits::controller::{ATTEMPTS, CONFIG_MAP_BYTES};
+use keylet_core::limits::{self, retirement};
+use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
+use keylet_kube::identity::NodeName;
+use keylet_kube::json::Shape;
+use keylet_kube::retry::Retry;
+use serde::{Deserialize, Serialize};
 
+use super::policy_spec::{Names, PolicySpec, StoredSpec, place, policy_name};
 use crate::AdminClient;
 use crate::api::manifest::{Kind, Manifest};
 use crate::api::record;
 
-const NAME: &str = "keylet-retired";
+/// An annotation that differs in every write. Without it, a write that changes no name would leave the
+/// resourceVersion as it is, and a concurrent `forget` could take out a name that has just been retired again.
+const PREVIOUS_VERSION: &str = "keylet/previous-version";
 
-/// The body of the policy or of its binding.
+/// One policy of the series, as the cluster has it.
+pub struct StoredPolicy {
+    version: String,
+    pub names: Names,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PolicyObject {
+    metadata: ObjectMeta,
+    spec: StoredSpec,
+}
+
+/// The body of a policy or of its binding.
 #[derive(Serialize)]
 struct Body<S> {
     spec: S,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct PolicySpec {
-    failure_policy: &'static str,
-    match_constraints: MatchConstraints,
-    match_conditions: [MatchCondition; 1],
-    validations: [Validation; 1],
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct MatchConstraints {
-    resource_rules: [ResourceRule; 1],
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ResourceRule {
-    api_groups: [&'static str; 1],
-    api_versions: [&'static str; 1],
-    operations: [&'static str; 1],
-    resources: [&'static str; 1],
-}
-
-#[derive(Serialize)]
-struct MatchCondition {
-    name: &'static str,
-    expression: String,
-}
-
-#[derive(Serialize)]
-struct Validation {
-    expression: &'static str,
-    reason: &'static str,
-    message: &'static str,
 }
 
 #[derive(Serialize)]
@@ -62,68 +47,117 @@ struct PolicyPatch {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct BindingSpec {
-    policy_name: &'static str,
+struct BindingSpec<'a> {
+    policy_name: &'a str,
     validation_actions: [&'static str; 1],
 }
 
-/// Writes the policy anew from the records. Returns `false` if the cluster is too old to have admission policies.
-pub async fn update(client: &mut AdminClient) -> Result<bool, ApiError> {
-    let manifest = |kind| Manifest::new(kind, None, NAME);
-    let mut attempts = 0;
-    loop {
-        let policy = manifest(Kind::ValidatingAdmissionPolicy);
-        // Read before the records, so that of two concurrent commands the one that saw fewer of them gets a 409.
-        let version = client.resource_version(&policy.path()).await?;
-        let records = record::list(client).await?;
-        let retired: Vec<_> = records.iter().filter(|it| it.is_retired).map(|it| it.name.as_str()).collect();
-        if retired.is_empty() && version.is_none() {
-            return Ok(true);
-        }
-        let spec = PolicySpec::denying(&retired);
-        let written = match version {
-            None => client.create_new(&policy.collection(), &policy.with_body(Body { spec })).await,
-            Some(version) => {
-                client
-                    .patch(&policy.path(), &PolicyPatch { metadata: ObjectMeta::at_version(version), spec })
-                    .await
-            }
-        };
-        attempts += 1;
-        match written {
-            Err(error) if error.is_status(404) => return Ok(false),
-            Err(error) if error.is_status(409) && attempts < ATTEMPTS => {}
-            written => break written?,
-        }
-    }
-    let spec = BindingSpec { policy_name: NAME, validation_actions: ["Deny"] };
-    let binding = manifest(Kind::ValidatingAdmissionPolicyBinding).with_body(Body { spec });
-    client.create(&binding.collection(), &binding).await.map(|_| true)
+impl Filtered for PolicyObject {
+    const SHAPE: Shape<'static> = Shape::Members(&[
+        ("metadata", ObjectMeta::IDENTIFIERS),
+        ("spec", Shape::Members(&[("matchConditions", Shape::All), ("validations", Shape::All)])),
+    ]);
+    const MAX_BYTES: usize = CONFIG_MAP_BYTES;
 }
 
-impl PolicySpec {
-    /// A policy that matches any write by one of these boxes, and fails it.
-    fn denying(names: &[&str]) -> Self {
-        let names = names.iter().map(|name| format!("'{name}'")).collect::<Vec<_>>().join(",");
-        // A box's name ends its user name, or for a component its group. The expression must not be able to fail,
-        // since that would deny the request of any user.
-        let expression = format!(
-            "has(request.userInfo.username) && has(request.userInfo.groups) && \
-             (['system:node:', 'keylet:device:', 'keylet:app:'].exists(p, request.userInfo.username.startsWith(p)) \
-             ? [request.userInfo.username] : request.userInfo.groups.filter(g, g.startsWith('keylet:component:'))) \
-             .exists(n, n.substring(n.lastIndexOf(':') + 1) in [{names}])"
-        );
-        let any_write =
-            ResourceRule { api_groups: ["*"], api_versions: ["*"], operations: ["*"], resources: ["*/*"] };
-        Self {
-            failure_policy: "Fail",
-            match_constraints: MatchConstraints { resource_rules: [any_write] },
-            match_conditions: [MatchCondition { name: "retired", expression }],
-            validations: [Validation {
-                expression: "false",
-                reason: "Forbidden",
-                message: "this box has been retired",
-            }],
+/// Whether the cluster has ValidatingAdmissionPolicies, as from Kubernetes 1.30.
+pub async fn is_supported(client: &mut AdminClient) -> Result<bool, ApiError> {
+    let collection = Manifest::new(Kind::ValidatingAdmissionPolicy, None, "").collection();
+    Ok(client.resource_version(&format!("{collection}?limit=1")).await?.is_some())
+}
+
+/// The policies of the series, in order.
+pub async fn read(client: &mut AdminClient) -> Result<Vec<StoredPolicy>, ApiError> {
+    let mut policies = Vec::new();
+    while let Some(PolicyObject { metadata, spec }) = client.get(&manifest(policies.len()).path()).await? {
+        policies.push(StoredPolicy { version: metadata.resource_version, names: spec.names() });
+    }
+    Ok(policies)
+}
+
+/// Adds a name whose record says that it is retired. It lists no records, so their number cannot delay it.
+///
+/// Returns `false` if the cluster is too old to have admission policies.
+pub async fn add(client: &mut AdminClient, name: &NodeName) -> Result<bool, ApiError> {
+    let name = name.to_string();
+    let added = retry_conflicts(client, async |client| {
+        let stored = read(client).await?;
+        let mut wanted: Vec<_> = stored.iter().map(|policy| policy.names.clone()).collect();
+        place(&mut wanted, [name.as_str()]);
+        for (index, names) in wanted.iter().enumerate().filter(|(_, names)| names.contains(&name)) {
+            write(client, index, stored.get(index), names).await?;
+            bind(client, index).await?;
+        }
+        Ok(())
+    });
+    match added.await {
+        Err(error) if error.is_status(404) => Ok(false),
+        added => added.map(|()| true),
+    }
+}
+
+/// Makes the policies deny exactly the names whose records say that they are retired.
+///
+/// It does nothing in a cluster that is too old to have admission policies.
+pub async fn follow_records(client: &mut AdminClient) -> Result<(), ApiError> {
+    let followed = retry_conflicts(client, async |client| {
+        let stored = read(client).await?;
+        let records = record::list(client).await?;
+        let retired: Names = records.into_iter().filter(|it| it.is_retired).map(|it| it.name).collect();
+        let mut wanted: Vec<_> = stored.iter().map(|policy| &policy.names & &retired).collect();
+        place(&mut wanted, retired.iter().map(String::as_str));
+        for (index, names) in wanted.iter().enumerate() {
+            if stored.get(index).is_none_or(|policy| policy.names != *names) {
+                write(client, index, stored.get(index), names).await?;
+            }
+            bind(client, index).await?;
+        }
+        Ok(())
+    });
+    match followed.await {
+        Err(error) if error.is_status(404) => Ok(()),
+        followed => followed,
+    }
+}
+
+async fn retry_conflicts(
+    client: &mut AdminClient,
+    attempt: impl AsyncFn(&mut AdminClient) -> Result<(), ApiError>,
+) -> Result<(), ApiError> {
+    let mut retry = Retry::new(client.clock(), limits::RETRY_MIN, retirement::CONFLICT_RETRY_MAX);
+    for _ in 1..ATTEMPTS {
+        match attempt(client).await {
+            Err(error) if error.is_status(409) => retry.back_off(None).await,
+            result => return result,
         }
     }
+    attempt(client).await
+}
+
+/// Writes the policy at `index`. It is a 409 unless the policy is still as `seen`.
+async fn write(
+    client: &mut AdminClient,
+    index: usize,
+    seen: Option<&StoredPolicy>,
+    names: &Names,
+) -> Result<(), ApiError> {
+    let (policy, spec) = (manifest(index), PolicySpec::denying(index, names));
+    let Some(StoredPolicy { version, .. }) = seen else {
+        return client.create_new(&policy.collection(), &policy.with_body(Body { spec })).await;
+    };
+    let annotations = [(PREVIOUS_VERSION.to_owned(), version.clone())].into();
+    let metadata = ObjectMeta { annotations, ..ObjectMeta::at_version(version) };
+    client.patch(&policy.path(), &PolicyPatch { metadata, spec }).await
+}
+
+/// Creates the binding of the policy at `index`, unless it exists.
+async fn bind(client: &mut AdminClient, index: usize) -> Result<(), ApiError> {
+    let name = policy_name(index);
+    let spec = BindingSpec { policy_name: &name, validation_actions: ["Deny"] };
+    let binding = Manifest::new(Kind::ValidatingAdmissionPolicyBinding, None, &name).with_body(Body { spec });
+    client.create(&binding.collection(), &binding).await.map(drop)
+}
+
+fn manifest(index: usize) -> Manifest {
+    Manifest::new(Kind::ValidatingAdmissionPolicy, None, &policy_name(index))
 }

@@ -2,6 +2,7 @@
 
 use keylet_kube::api::lease::{Lease, Namespace};
 use keylet_kube::api::{ApiError, Client};
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
 
 use crate::AdminError;
@@ -41,4 +42,16 @@ pub async fn ensure_prepared(client: &mut Client) -> Result<(), AdminError> {
         Err(error) if !error.is_status(403) => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Whether a record shows that keylet runs under its name. A real kubelet has one too, for its serving names.
+pub fn is_of_keylet_box(record: &Record) -> bool {
+    !record.token.is_empty()
+        || record.recovery_key.is_some()
+        || record.kind.as_ref().is_some_and(|kind| *kind != IdentityKind::Node)
+}
+
+/// The error for a name under which the cluster holds nothing.
+pub fn unknown_box(name: &NodeName, remedy: &str) -> AdminError {
+    Problem::new(Reason::UnknownBox, format_args!("the cluster knows no box named {name}"), remedy).into()
 }

@@ -1,29 +1,32 @@
-//! `keylet fleet retire` and `forget`: end a box's identity, and free its name.
+//! `keylet fleet retire`: ends a box's identity.
 //!
-//! A box's record says whether it is retired, and an admission policy derived from the records stops its writes.
-//! Every step can be repeated, so a command that was interrupted is simply run again.
+//! It marks the box's record, adds the name to an admission policy, and waits to see a write refused. Only then
+//! does it touch what the box can write, and nothing there can make it fail. Every step can be repeated, so a
+//! command that was interrupted is simply run again.
 
+use keylet_core::limits::retirement::{DENIAL_TIMEOUT, ENFORCEMENT_TIMEOUT};
 use keylet_kube::api::ApiError;
-use keylet_kube::api::lease::Namespace;
 use keylet_kube::calendar::timestamp;
-use keylet_kube::identity::{IdentityKind, NodeName};
+use keylet_kube::identity::{Identity, IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
 
 use super::admission_policy;
+use super::enforcement::{Enforcement, wait_until_enforced};
 use super::name_usage::{NameUsage, name_usage};
-use super::records::ensure_prepared;
+use super::records::{ensure_prepared, is_of_keylet_box, unknown_box};
 use crate::api::csr::{self, CsrSummary};
-use crate::api::record::{self, RESERVED_NAME, RecordUpdate};
-use crate::api::{bootstrap_token, grant, serving_claim};
+use crate::api::record::{self, RESERVED_NAME, Record};
+use crate::api::{grant, serving_claim};
+use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, AdminError};
 
-/// A box that was just retired or forgotten, with what is needed to say what it can still do.
-pub struct RemovedBox {
+/// A box that was just retired, with what is needed to say what it can still do.
+pub struct RetiredBox {
     pub kind: IdentityKind,
-    /// What the cluster held under its name before the command.
+    /// What the cluster holds under its name. Empty if that could not be read.
     pub usage: NameUsage,
-    /// Whether the cluster supports the admission policy that stops a retired box's writes.
-    pub has_admission_policy: bool,
+    /// `Enforced`, `Unsupported` or `Unknown`.
+    pub enforcement: Enforcement,
 }
 
 /// Ends a box's renewal, recovery and writes. `force` allows a name that is unknown, or is a real kubelet's.
@@ -31,104 +34,113 @@ pub async fn retire(
     client: &mut AdminClient,
     name: &NodeName,
     force: bool,
-) -> Result<RemovedBox, AdminError> {
+) -> Result<RetiredBox, AdminError> {
     ensure_prepared(client).await?;
-    let (usage, record) = (name_usage(client, name).await?, record::get(client, name).await?);
-    if name.to_string() == RESERVED_NAME || !(record.is_some() || usage.is_in_use || force) {
-        return Err(unknown_box(
-            name,
-            "see `keylet fleet list`; --force retires a node that has never checked in",
-        ));
+    if name.to_string() == RESERVED_NAME {
+        return Err(unknown_box(name, "see `keylet fleet list`"));
     }
-    if !record.as_ref().is_some_and(|record| record.is_retired) {
-        if usage.is_kubelet && !force {
-            let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
-            return Err(Problem::new(Reason::NotSafe, cause, "add --force if that is meant").into());
+    let before = record::get(client, name).await?;
+    if !before.as_ref().is_some_and(|record| record.is_retired) {
+        if !force && !before.as_ref().is_some_and(is_of_keylet_box) {
+            ensure_is_box(client, name, before.as_ref()).await?;
         }
-        let update = RecordUpdate::Retired { retired: timestamp(client.clock().now().cluster.seconds()) };
-        record::write(client, name, &IdentityKind::Node, record.as_ref(), &update).await?;
+        record::mark_retired(client, name, timestamp(client.clock().now().cluster.seconds())).await?;
     }
-    let has_admission_policy = admission_policy::update(client).await?;
+    let has_policy = admission_policy::add(client, name).await?;
+    // Read again, since the box may have enrolled or claimed a serving name meanwhile.
+    let record = record::get(client, name).await?.unwrap_or_default();
+    let identity = Identity { kind: record.kind.clone().unwrap_or_default(), name: name.clone() };
     // Delete its Role and RoleBinding. Its Lease stays, to show when its certificate ends.
     for path in &grant::check_in_paths(name)[1..] {
         client.delete(path, None).await?;
     }
+    let enforcement =
+        if has_policy { wait_until_enforced(client, &identity).await } else { Enforcement::Unsupported };
+    if let Enforcement::NotEnforced(_) = enforcement {
+        return Err(not_enforced(name).into());
+    }
     // Release its serving names, since the box that replaces it may have the same address.
-    for serving_name in record.iter().flat_map(|record| &record.serving) {
+    for serving_name in &record.serving {
         serving_claim::release(client, name, serving_name).await?;
     }
-    // A box must not be able to make its own retirement fail, as by a flood of huge requests.
-    if let Err(error) = deny_pending(client, name).await {
-        log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
-    }
-    Ok(RemovedBox {
-        kind: record.and_then(|record| record.kind).unwrap_or_default(),
-        usage,
-        has_admission_policy,
-    })
+    let usage = tidy_up(client, &identity).await;
+    Ok(RetiredBox { kind: identity.kind, usage, enforcement })
 }
 
-/// Deletes all that the cluster holds under a name, so that it can be enrolled again.
+/// Guards against a typing error, for a name that no record shows to be keylet's.
 ///
-/// The record is deleted last, so that the name is not free while anything else remains.
-pub async fn forget(client: &mut AdminClient, name: &NodeName) -> Result<RemovedBox, AdminError> {
-    let (usage, record) = (name_usage(client, name).await?, record::get(client, name).await?);
-    let mut paths = grant::check_in_paths(name).to_vec();
-    if !usage.is_kubelet {
-        paths.extend([Namespace::Nodes.path_of(name), format!("/api/v1/nodes/{name}")]);
-    }
-    let record = record.filter(|record| record.name != RESERVED_NAME);
-    if let Some(record) = &record {
-        for serving_name in &record.serving {
-            serving_claim::release(client, name, serving_name).await?;
+/// Only the node's own Node and Lease can tell, so a node can make this fail. `--force` skips it.
+async fn ensure_is_box(
+    client: &mut AdminClient,
+    name: &NodeName,
+    record: Option<&Record>,
+) -> Result<(), AdminError> {
+    let remedy = "add --force if that is meant";
+    let usage = match name_usage(client, name).await {
+        Err(error @ (ApiError::Json(_) | ApiError::Silence(_))) => {
+            let cause = format_args!("cannot tell whether {name} is a kubelet's Node: {error}");
+            return Err(Problem::new(Reason::NotSafe, cause, remedy).into());
         }
-        // A token for this one name is spent. Without the record, it would be usable again.
-        let token = bootstrap_token::get(client, &record.token).await?;
-        if token.and_then(|token| token.scope?.names.single()).as_ref() == Some(name) {
-            paths.push(bootstrap_token::path(&record.token));
-        }
+        usage => usage?,
+    };
+    if record.is_none() && !usage.is_in_use {
+        Err(unknown_box(name, "see `keylet fleet list`; --force retires a node that has never checked in"))
+    } else if usage.is_kubelet {
+        let cause = format_args!("{name} is a Node that keylet did not make; retired, it loses its pods");
+        Err(Problem::new(Reason::NotSafe, cause, remedy).into())
+    } else {
+        Ok(())
     }
-    for path in &paths {
-        client.delete(path, None).await?;
+}
+
+/// The steps that the retirement does not depend on, and that a box could delay or fail. Each only warns.
+async fn tidy_up(client: &mut AdminClient, identity: &Identity) -> NameUsage {
+    if let Err(error) = admission_policy::follow_records(client).await {
+        log::warn!("the admission policy was not checked against the other records: {error}");
     }
-    if let Some(record) = &record {
-        client.delete(&format!("{}/{name}", record::PATH), Some(&record.version)).await?;
+    let clock = client.clock().clone();
+    let denied = clock.timeout(DENIAL_TIMEOUT, deny_pending(client, identity)).await;
+    if let Err(error) = denied.unwrap_or(Err(ApiError::Silence(DENIAL_TIMEOUT))) {
+        log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
     }
-    let has_admission_policy = admission_policy::update(client).await?;
-    match record {
-        None if usage.is_kubelet => {
-            let cause = format_args!("{name} is a Node that keylet did not make, and has no record of");
-            let remedy =
-                "choose another name, or if that Node is gone for good, delete it with kubectl first";
-            Err(Problem::new(Reason::NotSafe, cause, remedy).into())
-        }
-        None if !usage.is_in_use => Err(unknown_box(name, "see `keylet fleet list`")),
-        record => Ok(RemovedBox {
-            kind: record.and_then(|record| record.kind).unwrap_or_default(),
-            usage,
-            has_admission_policy,
-        }),
-    }
+    let usage = name_usage(client, &identity.name).await;
+    usage.inspect_err(|error| log::warn!("its Node and Lease cannot be read: {error}")).unwrap_or_default()
 }
 
 /// Denies the box's pending CSRs, so that nobody approves one by hand later.
-async fn deny_pending(client: &mut AdminClient, name: &NodeName) -> Result<(), ApiError> {
-    let mut pending = Vec::new();
-    client
-        .list(csr::PATH, |csr: CsrSummary| pending.extend(csr.is_pending().then_some(csr.metadata.name)))
-        .await?;
+async fn deny_pending(client: &mut AdminClient, identity: &Identity) -> Result<(), ApiError> {
+    let (name, user, mut pending) = (&identity.name, identity.subject().common_name, Vec::new());
+    let suffix = format!(":{name}");
+    let keep = |csr: CsrSummary| {
+        if csr.is_pending() && (csr.user() == user || csr.user().ends_with(&suffix)) {
+            pending.push(csr.metadata.name);
+        }
+    };
+    client.list(csr::PATH, keep).await?;
+    let mut outcome = Ok(());
     for csr_name in pending {
         let csr = csr::get_pending(client, &csr_name).await?;
         if let Some(csr) = csr.filter(|csr| csr.requester().is_some_and(|identity| identity.name == *name)) {
             match csr::deny(client, &csr, &format!("{name} is retired")).await {
                 Err(error) if error.is_status(409) || error.is_status(404) => {}
+                // A CSR may be too large for etcd to store with a condition.
+                Err(error) if concerns_one_object(&error) => outcome = Err(error),
                 denied => denied?,
             }
         }
     }
-    Ok(())
+    outcome
 }
 
-fn unknown_box(name: &NodeName, remedy: &str) -> AdminError {
-    Problem::new(Reason::UnknownBox, format_args!("the cluster knows no box named {name}"), remedy).into()
+fn not_enforced(name: &NodeName) -> Problem {
+    Problem::new(
+        Reason::NotSafe,
+        format_args!(
+            "{name} is marked as retired, but CAN STILL WRITE: after {} s the API server still accepts a dry run \
+             of its renewal",
+            ENFORCEMENT_TIMEOUT.as_secs()
+        ),
+        "turn the admission plugin ValidatingAdmissionPolicy on, or delete any policy or binding keylet-retired* \
+         that was edited; then run this again",
+    )
 }

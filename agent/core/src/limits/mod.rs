@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod controller;
+pub mod retirement;
 pub mod rollout;
 
 use core::time::Duration;

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use keylet_cluster::fleet::{self, BoxStatus, NameUsage, ReenrolmentMethod, RemovedBox};
+use keylet_cluster::fleet::{
+    self, BoxStatus, Enforcement, ForgottenBox, NameUsage, ReenrolmentMethod, RetiredBox,
+};
 use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::json;
 use keylet_kube::problem::Problem;
+use keylet_kube::text::Printable;
 
 use super::{AdminArgs, Format, OutputArgs};
 use crate::cli::{print, print_line};
@@ -78,30 +81,54 @@ async fn perform(client: &mut AdminClient, command: Command) -> Result<(), Admin
     Ok(print(&text)?)
 }
 
-fn retired_message(name: &NodeName, removed: &RemovedBox) -> String {
-    let (ended, remains) = match (removed.has_admission_policy, &removed.kind) {
-        (true, _) => ("renew, recover or write", "read"),
-        (false, IdentityKind::Node) => ("recover", "read and write"),
-        (false, _) => ("renew, recover or check in", "read and write"),
+fn retired_message(name: &NodeName, RetiredBox { kind, usage, enforcement }: &RetiredBox) -> String {
+    let (ended, remains) = match (enforcement, kind) {
+        (Enforcement::Enforced, _) => ("renew, recover or write", "read"),
+        (Enforcement::Unsupported, IdentityKind::Node) => ("recover", "read and write"),
+        (Enforcement::Unsupported, _) => ("renew, recover or check in", "read and write"),
+        (_, IdentityKind::Node) => ("recover", "read"),
+        _ => ("renew, recover or check in", "read"),
     };
     let mut text = format!(
         "{name} is retired: it can no longer {ended}.\nKubernetes cannot revoke a certificate. Until they expire \
          ({}), this box and its apps can still {remains} what RBAC allows them, and be accepted outside the API \
          server.\n",
-        last_reported(&removed.usage)
+        last_reported(usage)
     );
-    if !removed.has_admission_policy {
-        text += "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
-        if removed.kind == IdentityKind::Node {
-            text += "A node can therefore STILL RENEW, for as long as the cluster approves nodes' renewals by itself.\n";
+    match enforcement {
+        Enforcement::Unsupported => {
+            text +=
+                "This cluster is older than Kubernetes 1.30, and has no admission policy to stop writes.\n";
+            if *kind == IdentityKind::Node {
+                text += "A node can therefore STILL RENEW, for as long as the cluster approves nodes' renewals by itself.\n";
+            }
         }
+        Enforcement::Unknown(cause) => {
+            text += &format!(
+                "It is in the admission policy that stops its writes and renewals, but that is NOT CONFIRMED. The \
+                 dry run as this box failed: {}\nRun this again with a credential that may impersonate.\n",
+                Printable(cause)
+            );
+        }
+        _ => {}
+    }
+    if usage.is_kubelet && *kind == IdentityKind::Node {
+        text += "Its Node claims to be a real kubelet's. If that is so, the kubelet is retired too, and loses its pods.\n";
     }
     text
 }
 
-fn forgotten_message(name: &NodeName, RemovedBox { kind, usage, .. }: &RemovedBox) -> String {
-    let state =
-        if usage.is_kubelet { "but its kubelet's Node and Lease stay" } else { "and can be enrolled again" };
+fn forgotten_message(
+    name: &NodeName,
+    ForgottenBox { kind, usage, is_still_in_use }: &ForgottenBox,
+) -> String {
+    let state = match (usage.is_kubelet, is_still_in_use) {
+        (true, _) => "but its kubelet's Node and Lease stay",
+        (false, true) => {
+            "but it is still running and has written its Node or Lease again, so the name is in use"
+        }
+        (false, false) => "and can be enrolled again",
+    };
     let renewal = match kind {
         IdentityKind::Node => "can renew itself",
         _ => "can renew once the name is enrolled again. A box that is still in service must join again",
