@@ -2,6 +2,9 @@
 //!
 //! `cargo run -p keylet-tests --example controller_scale [IDENTITIES...]`, with a release binary in
 //! `KEYLET_BIN`. It fails if the controller is over its budget, or if its time grows faster than the fleet.
+//!
+//! Then it shows what 20,000 retired names add to the latency of a write. `retired [COUNT [NAME_LENGTH]]` in place
+//! of the identities does only that.
 
 use std::time::{Duration, Instant};
 
@@ -16,6 +19,12 @@ const BUDGET_KIB: u64 = 16 * 1024;
 const IDENTITIES_A_TOKEN: usize = 5;
 /// How much dearer an identity may be in the largest fleet than in the smallest.
 const LINEAR_WITHIN: f64 = 1.5;
+const RETIRED_NAMES: usize = 20_000;
+const RETIRED_NAME_LENGTH: usize = 20;
+/// How often the policies are turned off and on, so that other load on the machine falls on both alike.
+const LATENCY_ROUNDS: usize = 5;
+const WRITES_A_ROUND: usize = 200;
+const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
 
 struct Usage {
     wall: Duration,
@@ -24,8 +33,15 @@ struct Usage {
 }
 
 fn main() -> Result<()> {
-    let sizes: Result<Vec<usize>, _> = std::env::args().skip(1).map(|size| size.parse()).collect();
-    let sizes = Some(sizes.context("give numbers of identities")?).filter(|sizes| !sizes.is_empty());
+    let mut args = std::env::args().skip(1).peekable();
+    let only_retired = args.next_if_eq("retired").is_some();
+    let numbers: Vec<usize> =
+        args.map(|it| it.parse::<usize>()).collect::<Result<Vec<_>, _>>().context("give numbers")?;
+    if only_retired {
+        let number = |at, default| numbers.get(at).copied().unwrap_or(default);
+        return measure_retirement(number(0, RETIRED_NAMES), number(1, RETIRED_NAME_LENGTH));
+    }
+    let sizes = Some(numbers).filter(|sizes| !sizes.is_empty());
     println!("identities  tokens  phase     wall s   CPU s  peak KiB");
     let mut costs = Vec::new();
     for size in sizes.unwrap_or(vec![1250, 2500, 5000]) {
@@ -39,7 +55,75 @@ fn main() -> Result<()> {
         costs.push(phases[0].cpu.as_secs_f64() / size as f64);
     }
     ensure!(costs[costs.len() - 1] <= costs[0] * LINEAR_WITHIN, "CPU seconds an identity grow: {costs:?}");
+    measure_retirement(RETIRED_NAMES, RETIRED_NAME_LENGTH)
+}
+
+/// Retires `count` names, and times a write by a box in service and by another user, with and without the policies.
+fn measure_retirement(count: usize, length: usize) -> Result<()> {
+    let (plane, host) = (ControlPlane::start(Options::default())?, Device::default());
+    plane.stop_component(Component::ControllerManager);
+    let kubeconfig = format!("--kubeconfig={}", plane.admin_kubeconfig().display());
+    host.run(&["cluster", "init", &kubeconfig]).success();
+    let name = |number: usize| format!("{number:0length$}");
+    post(&plane, (1..count).map(|number| retired_record(&name(number))))?;
+    // The first command also adds every name that only a record has.
+    for (what, number) in [("all", count), ("one more", count + 1)] {
+        let started = Instant::now();
+        host.run(&["fleet", "retire", "--force", &name(number), &kubeconfig]).success();
+        println!("retiring {what} took {:.1} s", started.elapsed().as_secs_f64());
+    }
+    let bindings = plane.get(BINDINGS)["items"].as_array().cloned().unwrap_or_default();
+    println!("{count} retired names of {length} characters are in {} policies", bindings.len());
+
+    let mut connection = tls::connect(plane.address(), &plane.serving.certificate, None)?;
+    let mut write_as = |user: &str| {
+        let lease = json!({"metadata": {"name": "probe"}});
+        let request = creating("/apis/coordination.k8s.io/v1/namespaces/default/leases?dryRun=All", lease)
+            .with("Authorization", &format!("Bearer {}", plane.admin_token()))
+            .with("Impersonate-User", user)
+            .with("Impersonate-Group", "system:masters");
+        let started = Instant::now();
+        (connection.exchange(&request).expect("reach the API server").status, started.elapsed())
+    };
+    let users = ["keylet:device:in-service", "somebody-else"];
+    let mut times: [[Vec<Duration>; 2]; 2] = Default::default();
+    for is_on in [false, true].repeat(LATENCY_ROUNDS) {
+        for binding in &bindings {
+            let name = binding["metadata"]["name"].as_str().context("no name")?;
+            match is_on {
+                true => drop(
+                    plane.create(BINDINGS, &json!({"metadata": {"name": name}, "spec": binding["spec"]})),
+                ),
+                false => plane.delete(&format!("{BINDINGS}/{name}")),
+            }
+        }
+        for number in (1..count).step_by(count.div_ceil(100)).chain([count - 1]) {
+            let (user, status) = (format!("keylet:device:{}", name(number)), if is_on { 403 } else { 201 });
+            wait::until("the bindings to take effect", || write_as(&user).0 == status);
+        }
+        for (user, times) in users.iter().zip(&mut times) {
+            for _ in 0..WRITES_A_ROUND {
+                let (status, time) = write_as(user);
+                ensure!(status == 201, "a write by {user} got {status}");
+                times[usize::from(is_on)].push(time);
+            }
+        }
+    }
+    println!("median ms of a write by      without     with    added");
+    for (user, times) in users.iter().zip(times) {
+        let [without, with] = times.map(|mut times| {
+            times.sort_unstable();
+            times[times.len() / 2].as_secs_f64() * 1000.0
+        });
+        println!("{user:27}  {without:7.2}  {with:7.2}  {:7.2}", with - without);
+    }
     Ok(())
+}
+
+fn retired_record(name: &str) -> Message {
+    let metadata = json!({"name": name, "labels": {"keylet/record": "true"}});
+    let data = json!({"format": "1", "identity": "device", "retired": clock::format(clock::now())});
+    creating("/api/v1/namespaces/keylet-fleet/configmaps", json!({"metadata": metadata, "data": data}))
 }
 
 /// First all ask to enrol at once, half of them as devices. Then each has a Node, and the controller starts anew.

@@ -33,7 +33,9 @@ pub enum AdminError {
 impl AdminClient {
     /// A client for `endpoint`. It connects at its first request.
     pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
-        Self { client: Client::new(dialer, endpoint, credential), dialer: dialer.clone() }
+        let mut client = Client::new(dialer, endpoint, credential);
+        client.reads_untrusted_objects = true;
+        Self { client, dialer: dialer.clone() }
     }
 
     /// A client with the server and the credential of a kubeconfig.

@@ -7,7 +7,7 @@ use keylet_kube::identity::IdentityKind;
 use keylet_kube::problem::Problem;
 use serde::{Serialize, Serializer};
 
-use super::records::Records;
+use super::records::{Records, is_of_keylet_box};
 use crate::{AdminClient, explain};
 
 /// How late a renewal or a check-in may be before that is a problem: long enough for a retry or two.
@@ -18,6 +18,9 @@ const GRACE_SECONDS: i64 = 600;
 pub struct BoxList {
     /// The worst [`Health`] is first, and among equals the certificate that expires soonest.
     pub items: Vec<BoxStatus>,
+    /// The boxes in service that have a record but no check-in. A box can remove its own.
+    #[serde(skip)]
+    pub without_check_in: Vec<String>,
 }
 
 /// What the cluster knows of one box that has checked in.
@@ -38,12 +41,14 @@ pub struct BoxStatus {
 /// How urgently a box needs attention. The most urgent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
+    /// Its Lease holds something other than a check-in.
+    Unreadable,
     /// The last certificate that it reported has expired.
     Expired,
     /// It has not renewed when it planned to.
     Overdue,
     ReportsProblem,
-    /// It has missed two check-ins.
+    /// It has missed two check-ins, or has dated the last one so that this cannot be told.
     Silent,
     Healthy,
     Retired,
@@ -89,15 +94,20 @@ pub async fn list(client: &mut AdminClient) -> Result<BoxList, Problem> {
     let leases = lease::list(client).await.map_err(|error| explain(&error, client))?;
     let records = Records::list(client).await.map_err(|error| explain(&error, client))?;
     let now = client.clock().now().cluster.seconds();
+    let mut unmatched: Vec<_> = records.all.iter().map(Some).collect();
     let status = |lease: Lease| {
-        let record = records.index_of(&lease).map(|index| records.all[index].clone());
+        let record = records.index_of(&lease).map(|index| {
+            unmatched[index] = None;
+            records.all[index].clone()
+        });
         BoxStatus::new(lease, record, now)
     };
     let mut items: Vec<_> = leases.into_iter().filter_map(status).collect();
     items.sort_unstable_by(|a, b| {
         (a.health, a.check_in.not_after, &a.name).cmp(&(b.health, b.check_in.not_after, &b.name))
     });
-    Ok(BoxList { items })
+    let in_service = unmatched.into_iter().flatten().filter(|it| !it.is_retired && is_of_keylet_box(it));
+    Ok(BoxList { items, without_check_in: in_service.map(|record| record.name.clone()).collect() })
 }
 
 impl BoxStatus {
@@ -170,11 +180,18 @@ fn assess(check_in: &CheckIn, last_contact: i64, is_retired: bool, now: i64) -> 
     let problem = |reason: &str, message: &str| BoxProblem { reason: reason.into(), message: message.into() };
     let since = |time: i64| span((now - time).unsigned_abs());
     let reported = check_in.problem.as_ref().map(|text| {
-        let (reason, message) = text.split_once(": ").unwrap_or(("Unknown", text));
+        // A box must not be able to show itself as retired.
+        let may_report = |reason: &str| {
+            reason.bytes().all(|byte| byte.is_ascii_alphanumeric()) && !reason.eq_ignore_ascii_case("Retired")
+        };
+        let (reason, message) =
+            text.split_once(": ").filter(|(reason, _)| may_report(reason)).unwrap_or(("Unknown", text));
         problem(reason, message)
     });
     if is_retired {
         (Health::Retired, Some(problem("Retired", "it has been retired")))
+    } else if check_in.is_unreadable() {
+        (Health::Unreadable, Some(problem("Unreadable", "its check-in is not one that keylet wrote")))
     } else if check_in.not_after <= now {
         let message =
             format!("the last certificate that it reported ended {} ago", since(check_in.not_after));
@@ -184,6 +201,8 @@ fn assess(check_in: &CheckIn, last_contact: i64, is_retired: bool, now: i64) -> 
         (Health::Overdue, reported.or(Some(problem("Overdue", &message))))
     } else if reported.is_some() {
         (Health::ReportsProblem, reported)
+    } else if last_contact > now + GRACE_SECONDS {
+        (Health::Silent, Some(problem("Silent", "its last contact is dated in the future")))
     } else if now > last_contact + 2 * check_in.every_seconds + GRACE_SECONDS {
         let message = format!("it has not checked in for {}", since(last_contact));
         (Health::Silent, Some(problem("Silent", &message)))

@@ -4,7 +4,7 @@ use keylet_kube::api::lease::Namespace;
 use keylet_kube::api::object::ObjectMeta;
 use keylet_kube::api::{ApiError, Client, Filtered, node};
 use keylet_kube::identity::NodeName;
-use keylet_kube::json::{self, Shape};
+use keylet_kube::json::{self, JsonError, Shape};
 use serde::Deserialize;
 
 const CHECK_IN: &str = "keylet/check-in";
@@ -44,13 +44,13 @@ struct ReportedExpiry {
 
 /// Reads the Node and both Leases that may have this name.
 pub async fn name_usage(client: &mut Client, name: &NodeName) -> Result<NameUsage, ApiError> {
-    let node = node::get(client, name).await?;
-    let mut usage = NameUsage {
-        is_in_use: node.is_some(),
-        has_used_certificate: node.is_some(),
-        is_kubelet: node.is_some_and(|node| !node.is_keylets()),
-        not_after: None,
+    let (has_node, is_kubelet) = match node::get(client, name).await {
+        // Only keylet's own annotations can be too large to keep, and a kubelet writes none.
+        Err(ApiError::Json(JsonError::TooLarge)) => (true, false),
+        node => node?.map_or((false, false), |node| (true, !node.is_keylets())),
     };
+    let mut usage =
+        NameUsage { is_in_use: has_node, has_used_certificate: has_node, is_kubelet, not_after: None };
     for namespace in [Namespace::Nodes, Namespace::Fleet] {
         if let Some(lease) = client.get::<CheckInLease>(&namespace.path_of(name)).await? {
             let check_in = lease.metadata.annotations.get(CHECK_IN);

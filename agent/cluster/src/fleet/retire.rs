@@ -44,7 +44,8 @@ pub async fn retire(
         if !force && !before.as_ref().is_some_and(is_of_keylet_box) {
             ensure_is_box(client, name, before.as_ref()).await?;
         }
-        record::mark_retired(client, name, timestamp(client.clock().now().cluster.seconds())).await?;
+        let now = timestamp(client.clock().now().cluster.seconds());
+        record::mark_retired(client, name, now).await?;
     }
     let has_policy = admission_policy::add(client, name).await?;
     // Read again, since the box may have enrolled or claimed a serving name meanwhile.

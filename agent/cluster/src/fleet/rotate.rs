@@ -7,6 +7,7 @@ use keylet_kube::identity::NodeName;
 use keylet_kube::problem::{Problem, Reason};
 
 use super::list::{Health, list};
+use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, explain};
 
 /// Asks the boxes in `names` to renew, or every box if that is empty. `on_asked` is called after each.
@@ -32,12 +33,28 @@ pub async fn rotate(
     boxes.retain(|(_, name)| names.is_empty() || names.contains(name));
     // Two renewals a second is a fifth of what kube-controller-manager's signer can do.
     let spread = spread.unwrap_or(Duration::from_secs(boxes.len() as u64 / 2));
+    let mut failures = 0;
     for (namespace, name) in &boxes {
         let rotation = Rotation { asked_at: client.clock().now().cluster, spread };
-        lease::ask_rotation(client, *namespace, name, rotation)
-            .await
-            .map_err(|error| explain(&error, client))?;
-        on_asked(name)?;
+        match lease::ask_rotation(client, *namespace, name, rotation).await {
+            Ok(()) => on_asked(name)?,
+            // A box can delete its Lease, or fill it so that the request does not fit.
+            Err(error) if concerns_one_object(&error) && !error.is_status(403) => {
+                log::warn!("{name} was not asked to renew: {error}");
+                failures += 1;
+            }
+            Err(error) => return Err(explain(&error, client)),
+        }
+    }
+    if failures > 0 {
+        return Err(Problem::new(
+            Reason::CheckInFailed,
+            format_args!(
+                "the Leases of {failures} of {} boxes did not take the request; any others were asked",
+                boxes.len()
+            ),
+            "run this again for those that are named above; retire one that keeps its Lease full",
+        ));
     }
     Ok(())
 }

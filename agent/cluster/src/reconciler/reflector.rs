@@ -1,6 +1,7 @@
 //! A compact cache of one collection, kept current by listing it in pages and then watching it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::list_watch::{self, EventType, ListWatch, OnUnreadable, WatchOptions};
@@ -20,6 +21,11 @@ pub trait CacheEntry: PartialEq + Sized {
 
     /// `None` for an object that is of no interest.
     fn from_object(object: Self::Object) -> Option<Self>;
+
+    /// A hash of who created the object, where one user can create many. No user can crowd out the others.
+    fn creator(&self) -> u64 {
+        0
+    }
 }
 
 /// A cache of one collection, as client-go's reflector keeps. Its content may change at any `await`.
@@ -90,9 +96,23 @@ impl<T: CacheEntry> Reflector<T> {
     }
 
     /// The names of the objects that were added or changed since the last call.
-    pub fn take_changed(&self) -> Vec<String> {
-        let take = |slot: &mut Slot<T>| std::mem::take(&mut slot.is_changed).then(|| slot.name.clone());
-        self.slots.borrow_mut().iter_mut().filter_map(take).collect()
+    ///
+    /// They are at most `limit` of each creator. The rest are left for the next call.
+    pub fn take_changed(&self, limit: usize) -> Vec<String> {
+        let (mut taken, mut names) = (BTreeMap::new(), Vec::new());
+        for slot in self.slots.borrow_mut().iter_mut().filter(|slot| slot.is_changed) {
+            let count: &mut usize = taken.entry(slot.entry.creator()).or_default();
+            if *count < limit {
+                (*count, slot.is_changed) = (*count + 1, false);
+                names.push(slot.name.clone());
+            }
+        }
+        names
+    }
+
+    /// Whether [`Reflector::take_changed`] would return anything.
+    pub fn has_changed(&self) -> bool {
+        self.slots.borrow().iter().any(|slot| slot.is_changed)
     }
 
     /// Makes [`Reflector::take_changed`] return `name` once more.
@@ -161,11 +181,13 @@ impl<T: CacheEntry> Reflector<T> {
         match (place, T::from_object(object).filter(|_| !is_deleted)) {
             (Ok(at), Some(entry)) if slots[at].entry != entry => slots[at] = slot(entry),
             (Ok(at), None) => drop(slots.remove(at)),
-            (Err(_), Some(_)) if slots.len() >= controller::REFLECTOR_ENTRIES => {
+            (Err(at), Some(entry)) if slots.len() >= controller::REFLECTOR_ENTRIES => {
                 if !self.has_overflowed.replace(true) {
                     log::warn!("{} has more objects than keylet keeps; the rest must wait", self.path);
                 }
-                return false;
+                let Some(evicted) = choose_eviction(slots, entry.creator()) else { return false };
+                slots.remove(evicted);
+                slots.insert(if evicted < at { at - 1 } else { at }, slot(entry));
             }
             (Err(at), Some(entry)) => slots.insert(at, slot(entry)),
             _ => return false,
@@ -203,6 +225,52 @@ impl<T: CacheEntry> AnyReflector for Reflector<T> {
     }
 }
 
+/// The slot of a full cache to give up for an object of `creator`: the last of whoever has clearly more than it.
+fn choose_eviction<T: CacheEntry>(slots: &[Slot<T>], creator: u64) -> Option<usize> {
+    let mut counts = BTreeMap::<u64, usize>::new();
+    slots.iter().for_each(|slot| *counts.entry(slot.entry.creator()).or_default() += 1);
+    let own = counts.get(&creator).copied().unwrap_or(0);
+    let (largest, _) =
+        counts.into_iter().max_by_key(|(_, count)| *count).filter(|(_, count)| *count > own + 1)?;
+    slots.iter().rposition(|slot| slot.entry.creator() == largest)
+}
+
 fn find<T>(slots: &[Slot<T>], name: &str) -> Result<usize, usize> {
     slots.binary_search_by(|slot| slot.name.as_str().cmp(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An object whose creator is the first letter of its name.
+    #[derive(Clone, PartialEq)]
+    struct ByLetter(u8);
+
+    impl CacheEntry for ByLetter {
+        type Object = PartialObjectMetadata;
+
+        fn from_object(object: PartialObjectMetadata) -> Option<Self> {
+            object.metadata.name.bytes().next().map(Self)
+        }
+
+        fn creator(&self) -> u64 {
+            self.0.into()
+        }
+    }
+
+    #[test]
+    fn one_creator_takes_neither_all_the_room_nor_all_of_a_turn() {
+        let cache = Reflector::<ByLetter>::new("");
+        let flood = (0..controller::REFLECTOR_ENTRIES + 5).map(|number| format!("m{number:05}"));
+        for name in flood.chain(["z".to_owned(), "a".to_owned()]) {
+            let object = PartialObjectMetadata { metadata: ObjectMeta::named(name) };
+            cache.store(&mut cache.slots.borrow_mut(), object, false);
+        }
+
+        assert_eq!(cache.slots.borrow().len(), controller::REFLECTOR_ENTRIES);
+        assert_eq!(cache.take_changed(2), ["a", "m00000", "m00001", "z"]);
+        assert_eq!(cache.take_changed(1), ["m00002"]);
+        assert!(cache.has_changed() && cache.has_overflowed.get());
+    }
 }

@@ -13,6 +13,13 @@ pub const RECONCILE_DELAY: Duration = Duration::from_millis(25);
 pub const WATCH_SPAN: Duration = seconds(55);
 /// The most that is kept of one page of a list. A larger page is requested again in parts.
 pub const PAGE_BYTES: usize = 256 * KIB;
+/// The largest reply body that the controller and the cluster commands read; a larger page is requested again in
+/// parts. An object of 1.5 MiB, which is etcd's default limit, can take 9 MiB as JSON, since `<` is `\u003c`.
+pub const REPLY_BYTES: usize = 64 * MIB;
+/// The most that is kept of a Node's addresses: over five hundred of them.
+pub const NODE_ADDRESS_BYTES: u16 = 18 * 1024;
+/// The most CSRs of one requester that the approver handles before it turns to those of the others.
+pub const CSRS_PER_TURN: usize = 8;
 /// The largest ConfigMap that is read, as JSON. A ConfigMap holds 1 MiB, and JSON adds quotes and escapes.
 pub const CONFIG_MAP_BYTES: usize = 2 * MIB;
 /// The most objects that one reflector caches: twice the largest measured fleet. More wait until there is

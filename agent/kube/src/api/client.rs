@@ -25,6 +25,9 @@ pub struct Client {
     dialer: Dialer,
     pub endpoint: Endpoint,
     pub credential: Credential,
+    /// Whether it reads what other users wrote, as an administrator does. It then accepts the largest and
+    /// deepest objects that the server stores, and does not validate the parts that it drops.
+    pub reads_untrusted_objects: bool,
     connection: Option<Connection>,
     /// The `Impersonate-` header lines of each request, if any.
     impersonation: String,
@@ -83,7 +86,14 @@ struct Status {
 impl Client {
     /// A client that connects on its first request.
     pub fn new(dialer: &Dialer, endpoint: Endpoint, credential: Credential) -> Self {
-        Self { dialer: dialer.clone(), endpoint, credential, connection: None, impersonation: String::new() }
+        Self {
+            dialer: dialer.clone(),
+            endpoint,
+            credential,
+            reads_untrusted_objects: false,
+            connection: None,
+            impersonation: String::new(),
+        }
     }
 
     /// A client with this one's credential that acts as `subject`, as `kubectl --as` and `--as-group` do.
@@ -153,7 +163,7 @@ impl Client {
     ) -> Pin<Box<impl Future<Output = Result<Vec<u8>, ApiError>>>> {
         Box::pin(async move {
             let mut kept = vec![0; capacity];
-            let mut filter = Filter::new(shape, &mut kept);
+            let mut filter = Filter::new(shape, &mut kept).skipping(self.reads_untrusted_objects);
             self.fetch(verb, path, body, &mut filter).await?;
             let length = filter.finish()?.len();
             kept.truncate(length);
@@ -210,12 +220,10 @@ impl Client {
             && (is_success || matches!(code, 403 | 404 | 409));
         let is_json =
             head.fields.get("content-type").is_some_and(|kind| kind.starts_with("application/json"));
-        let reply = Reply {
-            is_json,
-            connection,
-            return_to: is_reusable.then_some(&mut self.connection),
-            bytes_left: limits::REPLY_BYTES,
-        };
+        let bytes_left =
+            if self.reads_untrusted_objects { limits::controller::REPLY_BYTES } else { limits::REPLY_BYTES };
+        let reply =
+            Reply { is_json, connection, return_to: is_reusable.then_some(&mut self.connection), bytes_left };
         if is_success {
             return Ok(reply);
         }

@@ -23,11 +23,13 @@ pub struct ListWatch<'a> {
 }
 
 /// What a list does with an object that is too large to keep, or that cannot be decoded.
+///
+/// Either way, a page that is too large or takes too long is requested again in smaller parts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnUnreadable {
     /// The list fails. A page has room for all of its objects at their largest.
     Fail,
-    /// The object is logged and left out. A page that does not fit is requested again in smaller parts.
+    /// The object is logged and left out. This needs less memory for a page.
     Skip,
 }
 
@@ -43,6 +45,7 @@ pub struct Watch<'a> {
     /// `None` once the server has ended the watch.
     reply: Option<Reply<'a>>,
     shape: Shape<'a>,
+    skips: bool,
     buffer: Vec<u8>,
 }
 
@@ -123,12 +126,21 @@ impl<'a> ListWatch<'a> {
                 page_size.max(1),
                 percent_encode(&continue_token)
             ));
-            let kept = client.call_filtered((Verb::Get, &path, &[]), shape, capacity).await;
-            let page: Page<T> = match kept.and_then(|kept| Ok(decode_with_maps(&kept)?)) {
-                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected))
-                    if on_unreadable == OnUnreadable::Skip && page_size > 0 =>
+            let mut kept = vec![0; capacity];
+            let mut filter = Filter::new(shape, &mut kept).skipping(client.reads_untrusted_objects);
+            let fetched = Box::pin(client.fetch(Verb::Get, &path, &[], &mut filter)).await;
+            let has_begun = !filter.is_untouched();
+            let page: Page<T> = match fetched.and_then(|()| Ok(decode_with_maps(filter.finish()?)?)) {
+                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected) | ApiError::Silence(_))
+                    if has_begun && page_size > 1 =>
                 {
-                    page_size = if page_size > 1 { page_size.div_ceil(8) } else { 0 };
+                    page_size = page_size.div_ceil(8);
+                    continue;
+                }
+                Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected))
+                    if on_unreadable == OnUnreadable::Skip && page_size == 1 =>
+                {
+                    page_size = 0;
                     continue;
                 }
                 page => page?,
@@ -158,8 +170,9 @@ impl<'a> ListWatch<'a> {
             percent_encode(options.resource_version),
             options.timeout.as_secs()
         ));
+        let skips = client.reads_untrusted_objects;
         let reply = client.send(Verb::Get, &path, &[]).await?;
-        Ok(Watch { reply: Some(reply), shape: self.shape, buffer: vec![0; self.max_object_bytes] })
+        Ok(Watch { reply: Some(reply), shape: self.shape, skips, buffer: vec![0; self.max_object_bytes] })
     }
 
     fn with_query(&self, query: &str) -> String {
@@ -177,7 +190,7 @@ impl Watch<'_> {
     ) -> Result<Option<WatchEvent<T>>, ApiError> {
         let Some(mut reply) = self.reply.take() else { return Ok(None) };
         let members = [("type", Shape::ShortText), ("object", self.shape)];
-        let mut filter = Filter::new(Shape::Members(&members), &mut self.buffer);
+        let mut filter = Filter::new(Shape::Members(&members), &mut self.buffer).skipping(self.skips);
         reply.next_value(&mut filter).await?;
         if filter.is_untouched() {
             return reply.finish(&mut |_| Ok(())).await.map(|()| None);

@@ -8,6 +8,8 @@ use embedded_io::Write;
 use keylet_core::limits;
 use serde::de::DeserializeOwned;
 
+use super::skip::Skip;
+
 /// Which parts of a JSON value the filter keeps. The shape of a list applies to each of its items.
 #[derive(Clone, Copy, Debug)]
 pub enum Shape<'a> {
@@ -17,6 +19,8 @@ pub enum Shape<'a> {
     ShortText,
     /// These members of an object, each with its own shape.
     Members(&'a [(&'a str, Shape<'a>)]),
+    /// The first items of a list, each with this shape. No item is begun once they have taken so many bytes.
+    ItemsWithin(u16, &'a Shape<'a>),
 }
 
 /// Why a server's JSON reply cannot be used.
@@ -45,11 +49,15 @@ pub struct Filter<'a> {
     /// The key or literal that is being read; `None` once it is too long.
     word: Option<heapless::Vec<u8, { limits::JSON_KEY_BYTES }>>,
     string: StringState,
+    /// Whether what is dropped is skipped, instead of being validated.
+    skips: bool,
 }
 
 struct Open<'a> {
     closer: u8,
     shape: Option<Shape<'a>>,
+    /// The length of the output before it.
+    start: usize,
     wrote_child: bool,
 }
 
@@ -63,6 +71,7 @@ enum Expect {
     CommaOrEnd,
     String { is_key: bool },
     Literal,
+    Skipped(Skip),
     Nothing,
 }
 
@@ -79,19 +88,29 @@ impl<'a> Filter<'a> {
     /// A filter that writes what `shape` selects to `output`.
     pub fn new(shape: Shape<'a>, output: &'a mut [u8]) -> Self {
         let (open, string) = (heapless::Vec::new(), StringState::default());
-        Self { output, length: 0, open, expect: Expect::Value, shape: Some(shape), word: None, string }
+        let (expect, shape) = (Expect::Value, Some(shape));
+        Self { output, length: 0, open, expect, shape, word: None, string, skips: false }
+    }
+
+    /// Sets whether to only look for the end of what is dropped. That is much faster, and accepts any depth.
+    pub fn skipping(self, skips: bool) -> Self {
+        Self { skips, ..self }
     }
 
     /// Reads a piece of any size.
     /// Returns how much it took, which is less than all only once the value is complete.
     pub fn feed(&mut self, input: &[u8]) -> Result<usize, JsonError> {
-        for (taken, byte) in input.iter().enumerate() {
-            if self.is_complete() {
-                return Ok(taken);
+        let mut taken = 0;
+        while let Some(byte) = input.get(taken).filter(|_| !self.is_complete()) {
+            if let Expect::Skipped(skip) = &mut self.expect {
+                let Some(length) = skip.find_end(&input[taken..]) else { return Ok(input.len()) };
+                (taken, self.expect) = (taken + length, Expect::CommaOrEnd);
+            } else {
+                self.take(*byte)?;
+                taken += 1;
             }
-            self.take(*byte)?;
         }
-        Ok(input.len())
+        Ok(taken)
     }
 
     /// Whether the whole value has been read.
@@ -144,15 +163,21 @@ impl<'a> Filter<'a> {
 
     fn begin_value(&mut self, byte: u8) -> Result<(), JsonError> {
         if self.is_in_list() {
-            self.shape = self.open.last().and_then(|list| list.shape);
+            self.shape = self.open.last().and_then(|list| match list.shape {
+                Some(Shape::ItemsWithin(bytes, item)) => {
+                    (self.length - list.start < usize::from(bytes)).then_some(*item)
+                }
+                shape => shape,
+            });
             self.separate()?;
         }
         self.expect = match byte {
+            b'{' | b'[' | b'"' if self.skips && self.shape.is_none() => Expect::Skipped(Skip::after(byte)),
             b'{' | b'[' => {
                 let (closer, next) =
                     if byte == b'{' { (b'}', Expect::KeyOrEnd) } else { (b']', Expect::ValueOrEnd) };
                 self.open
-                    .push(Open { closer, shape: self.shape, wrote_child: false })
+                    .push(Open { closer, shape: self.shape, start: self.length, wrote_child: false })
                     .map_err(|_| JsonError::TooDeep)?;
                 next
             }
@@ -183,6 +208,13 @@ impl<'a> Filter<'a> {
             self.string.kept = 0;
             self.expect = if is_key { Expect::Colon } else { Expect::CommaOrEnd };
             return if is_key { self.end_key() } else { self.keep(b"\"") };
+        }
+        let is_cut = matches!(self.shape, Some(Shape::ShortText)) && self.string.kept > limits::MESSAGE_BYTES;
+        if self.skips && is_cut && !is_key && self.string.partial.is_empty() {
+            let mut skip = Skip::after(b'"');
+            skip.find_end(&[byte]);
+            (self.string, self.expect) = (StringState::default(), Expect::Skipped(skip));
+            return self.keep(b"\"");
         }
         self.string.partial.push(byte).map_err(|_| JsonError::Malformed)?;
         let Some(unit) = read_unit(&self.string.partial)? else { return Ok(()) };
@@ -335,6 +367,40 @@ mod tests {
         let kept = r#"{"a":[{"b":-1.5e3},{}]}"#;
         assert_eq!(filter(shape, &input, kept.len()).unwrap(), kept);
         assert_eq!(filter(shape, &input, kept.len() - 1), Err(JsonError::TooLarge));
+    }
+
+    #[test]
+    fn skipping_keeps_the_same_and_accepts_any_depth() {
+        let shape = Shape::Members(&[("a", Shape::ShortText), ("z", Shape::All)]);
+        let skipping = |input: &str, piece: usize| {
+            let mut output = [0; 4096];
+            let mut filter = Filter::new(shape, &mut output).skipping(true);
+            input.as_bytes().chunks(piece).for_each(|piece| assert_eq!(filter.feed(piece), Ok(piece.len())));
+            String::from_utf8(filter.finish().unwrap().to_vec()).unwrap()
+        };
+        for unit in ["x", "é", r#"\""#, r"\\", r"\u003c", r"\ud83d\ude00", r"\ud83d", "]}"] {
+            for count in [0, 128, 129, 256, 257, 512, 513, 514, 600] {
+                let text = unit.repeat(count);
+                let input =
+                    format!(r#"{{"b":"{text}","a":"{text}","c":[{{"{text}":["{text}"]}},1],"z":[2]}}"#);
+                let expected = filter(shape, &input, 4096).unwrap();
+                assert_eq!(
+                    [skipping(&input, 1), skipping(&input, 999)],
+                    [&*expected; 2],
+                    "{count} of {unit}"
+                );
+            }
+        }
+        assert_eq!(
+            skipping(&format!(r#"{{"b":{}{},"z":1}}"#, "[".repeat(9999), "]".repeat(9999)), 7),
+            r#"{"z":1}"#
+        );
+    }
+
+    #[test]
+    fn a_long_list_is_cut_between_items() {
+        let shape = Shape::Members(&[("a", Shape::ItemsWithin(5, &Shape::All)), ("b", Shape::All)]);
+        assert_eq!(filter(shape, r#"{"a":[1,[22],3,[4]],"b":5}"#, 99).unwrap(), r#"{"a":[1,[22]],"b":5}"#);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod filter;
 pub mod lenient;
+mod skip;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use keylet_cluster::fleet::{
     self, BoxStatus, Enforcement, ForgottenBox, NameUsage, ReenrolmentMethod, RetiredBox,
 };
+use keylet_cluster::rollout::readiness::abbreviate;
 use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::identity::{IdentityKind, NodeName};
@@ -63,6 +64,9 @@ async fn perform(client: &mut AdminClient, command: Command) -> Result<(), Admin
     let text = match command {
         Command::List(OutputArgs { output }) => {
             let boxes = fleet::list(client).await?;
+            if !boxes.without_check_in.is_empty() {
+                log::warn!("enrolled, but with no check-in: {}", abbreviate(&boxes.without_check_in));
+            }
             match output {
                 Format::Json => json::to_pretty(&boxes),
                 Format::Text if boxes.items.is_empty() => "no box has checked in\n".to_owned(),
@@ -154,11 +158,12 @@ fn table(boxes: &[BoxStatus], now: i64) -> String {
             Some(ReenrolmentMethod::Token) => "token",
             None => "none",
         };
+        let if_readable = |text| if status.check_in.is_unreadable() { "unknown".to_owned() } else { text };
         vec![
             status.name.clone(),
             status.identity().unwrap_or("unknown".to_owned()),
-            timestamp(status.check_in.not_after),
-            format!("{} ago", span((now - status.last_contact).max(0).unsigned_abs())),
+            if_readable(timestamp(status.check_in.not_after)),
+            if_readable(format!("{} ago", span((now - status.last_contact).max(0).unsigned_abs()))),
             way_back.to_owned(),
             status.check_in.version.chars().take(20).collect(),
             status

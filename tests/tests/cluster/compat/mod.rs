@@ -8,6 +8,7 @@ mod control_socket;
 mod help;
 mod mixed_fleet;
 mod reports;
+mod retirement;
 mod state;
 
 use std::path::PathBuf;

@@ -215,5 +215,9 @@ fn the_oldest_release_works_and_retire_says_what_it_cannot_enforce() {
     // Where nothing else approves renewals, keylet's objection counts.
     plane.stop_component(Component::ControllerManager);
     Request::of(&node).is_denied(plane, Requester::User(&node), "retired");
+    let unparsable = Request { trailer: "x".into(), ..Request::of(&node) };
+    for request in [unparsable, Request::of(&Subject::node("another"))] {
+        request.is_denied(plane, Requester::User(&node), "retired");
+    }
     admin(plane, &["fleet", "forget", &name]).success();
 }

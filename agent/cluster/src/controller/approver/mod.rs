@@ -15,11 +15,12 @@ mod submitted_request;
 mod tests;
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
-use keylet_kube::identity::IdentityKind;
+use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::pki::sha256;
 use keylet_kube::retry::Retry;
 use keylet_kube::warnings::WarningSlot;
@@ -52,6 +53,8 @@ struct Approver<'a> {
 #[derive(PartialEq)]
 struct QueuedCsr {
     resource_version: String,
+    /// A hash of the requester's user name.
+    requester: u64,
 }
 
 impl CacheEntry for QueuedCsr {
@@ -61,7 +64,12 @@ impl CacheEntry for QueuedCsr {
         let is_wanted = parsed_csr::SIGNERS.contains(&csr.signer())
             && csr.is_pending()
             && csr.metadata.name.len() <= controller::NAME_BYTES;
-        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version })
+        let requester = short_hash(csr.user().as_bytes());
+        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version, requester })
+    }
+
+    fn creator(&self) -> u64 {
+        self.requester
     }
 }
 
@@ -84,12 +92,14 @@ pub async fn run(runner: &ControllerRunner, policy: &ApprovalPolicy) -> Infallib
 
 impl Approver<'_> {
     /// Handles the CSRs that are new or changed, and those whose retry is due.
+    ///
+    /// A pass takes only a few of each requester, so that a flood from one delays the others little.
     async fn reconcile(&mut self, client: &mut AdminClient) -> ReconcileResult {
         let is_retry_due = self.retry.due().is_none_or(|due| client.clock().now().boot >= due);
         if is_retry_due {
             std::mem::take(&mut self.failed).iter().for_each(|name| self.csrs.requeue(name));
         }
-        let mut names = self.csrs.take_changed().into_iter();
+        let mut names = self.csrs.take_changed(controller::CSRS_PER_TURN).into_iter();
         while let Some(name) = names.next() {
             let Err(error) = Box::pin(self.handle(client, &name)).await else { continue };
             self.failed.push(name);
@@ -113,6 +123,9 @@ impl Approver<'_> {
         } else if is_retry_due {
             self.retry.failed(None);
         }
+        if self.csrs.has_changed() {
+            return Ok(Some(Duration::ZERO));
+        }
         Ok(self.retry.due().map(|due| due.since(client.clock().now().boot)))
     }
 
@@ -121,13 +134,14 @@ impl Approver<'_> {
         let Some(csr) = csr::get_pending(client, name).await? else { return Ok(()) };
         let parsed = match ParsedCsr::parse(&csr, self.policy) {
             Ok(Some(parsed)) => parsed,
-            Ok(None) => return Ok(()),
+            Ok(None) => return deny_if_retired(client, &csr).await,
             Err(denial) => return deny(client, &csr, &denial).await,
         };
         let state = read_state(client, &parsed).await?;
         let approval = match decide::decide(&csr, &parsed, &state) {
             Ok(Some(approval)) => approval,
-            Ok(None) => return Ok(()),
+            Ok(None) if csr.requester().as_ref() == Some(&parsed.identity) => return Ok(()),
+            Ok(None) => return deny_if_retired(client, &csr).await,
             Err(denial) => return deny(client, &csr, &denial).await,
         };
         if let (RequestKind::Serving, Some(serving_names)) = (&parsed.kind, &mut self.serving_names)
@@ -177,7 +191,7 @@ async fn approve(
     let message = format!("{} for {name}", approval.summary);
     if let Some(reason) = approval.event {
         // The Event is named after the key, so that a copy of the request makes no second one.
-        let id = u64::from_be_bytes(sha256(&parsed.request.key).first_chunk().copied().unwrap_or_default());
+        let id = short_hash(&parsed.request.key);
         let message = format!("{message}, with the key {}", parsed.request.pin());
         let event = Event { is_warning: false, reason, message, at: client.clock().now().cluster, id };
         match event::create_for_record(client, name, &event).await {
@@ -191,8 +205,22 @@ async fn approve(
     Ok(())
 }
 
+/// Denies a CSR that would be left to other approvers if a retired box sent it, whatever it asks for.
+async fn deny_if_retired(client: &mut AdminClient, csr: &PendingCsr) -> Result<(), AdminError> {
+    match csr.requester() {
+        Some(Identity { name, .. }) if record::get(client, &name).await?.is_some_and(|it| it.is_retired) => {
+            deny(client, csr, &Denial::Retired(name)).await
+        }
+        _ => Ok(()),
+    }
+}
+
 async fn deny(client: &mut AdminClient, csr: &PendingCsr, denial: &Denial) -> Result<(), AdminError> {
     csr::deny(client, csr, &denial.to_string()).await?;
     log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
     Ok(())
+}
+
+fn short_hash(bytes: &[u8]) -> u64 {
+    u64::from_be_bytes(sha256(bytes).first_chunk().copied().unwrap_or_default())
 }

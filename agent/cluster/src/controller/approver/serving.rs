@@ -2,6 +2,7 @@
 //!
 //! A box's record lists the names that it has claimed. A name is released when its next approved request omits it.
 
+use keylet_core::limits::controller::NODE_ADDRESS_BYTES;
 use keylet_kube::api::{Filtered, ObjectMeta};
 use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
@@ -16,6 +17,10 @@ use crate::api::serving_claim;
 use crate::client::{AdminClient, AdminError};
 use crate::fleet;
 use crate::reconciler::{CacheEntry, Reflector};
+
+/// A node can report any number of addresses. The rest are dropped, so that its Node can always be read.
+const ADDRESSES: Shape =
+    Shape::ItemsWithin(NODE_ADDRESS_BYTES, &Shape::Members(&[("address", Shape::ShortText)]));
 
 /// Finds out who uses a serving name or address, and claims those that are free.
 pub struct ServingNames<'a> {
@@ -175,7 +180,7 @@ impl CacheEntry for NodeAddresses {
 impl Filtered for Node {
     const SHAPE: Shape<'static> = Shape::Members(&[
         ("metadata", ObjectMeta::IDENTIFIERS),
-        ("status", Shape::Members(&[("addresses", Shape::Members(&[("address", Shape::ShortText)]))])),
+        ("status", Shape::Members(&[("addresses", ADDRESSES)])),
     ]);
 }
 

@@ -228,6 +228,10 @@ impl Observations {
                 readiness.record("box", name, Unseen, "it has never checked in");
                 continue;
             };
+            if check_in.is_unreadable() {
+                readiness.record("box", name, Unseen, "its check-in is unreadable");
+                continue;
+            }
             let (state, reason) =
                 if check_in.trusts.is_empty() { (Unseen, "it reports no CA") } else { check(check_in) };
             readiness.record("box", name, state, &format!("{reason}, as of {}", timestamp(check_in.at)));

@@ -89,7 +89,12 @@ struct RotationJson {
 }
 
 impl CheckIn {
-    /// Reads whatever a box has written, so that every box is listed. Nonsense shows as long expired.
+    /// Whether the annotation was so far from a check-in that not even its time could be read.
+    pub fn is_unreadable(&self) -> bool {
+        self.at == 0
+    }
+
+    /// Reads whatever a box has written, so that every box is listed. See [`CheckIn::is_unreadable`].
     pub(super) fn from_annotation(text: &str, problem: Option<String>) -> Self {
         let read: CheckInJson = json::from_bytes(text.as_bytes()).unwrap_or_default();
         let number = |number: Option<i64>| number.unwrap_or(0).clamp(0, 1 << 40);
@@ -170,6 +175,7 @@ mod tests {
         }
         for nonsense in ["", "x", "7", r#"{"at":"#, &"[".repeat(512)] {
             assert_eq!(read(nonsense), empty, "{nonsense}");
+            assert!(read(nonsense).is_unreadable());
         }
         let odd = read(r#"{"at":"5","every":-1,"end":9223372036854775807,"agent":2}"#);
         assert_eq!((odd.at, odd.every_seconds, odd.not_after, &*odd.version), (5, 0, 1 << 40, "2"));
