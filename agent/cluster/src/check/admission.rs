@@ -1,18 +1,15 @@
 //! Checks admission control by its effect: dry runs of a box's writes, made by impersonating that box.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits::check;
 use keylet_kube::api::{ApiError, Client, ObjectMeta};
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CertificateSpec, FileKeys, KeyProvider, Subject};
-use keylet_kube::problem::Problem;
+use keylet_kube::pki::Subject;
 use serde::Serialize;
 
 use super::finding::{Finding, some_of};
-use crate::api::manifest::{Kind, Manifest};
-use crate::api::{csr, record};
+use crate::api::record;
 use crate::client::{AdminClient, AdminError};
+use crate::fleet;
 
 const NODES: &str = "/api/v1/nodes";
 const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
@@ -27,14 +24,6 @@ struct NewObject<S> {
 
 #[derive(Serialize)]
 struct EmptySpec {}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct CsrSpec {
-    request: String,
-    signer_name: String,
-    usages: Vec<&'static str>,
-}
 
 /// Checks that a node which may create its own Lease may not create another node's Lease or Node.
 ///
@@ -72,7 +61,7 @@ pub async fn check_node_restriction(client: &mut AdminClient) -> Result<Finding,
 
 /// Checks that the API server serves ValidatingAdmissionPolicies.
 pub async fn check_policies(client: &mut AdminClient) -> Result<Finding, ApiError> {
-    Ok(if has_policies(client).await? {
+    Ok(if fleet::has_admission_policies(client).await? {
         Finding::holds("the API server serves ValidatingAdmissionPolicies")
     } else {
         Finding::fails("the API server serves no ValidatingAdmissionPolicies", UPGRADE)
@@ -81,7 +70,7 @@ pub async fn check_policies(client: &mut AdminClient) -> Result<Finding, ApiErro
 
 /// Checks that retired boxes are refused a dry run of their renewal. Of many, it tries an even sample.
 pub async fn check_retirement(client: &mut AdminClient) -> Result<Finding, AdminError> {
-    if !has_policies(client).await? {
+    if !fleet::has_admission_policies(client).await? {
         return Ok(Finding::fails(
             "without admission policies, a retired node still renews and writes",
             UPGRADE,
@@ -102,14 +91,18 @@ pub async fn check_retirement(client: &mut AdminClient) -> Result<Finding, Admin
     }
     let mut admitted = Vec::new();
     for identity in &sample {
-        let (name, spec) = (unused_name(client), renewal_of(identity)?);
-        match dry_run(&mut client.impersonating(&identity.subject()), csr::PATH, &name, spec).await {
-            Ok(()) => admitted.push(identity.name.to_string()),
-            Err(ApiError::Status { code: 403, message, .. }) if message.contains("keylet-retired") => {}
-            Err(error) => return Err(error.into()),
+        if !fleet::is_renewal_refused(client, identity).await? {
+            admitted.push(identity.name.to_string());
         }
     }
     if admitted.is_empty() {
+        let missing = fleet::missing_from_policies(client, &retired).await?;
+        if !missing.is_empty() {
+            return Ok(Finding::fails(
+                format_args!("these retired boxes are in no admission policy: {}", some_of(&missing)),
+                "run `keylet fleet retire NAME` again for any one of them",
+            ));
+        }
         let (tried, all) = (sample.len(), retired.len());
         return Ok(Finding::holds(format_args!(
             "of {all} retired boxes {tried} were tried, and each was refused a dry run of its renewal"
@@ -120,20 +113,6 @@ pub async fn check_retirement(client: &mut AdminClient) -> Result<Finding, Admin
         "run `keylet fleet retire NAME` again; if that does not help, take ValidatingAdmissionPolicy out of \
          kube-apiserver's --disable-admission-plugins",
     ))
-}
-
-async fn has_policies(client: &mut AdminClient) -> Result<bool, ApiError> {
-    let collection = Manifest::new(Kind::ValidatingAdmissionPolicy, None, "").collection();
-    Ok(client.resource_version(&format!("{collection}?limit=1")).await?.is_some())
-}
-
-/// What `identity` would ask for, with a key that is thrown away.
-fn renewal_of(identity: &Identity) -> Result<CsrSpec, Problem> {
-    let spec = CertificateSpec::of(identity, None);
-    let request = FileKeys.generate().and_then(|key| spec.request_pem(&key));
-    let request = request.map_err(|error| Problem::system("make a CSR", std::io::Error::other(error)))?;
-    let usages = spec.usages.iter().map(|usage| usage.name()).collect();
-    Ok(CsrSpec { request: BASE64_STANDARD.encode(request), signer_name: spec.signer, usages })
 }
 
 /// A random name, so that no box can get in the way by creating an object of that name.

@@ -14,16 +14,16 @@ use serde::{Deserialize, Serialize};
 use super::policy_spec::{Names, PolicySpec, StoredSpec, place, policy_name};
 use crate::AdminClient;
 use crate::api::manifest::{Kind, Manifest};
-use crate::api::record;
+use crate::api::record::{self, Record};
 
 /// An annotation that differs in every write. Without it, a write that changes no name would leave the
 /// resourceVersion as it is, and a concurrent `forget` could take out a name that has just been retired again.
 const PREVIOUS_VERSION: &str = "keylet/previous-version";
 
 /// One policy of the series, as the cluster has it.
-pub struct StoredPolicy {
+struct StoredPolicy {
     version: String,
-    pub names: Names,
+    names: Names,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,13 +61,23 @@ impl Filtered for PolicyObject {
 }
 
 /// Whether the cluster has ValidatingAdmissionPolicies, as from Kubernetes 1.30.
-pub async fn is_supported(client: &mut AdminClient) -> Result<bool, ApiError> {
+pub async fn has_admission_policies(client: &mut AdminClient) -> Result<bool, ApiError> {
     let collection = Manifest::new(Kind::ValidatingAdmissionPolicy, None, "").collection();
     Ok(client.resource_version(&format!("{collection}?limit=1")).await?.is_some())
 }
 
+/// The names of those of these records that no policy holds.
+pub async fn missing_from_policies(
+    client: &mut AdminClient,
+    retired: &[Record],
+) -> Result<Vec<String>, ApiError> {
+    let policies = read(client).await?;
+    let is_missing = |record: &&Record| !policies.iter().any(|policy| policy.names.contains(&record.name));
+    Ok(retired.iter().filter(is_missing).map(|record| record.name.clone()).collect())
+}
+
 /// The policies of the series, in order.
-pub async fn read(client: &mut AdminClient) -> Result<Vec<StoredPolicy>, ApiError> {
+async fn read(client: &mut AdminClient) -> Result<Vec<StoredPolicy>, ApiError> {
     let mut policies = Vec::new();
     while let Some(PolicyObject { metadata, spec }) = client.get(&manifest(policies.len()).path()).await? {
         policies.push(StoredPolicy { version: metadata.resource_version, names: spec.names() });

@@ -10,7 +10,8 @@ mod records;
 mod retire;
 mod rotate;
 
-pub use enforcement::{Enforcement, enforcement};
+pub use admission_policy::{has_admission_policies, missing_from_policies};
+pub use enforcement::{Enforcement, is_renewal_refused};
 pub use forget::{ForgottenBox, forget};
 pub use list::{BoxList, BoxProblem, BoxStatus, Health, ReenrolmentMethod, list};
 pub use name_usage::{NameUsage, name_usage};

@@ -4,7 +4,7 @@
 //! does it touch what the box can write, and nothing there can make it fail. Every step can be repeated, so a
 //! command that was interrupted is simply run again.
 
-use keylet_core::limits::retirement::{DENIAL_TIMEOUT, ENFORCEMENT_TIMEOUT};
+use keylet_core::limits::retirement::DENIAL_TIMEOUT;
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{Identity, IdentityKind, NodeName};
@@ -25,7 +25,6 @@ pub struct RetiredBox {
     pub kind: IdentityKind,
     /// What the cluster holds under its name. Empty if that could not be read.
     pub usage: NameUsage,
-    /// `Enforced`, `Unsupported` or `Unknown`.
     pub enforcement: Enforcement,
 }
 
@@ -56,10 +55,7 @@ pub async fn retire(
         client.delete(path, None).await?;
     }
     let enforcement =
-        if has_policy { wait_until_enforced(client, &identity).await } else { Enforcement::Unsupported };
-    if let Enforcement::NotEnforced(_) = enforcement {
-        return Err(not_enforced(name).into());
-    }
+        if has_policy { wait_until_enforced(client, &identity).await? } else { Enforcement::Unsupported };
     // Release its serving names, since the box that replaces it may have the same address.
     for serving_name in &record.serving {
         serving_claim::release(client, name, serving_name).await?;
@@ -131,17 +127,4 @@ async fn deny_pending(client: &mut AdminClient, identity: &Identity) -> Result<(
         }
     }
     outcome
-}
-
-fn not_enforced(name: &NodeName) -> Problem {
-    Problem::new(
-        Reason::NotSafe,
-        format_args!(
-            "{name} is marked as retired, but CAN STILL WRITE: after {} s the API server still accepts a dry run \
-             of its renewal",
-            ENFORCEMENT_TIMEOUT.as_secs()
-        ),
-        "turn the admission plugin ValidatingAdmissionPolicy on, or delete any policy or binding keylet-retired* \
-         that was edited; then run this again",
-    )
 }

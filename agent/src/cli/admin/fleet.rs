@@ -114,7 +114,7 @@ fn retired_message(name: &NodeName, RetiredBox { kind, usage, enforcement }: &Re
                 Printable(cause)
             );
         }
-        _ => {}
+        Enforcement::Enforced => {}
     }
     if usage.is_kubelet && *kind == IdentityKind::Node {
         text += "Its Node claims to be a real kubelet's. If that is so, the kubelet is retired too, and loses its pods.\n";
