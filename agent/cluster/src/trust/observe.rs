@@ -1,9 +1,9 @@
 //! Collects the [`Observations`] for a CA rollout: what each box last reported, and what each API server shows.
 
 use keylet_core::key_rollout::VerifierState;
-use keylet_kube::api::lease::{self, Lease};
+use keylet_kube::api::lease::{self, Lease, Namespace};
 use keylet_kube::api::{ApiError, Client};
-use keylet_kube::identity::NodeName;
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::pki::{CaBundle, CertifiedKey, Usage};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
@@ -11,7 +11,7 @@ use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use super::client_cas::ClientCas;
 use super::plan::{Observations, ObservedBox, ObservedServer};
 use super::published::PublishedCas;
-use crate::api::record::{self, Record};
+use crate::fleet::Records;
 use crate::rollout::roster::Roster;
 use crate::{AdminClient, AdminError};
 
@@ -51,7 +51,7 @@ pub async fn observe(
         servers.push(server);
     }
     let (boxes, skipped_boxes) =
-        split_boxes(lease::list(client).await?, record::list(client).await?, &options.ignore);
+        split_boxes(lease::list(client).await?, Records::list(client).await?, &options.ignore);
     Ok(Observations {
         new_cas,
         old_cas,
@@ -66,21 +66,26 @@ pub async fn observe(
 }
 
 /// Splits all that have a check-in or a record into the boxes to wait for, and the names of the retired or ignored.
-fn split_boxes(
-    leases: Vec<Lease>,
-    records: Vec<Record>,
-    ignore: &[NodeName],
-) -> (Vec<ObservedBox>, Vec<String>) {
-    let mut checked_in: Vec<_> = leases.iter().map(|lease| lease.name.clone()).collect();
+///
+/// A node and a device of one name are two boxes, and each must check in for itself.
+fn split_boxes(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Vec<ObservedBox>, Vec<String>) {
+    let mut checked_in: Vec<_> = leases.iter().filter_map(|lease| records.index_of(lease)).collect();
     checked_in.sort_unstable();
     let mut skipped: Vec<_> = ignore.iter().map(NodeName::to_string).collect();
-    let mut boxes: Vec<_> =
-        leases.into_iter().map(|lease| ObservedBox { name: lease.name, check_in: lease.check_in }).collect();
-    for record in records {
+    let mut boxes: Vec<_> = leases
+        .into_iter()
+        .map(|lease| ObservedBox {
+            name: lease.name,
+            is_node: lease.namespace == Namespace::Nodes,
+            check_in: lease.check_in,
+        })
+        .collect();
+    for (index, record) in records.all.into_iter().enumerate() {
         if record.is_retired {
             skipped.push(record.name);
-        } else if checked_in.binary_search(&record.name).is_err() {
-            boxes.push(ObservedBox { name: record.name, check_in: None });
+        } else if checked_in.binary_search(&index).is_err() {
+            let is_node = record.kind == Some(IdentityKind::Node);
+            boxes.push(ObservedBox { name: record.name, is_node, check_in: None });
         }
     }
     skipped.sort_unstable();

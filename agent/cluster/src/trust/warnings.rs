@@ -33,7 +33,8 @@ fn warning(what: &str, found: Result<Vec<String>, ApiError>, remedy: &str) -> Op
 
 /// The names of the Nodes that belong to no box.
 async fn other_nodes(client: &mut AdminClient, observed: &Observations) -> Result<Vec<String>, ApiError> {
-    let mut boxes: Vec<_> = observed.boxes.iter().map(|it| &it.name).chain(&observed.skipped_boxes).collect();
+    let nodes = observed.boxes.iter().filter(|it| it.is_node);
+    let mut boxes: Vec<_> = nodes.map(|it| &it.name).chain(&observed.skipped_boxes).collect();
     boxes.sort_unstable();
     let mut names = Vec::new();
     let keep = |node: PartialObjectMetadata| {

@@ -52,6 +52,7 @@ fn nothing_is_called_safe_without_evidence_from_every_box_and_server() {
     admin.wait_for(STATUS, "publish", &["keylet-trust"]);
     admin.run(&add).success().mentions(&["differed"]);
 
+    a_node_does_not_speak_for_a_device_of_its_name(&plane, &admin, &b);
     boxes_block_until_excused(&plane, &admin, &b, &add);
     each_server_must_be_seen_to_use_the_new_ca(&plane, &admin, &b);
 }
@@ -78,6 +79,22 @@ fn bad_files_change_nothing(plane: &ControlPlane, admin: &Admin) {
     assert_refused(&admin.run("trust remove 0123456789ab"), &["no published CA"]);
     admin.run("trust remove 0123").exits(2);
     assert_eq!([CLUSTER_INFO, TRUST].map(|path| plane.get(path)["data"].clone()), before);
+}
+
+fn a_node_does_not_speak_for_a_device_of_its_name(plane: &ControlPlane, admin: &Admin, b: &Authority) {
+    let metadata = json!({"name": "namesake", "labels": {"keylet/record": "true"}});
+    plane.create(RECORDS, &json!({"metadata": metadata, "data": {"format": "1", "identity": "device"}}));
+    plant(plane, "namesake", &[&plane.ca, b], &plane.ca);
+    let report = admin.report(STATUS);
+    assert_eq!([&report["step"], &report["waitingFor"][0]["name"]], ["distribute", "namesake"], "{report:#}");
+    assert_eq!(report["boxes"], 2);
+
+    // Nor does the device hide a kubelet.
+    plane.delete(&format!("{LEASES}/namesake"));
+    plane.create("/api/v1/nodes", &json!({"metadata": {"name": "namesake"}}));
+    assert!(admin.report(STATUS)["warnings"].to_string().contains("namesake"));
+    plane.delete("/api/v1/nodes/namesake");
+    plane.delete(&format!("{RECORDS}/namesake"));
 }
 
 fn boxes_block_until_excused(plane: &ControlPlane, admin: &Admin, b: &Authority, add: &str) {

@@ -38,6 +38,8 @@ pub struct Observations {
 /// A box, with its last check-in if it has ever made one.
 pub struct ObservedBox {
     pub name: String,
+    /// Whether it has a node's identity. If not, a Node of its name is another machine.
+    pub is_node: bool,
     pub check_in: Option<CheckIn>,
 }
 
@@ -223,7 +225,7 @@ impl Observations {
     /// Applies `check` to each box's check-in. A box that reports nothing blocks the step.
     fn check_boxes<'a>(&'a self, check: impl Fn(&'a CheckIn) -> Finding) -> Readiness {
         let mut readiness = Readiness::expecting(Some(0));
-        for ObservedBox { name, check_in } in &self.boxes {
+        for ObservedBox { name, check_in, .. } in &self.boxes {
             let Some(check_in) = check_in else {
                 readiness.record("box", name, Unseen, "it has never checked in");
                 continue;

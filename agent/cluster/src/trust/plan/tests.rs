@@ -45,7 +45,7 @@ fn cluster(changes: &[Change]) -> Observations {
             verified_by: pins("old"),
             accepts_new_clients: Ready,
         }],
-        boxes: vec![ObservedBox { name: "gw".into(), check_in: Some(check_in) }],
+        boxes: vec![ObservedBox { name: "gw".into(), is_node: true, check_in: Some(check_in) }],
         skipped_boxes: Vec::new(),
     };
     changes.iter().for_each(|change| change(&mut cluster));
@@ -71,7 +71,8 @@ const SERVER_REFUSES: Change = |it| it.servers[0].accepts_new_clients = Unready;
 const SERVER_UNPROVEN: Change = |it| it.servers[0].accepts_new_clients = Unseen;
 
 const NO_BOXES: Change = |it| it.boxes.clear();
-const SILENT_SECOND_BOX: Change = |it| it.boxes.push(ObservedBox { name: "quiet".into(), check_in: None });
+const SILENT_SECOND_BOX: Change =
+    |it| it.boxes.push(ObservedBox { name: "quiet".into(), is_node: true, check_in: None });
 const BOX_MOVED: Change = |it| gw(it).issuer = Some("new".into());
 const BOX_HAS_NO_ISSUER: Change = |it| gw(it).issuer = None;
 const BOX_HAS_FURTHER_OLD: Change = |it| gw(it).other_issuers = pins("old");
