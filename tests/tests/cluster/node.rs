@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use keylet_tests::http::Message;
+use keylet_tests::tools::RELEASES;
 use keylet_tests::{
     ControlPlane, Device, NetworkFault, Options, Process, Relay, Version, clock, process, wait,
 };
@@ -132,8 +133,10 @@ fn the_oldest_release_takes_the_node_and_its_heartbeat() {
 #[test]
 fn no_pod_is_scheduled_on_the_node() {
     let plane = plane();
-    let (device, _daemon) = registered(plane);
-    let node = node(plane, &device);
+    let device = Device::joined(plane);
+    device.configure(&format!("node: {{register: true, heartbeat: 1s, labels: {{box: {}}}}}", device.name));
+    let _daemon = device.daemon();
+    let node = wait_for_node(plane, &device, is_ready);
     let labels = node["metadata"]["labels"].as_object().unwrap();
     for excluded in ["exclude-from-external-load-balancers", "exclude-disruption"] {
         assert!(labels.contains_key(&format!("node.kubernetes.io/{excluded}")));
@@ -146,10 +149,9 @@ fn no_pod_is_scheduled_on_the_node() {
         plane.try_admin(Message::get("/api/v1/namespaces/default/serviceaccounts/default")).unwrap().status
             == 200
     });
-    for (name, selector) in [
-        ("like-kube-proxy", json!({"kubernetes.io/os": "linux"})),
-        ("greedy", json!({"kubernetes.io/hostname": device.name})),
-    ] {
+    for (name, selector) in
+        [("like-kube-proxy", json!({"kubernetes.io/os": "linux"})), ("greedy", json!({"box": device.name}))]
+    {
         let pod = json!({"nodeSelector": selector, "tolerations": [{"operator": "Exists"}], "containers": [{"name": "a", "image": "none"}]});
         let spec = json!({"selector": {"matchLabels": {"a": name}}, "template": {"metadata": {"labels": {"a": name}}, "spec": pod}});
         plane.create(
@@ -166,6 +168,40 @@ fn no_pod_is_scheduled_on_the_node() {
     });
     assert_eq!((pods.as_array().unwrap().len(), &pods[0]["spec"]["nodeName"]), (1, &Value::Null));
     assert_eq!(pods[0]["metadata"]["labels"]["a"], "greedy");
+}
+
+#[test]
+fn the_node_is_no_spread_domain_even_if_an_earlier_release_made_it() {
+    const HOSTNAME: &str = "kubernetes.io/hostname";
+    let plane = plane();
+    let (new, _daemon) = registered(plane);
+    assert_eq!(node(plane, &new)["metadata"]["labels"][HOSTNAME], Value::Null);
+
+    let mut upgraded = Device::joined(plane);
+    upgraded.binary = Some(RELEASES[0].binary().unwrap());
+    upgraded.configure(SETTINGS);
+    let released = upgraded.daemon();
+    wait_for_node(plane, &upgraded, |node| node["metadata"]["labels"][HOSTNAME].is_string());
+    released.terminate().success();
+    upgraded.binary = None;
+    let _daemon = upgraded.daemon();
+    wait_for_node(plane, &upgraded, |node| node["metadata"]["labels"][HOSTNAME].is_null());
+
+    // With a domain that takes no pod, one real Node would get only one of these.
+    let (worker, pods) = (Device::default(), "/api/v1/namespaces/spread/pods");
+    let status = json!({"allocatable": {"pods": "10"}, "conditions": [{"type": "Ready", "status": "True"}]});
+    let metadata = json!({"name": worker.name, "labels": {HOSTNAME: worker.name}});
+    plane.create("/api/v1/nodes", &json!({"metadata": metadata, "status": status}));
+    plane.create("/api/v1/namespaces", &json!({"metadata": {"name": "spread"}}));
+    plane.create("/api/v1/namespaces/spread/serviceaccounts", &json!({"metadata": {"name": "web"}}));
+    let spread = json!({"maxSkew": 1, "topologyKey": HOSTNAME, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "web"}}});
+    let spec = json!({"serviceAccountName": "web", "topologySpreadConstraints": [spread], "tolerations": [{"operator": "Exists"}], "containers": [{"name": "a", "image": "none"}]});
+    for name in ["a", "b", "c"] {
+        plane.create(pods, &json!({"metadata": {"name": name, "labels": {"app": "web"}}, "spec": spec}));
+    }
+    wait::until("every pod to be scheduled", || {
+        plane.get(pods)["items"].as_array().unwrap().iter().all(|pod| pod["spec"]["nodeName"] == *worker.name)
+    });
 }
 
 #[test]

@@ -18,6 +18,8 @@ use crate::labels::{Label, Taint};
 use crate::problem::Problem;
 
 const PATH: &str = "/api/v1/nodes";
+/// keylet 0.1.0 set this label. It makes the Node a domain of topology spread constraints, whatever its taints.
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 const VERSION_SUFFIX: &str = "-keylet";
 
 /// The desired state of the box's Node.
@@ -95,7 +97,7 @@ pub async fn create(
     let node = NodePatch {
         metadata: Some(MetadataPatch {
             name: Some(desired.name.to_string()),
-            labels: labels(desired, machine, ""),
+            labels: labels(desired, machine, &[]),
             annotations: Annotations { labels: label_keys(desired), taints: Some(taint_list(desired)) },
         }),
         spec: Some(SpecPatch { taints: [&no_pods].into_iter().chain(others).collect() }),
@@ -113,7 +115,7 @@ pub async fn relabel(
 ) -> Result<(), ApiError> {
     let metadata = MetadataPatch {
         name: None,
-        labels: labels(desired, machine, &observed.annotations.labels),
+        labels: labels(desired, machine, &[&observed.annotations.labels, HOSTNAME_LABEL]),
         annotations: Annotations { labels: label_keys(desired), taints: None },
     };
     let patch = NodePatch { metadata: Some(metadata), ..NodePatch::default() };
@@ -137,18 +139,16 @@ pub async fn post_status(
     write(client, Verb::MergeLists, &format!("{PATH}/{}/status", desired.name), patch).await
 }
 
-/// `former_keys` are the keys that keylet set before, with commas between.
-fn labels(desired: &DesiredNode, machine: &Description, former_keys: &str) -> LabelsPatch {
+/// `former_keys` are lists of the keys that keylet set before, with commas between.
+fn labels(desired: &DesiredNode, machine: &Description, former_keys: &[&str]) -> LabelsPatch {
     let mut labels = LabelsPatch::default();
-    for key in former_keys.split(',').filter(|key| !key.is_empty()) {
+    for key in former_keys.iter().flat_map(|list| list.split(',')).filter(|key| !key.is_empty()) {
         labels.set(key, None);
     }
     labels.set("kubernetes.io/arch", Some(machine.architecture));
     labels.set("node.kubernetes.io/exclude-from-external-load-balancers", Some(""));
     labels.set("node.kubernetes.io/exclude-disruption", Some(""));
-    // A name that is too long for a label's value gets no hostname label.
-    for label in Label::new("kubernetes.io/hostname", &desired.name.to_string()).iter().chain(&desired.labels)
-    {
+    for label in &desired.labels {
         labels.set(&label.key, Some(&label.value));
     }
     labels
