@@ -225,13 +225,17 @@ impl NodeReporter {
             ready_since: *state.ready_since.get_or_insert(now.cluster),
             problem_since: *state.problem_since.get_or_insert(now.cluster),
         };
+        // The Node is kept with or without the server's version.
+        let version = with_heartbeat_timeout(clock, node::version_to_report(client)).await.ok().flatten();
         let (node, resync_after) = match existing {
             Some(existing) => {
+                let version = version.as_deref().unwrap_or(&existing.kubelet_version);
                 node::relabel(client, desired, machine, &existing).await?;
-                (node::post_status(client, desired, machine, times).await?, limits::NODE_RESYNC)
+                (node::post_status(client, desired, machine, version, times).await?, limits::NODE_RESYNC)
             }
             None => {
-                let created = node::create(client, desired, machine, times).await?;
+                let version = version.as_deref().unwrap_or(node::UNKNOWN_VERSION);
+                let created = node::create(client, desired, machine, version, times).await?;
                 state.events.node_created(clock);
                 (created, limits::POD_RANGE_WAIT)
             }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use keylet_tests::http::Message;
 use keylet_tests::tools::RELEASES;
 use keylet_tests::{
-    ControlPlane, Device, NetworkFault, Options, Process, Relay, Version, clock, process, wait,
+    Action, ControlPlane, Device, Interceptor, NetworkFault, Options, Process, Relay, Version, clock,
+    process, wait,
 };
 use serde_json::{Value, json};
 
@@ -205,6 +206,45 @@ fn the_node_is_no_spread_domain_even_if_an_earlier_release_made_it() {
 }
 
 #[test]
+fn the_nodes_version_follows_the_servers_and_a_rollback_keeps_the_node() {
+    let (plane, link) = (plane(), Interceptor::start(plane()));
+    let answer_with = |reply: Message| {
+        link.set_rule(move |seen| match seen.request.path.as_str() {
+            "/version" => Action::Reply(reply.clone()),
+            _ => Action::Forward,
+        })
+    };
+    let mut device = bootstrapped(plane, &link.url());
+    // A new address has the status posted at once, and not within the hour.
+    let version_at = |address: &str| {
+        let daemon = device.spawn(&["run", "--register-node", "--node-ip", address]);
+        let node = wait_for_node(plane, &device, |node| node["status"]["addresses"][0]["address"] == address);
+        daemon.terminate().success();
+        node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap().to_owned()
+    };
+
+    answer_with(status_reply(403, "forbidden"));
+    assert_eq!(version_at("192.0.2.1"), "v0.0.0-keylet");
+    link.forward_all();
+    assert_eq!(version_at("192.0.2.2"), format!("v{}-keylet", plane.options.version.0));
+    answer_with(
+        Message { status: 200, ..Message::default() }.with_json(&json!({"gitVersion": "v1.99.1+k3s1"})),
+    );
+    assert_eq!(version_at("192.0.2.3"), "v1.99.1-keylet");
+    answer_with(status_reply(500, "broken"));
+    assert_eq!(version_at("192.0.2.4"), "v1.99.1-keylet");
+    let own = node(plane, &device)["metadata"]["annotations"]["keylet/version"].clone();
+    device.run(&["--version"]).mentions(&[own.as_str().unwrap()]);
+
+    device.binary = Some(RELEASES[0].binary().unwrap());
+    let released = device.spawn(&["run", "--register-node"]);
+    wait_for_node(plane, &device, |node| node["status"]["nodeInfo"]["kubeletVersion"] == "v0.1.0-keylet");
+    released.terminate().success();
+    // The release has made it a spread domain, which would hold up the pods of another test.
+    plane.delete(&path(&device));
+}
+
+#[test]
 fn what_others_put_on_the_node_stays_however_large() {
     let plane = plane();
     let (device, _daemon) = registered(plane);
@@ -305,7 +345,7 @@ fn the_node_stays_ready_through_rotations_and_returns_after_an_outage() {
 #[test]
 fn heartbeats_carry_the_clusters_time_and_not_the_boxs() {
     // To the box this is what its clock having been stepped back by an hour looks like.
-    let (plane, interceptor) = (plane(), keylet_tests::Interceptor::start(plane()));
+    let (plane, interceptor) = (plane(), Interceptor::start(plane()));
     interceptor.set_skew(3600);
     let device = bootstrapped(plane, &interceptor.url());
     device.configure(SETTINGS);

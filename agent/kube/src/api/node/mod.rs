@@ -1,5 +1,6 @@
 //! The box's Node, which is tainted and labelled so that it gets no pods and no load-balancer traffic.
 
+mod version;
 mod wire;
 
 use std::net::IpAddr;
@@ -7,6 +8,7 @@ use std::net::IpAddr;
 use keylet_core::time::ClusterTime;
 use keylet_platform::machine::Description;
 
+pub use self::version::{UNKNOWN_VERSION, version_to_report};
 use self::wire::{
     Address, Annotations, Condition, LabelsPatch, ListEntry, MetadataPatch, NodeObject, NodePatch, Resources,
     SpecPatch, StatusPatch, SystemInfo,
@@ -18,9 +20,9 @@ use crate::labels::{Label, Taint};
 use crate::problem::Problem;
 
 const PATH: &str = "/api/v1/nodes";
+const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
 /// keylet 0.1.0 set this label. It makes the Node a domain of topology spread constraints, whatever its taints.
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
-const VERSION_SUFFIX: &str = "-keylet";
 
 /// The desired state of the box's Node.
 #[derive(Clone, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub struct ConditionTimes {
 
 /// The box's Node as the server has it.
 pub struct ObservedNode {
-    kubelet_version: String,
+    pub kubelet_version: String,
     pod_cidr: Option<String>,
     annotations: Annotations,
 }
@@ -53,7 +55,7 @@ pub struct ObservedNode {
 impl ObservedNode {
     /// Whether keylet wrote its status last. A real kubelet that starts on this Node writes its own version.
     pub fn is_keylets(&self) -> bool {
-        self.kubelet_version.ends_with(VERSION_SUFFIX)
+        self.kubelet_version.ends_with(version::SUFFIX)
     }
 
     /// The pod CIDR that the cluster has allocated to it, if any.
@@ -89,6 +91,7 @@ pub async fn create(
     client: &mut Client,
     desired: &DesiredNode,
     machine: &Description,
+    kubelet_version: &str,
     times: ConditionTimes,
 ) -> Result<ObservedNode, ApiError> {
     let no_pods = Taint { key: "keylet/no-pods".to_owned(), value: String::new(), effect: "NoSchedule" };
@@ -98,10 +101,14 @@ pub async fn create(
         metadata: Some(MetadataPatch {
             name: Some(desired.name.to_string()),
             labels: labels(desired, machine, &[]),
-            annotations: Annotations { labels: label_keys(desired), taints: Some(taint_list(desired)) },
+            annotations: Annotations {
+                labels: label_keys(desired),
+                taints: Some(taint_list(desired)),
+                version: OWN_VERSION,
+            },
         }),
         spec: Some(SpecPatch { taints: [&no_pods].into_iter().chain(others).collect() }),
-        status: Some(status(desired, machine, times)),
+        status: Some(status(desired, machine, kubelet_version, times)),
     };
     write(client, Verb::Post, PATH, node).await
 }
@@ -116,7 +123,7 @@ pub async fn relabel(
     let metadata = MetadataPatch {
         name: None,
         labels: labels(desired, machine, &[&observed.annotations.labels, HOSTNAME_LABEL]),
-        annotations: Annotations { labels: label_keys(desired), taints: None },
+        annotations: Annotations { labels: label_keys(desired), taints: None, version: OWN_VERSION },
     };
     let patch = NodePatch { metadata: Some(metadata), ..NodePatch::default() };
     write(client, Verb::Merge, &format!("{PATH}/{}", desired.name), patch).await.map(drop)
@@ -127,9 +134,10 @@ pub async fn post_status(
     client: &mut Client,
     desired: &DesiredNode,
     machine: &Description,
+    kubelet_version: &str,
     times: ConditionTimes,
 ) -> Result<ObservedNode, ApiError> {
-    let mut status = status(desired, machine, times);
+    let mut status = status(desired, machine, kubelet_version, times);
     // In an outage the node controller adds these as Unknown.
     // keylet does not measure them, so it removes them.
     status.conditions.extend(["MemoryPressure", "DiskPressure", "PIDPressure"].map(ListEntry::delete));
@@ -154,7 +162,12 @@ fn labels(desired: &DesiredNode, machine: &Description, former_keys: &[&str]) ->
     labels
 }
 
-fn status<'a>(desired: &DesiredNode, machine: &'a Description, times: ConditionTimes) -> StatusPatch<'a> {
+fn status<'a>(
+    desired: &DesiredNode,
+    machine: &'a Description,
+    kubelet_version: &'a str,
+    times: ConditionTimes,
+) -> StatusPatch<'a> {
     let condition = |kind, is_true: bool, reason, message: &str, since: ClusterTime| {
         ListEntry::Item(Condition {
             kind,
@@ -188,7 +201,7 @@ fn status<'a>(desired: &DesiredNode, machine: &'a Description, times: ConditionT
             kernel_version: &machine.kernel,
             machine_id: &machine.machine_id,
             boot_id: &machine.boot_id,
-            kubelet_version: format!("v{}{VERSION_SUFFIX}", env!("CARGO_PKG_VERSION")),
+            kubelet_version,
             container_runtime_version: "none",
         },
     }

@@ -21,7 +21,7 @@ pub struct Metadata {
     pub annotations: Option<Annotations>,
 }
 
-/// The annotations in which keylet lists what it has set, with commas between.
+/// keylet's annotations. A list has commas between its items.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Annotations {
     /// The keys of the configured labels, so that keylet can remove those and no others.
@@ -29,6 +29,9 @@ pub struct Annotations {
     pub labels: String,
     #[serde(rename = "keylet/taints", skip_serializing_if = "Option::is_none")]
     pub taints: Option<String>,
+    /// keylet's own version.
+    #[serde(rename = "keylet/version", skip_deserializing)]
+    pub version: &'static str,
 }
 
 /// What is read of a Node's `spec`.
@@ -190,6 +193,6 @@ pub struct SystemInfo<'a> {
     pub machine_id: &'a str,
     #[serde(rename = "bootID")]
     pub boot_id: &'a str,
-    pub kubelet_version: String,
+    pub kubelet_version: &'a str,
     pub container_runtime_version: &'a str,
 }
