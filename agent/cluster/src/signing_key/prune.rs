@@ -1,42 +1,16 @@
 //! `keylet signing-key prune`: drops old public keys, which ends every token that they signed.
 
-use keylet_kube::api::Filtered;
-use keylet_kube::api::object::ObjectMeta;
-use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
-use serde::Deserialize;
 
+use super::manager::{self, TokenSecret};
 use super::public_key;
 use super::readiness::check_servers;
 use super::server::{self, Query};
 use super::state::KeyState;
-use crate::api::secret::SecretValue;
 use crate::rollout::roster::Roster;
 use crate::{AdminClient, AdminError};
 
 const TOKEN_SECRETS: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
-
-/// A Secret that holds a long-lived service-account token.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct TokenSecret {
-    metadata: ObjectMeta,
-    data: TokenData,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct TokenData {
-    /// Only the start of the token. That has the header, and is no secret.
-    token: SecretValue,
-}
-
-impl Filtered for TokenSecret {
-    const SHAPE: Shape<'static> = Shape::Members(&[
-        ("metadata", Shape::Members(&[("name", Shape::ShortText), ("namespace", Shape::ShortText)])),
-        ("data", Shape::Members(&[("token", Shape::ShortText)])),
-    ]);
-}
 
 /// Drops the key with the id `only`, or else every old key. Returns the message for the administrator.
 ///
@@ -78,7 +52,7 @@ fn choose_old_keys(state: &KeyState, only: Option<&str>) -> Result<Vec<String>, 
     }
 }
 
-/// Fails unless every server is seen to sign with some other key than these.
+/// Fails unless every server, and the controller manager, is seen to sign with some other key than these.
 async fn require_unused(
     client: &mut AdminClient,
     state: &KeyState,
@@ -90,7 +64,9 @@ async fn require_unused(
         ids.contains(&keys.signs_with).then_some("it signs with that key")
     });
     let remedy = "finish the rotation first; see `keylet signing-key status`";
-    Ok(readiness.require("an old key may still be in use", remedy)?)
+    readiness.require("an old key may still be in use", remedy)?;
+    let manager = manager::ask(client).await?.check(|id| ids.iter().any(|old| old == id));
+    Ok(manager.require("an old key may still be in use", manager::RESTART)?)
 }
 
 /// Lists the tokens in Secrets that these keys signed. Bound tokens are stored nowhere, so they cannot be named.

@@ -1,5 +1,6 @@
 //! `keylet signing-key rotate`: prepares the cluster for a rotation, and asks the controller for a new key.
 
+use super::manager;
 use super::server::PROBE_ACCOUNT;
 use super::state::KeyState;
 use crate::api::manifest::{Kind, Manifest};
@@ -26,6 +27,8 @@ pub async fn rotate(client: &mut AdminClient) -> Result<&'static str, AdminError
     if state.is_rotating() {
         return Ok("a rotation is under way already; see `keylet signing-key status`");
     }
+    // Whether there is a token controller is best found out now, while nothing is restarting.
+    manager::ask(client).await?;
     state.request_rotation(client).await?;
     Ok(
         "asked the signingkey controller for a new key; run `keylet signing-key sync --wait` on each control-plane host",

@@ -5,6 +5,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use serde::Serialize;
 
+use super::manager;
 use super::public_key::PublicKey;
 use super::readiness::{check_promotion, check_servers};
 use super::server::{self, AllServerKeys, Query, ServerKeys};
@@ -57,11 +58,17 @@ pub async fn status(client: &mut AdminClient) -> Result<SigningKeyStatus, AdminE
     for accepted in servers.iter().flat_map(|(_, keys)| keys).flat_map(|keys| &keys.accepts) {
         accepted.add_to(&mut keys);
     }
-    let verdict = if state.is_rotating() {
+    let mut verdict = if state.is_rotating() {
         verdict_before_promotion(&state, &roster, &servers)
     } else {
         verdict_after_promotion(&state, &roster, &servers)
     };
+    if let Some(current) = state.current_public().filter(|_| verdict.step == NextStep::Done) {
+        let readiness = manager::ask(client).await?.check(|id| id != current.id);
+        if !readiness.is_ready() {
+            verdict = Verdict::new(NextStep::Sync, manager::RESTART, readiness);
+        }
+    }
     Ok(SigningKeyStatus {
         verdict,
         keys: keys.into_iter().map(|key| KeyStatus::new(key, &state)).collect(),

@@ -1,7 +1,8 @@
 //! `keylet signing-key sync`: brings the key files of one control-plane host up to date.
 //!
 //! It changes one file at a time, restarts the host's API server, and checks that the server has loaded the file.
-//! If the server has not, the change is undone. Hosts take turns, by a lock in [`KeyState`].
+//! If the server has not, the change is undone. Hosts take turns, by a lock in [`KeyState`]. The last host
+//! also checks the controller manager.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,7 +14,9 @@ use keylet_platform::disk::{self, DirLock};
 
 use super::change::{KeyFileWrite, next_change, with_promoted};
 use super::files::{Bytes, HostKeys, KeyFile, KeyFiles};
+use super::manager;
 use super::public_key::{self, PublicKey};
+use super::readiness::check_servers;
 use super::restart::{self, ExpectedKeys};
 use super::server::{self, Query, ServerKeys};
 use super::state::KeyState;
@@ -51,8 +54,14 @@ struct HostSync<'a> {
 /// The result of one [`HostSync::step`].
 enum Progress {
     Changed,
-    UpToDate { is_rotating: bool },
-    WaitingForTurn { holder: String },
+    UpToDate {
+        is_rotating: bool,
+    },
+    WaitingForTurn {
+        holder: String,
+    },
+    /// Every API server signs with the current key, and the controller manager is not seen to.
+    WaitingForManager(Problem),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,10 +81,11 @@ pub async fn sync(client: &AdminClient, options: &SyncOptions<'_>) -> Result<&'s
         last_change: None,
     };
     let (mut waiting_since, mut progress) = (clock.local().boot, ProgressLog::default());
+    let mut manager_since = None;
     loop {
         match Box::pin(host.step()).await {
             Ok(Progress::Changed) => {
-                waiting_since = clock.local().boot;
+                (waiting_since, manager_since) = (clock.local().boot, None);
                 continue;
             }
             Ok(Progress::UpToDate { is_rotating: false }) => return Ok("this host is in step"),
@@ -95,6 +105,14 @@ pub async fn sync(client: &AdminClient, options: &SyncOptions<'_>) -> Result<&'s
                     ));
                 }
                 progress.log(format!("waiting: it is the turn of {holder}"));
+            }
+            // Its restart, and the election after it, may outlast the restart command.
+            Ok(Progress::WaitingForManager(problem)) => {
+                let now = clock.local().boot;
+                if now.since(*manager_since.get_or_insert(now)) > options.timeout {
+                    return Err(problem);
+                }
+                progress.log(format!("waiting: {}", problem.message));
             }
             Err(AdminError::Api(error)) if error.is_status(409) => {}
             Err(error) => match to_problem(error, &host.client) {
@@ -141,7 +159,8 @@ impl HostSync<'_> {
             if has_turn {
                 state.set_turn(&mut self.client, None).await?;
             }
-            return Ok(Progress::UpToDate { is_rotating: state.is_rotating() });
+            state.turn.take_if(|_| has_turn);
+            return self.check_manager(&state, &roster).await;
         };
         if let Some(holder) = state.turn.clone().filter(|_| !has_turn) {
             return Ok(Progress::WaitingForTurn { holder });
@@ -160,6 +179,24 @@ impl HostSync<'_> {
             self.release_turn().await?;
         }
         Ok(written.map(|()| Progress::Changed)?)
+    }
+
+    /// The progress of a host whose files are up to date.
+    ///
+    /// The leading controller manager may be on any host, so it is checked only once every server has switched.
+    async fn check_manager(&mut self, state: &KeyState, roster: &Roster) -> Result<Progress, AdminError> {
+        let up_to_date = Progress::UpToDate { is_rotating: state.is_rotating() };
+        let Some(current) = state.current_public().filter(|_| !state.is_rotating()) else {
+            return Ok(up_to_date);
+        };
+        let servers = server::ask_all(&self.client, roster, Query::AcceptedKeysAndSigner).await;
+        let objection = |keys: &ServerKeys| (keys.signs_with != current.id).then_some("it has not switched");
+        if !check_servers(state, roster, &servers, objection).is_ready() {
+            return Ok(up_to_date);
+        }
+        let readiness = manager::ask(&mut self.client).await?.check(|id| id != current.id);
+        let checked = readiness.require("the key has not changed everywhere", manager::RESTART);
+        Ok(checked.map_or_else(Progress::WaitingForManager, |()| up_to_date))
     }
 
     fn write(&self, change: &KeyFileWrite, state: &KeyState) -> Result<(), Problem> {

@@ -26,3 +26,9 @@ pub const KEY_SET_POLL: Duration = seconds(2);
 pub const PROBE_TOKEN_SECONDS: i64 = 600;
 /// The most names listed in one warning. The rest are only counted.
 pub const NAMES_SHOWN: usize = 10;
+/// How long the controller manager is given to sign a probe token, where it has been seen to sign one before.
+pub const MANAGER_WAIT: Duration = seconds(15);
+/// The same where it never has, and the cluster may have no token controller.
+pub const MANAGER_FIRST_WAIT: Duration = seconds(3);
+/// How often the Secret is read meanwhile.
+pub const MANAGER_POLL: Duration = Duration::from_millis(200);

@@ -104,3 +104,45 @@ fn a_release_without_identity_leases_needs_a_roster() {
     let report = Admin::of(control_planes::oldest()).report(STATUS);
     assert!(report["waitingFor"][0]["reason"].as_str().unwrap().contains("--api-server"), "{report:#}");
 }
+
+#[test]
+fn the_old_key_stays_while_the_controller_manager_signs_with_it() {
+    let plane = control_planes::private(Options {
+        extra_controllers: vec!["serviceaccount-token".into()],
+        controller_manager_args: vec!["--service-account-private-key-file=service-account.key".into()],
+        ..Options::default()
+    });
+    let (admin, host) = (Admin::of(&plane), Host { plane: &plane, replica: None });
+    admin.run("cluster init").success();
+    admin.run("signing-key rotate").success();
+    let old = key_id(&host.mint().unwrap());
+    let _controller = start_controller(&admin, host, &plane.url());
+
+    // The restart command restarts the API server alone.
+    let request = host.path("restart");
+    let mut syncing = host.start_sync(&admin, "--wait", &["touch", request.to_str().unwrap()]);
+    for _ in 0..2 {
+        wait::until("the restart command", || fs::remove_file(&request).is_ok());
+        host.restart();
+    }
+    wait::until("sync's verdict", || {
+        !syncing.is_running() || syncing.log().contains("kube-controller-manager")
+    });
+    assert_refused(&admin.run("signing-key prune --force"), &["kube-controller-manager", &old]);
+    admin.wait_for(STATUS, "sync", &["kube-controller-manager"]);
+    assert!(syncing.is_running());
+    drop(syncing);
+    assert_refused(
+        &host.start_sync(&admin, "--timeout 1s", &["false"]).finish(),
+        &["restart kube-controller-manager"],
+    );
+
+    plane.stop_component(Component::ControllerManager);
+    assert_refused(&admin.run("signing-key prune --force"), &["signed no token"]);
+    plane.start_component(Component::ControllerManager).unwrap();
+    host.start_sync(&admin, "", &["false"]).finish().success();
+    admin.wait_for(STATUS, "done", &[]);
+    admin.run("signing-key prune --force").success();
+    let secrets = plane.get("/api/v1/namespaces/keylet-system/secrets").to_string();
+    assert!(!secrets.contains("signing-key-probe"));
+}
