@@ -373,3 +373,29 @@ fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
     asks(&second, &long).is_approved(plane, Requester::User(&second));
     asks(&Subject::node(&long), &long).is_denied(plane, Requester::User(&Subject::node(&long)), "is held by");
 }
+
+#[test]
+fn a_node_can_make_a_node_and_read_the_secrets_of_its_pods_and_a_device_cannot() {
+    let (plane, name) = (managed(), fresh_name());
+    let (node, device) = (Subject::node(&name), Subject::device(&name));
+    let (namespace, metadata) = (format!("/api/v1/namespaces/{name}"), json!({"name": name}));
+    let status = |who: &Subject, request: Message| Requester::User(who).send(plane, request).status;
+    let untainted = || Message::request("POST", "/api/v1/nodes").with_json(&json!({"metadata": metadata}));
+    let read = || Message::get(&format!("{namespace}/secrets/{name}"));
+    plane.create("/api/v1/namespaces", &json!({"metadata": metadata}));
+    for resource in ["secrets", "serviceaccounts"] {
+        plane.create(&format!("{namespace}/{resource}"), &json!({"metadata": metadata}));
+    }
+    assert_eq!(
+        [status(&device, untainted()), status(&node, untainted()), status(&node, read())],
+        [403, 201, 403]
+    );
+
+    // As the scheduler binds a DaemonSet's pod.
+    let container = json!({"name": "a", "image": "none", "envFrom": [{"secretRef": metadata}]});
+    let spec = json!({"nodeName": name, "serviceAccountName": name, "containers": [container]});
+    plane.create(&format!("{namespace}/pods"), &json!({"metadata": metadata, "spec": spec}));
+
+    wait::until("the node to be allowed the Secret", || status(&node, read()) == 200);
+    assert_eq!(status(&device, read()), 403);
+}
