@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::yaml::Quoted;
 
-pub use self::stock_bindings::{ensure_joins_closed, renewal_remedy, report_left_off};
+pub use self::stock_bindings::{ensure_joins_closed, renewal_remedy, report_left_off, report_widened};
 use crate::api::bootstrap_token::RECOVERY_GROUP;
 use crate::api::cluster_info::{self, PublicConfigMap};
 use crate::api::manifest::{Body, Kind, Manifest, is_managed_by_keylet};

@@ -3,6 +3,8 @@
 //! An owner turns each of these off by deleting a binding. So they are created only in a bare cluster, where nobody
 //! has set up TLS bootstrapping yet. In any other, keylet keeps those of its own that are there and adds none.
 
+use std::collections::BTreeSet;
+
 use keylet_core::limits::controller;
 use keylet_kube::api::cluster_info;
 use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
@@ -14,7 +16,7 @@ use serde::Deserialize;
 use crate::api::access_review::User;
 use crate::api::bootstrap_token::KUBEADM_GROUP;
 use crate::api::grant::{cluster_role_binding, role};
-use crate::api::manifest::{Body, Kind, Manifest};
+use crate::api::manifest::{Body, Kind, Manifest, OWNERSHIP, is_managed_by_keylet};
 use crate::api::rbac::{PolicyRule, Subject, Verb, api_group};
 use crate::client::{AdminClient, AdminError};
 
@@ -23,6 +25,7 @@ pub const BOOTSTRAPPER: &str = "system:node-bootstrapper";
 const APPROVE_JOIN: &str = "system:certificates.k8s.io:certificatesigningrequests:nodeclient";
 const APPROVE_RENEWAL: &str = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
 const APPROVE_JOIN_BINDING: &str = "keylet:approve-join";
+const APPROVE_RENEWAL_BINDING: &str = "keylet:approve-renewal";
 /// The groups of the tokens that kubeadm and the distributions make. With open joins, they enrol a node of any name.
 const STOCK_GROUPS: [&str; 2] = [KUBEADM_GROUP, "system:bootstrappers:k3s:default-node-token"];
 
@@ -48,8 +51,15 @@ enum Plan {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Binding {
-    role_ref: ObjectMeta,
+    metadata: ObjectMeta,
+    role_ref: BoundRole,
     subjects: Option<Vec<BoundSubject>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct BoundRole {
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,6 +71,7 @@ struct BoundSubject {
 
 impl Filtered for Binding {
     const SHAPE: Shape<'static> = Shape::Members(&[
+        ("metadata", OWNERSHIP),
         ("roleRef", Shape::Members(&[("name", Shape::ShortText)])),
         ("subjects", Shape::Members(&[("kind", Shape::ShortText), ("name", Shape::ShortText)])),
     ]);
@@ -86,7 +97,7 @@ pub async fn manifests(
     let mut all = vec![discovery_role];
     for (plan, mut binding) in [
         (discovery, discovery_binding),
-        (by_default, cluster_role_binding("keylet:approve-renewal", &nodes, APPROVE_RENEWAL)),
+        (by_default, cluster_role_binding(APPROVE_RENEWAL_BINDING, &nodes, APPROVE_RENEWAL)),
         (joins, cluster_role_binding(APPROVE_JOIN_BINDING, &tokens, APPROVE_JOIN)),
         (joins, cluster_role_binding("keylet:join", &tokens, BOOTSTRAPPER)),
     ] {
@@ -108,18 +119,58 @@ pub async fn manifests(
 
 /// Whether neither kubeadm, nor keylet, nor the owner has let any token submit CSRs.
 async fn is_bare(client: &mut AdminClient) -> Result<bool, ApiError> {
-    let kubeadm_config = Manifest::new(Kind::ConfigMap, Some("kube-system"), "kubeadm-config");
-    if client.resource_version(&kubeadm_config.path()).await?.is_some() {
+    let bound = BoundRoles::read(client).await?;
+    if bound.is_set_up_by_owner() || bound.by_keylet.contains(BOOTSTRAPPER) {
         return Ok(false);
     }
-    let (bindings, mut is_bound) = (Manifest::new(Kind::ClusterRoleBinding, None, "").collection(), false);
-    client
-        .list(&bindings, |binding: Binding| {
-            is_bound |= binding.role_ref.name == BOOTSTRAPPER && binding.subjects.is_some();
-        })
-        .await?;
     // The right may also come from a role of the owner's own.
-    Ok(!is_bound && User::token_in(KUBEADM_GROUP).may_on_csrs(client, "create", "").await?.is_none())
+    Ok(User::token_in(KUBEADM_GROUP).may_on_csrs(client, "create", "").await?.is_none())
+}
+
+/// The ClusterRoles that are bound to anyone, by who made the binding.
+#[derive(Default)]
+struct BoundRoles {
+    by_keylet: BTreeSet<String>,
+    by_owner: BTreeSet<String>,
+    is_kubeadm: bool,
+}
+
+impl BoundRoles {
+    async fn read(client: &mut AdminClient) -> Result<Self, ApiError> {
+        let kubeadm_config = Manifest::new(Kind::ConfigMap, Some("kube-system"), "kubeadm-config");
+        let is_kubeadm = client.resource_version(&kubeadm_config.path()).await?.is_some();
+        let mut bound = Self { is_kubeadm, ..Self::default() };
+        let add = |Binding { metadata, role_ref, subjects }| {
+            let roles =
+                if is_managed_by_keylet(&metadata) { &mut bound.by_keylet } else { &mut bound.by_owner };
+            roles.extend(subjects.map(|_| role_ref.name));
+        };
+        client.list(&Manifest::new(Kind::ClusterRoleBinding, None, "").collection(), add).await?;
+        Ok(bound)
+    }
+
+    fn is_set_up_by_owner(&self) -> bool {
+        self.is_kubeadm || self.by_owner.contains(BOOTSTRAPPER)
+    }
+}
+
+/// Warns of each approval that the owner's own set-up lacks, and that a binding of keylet's grants.
+///
+/// The first release made those bindings unasked. They are not removed, since boxes may depend on them by now.
+pub async fn report_widened(client: &mut AdminClient) -> Result<(), ApiError> {
+    let bound = BoundRoles::read(client).await?;
+    for (role, what, binding) in [
+        (APPROVE_JOIN, "joins", APPROVE_JOIN_BINDING),
+        (APPROVE_RENEWAL, "renewals", APPROVE_RENEWAL_BINDING),
+    ] {
+        if bound.is_set_up_by_owner() && bound.by_keylet.contains(role) && !bound.by_owner.contains(role) {
+            log::warn!(
+                "only keylet's binding has {what} approved automatically here; if you did not mean that, run \
+                 `kubectl delete clusterrolebinding {binding}`"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Says what `applied` leaves turned off, and how to turn it on.

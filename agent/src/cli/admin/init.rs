@@ -85,8 +85,10 @@ async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminErr
         print_line(&format!("recovery token {id} created"))?;
     }
     init::report_left_off(client, &manifests).await?;
-    if args.open_joins == Some(false) {
-        init::ensure_joins_closed(client).await?;
+    match args.open_joins {
+        None => init::report_widened(client).await?,
+        Some(false) => init::ensure_joins_closed(client).await?,
+        Some(true) => {}
     }
     Ok(())
 }

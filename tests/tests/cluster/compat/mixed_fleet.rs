@@ -33,6 +33,7 @@ fn run_through_a_fleets_life(builds: Builds) {
     let controller = fleet.start_controller(builds.cluster);
     let daemons = fleet.enrol();
     fleet.renew();
+    fleet.check_the_controller();
     fleet.rotate_the_recovery_token();
     fleet.add_a_ca();
     fleet.switch_off_with_brief_certificates(daemons);
@@ -159,6 +160,12 @@ impl<'a> Fleet<'a> {
             assert_kubectl_works(&self.plane, device);
         }
         self.wait_for_both_boxes(|listed| listed["rotationRequested"] == false);
+    }
+
+    /// A release's controller may leave no mark, and must not be reported as absent for that.
+    fn check_the_controller(&self) {
+        let report = self.builds.present.admin(&self.plane, "cluster check -o json").json();
+        assert_ne!(item(&report, "name", "controller").unwrap()["status"], "fails", "{report:#}");
     }
 
     fn rotate_the_recovery_token(&self) {

@@ -48,6 +48,7 @@ fn check_passes_a_sound_cluster_changes_nothing_and_finds_each_later_defect() {
     finds(root, "token-authentication", "unknown", &["token create"]);
     finds(root, "signer", "unknown", &["keylet rotate"]);
     finds(root, "controller", "unknown", &[]);
+    finds(root, "retirement", "unknown", &["no box is retired"]);
 
     admin(plane, &["cluster", "init", "--recovery"]).success();
     let (controller, device) = (Controller::start(plane, &[]), Device::default());
@@ -67,6 +68,11 @@ fn check_passes_a_sound_cluster_changes_nothing_and_finds_each_later_defect() {
     drop(controller);
     plane.patch(LEASE, &json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}}));
     finds(root, "controller", "unknown", &["2020-01-01", "first release"]);
+
+    let spec = json!({"renewTime": "2020-01-01T00:00:00.000000Z", "leaseDurationSeconds": 15});
+    let stale = json!({"metadata": {"name": "kube-controller-manager"}, "spec": spec});
+    plane.create("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases", &stale);
+    finds(root, "signer", "unknown", &["kube-controller-manager", "2020-01-01"]);
 
     plane.delete("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings");
     finds(root, "retirement", "fails", &["stolen", &device.name]);
@@ -135,6 +141,12 @@ fn objects_that_differ_from_the_manifests_are_found(plane: &ControlPlane) {
     let remedy: Vec<_> = item["remedy"].as_str().unwrap().split('`').nth(1).unwrap().split(' ').collect();
     wait::until("the remedy", || admin(plane, &remedy[1..]).succeeded());
     finds(root, "init", "holds", &["with recovery"]);
+
+    let renew = format!("{ROLES}/keylet:renew");
+    plane.patch(&renew, &json!({"metadata": {"labels": null}, "rules": []}));
+    finds(root, "init", "fails", &["not keylet's: ClusterRole keylet:renew", "delete"]);
+    plane.delete(&renew);
+    admin(plane, &remedy[1..]).success();
 }
 
 /// Neither distribution can be installed here, so the real server is given their versions.

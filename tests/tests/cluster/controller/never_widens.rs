@@ -61,11 +61,20 @@ fn init_and_doctor_do_not_widen_a_cluster_whose_owner_turned_approval_off() {
     init(plane, &["--open-joins"]).success();
     wait::until("joins to be open", || may_create(plane, TOKEN_GROUP, "nodeclient"));
     assert!(!may_create(plane, "system:nodes", "selfnodeclient"));
+    // The first release left the same binding unasked.
+    init(plane, &[]).success().mentions(&["kubectl delete clusterrolebinding keylet:approve-join"]);
 }
 
 #[test]
 fn a_bare_cluster_can_have_no_open_joins_and_init_does_not_reopen_them() {
-    let plane = &prepared(bare_options(), &["--open-joins=false", "--recovery"]);
+    let plane = &control_planes::private(bare_options());
+    // A kubeadm cluster is not bare, even with all of its bindings deleted.
+    let config_maps = "/api/v1/namespaces/kube-system/configmaps";
+    plane.create(config_maps, &json!({"metadata": {"name": "kubeadm-config"}}));
+    assert!(!init(plane, &["--dry-run"]).success().stdout.contains("nodeclient"));
+    plane.delete(&format!("{config_maps}/kubeadm-config"));
+
+    init(plane, &["--open-joins=false", "--recovery"]).success();
     let (_controller, device) = (Controller::start(plane, &[]), Device::default());
 
     assert!(init(plane, &[]).success().stdout.lines().all(|line| line.ends_with(" unchanged")));
