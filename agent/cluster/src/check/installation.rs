@@ -5,6 +5,7 @@ use crate::api::grant;
 use crate::api::manifest::{Drift, Kind, Manifest};
 use crate::client::{AdminClient, AdminError};
 use crate::init;
+use crate::tokens::recovery;
 
 /// Compares each object with its manifest. Those of recovery count if the cluster has any of its rights.
 pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
@@ -22,6 +23,9 @@ pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
             Some(Drift::Differs) => outdated.push(manifest.to_string()),
             Some(Drift::DiffersAndNotManaged) => foreign.push(manifest.to_string()),
         }
+    }
+    if with_recovery && !recovery::is_current_token_stored(client).await? {
+        missing.push("the recovery token".to_owned());
     }
     let lists = [("missing", &missing), ("different", &outdated), ("different, and not keylet's", &foreign)];
     let found = lists.iter().filter(|(_, names)| !names.is_empty());

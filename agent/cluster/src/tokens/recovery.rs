@@ -59,7 +59,7 @@ pub async fn ensure_published(client: &mut AdminClient) -> Result<Option<String>
 }
 
 /// Whether a token is published, and that bootstrap token still exists.
-async fn is_current_token_stored(client: &mut AdminClient) -> Result<bool, ApiError> {
+pub async fn is_current_token_stored(client: &mut AdminClient) -> Result<bool, ApiError> {
     let id = read(client).await?.id;
     Ok(!id.is_empty() && bootstrap_token::get(client, &id).await?.is_some())
 }

@@ -146,6 +146,8 @@ fn objects_that_differ_from_the_manifests_are_found(plane: &ControlPlane) {
     plane.patch(&renew, &json!({"metadata": {"labels": null}, "rules": []}));
     finds(root, "init", "fails", &["not keylet's: ClusterRole keylet:renew", "delete"]);
     plane.delete(&renew);
+    plane.delete_token(&fleet_token(plane));
+    finds(root, "init", "fails", &["the recovery token"]);
     admin(plane, &remedy[1..]).success();
 }
 
