@@ -90,6 +90,7 @@ fn route(cluster: &mut Cluster, now: ClusterTime, request: &Request) -> Response
     // Only the last segments matter, since the model has one box and one of each object.
     match (method, &request.path.split('/').collect::<Vec<_>>()[..]) {
         ("GET", ["", "api"]) | ("POST", [.., "events"]) => Response::Json(200, json!({})),
+        ("GET", ["", "version"]) => Response::Json(200, json!({"gitVersion": "v1.34.3"})),
         ("POST", [.., "certificatesigningrequests"]) => {
             let created = cluster.create_csr(body, request.token == Some(RECOVERY_TOKEN), now);
             created
