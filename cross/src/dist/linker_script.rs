@@ -2,12 +2,16 @@
 //!
 //! The kernel maps a program 64 KiB at a time, so code that a box never runs costs it memory when it
 //! lies between code that it does run. The script gathers such code, which it finds by mangled name.
-//! A rename would undo that unnoticed, so the link fails if a pattern matches nothing.
+//! A rename would undo that unnoticed, so the link of the full x86_64 build fails if a pattern matches nothing.
+//! The other builds are not checked, since each inlines different functions.
 
 use keylet_release_tests::Variant;
 
 /// The parts of the script that depend on no Rust name. They add to the linker's default script.
 const FIXED: &str = include_str!("../../link/size.ld");
+
+/// True in a script unless the target is x86_64, the only one whose pages cannot be larger than 4 KiB.
+const IS_ARM: &str = "CONSTANT(MAXPAGESIZE) > 4096";
 
 // In a pattern, each name of a Rust path follows its length, and the first pattern that matches wins.
 
@@ -114,10 +118,10 @@ pub fn text(variant: Variant) -> String {
     let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
     for (index, pattern) in names.chain(AES_OBJECTS.map(String::from)).enumerate() {
         sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
-        checks += &format!(
-            "ASSERT(SIZEOF(.text.group{index}) > 0, \"no code matches {pattern}: update {}\");\n",
-            file!()
-        );
+        if variant == Variant::Full {
+            let message = format!("no code matches {pattern}: update {}", file!());
+            checks += &format!("ASSERT({IS_ARM} || SIZEOF(.text.group{index}) > 0, {message:?});\n");
+        }
     }
     format!("{FIXED}\nSECTIONS {{\n{sections}}} INSERT AFTER .text;\n{checks}")
 }
