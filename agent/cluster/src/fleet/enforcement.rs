@@ -52,9 +52,11 @@ pub async fn is_renewal_refused(client: &AdminClient, identity: &Identity) -> Re
         },
     };
     let mut as_box = client.impersonating(&identity.subject());
+    // A refused impersonation is a 403 too, and quotes names that may contain the policy's.
+    let refusal = format!("ValidatingAdmissionPolicy '{}", policy_spec::FIRST);
     match as_box.create_new(&format!("{}?dryRun=All", csr::PATH), &renewal).await {
         Ok(()) => Ok(false),
-        Err(ApiError::Status { code: 403, message, .. }) if message.contains(policy_spec::FIRST) => Ok(true),
+        Err(ApiError::Status { code: 403, message, .. }) if message.contains(&refusal) => Ok(true),
         Err(error) => Err(error.into()),
     }
 }

@@ -116,7 +116,7 @@ fn retired_message(name: &NodeName, RetiredBox { kind, usage, enforcement }: &Re
         }
         Enforcement::Enforced => {}
     }
-    if usage.is_kubelet && *kind == IdentityKind::Node {
+    if usage.is_kubelet {
         text += "Its Node claims to be a real kubelet's. If that is so, the kubelet is retired too, and loses its pods.\n";
     }
     text
