@@ -26,6 +26,7 @@ pub mod receiver;
 pub mod relay;
 pub mod sandbox;
 pub mod scratch;
+pub mod supervisor;
 pub mod tls;
 pub mod tools;
 pub mod tunnel;

@@ -7,10 +7,10 @@
 //! | [`controller`] | `keylet controller`: the approver, the bootstrap signer, the token cleaner and `signingkey` |
 //! | [`check`] | `keylet cluster check`: which guarantees hold on this cluster |
 //! | [`init`] | `keylet cluster init`, and the RBAC that it applies |
-//! | [`tokens`] | `keylet token`: bootstrap tokens, and the fleet's recovery token |
 //! | [`signing_key`] | `keylet signing-key`: rotating the service-account signing key |
 //! | [`trust`] | `keylet trust`: changing the cluster's CA |
-//! | [`rollout`] | What those two share, such as the roster of API servers |
+//! | [`tokens`] | `keylet token`: tokens to join with, and the fleet's recovery token |
+//! | [`rollout`] | What `signing_key` and `trust` share, such as the roster of API servers |
 //! | [`fleet`] | `keylet fleet`: listing, rotating, retiring and forgetting boxes |
 //! | [`reconciler`] | The caches and the retry loop that every controller is built from |
 //! | [`distribution`] | Whether the cluster is k3s, RKE2, k0s or another |

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use keylet_core::limits;
 
 use crate::jwt::Claims;
-use crate::pki::{BootstrapToken, CertifiedKey};
+use crate::pki::{CertifiedKey, EnrolmentToken};
 use crate::secret::Secret;
 
 /// A client certificate, a bearer token, both or neither.
@@ -33,8 +33,8 @@ impl From<CertifiedKey> for Credential {
     }
 }
 
-impl From<&BootstrapToken> for Credential {
-    fn from(token: &BootstrapToken) -> Self {
+impl From<&EnrolmentToken> for Credential {
+    fn from(token: &EnrolmentToken) -> Self {
         Self { pair: None, token: Some(BearerToken(token.as_secret().clone())) }
     }
 }

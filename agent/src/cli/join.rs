@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
 use keylet_kube::calendar::parse_duration;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, IdentityKind, IntendedIdentity};
 use keylet_kube::kubeconfig::{AuthInfo, ClientConfig, KubeconfigSource};
-use keylet_kube::pki::{BootstrapToken, CaBundle, JoinToken, KeyPin};
+use keylet_kube::pki::{CaBundle, EnrolmentToken, JoinToken, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{Host, ProxyUrl, ServerUrl};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
@@ -35,7 +37,7 @@ pub struct Args {
     /// The API server, as this box reaches it
     #[arg(value_name = "HOST:PORT", required_unless_present = "discovery_file")]
     server: Option<ServerUrl>,
-    /// A bootstrap token, or k3s's K10... form of one
+    /// A bootstrap token, one from `keylet token create`, or k3s's K10... form of either
     #[arg(long, value_name = "TOKEN")]
     token: Option<String>,
     /// A file that holds the token, or - for standard input
@@ -47,6 +49,9 @@ pub struct Args {
     /// The cluster's CA, for clusters that do not sign cluster-info
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
+    /// The same CA in base64, as in a kubeconfig's certificate-authority-data
+    #[arg(long, value_name = "BASE64", conflicts_with = "ca_file")]
+    ca_data: Option<String>,
     /// A kubeconfig that gives the server and the CA: a path, or an https URL
     #[arg(long, value_name = "FILE|URL")]
     discovery_file: Option<String>,
@@ -153,6 +158,7 @@ impl<'a> JoinInputs<'a> {
             };
             CaBundle::from_pem(read_text(file)?.as_bytes()).map_err(wrong)
         });
+        let ca = ca.or_else(|| args.ca_data.as_deref().map(decode_ca));
         let local = args.discovery_file.as_deref().filter(|file| !file.contains("://"));
         let local =
             local.map(|file| KubeconfigSource::file(file).load(&RealDisk, &mut Vec::new())).transpose()?;
@@ -178,9 +184,9 @@ impl<'a> JoinInputs<'a> {
     }
 
     fn check(&self) -> Result<(), Problem> {
-        let is_bootstrap_token =
-            |token: &keylet_kube::credential::BearerToken| token.expose().parse::<BootstrapToken>().is_ok();
-        if self.args.keep_token && !self.login.credential.token.as_ref().is_some_and(is_bootstrap_token) {
+        let can_be_kept =
+            |token: &keylet_kube::credential::BearerToken| token.expose().parse::<EnrolmentToken>().is_ok();
+        if self.args.keep_token && !self.login.credential.token.as_ref().is_some_and(can_be_kept) {
             return Err(usage(
                 "--keep-token needs a bootstrap token",
                 "give --token, or make this file the bootstrap kubeconfig",
@@ -190,9 +196,12 @@ impl<'a> JoinInputs<'a> {
             || self.args.discovery_file.is_some()
             || !self.args.discovery_token_ca_cert_hash.is_empty()
             || self.discovery_token.as_ref().is_some_and(|given| given.k3s_ca_hash.is_some());
+        // Only a bootstrap token signs cluster-info. With any other, nothing at all would verify the server.
+        let signs =
+            matches!(self.discovery_token, Some(JoinToken { token: EnrolmentToken::Bootstrap(_), .. }));
         match (can_verify, self.args.discovery_token_unsafe_skip_ca_verification) {
             (true, _) => {}
-            (false, Some(true)) => {
+            (false, Some(true)) if signs => {
                 log::warn!("the CA is not pinned: anyone who has this token could pose as the cluster")
             }
             (false, _) => {
@@ -239,10 +248,11 @@ impl<'a> JoinInputs<'a> {
         endpoint.proxy = self.proxy.or(endpoint.proxy);
         endpoint.trust = match (&endpoint.trust, &self.discovery_token) {
             (_, Some(given)) if !has_ca => {
-                let proof =
-                    given.k3s_ca_hash.map_or(TrustProof::Signed { token: &given.token, pins }, |hash| {
-                        TrustProof::K3s { hash }
-                    });
+                let proof = match (given.k3s_ca_hash, &given.token) {
+                    (Some(hash), _) => TrustProof::K3s { hash },
+                    (None, EnrolmentToken::Bootstrap(token)) => TrustProof::Signed { token, pins },
+                    (None, EnrolmentToken::ServiceAccount { .. }) => TrustProof::Pinned { pins },
+                };
                 Trust::Roots(discover(dialer, &endpoint, &proof, progress).await?)
             }
             (Trust::Roots(_), _) => endpoint.trust,
@@ -261,6 +271,16 @@ impl<'a> JoinInputs<'a> {
         let credential = keylet_kube::exec_plugin::obtain(&self.login).await?.credential;
         Ok(JoinRequest { endpoint, credential, identity, name_was_given, keep_token: args.keep_token })
     }
+}
+
+fn decode_ca(text: &str) -> Result<CaBundle, Problem> {
+    let pem = BASE64_STANDARD.decode(text.trim()).unwrap_or_default();
+    CaBundle::from_pem(&pem).map_err(|error| {
+        usage(
+            format_args!("--ca-data: {error}"),
+            "give the CA's PEM in base64; the line may have been cut short",
+        )
+    })
 }
 
 fn read_text(file: &Path) -> Result<Zeroizing<String>, Problem> {

@@ -20,6 +20,8 @@ const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-jo
 pub enum TrustProof<'a> {
     /// As in kubeadm: the token has signed `cluster-info`, and a CA matches one of the pins, if there are any.
     Signed { token: &'a BootstrapToken, pins: &'a [KeyPin] },
+    /// A CA matches one of the pins. This is for a service-account token, which signs nothing.
+    Pinned { pins: &'a [KeyPin] },
     /// The hash in a k3s token.
     K3s { hash: [u8; 32] },
 }
@@ -89,6 +91,7 @@ pub async fn discover(
         TrustProof::Signed { .. } => {
             "the token's signature and the CA pin hold, and the server is verified".to_owned()
         }
+        TrustProof::Pinned { .. } => "the CA pin holds, and the server is verified".to_owned(),
         TrustProof::K3s { .. } => "the CA matches the token's hash, and the server is verified".to_owned(),
     });
     Ok(bundle)
@@ -130,7 +133,7 @@ impl From<DiscoveryError> for FetchError {
     }
 }
 
-/// What the cluster publishes: a kubeconfig that the token has signed, or k3s's PEM bundle.
+/// What the cluster publishes: a kubeconfig, which a bootstrap token must have signed, or k3s's PEM bundle.
 async fn fetch(client: &mut Client, proof: &TrustProof<'_>) -> Result<Vec<u8>, FetchError> {
     let stop = |what, error| match error {
         ApiError::Status { code: 401 | 403 | 404, .. } => {
@@ -138,16 +141,21 @@ async fn fetch(client: &mut Client, proof: &TrustProof<'_>) -> Result<Vec<u8>, F
         }
         error => FetchError::Api(error),
     };
-    let TrustProof::Signed { token, .. } = proof else {
-        return client
-            .get_bytes("/cacerts", limits::DISCOVERY_BYTES)
-            .await
-            .map_err(|error| stop("/cacerts", error));
+    let signer = match proof {
+        TrustProof::Signed { token, .. } => Some(*token),
+        TrustProof::Pinned { .. } => None,
+        TrustProof::K3s { .. } => {
+            let bundle = client.get_bytes("/cacerts", limits::DISCOVERY_BYTES).await;
+            return bundle.map_err(|error| stop("/cacerts", error));
+        }
     };
-    let info = cluster_info::get(client, token.id()).await.map_err(|error| stop("cluster-info", error))?;
+    let info = cluster_info::get(client, signer.map_or("", BootstrapToken::id))
+        .await
+        .map_err(|error| stop("cluster-info", error))?;
     let kubeconfig = info
         .kubeconfig
         .ok_or_else(|| DiscoveryError::Unusable("cluster-info has no kubeconfig".to_owned()))?;
+    let Some(token) = signer else { return Ok(kubeconfig.into_bytes()) };
     let signature = info.signature.ok_or_else(|| DiscoveryError::Unsigned(token.id().to_owned()))?;
     if !token.has_signed(&kubeconfig, &signature) {
         return Err(DiscoveryError::WrongSignature(token.id().to_owned()).into());
@@ -159,15 +167,14 @@ impl TrustProof<'_> {
     /// The whole bundle, and those of its CAs that this vouches for.
     fn check(&self, published: &[u8]) -> Result<(CaBundle, CaBundle), DiscoveryError> {
         match self {
-            Self::Signed { pins, .. } => {
+            Self::Signed { pins, .. } | Self::Pinned { pins } => {
+                let takes_any = matches!(self, Self::Signed { pins: [], .. });
                 let bundle = read_published("cluster-info", published, |config| config.published_ca());
                 let bundle = bundle.map_err(|error| DiscoveryError::Unusable(error.to_string()))?;
-                let pinned =
-                    bundle.only(|ca| pins.is_empty() || pins.contains(&ca.pin)).ok_or_else(|| {
-                        let found: Vec<_> =
-                            bundle.certificates().iter().map(|ca| ca.pin.to_string()).collect();
-                        DiscoveryError::PinMismatch(found.join(", "))
-                    })?;
+                let pinned = bundle.only(|ca| takes_any || pins.contains(&ca.pin)).ok_or_else(|| {
+                    let found: Vec<_> = bundle.certificates().iter().map(|ca| ca.pin.to_string()).collect();
+                    DiscoveryError::PinMismatch(found.join(", "))
+                })?;
                 Ok((bundle, pinned))
             }
             // k3s hashes the file if it has one certificate, and else the root's DER.
@@ -211,6 +218,12 @@ impl From<DiscoveryError> for Problem {
             DiscoveryError::HashMismatch => (
                 Reason::ServerUntrusted,
                 "check the address, or make a fresh token with `k3s token create`".to_owned(),
+            ),
+            DiscoveryError::Unpublished("/cacerts", _) => (
+                Reason::BadReply,
+                "check the address, or give the cluster's CA with --ca-file; RKE2 needs that, since its API \
+                 server's port has no /cacerts"
+                    .to_owned(),
             ),
             DiscoveryError::Unpublished(..) | DiscoveryError::Unusable(_) => {
                 (Reason::BadReply, "check the address, or give the cluster's CA with --ca-file".to_owned())

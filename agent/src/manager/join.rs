@@ -7,7 +7,7 @@ use keylet_core::limits;
 use keylet_core::time::BootTime;
 use keylet_kube::api::{ApiError, Client};
 use keylet_kube::kubeconfig::AuthInfo;
-use keylet_kube::pki::{BootstrapToken, CertificateSpec};
+use keylet_kube::pki::{CertificateSpec, EnrolmentToken};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{ClusterMatch, Trust};
 use keylet_platform::disk;
@@ -53,7 +53,7 @@ impl Join<'_> {
         }
         let stored = self.inputs.stored.clone()?;
         let token =
-            request.credential.token.as_ref().and_then(|token| token.expose().parse::<BootstrapToken>().ok());
+            request.credential.token.as_ref().and_then(|token| token.expose().parse::<EnrolmentToken>().ok());
         let label =
             token.as_ref().map_or("the credential".to_owned(), |token| format!("the token {}", token.id()));
         let token_to_keep = token.filter(|_| request.keep_token);
@@ -195,7 +195,7 @@ impl Join<'_> {
     }
 
     /// Stores what `--keep-token` and `--node-name` ask to be remembered.
-    async fn save_flags(&self, token: Option<BootstrapToken>, request: &JoinRequest) -> Result<(), Problem> {
+    async fn save_flags(&self, token: Option<EnrolmentToken>, request: &JoinRequest) -> Result<(), Problem> {
         let (endpoint, identity, name_was_given) =
             (request.endpoint.clone(), request.identity.clone(), request.name_was_given);
         let written = self.store.write(move |store| {

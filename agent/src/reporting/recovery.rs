@@ -7,7 +7,7 @@ use keylet_kube::api::{Client, record, recovery_token};
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::Identity;
 use keylet_kube::pki::{
-    BootstrapToken, CertificateSpec, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof,
+    CertificateSpec, EnrolmentToken, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof,
 };
 use keylet_kube::problem::{Problem, Reason};
 
@@ -77,7 +77,7 @@ impl RecoverySetup {
     }
 
     /// Tries a new token before it replaces one that works.
-    async fn verify_token(&self, client: &Client, token: &BootstrapToken) -> Result<(), TaskError> {
+    async fn verify_token(&self, client: &Client, token: &EnrolmentToken) -> Result<(), TaskError> {
         let mut trial = Client::new(&self.system.dialer, client.endpoint.clone(), Credential::from(token));
         trial.authenticate("").await.map_err(|error| match error.is_status(401) {
             true => {

@@ -24,7 +24,7 @@ use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::write;
-use keylet_kube::pki::{BootstrapToken, CaBundle, CertifiedKey, KeyPin};
+use keylet_kube::pki::{CaBundle, CertifiedKey, EnrolmentToken, KeyPin};
 use keylet_kube::transport::Endpoint;
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
@@ -202,10 +202,10 @@ impl Store {
         self.change_state_file(|state_file| state_file.set_name_was_given(was_given))
     }
 
-    /// Stores a bootstrap token to enrol again with, and the name to ask for if the box has no certificate.
+    /// Stores a token to enrol again with, and the name to ask for if the box has no certificate.
     pub fn keep_token(
         &self,
-        token: &BootstrapToken,
+        token: &EnrolmentToken,
         endpoint: &Endpoint,
         identity: &Identity,
     ) -> Result<(), StoreError> {

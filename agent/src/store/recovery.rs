@@ -2,7 +2,7 @@
 
 use keylet_kube::identity::Identity;
 use keylet_kube::json;
-use keylet_kube::pki::{BootstrapToken, PrivateKey};
+use keylet_kube::pki::{EnrolmentToken, PrivateKey};
 use keylet_platform::machine::Serial;
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,7 @@ pub struct RecoveryCredentials {
 pub struct Registration {
     pub identity: Identity,
     /// The fleet's token, which the server has been seen to accept.
-    pub token: BootstrapToken,
+    pub token: EnrolmentToken,
 }
 
 /// The contents of `recovery.json`.

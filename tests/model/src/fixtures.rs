@@ -9,9 +9,7 @@ use std::sync::Arc;
 use keylet::store::{Layout, Store, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{
-    BootstrapToken, CaBundle, Certificate, CertificateSpec, CertifiedKey, PrivateKey, Subject,
-};
+use keylet_kube::pki::{CaBundle, Certificate, CertificateSpec, CertifiedKey, EnrolmentToken, PrivateKey};
 use keylet_kube::transport::{Endpoint, Trust};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
@@ -41,7 +39,7 @@ pub fn spec() -> CertificateSpec {
     CertificateSpec::of(&gw_1(), None)
 }
 
-pub fn token() -> BootstrapToken {
+pub fn token() -> EnrolmentToken {
     "abcdef.0123456789abcdef".parse().unwrap()
 }
 

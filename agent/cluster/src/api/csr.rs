@@ -6,10 +6,15 @@ use keylet_core::limits;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, Verb};
 use keylet_kube::identity::Identity;
 use keylet_kube::json::{JsonError, Shape};
-use keylet_kube::pki::{RecoveryProof, Subject};
+use keylet_kube::pki::{RecoveryProof, Subject, TokenAccount};
 use keylet_kube::text::percent_encode;
 use serde::{Deserialize, Serialize};
 
+use super::token::{NAMED_GROUP, RECOVERY_GROUP};
+
+/// The groups whose every CSR keylet's approver approves or denies.
+pub const KEYLET_GROUPS: [&str; 5] =
+    [Identity::DEVICES, Identity::COMPONENTS, NAMED_GROUP, RECOVERY_GROUP, TokenAccount::GROUP];
 /// The collection of all CSRs.
 pub const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
@@ -130,6 +135,11 @@ impl PendingCsr {
         let mut organizations: Vec<_> = self.groups.iter().filter(is_box_group).cloned().collect();
         organizations.sort_unstable();
         Identity::of(&Subject { common_name: self.user.clone(), organizations })
+    }
+
+    /// The account of the service-account token that sent it, if one of keylet's did.
+    pub fn token_account(&self) -> Option<TokenAccount> {
+        TokenAccount::of_user(&self.user).filter(|_| self.is_from_group(TokenAccount::GROUP))
     }
 
     /// Whether the requester is in `group`.

@@ -10,6 +10,8 @@ use super::{SYSTEM_NAMESPACE, record};
 pub const CONTROLLER_ACCOUNT: &str = "keylet-controller";
 /// The name of the ClusterRole and its binding that exist only in a cluster that offers recovery.
 pub const RECOVERY_ROLE: &str = "keylet:recover";
+/// The name of the ClusterRole and its binding with which keylet's service-account tokens submit CSRs.
+pub const TOKENS_ROLE: &str = "keylet:tokens";
 
 /// The controller's subjects: its ServiceAccount, and a group for a controller that runs outside a pod.
 pub fn controller_subjects() -> [Subject; 2] {

@@ -2,22 +2,36 @@
 
 use keylet_kube::api::ApiError;
 use keylet_kube::identity::Identity;
+use keylet_kube::pki::TokenRole;
 
 use super::finding::Finding;
 use crate::api::access_review::User;
 use crate::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, RECOVERY_GROUP};
 use crate::client::AdminClient;
+use crate::distribution::Distribution;
 use crate::init;
+use crate::tokens::safety::{self, TokenKind};
 
 /// Checks that nothing that a thief finds on a box has its requests approved for any name, or approves them itself.
 pub async fn check_not_too_wide(client: &mut AdminClient) -> Result<Finding, ApiError> {
-    let holders = [
-        ("a --for token", User::token_in(NAMED_GROUP)),
-        ("the recovery token", User::token_in(RECOVERY_GROUP)),
+    let distribution = Distribution::detect(client).await?;
+    // Where keylet makes no bootstrap tokens, their rights matter only while an earlier one is left.
+    let has_bootstrap_tokens = TokenKind::safe_on(distribution) == TokenKind::Bootstrap
+        || !safety::unsafe_tokens(client, distribution).await?.is_empty();
+    let mut holders = Vec::new();
+    if has_bootstrap_tokens {
+        holders.push(("a --for token", User::token_in(NAMED_GROUP)));
+        holders.push(("the recovery token", User::token_in(RECOVERY_GROUP)));
+    }
+    holders.extend([
+        (
+            "a service-account token of keylet's",
+            TokenKind::ServiceAccount.user(TokenRole::Recovery, "keylet"),
+        ),
         ("a node", User::node()),
         ("a device", User::new("keylet:device:keylet-check", &[Identity::DEVICES])),
         ("a component", User::new("keylet-check", &[Identity::COMPONENTS])),
-    ];
+    ]);
     let mut too_wide = Vec::new();
     for (who, user) in &holders {
         if let Some(reason) = user.gets_any_node_name(client).await? {

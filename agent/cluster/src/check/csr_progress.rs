@@ -6,15 +6,13 @@ use keylet_core::limits::{check, controller};
 use keylet_kube::api::list_watch::{ListWatch, OnUnreadable};
 use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
 use keylet_kube::calendar::{parse_timestamp, timestamp};
-use keylet_kube::identity::Identity;
 use keylet_kube::json::Shape;
 use keylet_kube::pki::CertificateSpec;
 use serde::Deserialize;
 
 use super::finding::Finding;
-use crate::api::bootstrap_token::RESTRICTED_GROUPS;
 use crate::api::controller_lease::{self, Renewal};
-use crate::api::csr;
+use crate::api::csr::{self, KEYLET_GROUPS};
 use crate::client::AdminClient;
 
 const SIGNERS: [&str; 2] = [CertificateSpec::NODE_SIGNER, CertificateSpec::CLIENT_SIGNER];
@@ -91,12 +89,7 @@ impl Progress {
         let signer = SIGNERS.into_iter().find(|signer| *signer == spec.signer_name)?;
         let condition = |kind| status.conditions.iter().find(|condition| condition.kind == kind);
         let (stage, since) = if status.conditions.is_empty() {
-            let is_keylets = |group: &String| {
-                RESTRICTED_GROUPS
-                    .iter()
-                    .chain(&[Identity::DEVICES, Identity::COMPONENTS])
-                    .any(|it| it == group)
-            };
+            let is_keylets = |group: &String| KEYLET_GROUPS.contains(&group.as_str());
             // The approver ignores a longer name, which a box could use to make it seem absent.
             let is_handled =
                 spec.groups.iter().any(is_keylets) && metadata.name.len() <= controller::NAME_BYTES;

@@ -4,11 +4,11 @@ use keylet_kube::api::lease::Namespace;
 use keylet_kube::identity::IdentityKind;
 
 use super::finding::{Finding, some_of};
-use crate::api::bootstrap_token::RESTRICTED_GROUPS;
 use crate::api::record;
 use crate::client::{AdminClient, AdminError};
 use crate::distribution::Distribution;
-use crate::{fleet, tokens};
+use crate::fleet;
+use crate::tokens::safety;
 
 /// Where there is a supervisor, it holds if none of keylet's tokens and boxes is in a group that reaches it.
 pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
@@ -19,18 +19,19 @@ pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
         )));
     }
     let (mut found, mut remedies) = (Vec::new(), Vec::new());
-    let mut unsafe_tokens = tokens::list(client).await?;
-    unsafe_tokens.retain(|token| RESTRICTED_GROUPS.iter().any(|group| token.is_in(group)));
-    if !unsafe_tokens.is_empty() {
+    let unsafe_tokens = safety::unsafe_tokens(client, distribution).await?;
+    if let Some(problem) = safety::describe_unsafe(distribution, &unsafe_tokens) {
         let ids: Vec<_> = unsafe_tokens.into_iter().map(|token| token.id).collect();
         found.push(format!("the --for or recovery tokens {}", some_of(&ids)));
-        remedies.push("delete those tokens with `keylet token delete`");
+        remedies.push(problem.remedy);
     }
     let nodes = node_identities(client).await?;
     if !nodes.is_empty() {
         found.push(format!("the node identities {}, even if retired", some_of(&nodes)));
-        remedies
-            .push("enrol those boxes again with --identity device, and let their node certificates expire");
+        remedies.push(
+            "enrol those boxes again with --identity device, and let their node certificates expire"
+                .to_owned(),
+        );
     }
     Ok(if found.is_empty() {
         Finding::holds(format_args!(

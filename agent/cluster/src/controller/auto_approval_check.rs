@@ -2,7 +2,8 @@
 //!
 //! It approves any node name, so it would bypass the limits of a named or a recovery token. A token is
 //! checked when it is made, but a binding that is added later can change the answer. That is logged, and
-//! recorded as a Warning Event in the fleet's namespace for as long as it lasts.
+//! recorded as a Warning Event in the fleet's namespace for as long as it lasts. So is a bootstrap token of
+//! keylet's on a distribution that gives certificates to every bootstrap token.
 
 use std::convert::Infallible;
 
@@ -10,18 +11,19 @@ use keylet_core::limits::controller;
 use keylet_core::time::BootTime;
 use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
-use keylet_kube::pki::sha256;
+use keylet_kube::pki::{TokenRole, sha256};
 use keylet_kube::problem::Problem;
 
-use crate::api::bootstrap_token::{self, RESTRICTED_GROUPS, Token, TokenSecret};
+use crate::api::account_token;
+use crate::api::bootstrap_token::{self, Token, TokenSecret};
 use crate::client::{AdminClient, AdminError};
-use crate::reconciler::{CacheEntry, ControllerRunner, ReconcileResult, Reflector, concerns_one_object};
-use crate::tokens;
+use crate::reconciler::{CacheEntry, ControllerRunner, Reflector, concerns_one_object};
+use crate::tokens::safety::{self, TokenKind};
 
-/// A token in one of the [`RESTRICTED_GROUPS`].
+/// A bootstrap token that is one of keylet's own.
 #[derive(PartialEq)]
 struct RestrictedToken {
-    group: &'static str,
+    role: TokenRole,
 }
 
 impl CacheEntry for RestrictedToken {
@@ -29,39 +31,70 @@ impl CacheEntry for RestrictedToken {
 
     fn from_object(secret: TokenSecret) -> Option<Self> {
         let token = Token::from(&secret);
-        RESTRICTED_GROUPS.into_iter().find(|group| token.is_in(group)).map(|group| Self { group })
+        TokenRole::ALL.into_iter().find(|role| token.has_role(*role)).map(|role| Self { role })
     }
 }
 
 /// Runs the check for ever.
 pub async fn run(runner: &ControllerRunner) -> Infallible {
     let tokens = Reflector::new(bootstrap_token::ALL);
-    let mut next_checks = RESTRICTED_GROUPS.map(|group| (group, BootTime::default()));
-    runner.run("approver", &[&tokens], async |client| check(client, &tokens, &mut next_checks).await).await
+    let mut next_checks = TokenRole::ALL.map(|role| (role, BootTime::default()));
+    let mut next_account_check = BootTime::default();
+    let pass = async |client: &mut AdminClient| {
+        check_bootstrap_tokens(client, &tokens, &mut next_checks).await?;
+        let now = client.clock().now().boot;
+        if now >= next_account_check {
+            check_account_tokens(client).await?;
+            next_account_check = now + controller::AUTO_APPROVAL_CHECK;
+        }
+        Ok(Some(controller::SLEEP_MAX))
+    };
+    runner.run("approver", &[&tokens], pass).await
 }
 
-/// Checks one token of each group that is due.
-async fn check(
+/// Checks one bootstrap token of each role that is due.
+async fn check_bootstrap_tokens(
     client: &mut AdminClient,
     tokens: &Reflector<RestrictedToken>,
-    next_checks: &mut [(&str, BootTime)],
-) -> ReconcileResult {
-    for (group, due) in next_checks {
+    next_checks: &mut [(TokenRole, BootTime)],
+) -> Result<(), AdminError> {
+    let mut has_checked = false;
+    for (role, due) in next_checks {
         let (now, mut sample_id) = (client.clock().now().boot, String::new());
         tokens.for_each(|name, token| {
-            if sample_id.is_empty() && token.group == *group {
+            if sample_id.is_empty() && token.role == *role {
                 sample_id += name.rsplit('-').next().unwrap_or_default();
             }
         });
         if now >= *due && !sample_id.is_empty() {
-            match tokens::ensure_not_auto_approved(client, &sample_id, group).await {
-                Err(AdminError::Other(problem)) => report(client, &problem).await?,
-                checked => checked?,
-            }
-            *due = now + controller::AUTO_APPROVAL_CHECK;
+            check_token(client, TokenKind::Bootstrap, *role, &sample_id).await?;
+            (*due, has_checked) = (now + controller::AUTO_APPROVAL_CHECK, true);
         }
     }
-    Ok(Some(controller::SLEEP_MAX))
+    if has_checked && let Some(problem) = safety::find_unsafe(client).await? {
+        report(client, &problem).await?;
+    }
+    Ok(())
+}
+
+/// Checks one service-account token. All of them are in the same groups.
+async fn check_account_tokens(client: &mut AdminClient) -> Result<(), AdminError> {
+    match account_token::list_if_allowed(client).await?.into_iter().find_map(|token| token.account) {
+        Some(account) => check_token(client, TokenKind::ServiceAccount, account.role, &account.id).await,
+        None => Ok(()),
+    }
+}
+
+async fn check_token(
+    client: &mut AdminClient,
+    kind: TokenKind,
+    role: TokenRole,
+    id: &str,
+) -> Result<(), AdminError> {
+    match safety::ensure_not_auto_approved(client, kind, role, id).await {
+        Err(AdminError::Other(problem)) => Ok(report(client, &problem).await?),
+        checked => checked,
+    }
 }
 
 /// Logs `problem` and records it as an Event. All replicas give it the same name, so it is stored once.

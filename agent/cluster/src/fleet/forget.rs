@@ -11,7 +11,7 @@ use super::admission_policy;
 use super::name_usage::{NameUsage, name_usage};
 use super::records::unknown_box;
 use crate::api::record::{self, RESERVED_NAME, Record};
-use crate::api::{bootstrap_token, grant, serving_claim};
+use crate::api::{grant, serving_claim, token_store};
 use crate::{AdminClient, AdminError};
 
 /// A box that was just forgotten, with what is needed to say what it can still do.
@@ -64,9 +64,10 @@ pub async fn forget(client: &mut AdminClient, name: &NodeName) -> Result<Forgott
     let record = record.filter(|record| record.name != RESERVED_NAME);
     if let Some(record) = &record {
         // A token for this one name is spent. Without the record, it would be usable again.
-        let token = bootstrap_token::get(client, &record.token).await?;
-        if token.and_then(|token| token.scope?.names.single()).as_ref() == Some(name) {
-            grants.push(bootstrap_token::path(&record.token));
+        if let Some((token, path)) = token_store::find(client, &record.token).await?
+            && token.scope.and_then(|scope| scope.names.single()).as_ref() == Some(name)
+        {
+            grants.push(path);
         }
     }
     for path in &grants {

@@ -1,7 +1,7 @@
 //! The namespaces, the ServiceAccount and the RBAC that joining, renewal and the controller need.
 
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CertificateSpec, RecoveryKey};
+use keylet_kube::pki::{CertificateSpec, RecoveryKey, TokenAccount};
 
 use super::stock_bindings::BOOTSTRAPPER;
 use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP};
@@ -24,6 +24,7 @@ pub fn all(stock_bindings: Vec<Manifest>, with_recovery: bool) -> Vec<Manifest> 
     all.push(cluster_role_binding("keylet:join-named", &[Subject::group(NAMED_GROUP)], BOOTSTRAPPER));
     all.extend(box_rights());
     all.extend(controller_rights());
+    all.extend(account_token_objects());
     if with_recovery {
         all.extend(recovery_rights());
     }
@@ -89,6 +90,19 @@ fn controller_rights() -> Vec<Manifest> {
         in_namespace(record::NAMESPACE, &fleet),
     ]
     .concat()
+}
+
+/// The namespace of keylet's service-account tokens, their right to submit CSRs, and the controller's to check them.
+fn account_token_objects() -> Vec<Manifest> {
+    let accounts = [PolicyRule::new(&[Get, List, Delete], CORE, &["serviceaccounts"])];
+    let mut all = vec![Manifest::new(Kind::Namespace, None, TokenAccount::NAMESPACE)];
+    all.extend(role(TokenAccount::NAMESPACE, "keylet:controller", &grant::controller_subjects(), &accounts));
+    all.extend(cluster_role(
+        grant::TOKENS_ROLE,
+        &[Subject::group(TokenAccount::GROUP)],
+        &[request_certificates()],
+    ));
+    all
 }
 
 fn recovery_rights() -> Vec<Manifest> {

@@ -9,7 +9,6 @@ use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::yaml::Quoted;
 
 pub use self::stock_bindings::{ensure_joins_closed, renewal_remedy, report_left_off, report_widened};
-use crate::api::bootstrap_token::RECOVERY_GROUP;
 use crate::api::cluster_info::{self, PublicConfigMap};
 use crate::api::manifest::{Body, Kind, Manifest, is_managed_by_keylet};
 use crate::client::{AdminClient, AdminError};
@@ -28,7 +27,7 @@ pub struct Options {
 /// Fails if `options` ask for recovery in a cluster where that is not safe.
 pub async fn ensure_safe(client: &mut AdminClient, options: &Options) -> Result<(), AdminError> {
     if options.with_recovery {
-        tokens::ensure_not_auto_approved(client, tokens::generate()?.id(), RECOVERY_GROUP).await?;
+        tokens::safety::ensure_recovery_is_safe(client).await?;
     }
     Ok(())
 }

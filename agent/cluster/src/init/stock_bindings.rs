@@ -27,7 +27,11 @@ const APPROVE_RENEWAL: &str = "system:certificates.k8s.io:certificatesigningrequ
 const APPROVE_JOIN_BINDING: &str = "keylet:approve-join";
 const APPROVE_RENEWAL_BINDING: &str = "keylet:approve-renewal";
 /// The groups of the tokens that kubeadm and the distributions make. With open joins, they enrol a node of any name.
-const STOCK_GROUPS: [&str; 2] = [KUBEADM_GROUP, "system:bootstrappers:k3s:default-node-token"];
+const STOCK_GROUPS: [&str; 3] = [
+    KUBEADM_GROUP,
+    "system:bootstrappers:k3s:default-node-token",
+    "system:bootstrappers:rke2:default-node-token",
+];
 
 /// The command that has nodes' renewals approved.
 pub fn renewal_remedy() -> String {

@@ -1,5 +1,7 @@
 //! `keylet signing-key prune`: drops old public keys, which ends every token that they signed.
 
+use keylet_kube::api::ApiError;
+use keylet_kube::pki::TokenRole;
 use keylet_kube::problem::{Problem, Reason};
 
 use super::manager::{self, TokenSecret};
@@ -7,7 +9,10 @@ use super::public_key;
 use super::readiness::check_servers;
 use super::server::{self, Query};
 use super::state::KeyState;
+use crate::api::account_token;
+use crate::api::token::Token;
 use crate::rollout::roster::Roster;
+use crate::tokens::recovery;
 use crate::{AdminClient, AdminError};
 
 const TOKEN_SECRETS: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
@@ -52,7 +57,8 @@ fn choose_old_keys(state: &KeyState, only: Option<&str>) -> Result<Vec<String>, 
     }
 }
 
-/// Fails unless every server, and the controller manager, is seen to sign with some other key than these.
+/// Fails unless every server, and the controller manager, is seen to sign with some other key than these,
+/// and no box needs them to recover.
 async fn require_unused(
     client: &mut AdminClient,
     state: &KeyState,
@@ -66,16 +72,33 @@ async fn require_unused(
     let remedy = "finish the rotation first; see `keylet signing-key status`";
     readiness.require("an old key may still be in use", remedy)?;
     let manager = manager::ask(client).await?.check(|id| ids.iter().any(|old| old == id));
-    Ok(manager.require("an old key may still be in use", manager::RESTART)?)
+    manager.require("an old key may still be in use", manager::RESTART)?;
+    let tokens = own_tokens_signed_by(client, ids).await?;
+    let for_recovery = tokens.iter().filter(|token| token.has_role(TokenRole::Recovery));
+    recovery::require_replaced(client, &for_recovery.map(|token| token.id.as_str()).collect::<Vec<_>>()).await
 }
 
-/// Lists the tokens in Secrets that these keys signed. Bound tokens are stored nowhere, so they cannot be named.
+/// The valid service-account tokens of `keylet token` that one of these keys signed, or that name no key.
+async fn own_tokens_signed_by(client: &mut AdminClient, ids: &[String]) -> Result<Vec<Token>, ApiError> {
+    let mut tokens = account_token::list(client).await?;
+    let now = client.clock().now().cluster.seconds();
+    tokens.retain(|token| {
+        token.is_valid_at(now) && token.signing_key.as_ref().is_none_or(|key| ids.contains(key))
+    });
+    Ok(tokens)
+}
+
+/// Lists keylet's tokens and those in Secrets that these keys signed. Other bound tokens leave no trace to name.
 async fn describe_ended_tokens(client: &mut AdminClient, ids: &[String]) -> Result<String, AdminError> {
     let mut text = format!(
         "This ends every token signed with {}:\n  bound tokens minted before the servers switched keys, however \
          long they were to last (kubelets and keylet renew theirs within a day)\n",
         ids.join(" or ")
     );
+    for token in own_tokens_signed_by(client, ids).await? {
+        let purpose = token.scope.map_or("recovery".to_owned(), |scope| scope.names.to_string());
+        text += &format!("  keylet's token {}, for {purpose}\n", token.id);
+    }
     let describe = |TokenSecret { metadata, data }| {
         let token = data.token.text();
         let note = match public_key::signer_id(&token) {

@@ -1,19 +1,21 @@
 //! What `keylet token create` prints for a box to join with: a command line, or a bootstrap kubeconfig.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
 use keylet_kube::api::Client;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::IdentityKind;
 use keylet_kube::kubeconfig::write::{self, User};
-use keylet_kube::pki::{BootstrapToken, CaBundle, sha256};
+use keylet_kube::pki::{CaBundle, EnrolmentToken, sha256};
 use keylet_kube::secret::Secret;
 use keylet_kube::text::hex;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 use keylet_kube::yaml::Quoted;
 
-use crate::api::bootstrap_token::TokenScope;
 use crate::api::cluster_info;
+use crate::api::token::TokenScope;
 use crate::client::{AdminClient, AdminError};
 
 /// What a box must know, beside a token, to join this cluster: the server's address and its CAs.
@@ -42,9 +44,10 @@ impl JoinInstructions {
     pub async fn command(
         &self,
         admin: &AdminClient,
-        token: &BootstrapToken,
+        token: &EnrolmentToken,
         scope: Option<&TokenScope>,
     ) -> Secret {
+        let is_bootstrap_token = matches!(token, EnrolmentToken::Bootstrap(_));
         let mut anonymous = Client::new(admin.dialer(), admin.endpoint.clone(), Credential::default());
         let (server, token) = (self.endpoint.server.to_string(), token.as_secret().expose());
         let address = server.trim_start_matches("https://");
@@ -59,19 +62,8 @@ impl JoinInstructions {
             }
             _ => {
                 let info = anonymous.resource_version(keylet_kube::api::cluster_info::PATH).await;
-                if !matches!(info, Ok(Some(_))) {
-                    log::warn!(
-                        "a box cannot read cluster-info here: run `keylet cluster init`, or where anonymous \
-                         requests are off, use --print-bootstrap-kubeconfig"
-                    );
-                }
                 line += token;
-                line.extend(
-                    self.ca
-                        .certificates()
-                        .iter()
-                        .map(|ca| format!(" --discovery-token-ca-cert-hash {}", ca.pin)),
-                );
+                line += &self.ca_flags(matches!(info, Ok(Some(_))), is_bootstrap_token);
             }
         }
         line.extend(self.endpoint.tls_name.as_ref().map(|name| format!(" --tls-server-name {name}")));
@@ -84,8 +76,28 @@ impl JoinInstructions {
         Secret::new(line + "\n")
     }
 
+    /// The flags by which a box verifies the server: pins for the CAs in `cluster-info`, or the CAs themselves.
+    ///
+    /// A bootstrap token always gets pins, since its line may be given to a keylet that has no `--ca-data`.
+    fn ca_flags(&self, can_discover: bool, is_bootstrap_token: bool) -> String {
+        if !can_discover && !is_bootstrap_token {
+            return format!(" --ca-data {}", BASE64_STANDARD.encode(self.ca.to_pem()));
+        }
+        if !can_discover {
+            log::warn!(
+                "a box cannot read cluster-info here: run `keylet cluster init`, or where anonymous requests are \
+                 off, use --print-bootstrap-kubeconfig"
+            );
+        }
+        self.ca
+            .certificates()
+            .iter()
+            .map(|ca| format!(" --discovery-token-ca-cert-hash {}", ca.pin))
+            .collect()
+    }
+
     /// A bootstrap kubeconfig. A named token's scope goes into an extension, which keylet reads on the box.
-    pub fn kubeconfig(&self, token: &BootstrapToken, scope: Option<&TokenScope>) -> Secret {
+    pub fn kubeconfig(&self, token: &EnrolmentToken, scope: Option<&TokenScope>) -> Secret {
         let plain = write::kubeconfig(&self.endpoint, None, &User::Token(token));
         let Some(TokenScope { names, kind }) = scope else { return plain };
         let mut extension = format!(

@@ -2,16 +2,19 @@
 
 use keylet_kube::api::{ApiError, Filtered, ObjectMeta, lease, recovery_token};
 use keylet_kube::json::Shape;
-use keylet_kube::pki::BootstrapToken;
+use keylet_kube::pki::{EnrolmentToken, TokenRole};
 use keylet_kube::problem::{Problem, Reason};
 use serde::{Deserialize, Serialize};
 
-use crate::api::bootstrap_token::{self, RECOVERY_GROUP, Token};
+use super::issue;
+use super::safety::TokenKind;
 use crate::api::manifest::{Kind, Manifest};
 use crate::api::record::Record;
 use crate::api::secret::SecretValue;
-use crate::api::{SYSTEM_NAMESPACE, grant};
+use crate::api::token::{RECOVERY_GROUP, Token};
+use crate::api::{SYSTEM_NAMESPACE, grant, token_store};
 use crate::client::{AdminClient, AdminError};
+use crate::distribution::Distribution;
 use crate::fleet;
 
 /// What the Secret that boxes read says of the recovery tokens.
@@ -58,10 +61,10 @@ pub async fn ensure_published(client: &mut AdminClient) -> Result<Option<String>
     if is_current_token_stored(client).await? { Ok(None) } else { rotate(client).await.map(Some) }
 }
 
-/// Whether a token is published, and that bootstrap token still exists.
+/// Whether a token is published, and that token still exists.
 pub async fn is_current_token_stored(client: &mut AdminClient) -> Result<bool, ApiError> {
     let id = read(client).await?.id;
-    Ok(!id.is_empty() && bootstrap_token::get(client, &id).await?.is_some())
+    Ok(!id.is_empty() && token_store::find(client, &id).await?.is_some())
 }
 
 /// Publishes a new token, and returns its id. The tokens before it go on working.
@@ -71,15 +74,14 @@ pub async fn rotate(client: &mut AdminClient) -> Result<String, AdminError> {
         let remedy = "run `keylet cluster init --recovery`";
         return Err(Problem::new(Reason::NotFound, "this cluster offers no recovery", remedy).into());
     }
-    let (before, secret) = (read(client).await?, super::generate()?);
+    let (before, kind) = (read(client).await?, TokenKind::safe_on(Distribution::detect(client).await?));
     let token = Token {
         authenticates: true,
         groups: RECOVERY_GROUP.to_owned(),
         description: "lets keylet's boxes ask for recovery".to_owned(),
         ..Token::default()
     };
-    super::check_cluster(client, secret.id(), &token).await?;
-    super::store(client, &secret, &token).await?;
+    let secret = issue::issue(client, kind, TokenRole::Recovery, &token).await?;
     let previous =
         if before.id.is_empty() { before.previous } else { format!("{}{},", before.previous, before.id) };
     let data = RecoveryData {
@@ -98,7 +100,7 @@ pub async fn rotate(client: &mut AdminClient) -> Result<String, AdminError> {
     // failure it may have been published all the same, and so too after a 409, if the request was sent twice.
     if matches!(published, Err(ApiError::Status { code: ..500, .. })) && read(client).await?.id != secret.id()
     {
-        client.delete(&bootstrap_token::path(secret.id()), None).await?;
+        issue::discard(client, &secret).await;
     }
     published?;
     Ok(secret.id().to_owned())
@@ -112,8 +114,36 @@ pub async fn prune(client: &mut AdminClient) -> Result<Vec<String>, AdminError> 
         let cause = format_args!("the present recovery token {id} has been deleted");
         return Err(Problem::new(Reason::NotSafe, cause, "run `keylet token rotate`").into());
     }
+    require_all_report(client, &id).await?;
+    let mut deleted = Vec::new();
+    for old in previous.split_terminator(',').filter(|old| *old != id) {
+        if token_store::delete(client, old).await? {
+            deleted.push(old.to_owned());
+        }
+    }
+    patch(client, version, RecoveryData::default()).await?;
+    Ok(deleted)
+}
+
+/// Fails while the fleet, or any box that can recover, may still depend on one of the recovery tokens `ending`.
+pub async fn require_replaced(client: &mut AdminClient, ending: &[&str]) -> Result<(), AdminError> {
+    if ending.is_empty() {
+        return Ok(());
+    }
+    let id = read(client).await?.id;
+    if ending.contains(&id.as_str()) || !is_current_token_stored(client).await? {
+        let cause =
+            format_args!("this would end the recovery token {}, which boxes depend on", ending.join(", "));
+        let remedy = "run `keylet token rotate`, and wait for the boxes to check in";
+        return Err(Problem::new(Reason::NotSafe, cause, remedy).into());
+    }
+    require_all_report(client, &id).await
+}
+
+/// Fails, and logs their names, unless all boxes that can recover report the token `id`.
+async fn require_all_report(client: &mut AdminClient, id: &str) -> Result<(), AdminError> {
     let mut behind = holders(client).await?;
-    behind.retain(|(_, held)| held.as_ref() != Some(&id));
+    behind.retain(|(_, held)| held.as_deref() != Some(id));
     for (name, held) in &behind {
         log::warn!("{name} reports {}", held.as_deref().unwrap_or("no recovery token"));
     }
@@ -125,14 +155,7 @@ pub async fn prune(client: &mut AdminClient) -> Result<Vec<String>, AdminError> 
         )
         .into());
     }
-    let mut deleted = Vec::new();
-    for old in previous.split_terminator(',').filter(|old| *old != id) {
-        if client.delete(&bootstrap_token::path(old), None).await? {
-            deleted.push(old.to_owned());
-        }
-    }
-    patch(client, version, RecoveryData::default()).await?;
-    Ok(deleted)
+    Ok(())
 }
 
 /// Each box that may have a recovery key and is not retired, with the id of the token that it reports.
@@ -155,7 +178,7 @@ async fn read(client: &mut AdminClient) -> Result<Published, ApiError> {
         return Ok(Published::default());
     };
     let id =
-        data.token.text().parse::<BootstrapToken>().map(|token| token.id().to_owned()).unwrap_or_default();
+        data.token.text().parse::<EnrolmentToken>().map(|token| token.id().to_owned()).unwrap_or_default();
     Ok(Published { version: Some(metadata.resource_version), id, previous: data.previous.text().to_string() })
 }
 

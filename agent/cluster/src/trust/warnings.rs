@@ -2,13 +2,15 @@
 
 use keylet_kube::api::ApiError;
 use keylet_kube::api::object::PartialObjectMetadata;
+use keylet_kube::pki::TokenRole;
 
 use super::plan::Observations;
 use crate::AdminClient;
+use crate::api::account_token;
 use crate::api::bootstrap_token::{self, Token, TokenSecret};
 use crate::rollout::readiness::abbreviate;
 
-/// One warning for the Nodes of real kubelets, and one for bootstrap tokens that predate the new CA.
+/// One warning for the Nodes of real kubelets, and one for tokens that predate the new CA.
 pub async fn unmanaged_clients(client: &mut AdminClient, observed: &Observations) -> Vec<String> {
     let nodes = warning(
         "Nodes that keylet does not keep",
@@ -46,17 +48,15 @@ async fn other_nodes(client: &mut AdminClient, observed: &Observations) -> Resul
     Ok(names)
 }
 
-/// The ids of the valid bootstrap tokens that were made by `time`, which a box that has not joined yet may hold.
+/// The ids of the valid tokens that were made by `time`, which a box that has not joined yet may hold.
 ///
 /// The fleet's recovery token is left out: only boxes that check in have it.
 async fn tokens_older_than(client: &mut AdminClient, time: i64) -> Result<Vec<String>, ApiError> {
-    let (now, mut ids) = (client.clock().now().cluster.seconds(), Vec::new());
-    let keep = |secret: TokenSecret| {
-        let (token, created) = (Token::from(&secret), secret.metadata.created());
-        if created <= Some(time) && token.is_valid_at(now) && !token.is_in(bootstrap_token::RECOVERY_GROUP) {
-            ids.push(token.id);
-        }
-    };
-    client.list(bootstrap_token::ALL, keep).await?;
-    Ok(ids)
+    let mut tokens = account_token::list(client).await?;
+    client.list(bootstrap_token::ALL, |secret: TokenSecret| tokens.push(Token::from(&secret))).await?;
+    let now = client.clock().now().cluster.seconds();
+    tokens.retain(|token| {
+        token.created <= Some(time) && token.is_valid_at(now) && !token.has_role(TokenRole::Recovery)
+    });
+    Ok(tokens.into_iter().map(|token| token.id).collect())
 }

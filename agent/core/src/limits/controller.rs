@@ -53,3 +53,9 @@ pub const EVENT_REPEAT: Duration = seconds(1800);
 pub const LEASE_RENEWAL: Duration = seconds(20);
 /// How long a renewal of that Lease counts, which allows for two that fail.
 pub const LEASE_SECONDS: i64 = 60;
+/// The shortest life that the TokenRequest API grants. A token that is to end sooner is ended by the controller.
+pub const ACCOUNT_TOKEN_MIN: Duration = seconds(600);
+/// The life of a service-account token that is to last for ever: a hundred years.
+pub const ACCOUNT_TOKEN_MAX: Duration = seconds(100 * 365 * 86_400);
+/// The interval between searches for the ServiceAccounts of expired tokens.
+pub const ACCOUNT_SWEEP: Duration = seconds(300);

@@ -146,6 +146,8 @@ pub const REQUEST_BYTES: usize = 12 * KIB;
 pub const FILE_BYTES: usize = 4 * MIB;
 /// The largest bearer token. It has to fit in an HTTP header.
 pub const TOKEN_BYTES: usize = 64 * KIB;
+/// The largest service-account token to enrol or recover with. One signed with RSA-4096 has about 1,300 bytes.
+pub const ENROLMENT_TOKEN_BYTES: usize = 8 * KIB;
 /// The deepest nesting accepted in a YAML document. A kubeconfig nests to about eight.
 pub const DOCUMENT_DEPTH: usize = 64;
 /// The most values in a YAML document, with aliases expanded. It is ten times those of the largest

@@ -62,18 +62,6 @@ pub async fn may_on_csrs(client: &mut Client, verb: &str, subresource: &str) -> 
     is_allowed(client, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", spec).await
 }
 
-/// Whether the stock approver would give this bootstrap token a certificate for any node's name.
-pub async fn is_auto_approved(client: &mut Client, token_id: &str, group: &str) -> Result<bool, ApiError> {
-    let user = format!("system:bootstrap:{token_id}");
-    let groups = [group, "system:bootstrappers", "system:authenticated"];
-    let spec = Spec {
-        user: Some(&user),
-        groups: Some(&groups),
-        resource_attributes: on_csrs("create", "nodeclient"),
-    };
-    is_allowed(client, PATH, spec).await
-}
-
 fn on_csrs<'a>(verb: &'a str, subresource: &'a str) -> ResourceAttributes<'a> {
     ResourceAttributes {
         group: "certificates.k8s.io",

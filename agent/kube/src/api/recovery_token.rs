@@ -7,7 +7,7 @@ use zeroize::Zeroizing;
 
 use super::{ApiError, Client, Filtered};
 use crate::json::Shape;
-use crate::pki::BootstrapToken;
+use crate::pki::EnrolmentToken;
 
 /// The path of the Secret.
 pub const PATH: &str = "/api/v1/namespaces/keylet-system/secrets/recovery-token";
@@ -23,11 +23,11 @@ struct Data {
 }
 
 impl Filtered for Secret {
-    const SHAPE: Shape<'static> = Shape::Members(&[("data", Shape::Members(&[("token", Shape::ShortText)]))]);
+    const SHAPE: Shape<'static> = Shape::Members(&[("data", Shape::Members(&[("token", Shape::All)]))]);
 }
 
 /// Gets the recovery token. `None` where the cluster offers no recovery.
-pub async fn get(client: &mut Client) -> Result<Option<BootstrapToken>, ApiError> {
+pub async fn get(client: &mut Client) -> Result<Option<EnrolmentToken>, ApiError> {
     let secret = match client.get::<Secret>(PATH).await {
         Err(error) if error.is_status(403) => None,
         result => result?,

@@ -13,7 +13,7 @@ use crate::secret::Secret;
 pub struct TokenRequest {
     pub namespace: NodeName,
     pub account: NodeName,
-    /// Never empty.
+    /// Empty for the API server's own.
     pub audiences: Vec<String>,
     pub expiration_seconds: u32,
 }

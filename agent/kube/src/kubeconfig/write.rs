@@ -4,7 +4,7 @@ use std::path::Path;
 
 use base64::Engine;
 
-use crate::pki::BootstrapToken;
+use crate::pki::EnrolmentToken;
 use crate::secret::Secret;
 use crate::transport::{Endpoint, Trust};
 use crate::yaml::Quoted;
@@ -12,7 +12,7 @@ use crate::yaml::Quoted;
 /// How the user in a written kubeconfig authenticates.
 pub enum User<'a> {
     Files { certificate: &'a Path, key: &'a Path },
-    Token(&'a BootstrapToken),
+    Token(&'a EnrolmentToken),
     Plugin { command: &'a Path, args: &'a [&'a str] },
 }
 

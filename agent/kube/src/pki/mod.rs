@@ -11,6 +11,7 @@ mod recovery;
 mod request;
 mod sec1;
 mod token;
+mod token_account;
 
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use certified_key::CertifiedKey;
@@ -19,7 +20,8 @@ pub use pin::{KeyPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};
-pub use token::{BootstrapToken, JoinToken, TokenError};
+pub use token::{BootstrapToken, EnrolmentToken, JoinToken, TokenError};
+pub use token_account::{TokenAccount, TokenRole};
 
 /// Why a key or a certificate cannot be read or made.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

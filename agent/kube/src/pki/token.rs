@@ -1,26 +1,39 @@
-//! Bootstrap tokens, and the signature that one makes over `cluster-info`.
+//! The tokens with which a box enrols, and the signature that a bootstrap token makes over `cluster-info`.
 
 use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
+use keylet_core::limits;
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
 use super::PkiError;
+use super::token_account::{ID_LENGTH, TokenAccount, is_token_id};
+use crate::jwt::Claims;
 use crate::secret::Secret;
 
-const ID_LENGTH: usize = 6;
 const SECRET_LENGTH: usize = 16;
 
 /// A Kubernetes bootstrap token, `abcdef.0123456789abcdef`: a public id and a secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BootstrapToken(Secret);
 
-/// A bootstrap token as it is given to `join`, where k3s puts the hash of its CA in front.
+/// A token with which a box that has no valid certificate submits its CSR.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EnrolmentToken {
+    Bootstrap(BootstrapToken),
+    /// A service-account token from `keylet token`. Unlike a bootstrap token, it is not in `system:bootstrappers`.
+    ServiceAccount {
+        account: TokenAccount,
+        jwt: Secret,
+    },
+}
+
+/// A token as it is given to `join`, where k3s puts the hash of its CA in front.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JoinToken {
-    pub token: BootstrapToken,
+    pub token: EnrolmentToken,
     pub k3s_ca_hash: Option<[u8; 32]>,
 }
 
@@ -33,6 +46,8 @@ pub enum TokenError {
     MalformedK3s,
     #[error("this is k3s's server or agent password, not a bootstrap token, which `k3s token create` makes")]
     K3sPassword,
+    #[error("the token is cut short, or is a service-account token that `keylet token create` did not make")]
+    MalformedJwt,
 }
 
 impl BootstrapToken {
@@ -53,7 +68,7 @@ impl BootstrapToken {
     }
 
     pub fn is_id(text: &str) -> bool {
-        text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+        is_token_id(text)
     }
 
     /// The detached JWS of `content`, byte for byte as Kubernetes makes it.
@@ -105,6 +120,42 @@ impl FromStr for BootstrapToken {
     }
 }
 
+impl EnrolmentToken {
+    /// The public id, by which `keylet token list` shows it.
+    pub fn id(&self) -> &str {
+        match self {
+            Self::Bootstrap(token) => token.id(),
+            Self::ServiceAccount { account, .. } => &account.id,
+        }
+    }
+
+    pub fn as_secret(&self) -> &Secret {
+        match self {
+            Self::Bootstrap(token) => token.as_secret(),
+            Self::ServiceAccount { jwt, .. } => jwt,
+        }
+    }
+}
+
+impl FromStr for EnrolmentToken {
+    type Err = TokenError;
+
+    fn from_str(text: &str) -> Result<Self, TokenError> {
+        let text = text.trim();
+        let bootstrap = text.parse().map(Self::Bootstrap);
+        // A JWT starts with `{"` in base64.
+        if bootstrap.is_ok() || !text.starts_with("eyJ") {
+            return bootstrap;
+        }
+        let is_jwt = text.len() <= limits::ENROLMENT_TOKEN_BYTES
+            && text.split('.').count() == 3
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        let account = is_jwt.then(|| TokenAccount::of_user(&Claims::of(text.as_bytes())?.subject?)).flatten();
+        let account = account.ok_or(TokenError::MalformedJwt)?;
+        Ok(Self::ServiceAccount { account, jwt: Secret::new(text.to_owned()) })
+    }
+}
+
 impl FromStr for JoinToken {
     type Err = TokenError;
 
@@ -119,8 +170,12 @@ impl FromStr for JoinToken {
         };
         let (hash, credential) = rest.split_once("::").ok_or(TokenError::MalformedK3s)?;
         let hash = super::pin::parse_hash(hash).ok_or(TokenError::MalformedK3s)?;
-        let wrong = if credential.contains(':') { TokenError::K3sPassword } else { TokenError::MalformedK3s };
-        Ok(Self { token: credential.parse().map_err(|_| wrong)?, k3s_ca_hash: Some(hash) })
+        let token = credential.parse().map_err(|error| match error {
+            _ if credential.contains(':') => TokenError::K3sPassword,
+            TokenError::Malformed => TokenError::MalformedK3s,
+            error => error,
+        })?;
+        Ok(Self { token, k3s_ca_hash: Some(hash) })
     }
 }
 
@@ -135,6 +190,24 @@ mod tests {
         assert_eq!(" K10DEF.0123456789ABCDEF\r\n".parse(), Ok(plain.clone()));
         let k3s = format!("K10{}::k10def.0123456789abcdef", "ab".repeat(32)).parse();
         assert_eq!(k3s, Ok(JoinToken { k3s_ca_hash: Some([0xab; 32]), ..plain }));
+    }
+
+    #[test]
+    fn a_service_account_token_is_taken_only_if_it_is_whole_and_keylets() {
+        let jwt = |user: &str| {
+            let claims = BASE64_URL.encode(format!(r#"{{"sub":"system:serviceaccount:{user}"}}"#));
+            format!("eyJhbGciOiJFUzI1NiJ9.{claims}.c2ln")
+        };
+        let own = jwt("keylet-tokens:named-abc123");
+        for text in [format!(" {own}\n"), format!("K10{}::{own}", "ab".repeat(32))] {
+            let token = text.parse::<JoinToken>().unwrap().token;
+            assert_eq!((token.id(), token.as_secret().expose()), ("abc123", own.as_str()));
+        }
+        let long = own.clone() + &"A".repeat(limits::ENROLMENT_TOKEN_BYTES);
+        for wrong in [&jwt("default:named-abc123"), &own[..60], &format!("{own}\r\nA"), &long] {
+            assert_eq!(wrong.parse::<JoinToken>(), Err(TokenError::MalformedJwt));
+        }
+        assert_eq!("eyJdef.0123456789abcdef".parse::<EnrolmentToken>().unwrap().id(), "eyjdef");
     }
 
     #[test]

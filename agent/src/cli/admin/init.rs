@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use keylet_cluster::api::manifest::{Applied, Manifest};
-use keylet_cluster::tokens::recovery;
+use keylet_cluster::tokens::{recovery, safety};
 use keylet_cluster::{AdminClient, AdminError, init};
 use keylet_kube::json;
 use keylet_kube::problem::Problem;
@@ -84,6 +84,7 @@ async fn initialize(client: &mut AdminClient, args: Init) -> Result<(), AdminErr
     {
         print_line(&format!("recovery token {id} created"))?;
     }
+    safety::warn_of_unsafe(client).await;
     init::report_left_off(client, &manifests).await?;
     match args.open_joins {
         None => init::report_widened(client).await?,

@@ -9,7 +9,7 @@ use keylet_cluster::{AdminClient, AdminError};
 use keylet_kube::calendar::{parse_duration, span, timestamp};
 use keylet_kube::identity::IdentityKind;
 use keylet_kube::json;
-use keylet_kube::pki::{BootstrapToken, JoinToken};
+use keylet_kube::pki::{BootstrapToken, EnrolmentToken, JoinToken};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
 use serde::Serialize;
@@ -99,6 +99,9 @@ struct TokenItem<'a> {
     #[serde(rename = "for")]
     names: Option<String>,
     identity: Option<String>,
+    /// `None` for a bootstrap token.
+    #[serde(rename = "serviceAccount")]
+    account: Option<String>,
 }
 
 /// Runs one subcommand of `keylet token`.
@@ -107,12 +110,10 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
     match args.command {
         Command::Generate => print_line(tokens::generate()?.as_secret().expose()),
         Command::Create(create) => {
-            let secret = create.token.as_deref().map_or_else(tokens::generate, parse_token)?;
-            let (token, options) = (create.token()?, create.options());
-            let printout = AdminClient::run(&source, async |client| {
-                tokens::create(client, &secret, token, options).await
-            })?;
-            print(printout.expose())
+            let (options, token) = (create.options()?, create.token()?);
+            let created =
+                AdminClient::run(&source, async |client| tokens::create(client, token, options).await)?;
+            print(created.printout.expose()).map_err(|problem| tokens::left_behind(problem, &created.id))
         }
         Command::Delete { tokens } => {
             let ids = tokens.iter().map(|text| parse_id(text)).collect::<Result<_, _>>()?;
@@ -136,14 +137,15 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
 }
 
 impl Create {
-    fn options(&self) -> CreateOptions {
+    fn options(&self) -> Result<CreateOptions, Problem> {
+        let chosen = self.token.as_deref().map(parse_chosen).transpose()?;
         let server = self.server.clone();
         let printout = match (self.print_join_command, self.print_bootstrap_kubeconfig) {
             (true, _) => Printout::JoinCommand { server },
             (_, true) => Printout::BootstrapKubeconfig { server },
             _ => Printout::Token,
         };
-        CreateOptions { ttl: self.ttl, printout, dry_run: self.dry_run }
+        Ok(CreateOptions { chosen, ttl: self.ttl, printout, dry_run: self.dry_run })
     }
 
     /// The token that the flags describe, without its id and expiry.
@@ -190,7 +192,17 @@ fn is_token_group(group: &str) -> bool {
     })
 }
 
-fn parse_token(text: &str) -> Result<BootstrapToken, Problem> {
+fn parse_chosen(text: &str) -> Result<BootstrapToken, Problem> {
+    match parse_token(text)? {
+        EnrolmentToken::Bootstrap(token) => Ok(token),
+        EnrolmentToken::ServiceAccount { .. } => Err(usage(
+            "only a bootstrap token can be chosen",
+            "leave TOKEN out, or take one from `keylet token generate`",
+        )),
+    }
+}
+
+fn parse_token(text: &str) -> Result<EnrolmentToken, Problem> {
     // This fails only without /proc, where `ps` cannot show the argument either.
     let _ = keylet_platform::process::hide_argument(text);
     let token = text.parse::<JoinToken>().map(|token| token.token);
@@ -243,6 +255,7 @@ impl<'a> TokenItem<'a> {
             description: &token.description,
             names: token.scope.as_ref().map(|scope| scope.names.to_string()),
             identity: token.scope.as_ref().map(|scope| scope.kind.to_string()),
+            account: token.account.as_ref().map(ToString::to_string),
         }
     }
 }

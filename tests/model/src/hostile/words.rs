@@ -8,7 +8,7 @@ use keylet::settings::{Listen, NameTemplate};
 use keylet_kube::calendar;
 use keylet_kube::credential::BearerToken;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{CaBundle, CertifiedKey, JoinToken, KeyPin};
+use keylet_kube::pki::{BootstrapToken, CaBundle, CertifiedKey, JoinToken, KeyPin};
 use keylet_kube::text::{Printable, percent_decode, percent_encode};
 use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 
@@ -36,7 +36,8 @@ fn check_tokens(input: &[u8]) -> bool {
     let text = &*String::from_utf8_lossy(input);
     assert_eq!(percent_decode(&percent_encode(text)).as_deref(), Some(text.as_bytes()));
     assert!(!Printable(text).to_string().contains(char::is_control));
-    assert!(!fixtures::token().has_signed("content", text));
+    let signer: BootstrapToken = fixtures::token().as_secret().expose().parse().unwrap();
+    assert!(!signer.has_signed("content", text));
     assert_keeps_secret(&format!("{:?}", BearerToken::parse(&format!("{SECRET}{text}"))));
     assert_keeps_secret(&shown::<JoinToken>(&format!("abcdef.{SECRET}{text}")));
     if !text.to_lowercase().contains(SECRET) {

@@ -3,6 +3,7 @@
 mod approver;
 mod check;
 mod csr_builder;
+mod distributions;
 mod hostile_box;
 mod init;
 mod never_widens;

@@ -1,5 +1,6 @@
 //! Rotating the cluster's CA and its token-signing key. These tests change their planes, so each has its own.
 
+mod account_tokens;
 mod authority;
 mod authority_guards;
 mod hosts;

@@ -3,13 +3,13 @@
 use keylet_core::limits::controller;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{Identity, IdentityKind};
-use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof};
+use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof, TokenRole};
 
 use super::denial::{Denial, require};
 use super::parsed_csr::{ParsedCsr, RequestKind};
-use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP, Token};
 use crate::api::csr::PendingCsr;
 use crate::api::record::{RESERVED_NAME, Record, RecordUpdate};
+use crate::api::token::Token;
 use crate::fleet::NameUsage;
 
 /// What the cluster holds that bears on one CSR. It is read from the server for that CSR, never from a cache.
@@ -78,14 +78,15 @@ fn check_enrolled(identity: &Identity, record: Option<&Record>) -> Result<(), De
 
 /// The token is checked again: the API server accepts one for some seconds after its expiry, and a CSR may
 /// have waited for a day.
-fn valid_token<'a>(state: &'a ClusterState, group: &str) -> Result<&'a Token, Denial> {
-    let is_valid = |token: &&Token| token.is_valid_at(state.now) && token.authenticates && token.is_in(group);
+fn valid_token(state: &ClusterState, role: TokenRole) -> Result<&Token, Denial> {
+    let is_valid =
+        |token: &&Token| token.is_valid_at(state.now) && token.authenticates && token.has_role(role);
     state.token.as_ref().filter(is_valid).ok_or(Denial::TokenNotValid)
 }
 
 fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
     let (name, key) = (&parsed.identity.name, parsed.request.pin().to_string());
-    let token = valid_token(state, NAMED_GROUP)?;
+    let token = valid_token(state, TokenRole::Named)?;
     let scope = token.scope.as_ref().ok_or(Denial::TokenWithoutScope)?;
     require(scope.names.matches(name) && name.to_string() != RESERVED_NAME, Denial::TokenForOtherName)?;
     require(scope.kind == parsed.identity.kind, Denial::TokenForOtherKind(scope.kind.clone()))?;
@@ -110,7 +111,7 @@ fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
 }
 
 fn recover(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
-    valid_token(state, RECOVERY_GROUP)?;
+    valid_token(state, TokenRole::Recovery)?;
     let record = state.record.as_ref().ok_or(Denial::NoRecoveryKey)?;
     check_proof(csr, parsed, record.recovery_key.as_ref().ok_or(Denial::NoRecoveryKey)?)?;
     let key = parsed.request.pin().to_string();

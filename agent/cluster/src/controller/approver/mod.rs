@@ -31,7 +31,7 @@ use self::parsed_csr::{ParsedCsr, RequestKind};
 pub use self::policy::ApprovalPolicy;
 use self::serving::ServingNames;
 use crate::api::csr::{self, CsrSummary, PendingCsr};
-use crate::api::{bootstrap_token, grant, record};
+use crate::api::{account_token, bootstrap_token, grant, record};
 use crate::client::{AdminClient, AdminError, explain};
 use crate::fleet;
 use crate::reconciler::{
@@ -137,7 +137,7 @@ impl Approver<'_> {
             Ok(None) => return deny_if_retired(client, &csr).await,
             Err(denial) => return deny(client, &csr, &denial).await,
         };
-        let state = read_state(client, &parsed).await?;
+        let state = read_state(client, &csr, &parsed).await?;
         let approval = match decide::decide(&csr, &parsed, &state) {
             Ok(Some(approval)) => approval,
             Ok(None) if csr.requester().as_ref() == Some(&parsed.identity) => return Ok(()),
@@ -153,11 +153,18 @@ impl Approver<'_> {
     }
 }
 
-async fn read_state(client: &mut AdminClient, parsed: &ParsedCsr) -> Result<ClusterState, ApiError> {
+async fn read_state(
+    client: &mut AdminClient,
+    csr: &PendingCsr,
+    parsed: &ParsedCsr,
+) -> Result<ClusterState, ApiError> {
     let name = &parsed.identity.name;
     let token = match &parsed.kind {
         RequestKind::Enrolment { token_id } | RequestKind::Recovery { token_id } => {
-            bootstrap_token::get(client, token_id).await?
+            match csr.token_account() {
+                Some(account) => account_token::get(client, &account).await?,
+                None => bootstrap_token::get(client, token_id).await?,
+            }
         }
         _ => None,
     };

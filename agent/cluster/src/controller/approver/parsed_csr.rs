@@ -2,13 +2,13 @@
 
 use keylet_core::limits;
 use keylet_kube::identity::{AppName, Identity, IdentityKind};
-use keylet_kube::pki::{AltNames, CertificateSpec, RecoveryKey};
+use keylet_kube::pki::{AltNames, CertificateSpec, RecoveryKey, TokenRole};
 
 use super::denial::{Denial, require};
 use super::policy::ApprovalPolicy;
 use super::submitted_request::SubmittedRequest;
-use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP};
-use crate::api::csr::PendingCsr;
+use crate::api::csr::{KEYLET_GROUPS, PendingCsr};
+use crate::api::token::bootstrap_group;
 
 /// The signers whose CSRs the approver looks at.
 pub const SIGNERS: [&str; 4] = [
@@ -59,11 +59,11 @@ impl ParsedCsr {
             }));
         }
         let request = request?;
-        let (identity, kind) = match (token_id(csr).map(str::to_owned), csr.requester()) {
-            (Some(token_id), _) if csr.is_from_group(RECOVERY_GROUP) => {
+        let (identity, kind) = match (token_id(csr), csr.requester()) {
+            (Some(token_id), _) if is_from_token(csr, TokenRole::Recovery) => {
                 (requested_identity(csr, &request)?, RequestKind::Recovery { token_id })
             }
-            (Some(token_id), _) if csr.is_from_group(NAMED_GROUP) => {
+            (Some(token_id), _) if is_from_token(csr, TokenRole::Named) => {
                 (requested_identity(csr, &request)?, RequestKind::Enrolment { token_id })
             }
             (Some(_), _) => return Err(Denial::UnnamedToken),
@@ -84,14 +84,19 @@ impl ParsedCsr {
     }
 }
 
-/// The id of the bootstrap token that sent the CSR, if one did.
-fn token_id(csr: &PendingCsr) -> Option<&str> {
-    csr.user.strip_prefix("system:bootstrap:")
+/// The id of the token that sent the CSR, if a bootstrap token or a service-account token of keylet's did.
+fn token_id(csr: &PendingCsr) -> Option<String> {
+    let bootstrap = csr.user.strip_prefix("system:bootstrap:").map(str::to_owned);
+    bootstrap.or_else(|| Some(csr.token_account()?.id))
+}
+
+fn is_from_token(csr: &PendingCsr, role: TokenRole) -> bool {
+    csr.token_account()
+        .map_or_else(|| csr.is_from_group(bootstrap_group(role)), |account| account.role == role)
 }
 
 /// Whether keylet is the one to approve or deny the CSR, going by who sent it and to which signer.
 fn is_addressed_to_keylet(csr: &PendingCsr, policy: &ApprovalPolicy) -> bool {
-    const KEYLET_GROUPS: [&str; 4] = [Identity::DEVICES, Identity::COMPONENTS, NAMED_GROUP, RECOVERY_GROUP];
     let is_from_node = csr.requester().is_some_and(|identity| identity.kind == IdentityKind::Node);
     Identity::is_reserved_user(&csr.user)
         || KEYLET_GROUPS.into_iter().any(|group| csr.is_from_group(group))

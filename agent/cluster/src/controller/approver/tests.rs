@@ -9,7 +9,7 @@ use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{AppName, Identity, IdentityKind, NodeName};
 use keylet_kube::pki::{
     CertificateSpec, FileKeys, KeyProvider, PrivateKey, RecoveryClaim, RecoveryError, RecoveryKey,
-    RecoveryProof, Subject,
+    RecoveryProof, Subject, TokenAccount, TokenRole,
 };
 
 use super::decide::{Approval, ClusterState, decide};
@@ -139,6 +139,13 @@ impl Case {
         });
     }
 
+    /// Turns the case's bootstrap token into a service-account token.
+    fn send_with_account(&mut self, role: TokenRole) {
+        let account = TokenAccount { role, id: TOKEN_ID.into() };
+        self.send_as(&account.user(), TokenAccount::GROUP);
+        (self.token().groups, self.token().account) = (TokenAccount::GROUP.into(), Some(account));
+    }
+
     fn ask_for_device(&mut self, name: &str) {
         self.spec.subject = Identity { kind: IdentityKind::Device, name: name.parse().unwrap() }.subject();
     }
@@ -213,6 +220,25 @@ fn enrolment() {
         Case::enrolment,
         &[
             ("a free name", |_| {}, enrolled()),
+            ("a service-account token", |c| c.send_with_account(TokenRole::Named), enrolled()),
+            (
+                "an expired service-account token",
+                |c| {
+                    c.send_with_account(TokenRole::Named);
+                    c.token().expires = Some(NOW);
+                },
+                Err(TokenNotValid),
+            ),
+            (
+                "the fleet's service-account token",
+                |c| c.send_with_account(TokenRole::Recovery),
+                Err(NoRecord),
+            ),
+            (
+                "another account of the tokens' namespace",
+                |c| c.send_as("system:serviceaccount:keylet-tokens:default", TokenAccount::GROUP),
+                Err(RequesterIsNoBox),
+            ),
             ("a token in its last second", |c| c.token().expires = Some(NOW + 1), enrolled()),
             ("an expired token", |c| c.token().expires = Some(NOW), Err(TokenNotValid)),
             ("a deleted token", |c| c.state.token = None, Err(TokenNotValid)),
