@@ -56,7 +56,7 @@ pub async fn retire(
     }
     let enforcement =
         if has_policy { wait_until_enforced(client, &identity).await? } else { Enforcement::Unsupported };
-    // Release its serving names, since the box that replaces it may have the same address.
+    // Release its serving names, so that another box can have them once its certificates have ended.
     for serving_name in &record.serving {
         serving_claim::release(client, name, serving_name).await?;
     }

@@ -70,7 +70,7 @@ fn controller_rights() -> Vec<Manifest> {
         PolicyRule::new(&[Get], DISCOVERY, &["endpointslices"]).named(&["kubernetes"]),
     ];
     let own_objects = [
-        PolicyRule::new(&[Get, Create, Delete], CORE, &["configmaps"]),
+        PolicyRule::new(&[Get, Create, Delete, Patch], CORE, &["configmaps"]),
         PolicyRule::new(&[Patch], COORDINATION, &["leases"]).named(&[controller_lease::NAME]),
     ];
     let fleet = [

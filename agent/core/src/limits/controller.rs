@@ -59,3 +59,9 @@ pub const ACCOUNT_TOKEN_MIN: Duration = seconds(600);
 pub const ACCOUNT_TOKEN_MAX: Duration = seconds(100 * 365 * 86_400);
 /// The interval between searches for the ServiceAccounts of expired tokens.
 pub const ACCOUNT_SWEEP: Duration = seconds(300);
+/// How long a serving certificate that the controller has not seen is taken to last. It is the signer's default.
+pub const UNSEEN_CERTIFICATE_LIFETIME: Duration = seconds(365 * 86_400);
+/// The most approved CSRs whose certificates one serving claim awaits. Older ones count as never seen.
+pub const AWAITED_CERTIFICATES: usize = 16;
+/// The most serving names and addresses that a box may have given up while their certificates are still valid.
+pub const FORMER_SERVING_NAMES: usize = 64;

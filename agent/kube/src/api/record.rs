@@ -36,7 +36,7 @@ pub struct Record {
     pub recovered_key: String,
     pub recovered: Option<i64>,
     pub recoveries: i64,
-    /// The names and addresses of its last request for a serving certificate.
+    /// The names and addresses that it has claimed for serving certificates.
     pub serving: Vec<String>,
 }
 

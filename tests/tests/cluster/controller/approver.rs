@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keylet_tests::control_plane::CSRS;
+use keylet_tests::control_plane::{CSRS, Csr};
 use keylet_tests::pki::Template;
 use keylet_tests::{Interceptor, process, tools};
 use rcgen::{CustomExtension, DnType, DnValue, SanType};
@@ -337,7 +337,7 @@ fn the_names_of_every_server_in_the_roster_are_refused() {
 }
 
 #[test]
-fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
+fn an_address_is_one_nodes_until_it_gives_it_up_and_its_certificate_ends() {
     let (plane, names) = (managed(), [(); 3].map(|()| fresh_name()));
     let [first, second, kubelet] = names.each_ref().map(|name| Subject::node(name));
     let status = json!({"addresses": [{"type": "InternalIP", "address": "10.8.5.9"}]});
@@ -359,19 +359,63 @@ fn an_address_is_one_nodes_until_it_moves_on_or_is_forgotten() {
     plane.patch(&format!("/api/v1/nodes/{}/status", names[2]), &status);
     asks(&second, "10.8.5.1").is_denied(plane, Requester::User(&second), &names[0]);
     asks(&first, "10.8.5.1").is_approved(plane, Requester::User(&first));
-    admin(plane, &["fleet", "retire", &names[2], "--force"]).success();
-    asks(&second, "10.8.5.9").is_approved(plane, Requester::User(&second));
 
-    asks(&first, "10.8.5.2").is_approved(plane, Requester::User(&first));
-    asks(&second, "10.8.5.1").is_approved(plane, Requester::User(&second));
+    // However a node loses an address, nobody else gets it while that node's certificate is valid.
+    let certify = |who: &Subject, address: &str| {
+        let csr = format!("{CSRS}/{}", asks(who, address).submit(plane, Requester::User(who)));
+        wait::some("its certificate", || Csr(plane.get(&csr)).certificate()).validity.end
+    };
+    let is_held = |address: &str| {
+        asks(&second, address).is_denied(plane, Requester::User(&second), "has a certificate for");
+    };
+    certify(&kubelet, "10.8.5.9");
+    admin(plane, &["fleet", "retire", &names[2], "--force"]).success().mentions(&["10.8.5.9"]);
+    is_held("10.8.5.9");
+    certify(&first, "10.8.5.1");
+    certify(&first, "10.8.5.3");
+    is_held("10.8.5.1");
+    let end = certify(&first, "10.8.5.2");
     admin(plane, &["fleet", "forget", &names[0]]).success();
-    asks(&second, "10.8.5.2").is_approved(plane, Requester::User(&second));
+    is_held("10.8.5.2");
+    // The box that takes over the name gets its address at once.
+    certify(&first, "10.8.5.3");
+
+    wait::until("the certificates to end", || keylet_tests::clock::now() > end + 2);
+    for address in ["10.8.5.9", "10.8.5.1", "10.8.5.2"] {
+        asks(&second, address).is_approved(plane, Requester::User(&second));
+    }
+    asks(&second, "10.8.5.3").is_denied(plane, Requester::User(&second), "is held by");
 
     // Two names that come to the same under the suffix.
     let long = format!("{}.edge.test", names[1]);
     asks(&Subject::node(&long), &long).is_denied(plane, Requester::User(&Subject::node(&long)), "belongs to");
     asks(&second, &long).is_approved(plane, Requester::User(&second));
     asks(&Subject::node(&long), &long).is_denied(plane, Requester::User(&Subject::node(&long)), "is held by");
+}
+
+#[test]
+fn a_node_cannot_reserve_addresses_without_end() {
+    let plane = &prepared(Options::default(), &[]);
+    let (controller, node) = (Controller::start(plane, &POLICY), Subject::node(&fresh_name()));
+    let asks = |network: u8| {
+        let addresses: Vec<_> = (1..=16).map(|host| format!("10.8.{network}.{host}")).collect();
+        Request::serving(&node, &addresses.iter().map(String::as_str).collect::<Vec<_>>())
+    };
+    for network in 1..=5 {
+        asks(network).is_approved(plane, Requester::User(&node));
+    }
+    asks(6).is_denied(plane, Requester::User(&node), "too many");
+    asks(1).is_approved(plane, Requester::User(&node));
+
+    // With the rights that the release gave the controller, renewals go on.
+    let rules =
+        json!([{"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "delete"]}]);
+    let role = "/apis/rbac.authorization.k8s.io/v1/namespaces/keylet-system/roles/keylet:controller";
+    plane.patch(role, &json!({"rules": rules}));
+    wait::until("the controller to miss the right", || {
+        asks(1).is_approved(plane, Requester::User(&node));
+        controller.process.log().contains("`keylet cluster init` is run again")
+    });
 }
 
 #[test]

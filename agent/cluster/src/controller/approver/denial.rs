@@ -85,6 +85,12 @@ pub enum Denial {
     NameOfApiServer(String),
     #[error("{name} is held by {holder}, in the ConfigMap keylet-system/{config_map}")]
     NameClaimed { name: String, holder: String, config_map: String },
+    #[error(
+        "{holder} has a certificate for {name} until {until}; see the ConfigMap keylet-system/{config_map}"
+    )]
+    NameStillCertified { name: String, holder: String, until: String, config_map: String },
+    #[error("this node has given up too many names and addresses whose certificates are still valid")]
+    TooManyFormerNames,
     #[error("{name} belongs to {owner}")]
     NameOfOtherBox { name: String, owner: NodeName },
 }

@@ -1,12 +1,13 @@
 //! The `approver` controller, which approves or denies the CSRs that are addressed to keylet.
 //!
-//! The rules are pure functions, in `parsed_csr`, `decide` and `serving::needs_claim`; this file reads their
+//! The rules are pure functions, in `parsed_csr`, `decide` and `serving::check_free`; this file reads their
 //! inputs and writes their results. The box's record is written first, by compare-and-swap, and the approval
 //! last, so a crash or a second replica only repeats what has been done.
 
 mod api_server_names;
 mod decide;
 mod denial;
+mod issued;
 mod parsed_csr;
 mod policy;
 mod serving;
@@ -43,6 +44,8 @@ struct Approver<'a> {
     csrs: &'a Reflector<QueuedCsr>,
     /// `None` if the policy allows no serving certificates.
     serving_names: Option<ServingNames<'a>>,
+    /// The serving CSRs that have their certificates. `None` likewise.
+    issued: Option<&'a Reflector<issued::Issued>>,
     /// The CSRs whose handling failed. They wait for `retry`, so that they hold up no others.
     failed: Vec<String>,
     retry: Retry,
@@ -79,10 +82,13 @@ pub async fn run(runner: &ControllerRunner, policy: &ApprovalPolicy) -> Infallib
     let nodes = policy.covers_serving().then(|| Reflector::new("/api/v1/nodes"));
     let mut reflectors: Vec<&dyn AnyReflector> = vec![&csrs];
     reflectors.extend(nodes.iter().map(|nodes| nodes as &dyn AnyReflector));
+    let issued = policy.covers_serving().then(issued::reflector);
+    reflectors.extend(issued.iter().map(|issued| issued as &dyn AnyReflector));
     let mut approver = Approver {
         policy,
         csrs: &csrs,
         serving_names: nodes.as_ref().map(|nodes| ServingNames::new(policy, nodes)),
+        issued: issued.as_ref(),
         failed: Vec::new(),
         retry: Retry::new(&runner.dialer.clock, limits::RETRY_MIN, controller::RETRY_MAX),
         warning: WarningSlot::default(),
@@ -123,7 +129,10 @@ impl Approver<'_> {
         } else if is_retry_due {
             self.retry.failed(None);
         }
-        if self.csrs.has_changed() {
+        if let Some(issued) = self.issued {
+            Box::pin(issued::note_new(client, issued)).await?;
+        }
+        if self.csrs.has_changed() || self.issued.is_some_and(Reflector::has_changed) {
             return Ok(Some(Duration::ZERO));
         }
         Ok(self.retry.due().map(|due| due.since(client.clock().now().boot)))
@@ -145,7 +154,7 @@ impl Approver<'_> {
             Err(denial) => return deny(client, &csr, &denial).await,
         };
         if let (RequestKind::Serving, Some(serving_names)) = (&parsed.kind, &mut self.serving_names)
-            && let Err(denial) = serving_names.claim(client, &parsed, state.record.as_ref()).await?
+            && let Err(denial) = serving_names.claim(client, &csr.uid, &parsed, state.record.as_ref()).await?
         {
             return deny(client, &csr, &denial).await;
         }

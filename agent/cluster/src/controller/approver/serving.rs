@@ -1,11 +1,16 @@
 //! The approver's last step for a serving certificate: claiming its names and addresses, if they are free.
 //!
-//! A box's record lists the names that it has claimed. A name is released when its next approved request omits it.
+//! A box's record lists the names that it has claimed. A name is released once the box's next approved request
+//! omits it, and the certificates that hold it have expired.
 
-use keylet_core::limits::controller::NODE_ADDRESS_BYTES;
-use keylet_kube::api::{Filtered, ObjectMeta};
+use std::collections::BTreeMap;
+
+use keylet_core::limits::controller::{FORMER_SERVING_NAMES, NODE_ADDRESS_BYTES};
+use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
+use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
+use keylet_kube::pki::AltNames;
 use serde::Deserialize;
 
 use super::api_server_names::{self, RosterCheck, canonical};
@@ -13,7 +18,7 @@ use super::denial::Denial;
 use super::parsed_csr::ParsedCsr;
 use super::policy::ApprovalPolicy;
 use crate::api::record::{self, Record, RecordUpdate};
-use crate::api::serving_claim;
+use crate::api::serving_claim::{self, ServingClaim};
 use crate::client::{AdminClient, AdminError};
 use crate::fleet;
 use crate::reconciler::{CacheEntry, Reflector};
@@ -36,6 +41,12 @@ pub enum NameUser {
     /// A box, perhaps the requester, has claimed it with this ConfigMap.
     Claim {
         holder: String,
+        config_map: String,
+    },
+    /// Another box has released its claim, but has a certificate for it until this time, in Unix seconds.
+    Certificate {
+        holder: String,
+        until: i64,
         config_map: String,
     },
     /// Another box that is in service has it as its name, or as an address of its Node.
@@ -65,16 +76,38 @@ struct NodeAddress {
     address: String,
 }
 
-/// Decides whether `requester` may have `name`, and if so, whether it has yet to claim it.
-pub fn needs_claim(requester: &NodeName, name: &str, user: NameUser) -> Result<bool, Denial> {
+/// Decides whether `requester` may have `name`.
+pub fn check_free(requester: &NodeName, name: &str, user: NameUser) -> Result<(), Denial> {
     let name = name.to_owned();
     match user {
-        NameUser::Nobody => Ok(true),
-        NameUser::Claim { holder, .. } if holder == requester.to_string() => Ok(false),
+        NameUser::Nobody => Ok(()),
+        NameUser::Claim { holder, .. } if holder == requester.to_string() => Ok(()),
         NameUser::Claim { holder, config_map } => Err(Denial::NameClaimed { name, holder, config_map }),
+        NameUser::Certificate { holder, until, config_map } => {
+            Err(Denial::NameStillCertified { name, holder, until: timestamp(until), config_map })
+        }
         NameUser::ApiServer => Err(Denial::NameOfApiServer(name)),
         NameUser::OtherBox(owner) => Err(Denial::NameOfOtherBox { name, owner }),
     }
+}
+
+/// A request's DNS names and addresses, as claims spell them.
+pub fn names_of(alt_names: &AltNames) -> Vec<String> {
+    alt_names.dns.iter().cloned().chain(alt_names.addresses.iter().map(ToString::to_string)).collect()
+}
+
+/// How many of `names` the box has a valid certificate for, going by its claims.
+async fn count_certified(
+    client: &mut AdminClient,
+    holder: &NodeName,
+    names: &[&String],
+) -> Result<usize, ApiError> {
+    let (now, mut count) = (client.clock().now().cluster.seconds(), 0);
+    for name in names {
+        let claim = serving_claim::get(client, name).await?;
+        count += usize::from(claim.is_some_and(|claim| claim.is_of(holder) && claim.valid_until() >= now));
+    }
+    Ok(count)
 }
 
 impl<'a> ServingNames<'a> {
@@ -86,32 +119,48 @@ impl<'a> ServingNames<'a> {
     pub async fn claim(
         &mut self,
         client: &mut AdminClient,
+        csr_uid: &str,
         parsed: &ParsedCsr,
         record: Option<&Record>,
     ) -> Result<Result<(), Denial>, AdminError> {
-        let (requester, alt_names) = (&parsed.identity.name, &parsed.request.alt_names);
-        let mut wanted = alt_names.dns.clone();
-        wanted.extend(alt_names.addresses.iter().map(ToString::to_string));
+        let (requester, wanted) = (&parsed.identity.name, names_of(&parsed.request.alt_names));
         let api_addresses = api_server_names::service_addresses(client).await?;
-        let mut unclaimed = Vec::new();
+        let mut claims = BTreeMap::new();
         for name in &wanted {
-            match needs_claim(requester, name, self.user_of(client, name, requester, &api_addresses).await?) {
-                Ok(true) => unclaimed.push(name),
-                Ok(false) => {}
-                Err(denial) => return Ok(Err(denial)),
+            let claim = serving_claim::get(client, name).await?;
+            let user = self.user_of(client, name, claim.as_ref(), requester, &api_addresses).await?;
+            if let Err(denial) = check_free(requester, name, user) {
+                return Ok(Err(denial));
             }
+            claims.insert(name, claim);
+        }
+        let held = record.map_or(&[][..], |record| &record.serving);
+        let former: Vec<_> = held.iter().filter(|name| !wanted.contains(name)).collect();
+        if former.len() > FORMER_SERVING_NAMES
+            && count_certified(client, requester, &former).await? > FORMER_SERVING_NAMES
+        {
+            return Ok(Err(Denial::TooManyFormerNames));
         }
         // Release, record, claim: in this order every claim is in its holder's record, wherever a crash comes.
-        let held = record.map_or(&[][..], |record| &record.serving);
-        if held != wanted {
-            for name in held.iter().filter(|name| !wanted.contains(name)) {
-                serving_claim::release(client, requester, name).await?;
+        let mut listed = wanted.clone();
+        for name in former {
+            if serving_claim::release(client, requester, name).await? {
+                listed.push(name.clone());
             }
-            let update = RecordUpdate::Serving { serving: wanted.join(",") };
+        }
+        if held != listed {
+            let update = RecordUpdate::Serving { serving: listed.join(",") };
             record::write(client, requester, &parsed.identity.kind, record, &update).await?;
         }
-        for name in unclaimed {
-            serving_claim::create(client, requester, name).await?;
+        for (name, claim) in claims {
+            match claim {
+                Some(own) if own.is_of(requester) => own.renew(client, csr_uid).await?,
+                Some(expired) => {
+                    expired.delete(client).await?;
+                    serving_claim::create(client, requester, name, csr_uid).await?;
+                }
+                None => serving_claim::create(client, requester, name, csr_uid).await?,
+            }
         }
         Ok(Ok(()))
     }
@@ -120,6 +169,7 @@ impl<'a> ServingNames<'a> {
         &mut self,
         client: &mut AdminClient,
         name: &String,
+        claim: Option<&ServingClaim>,
         requester: &NodeName,
         api_addresses: &[String],
     ) -> Result<NameUser, AdminError> {
@@ -128,13 +178,17 @@ impl<'a> ServingNames<'a> {
         {
             return Ok(NameUser::ApiServer);
         }
-        // A claim ends the search. So a Node that reports the address later does not take it away, and a
+        // A claim that is in use ends the search. So a Node that reports the address later does not take it away, and a
         // server of the roster that is down holds up no renewal.
-        if let Some(claim) = serving_claim::get(client, name).await? {
-            return Ok(NameUser::Claim {
-                holder: claim.holder().to_owned(),
-                config_map: claim.metadata.name,
-            });
+        if let Some(claim) = claim {
+            let (holder, config_map) = (claim.holder.clone(), claim.metadata.name.clone());
+            if !claim.is_released() {
+                return Ok(NameUser::Claim { holder, config_map });
+            }
+            let until = claim.valid_until();
+            if !claim.is_of(requester) && until >= client.clock().now().cluster.seconds() {
+                return Ok(NameUser::Certificate { holder, until, config_map });
+            }
         }
         if self.roster.any_serves(client, name).await? {
             return Ok(NameUser::ApiServer);

@@ -16,7 +16,7 @@ use super::decide::{Approval, ClusterState, decide};
 use super::denial::Denial::{self, *};
 use super::parsed_csr::ParsedCsr;
 use super::policy::ApprovalPolicy;
-use super::serving::{NameUser, needs_claim};
+use super::serving::{NameUser, check_free};
 use super::submitted_request::RequestError;
 use crate::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, RECOVERY_GROUP, Token, TokenScope};
 use crate::api::csr::PendingCsr;
@@ -399,8 +399,17 @@ fn a_serving_name_must_be_free_or_the_requesters_own() {
     let (name, gw2) = (|| "10.8.0.1".to_owned(), || "gw-2".parse().unwrap());
     let claim = |holder: &str| NameUser::Claim { holder: holder.into(), config_map: "serving-1".into() };
     for (user, expected) in [
-        (NameUser::Nobody, Ok(true)),
-        (claim("gw-1"), Ok(false)),
+        (NameUser::Nobody, Ok(())),
+        (claim("gw-1"), Ok(())),
+        (
+            NameUser::Certificate { holder: "gw-2".into(), until: NOW, config_map: "serving-1".into() },
+            Err(NameStillCertified {
+                name: name(),
+                holder: "gw-2".into(),
+                until: timestamp(NOW),
+                config_map: "serving-1".into(),
+            }),
+        ),
         (
             claim("gw-2"),
             Err(NameClaimed { name: name(), holder: "gw-2".into(), config_map: "serving-1".into() }),
@@ -408,7 +417,7 @@ fn a_serving_name_must_be_free_or_the_requesters_own() {
         (NameUser::ApiServer, Err(NameOfApiServer(name()))),
         (NameUser::OtherBox(gw2()), Err(NameOfOtherBox { name: name(), owner: gw2() })),
     ] {
-        assert_eq!(needs_claim(&gw1(), &name(), user), expected);
+        assert_eq!(check_free(&gw1(), &name(), user), expected);
     }
 }
 
