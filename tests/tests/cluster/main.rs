@@ -26,6 +26,7 @@ mod forward_proxies;
 mod join;
 mod kubeconfigs;
 mod kubelet;
+mod lost_replies;
 mod malformed_replies;
 mod network;
 mod node;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use keylet_kube::api::list_watch::decode_with_maps;
-use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, Verb};
+use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
 use keylet_kube::json::{self, Shape};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -158,8 +158,7 @@ impl Manifest {
         }
         // If a patch changes nothing, the server stores nothing and keeps the resourceVersion.
         let patch = Self { metadata: ObjectMeta::at_version(&metadata.resource_version), ..self.clone() };
-        let patched: Existing = client.write(Verb::Merge, &path, &patch).await?;
-        let is_same = patched.metadata.resource_version == metadata.resource_version;
+        let is_same = client.patch_to_version(&path, &patch).await? == metadata.resource_version;
         Ok(if is_same { Applied::Unchanged } else { Applied::Configured })
     }
 }

@@ -31,6 +31,8 @@ pub struct Client {
     connection: Option<Connection>,
     /// The `Impersonate-` header lines of each request, if any.
     impersonation: String,
+    /// Whether the last request was sent twice. Its first copy may then have taken effect, whatever the reply says.
+    pub(super) was_resent: bool,
 }
 
 /// A successful reply whose body is still to be read. Dropping it closes the connection.
@@ -93,6 +95,7 @@ impl Client {
             reads_untrusted_objects: false,
             connection: None,
             impersonation: String::new(),
+            was_resent: false,
         }
     }
 
@@ -242,13 +245,16 @@ impl Client {
 
     /// Sends `request` on the kept connection, or else on a new one.
     ///
-    /// Every request of keylet's is safe to send twice, so it is sent again if the kept connection has died.
+    /// It is sent again if the kept connection dies, perhaps after the server has acted on it. So a write must be
+    /// idempotent, name what it creates, or have a precondition, and a 409 may be caused by its own first copy.
+    /// [`Client::create`], [`Client::patch`] and [`Client::delete`] allow for that.
     async fn exchange(&mut self, request: &[u8]) -> Result<(Connection, Head<StatusLine>), ApiError> {
+        self.was_resent = false;
         if let Some(mut kept) = self.connection.take()
             && kept.is_reusable().await
         {
             match round_trip(self.clock(), &mut kept.reader, request).await {
-                Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => {}
+                Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => self.was_resent = true,
                 result => return result.map(|head| (kept, head)),
             }
         }

@@ -13,6 +13,7 @@ pub mod object;
 pub mod record;
 pub mod recovery_token;
 pub mod token_request;
+mod write;
 
 pub use client::{Client, Filtered, Ignored, Verb};
 pub use error::ApiError;

@@ -1,11 +1,11 @@
-//! What all API objects share: their metadata, and the requests that create, patch and delete them.
+//! What all API objects share: their metadata.
 
 use std::collections::BTreeMap;
 
 use keylet_core::limits;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ApiError, Client, Filtered, Ignored, Verb};
+use super::{ApiError, Client, Filtered};
 use crate::calendar::parse_timestamp;
 use crate::json::Shape;
 
@@ -36,17 +36,6 @@ pub struct ObjectMeta {
 #[serde(default)]
 pub struct PartialObjectMetadata {
     pub metadata: ObjectMeta,
-}
-
-#[derive(Serialize)]
-struct DeleteOptions<'a> {
-    preconditions: Preconditions<'a>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Preconditions<'a> {
-    resource_version: Option<&'a str>,
 }
 
 impl ObjectMeta {
@@ -85,35 +74,6 @@ impl AsRef<ObjectMeta> for PartialObjectMetadata {
 }
 
 impl Client {
-    /// Creates an object in `collection`. Returns `false` if one of that name exists already.
-    pub async fn create(&mut self, collection: &str, object: &impl Serialize) -> Result<bool, ApiError> {
-        match self.write::<Ignored, _>(Verb::Post, collection, object).await {
-            Err(error) if error.is_status(409) => Ok(false),
-            result => result.map(|_| true),
-        }
-    }
-
-    /// Creates an object in `collection`. It is a 409 if one of that name exists already.
-    pub async fn create_new(&mut self, collection: &str, object: &impl Serialize) -> Result<(), ApiError> {
-        self.write::<Ignored, _>(Verb::Post, collection, object).await.map(drop)
-    }
-
-    /// Applies a JSON merge patch.
-    pub async fn patch(&mut self, path: &str, patch: &impl Serialize) -> Result<(), ApiError> {
-        self.write::<Ignored, _>(Verb::Merge, path, patch).await.map(drop)
-    }
-
-    /// Deletes an object, and returns whether there was one.
-    ///
-    /// With a `resource_version`, it is a 409 if the object has changed since.
-    pub async fn delete(&mut self, path: &str, resource_version: Option<&str>) -> Result<bool, ApiError> {
-        let options = DeleteOptions { preconditions: Preconditions { resource_version } };
-        match self.write::<Ignored, _>(Verb::Delete, path, &options).await {
-            Err(error) if error.is_status(404) => Ok(false),
-            result => result.map(|_| true),
-        }
-    }
-
     /// The resourceVersion of an object. `None` if there is no such object.
     pub async fn resource_version(&mut self, path: &str) -> Result<Option<String>, ApiError> {
         Ok(self.get::<PartialObjectMetadata>(path).await?.map(|object| object.metadata.resource_version))

@@ -71,7 +71,9 @@ pub async fn check_in(
     match write(client, Verb::Merge, &namespace.path_of(name), metadata.into()).await {
         Err(error) if error.is_status(404) && namespace == Namespace::Nodes => {
             // In a new object, `null` would be stored as an empty annotation.
-            create(client, name, Some(AnnotationsPatch { problem: problem.map(Some), ..annotations })).await
+            let annotations = AnnotationsPatch { problem: problem.map(Some), ..annotations };
+            let created = create(client, name, Some(annotations)).await;
+            own_write(client, name, created, &|lease| lease.check_in.is_some()).await
         }
         result => result,
     }
@@ -114,7 +116,10 @@ pub async fn claim(
 ) -> Result<(), ApiError> {
     let version = match seen {
         Some(lease) => lease.version.clone(),
-        None => create(client, name, None).await?.version,
+        None => {
+            let created = create(client, name, None).await;
+            own_write(client, name, created, &|lease| lease.holder.is_none()).await?.version
+        }
     };
     let patch = LeasePatch {
         metadata: Some(MetadataPatch {
@@ -129,7 +134,8 @@ pub async fn claim(
             renew_time: precise_timestamp(now),
         }),
     };
-    write(client, Verb::Merge, &Namespace::Nodes.path_of(name), patch).await.map(drop)
+    let claimed = write(client, Verb::Merge, &Namespace::Nodes.path_of(name), patch).await;
+    own_write(client, name, claimed, &|lease| lease.holder.as_deref() == Some(holder)).await.map(drop)
 }
 
 impl Namespace {
@@ -181,6 +187,22 @@ async fn create(
     let name = name.to_string();
     let metadata = MetadataPatch { name: Some(&name), annotations, ..MetadataPatch::default() };
     write(client, Verb::Post, &Namespace::Nodes.path(), metadata.into()).await
+}
+
+/// The `result` of a write to a node's Lease. If the write was sent twice, a 409 may be due to its first copy, and
+/// is a success if the Lease `shows_it`.
+async fn own_write(
+    client: &mut Client,
+    name: &NodeName,
+    result: Result<Lease, ApiError>,
+    shows_it: &dyn Fn(&Lease) -> bool,
+) -> Result<Lease, ApiError> {
+    match result {
+        Err(error) if error.is_status(409) && client.was_resent => {
+            get(client, name).await?.filter(shows_it).ok_or(error)
+        }
+        result => result,
+    }
 }
 
 async fn write(

@@ -110,7 +110,13 @@ pub async fn create(
         spec: Some(SpecPatch { taints: [&no_pods].into_iter().chain(others).collect() }),
         status: Some(status(desired, machine, kubelet_version, times)),
     };
-    write(client, Verb::Post, PATH, node).await
+    match write(client, Verb::Post, PATH, node).await {
+        // The first copy of the request may have created it.
+        Err(error) if error.is_status(409) && client.was_resent => {
+            get(client, &desired.name).await?.filter(ObservedNode::is_keylets).ok_or(error)
+        }
+        result => result,
+    }
 }
 
 /// Sets the desired labels, and removes those that keylet set before and that are no longer desired.
