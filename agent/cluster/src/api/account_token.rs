@@ -37,6 +37,7 @@ impl Filtered for ServiceAccount {
         Shape::Members(&[
             ("name", Shape::ShortText),
             ("creationTimestamp", Shape::ShortText),
+            ("deletionTimestamp", Shape::ShortText),
             (
                 "annotations",
                 Shape::Members(&[
@@ -60,7 +61,7 @@ impl ServiceAccount {
             expires: notes.get(EXPIRATION).map(|text| parse_timestamp(text).unwrap_or(0)),
             created,
             signs: false,
-            authenticates: true,
+            authenticates: self.metadata.deletion_timestamp.is_none(),
             groups: TokenAccount::GROUP.to_owned(),
             description: notes.remove(DESCRIPTION).unwrap_or_default(),
             scope: notes.get(SCOPE).and_then(|text| TokenScope::from_json(text)),

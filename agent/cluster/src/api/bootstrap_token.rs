@@ -97,7 +97,8 @@ impl From<&TokenSecret> for Token {
             expires: (!expiration.is_empty()).then(|| parse_timestamp(&expiration).unwrap_or(0)),
             created: metadata.created(),
             signs: *data.usage_bootstrap_signing.text() == "true",
-            authenticates: *data.usage_bootstrap_authentication.text() == "true",
+            authenticates: *data.usage_bootstrap_authentication.text() == "true"
+                && metadata.deletion_timestamp.is_none(),
             groups: data.auth_extra_groups.text().to_string(),
             description: data.description.text().to_string(),
             scope: TokenScope::from_json(&data.keylet.text()),

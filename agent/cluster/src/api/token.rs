@@ -23,6 +23,7 @@ pub struct Token {
     /// Unix seconds. `None` until it is stored.
     pub created: Option<i64>,
     pub signs: bool,
+    /// False also once it has been deleted, even if a finalizer keeps its object.
     pub authenticates: bool,
     /// Its extra groups, with commas between them.
     pub groups: String,

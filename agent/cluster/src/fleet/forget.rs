@@ -1,11 +1,10 @@
 //! `keylet fleet forget`: frees a box's name. Every step can be repeated.
 
 use keylet_kube::api::lease::Namespace;
-use keylet_kube::api::{ApiError, Filtered};
+use keylet_kube::api::{ApiError, PartialObjectMetadata};
 use keylet_kube::identity::{IdentityKind, NodeName};
-use keylet_kube::json::Shape;
 use keylet_kube::problem::{Problem, Reason};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::admission_policy;
 use super::name_usage::{NameUsage, name_usage};
@@ -23,18 +22,6 @@ pub struct ForgottenBox {
     pub is_still_in_use: bool,
 }
 
-/// An object, of which it is only read whether it is being deleted.
-#[derive(Deserialize)]
-struct Remains {
-    metadata: DeletionMeta,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct DeletionMeta {
-    deletion_timestamp: Option<String>,
-}
-
 /// A merge patch that removes an object's finalizers.
 #[derive(Default, Serialize)]
 struct ClearFinalizers {
@@ -44,11 +31,6 @@ struct ClearFinalizers {
 #[derive(Default, Serialize)]
 struct NoFinalizers {
     finalizers: (),
-}
-
-impl Filtered for Remains {
-    const SHAPE: Shape<'static> =
-        Shape::Members(&[("metadata", Shape::Members(&[("deletionTimestamp", Shape::ShortText)]))]);
 }
 
 /// Deletes all that the cluster holds under a name, so that it can be enrolled again.
@@ -120,7 +102,7 @@ async fn delete_despite_finalizers(client: &mut AdminClient, path: &str) -> Resu
         deleted => {
             deleted?
                 && client
-                    .get::<Remains>(path)
+                    .get::<PartialObjectMetadata>(path)
                     .await?
                     .is_some_and(|it| it.metadata.deletion_timestamp.is_some())
         }

@@ -25,6 +25,9 @@ pub struct ObjectMeta {
     pub resource_version: String,
     #[serde(skip_serializing)]
     pub creation_timestamp: Option<String>,
+    /// Set once the object has been deleted, for as long as a finalizer keeps it.
+    #[serde(skip_serializing)]
+    pub deletion_timestamp: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "string_map")]
     pub labels: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "string_map")]
@@ -39,12 +42,13 @@ pub struct PartialObjectMetadata {
 }
 
 impl ObjectMeta {
-    /// The members of `metadata` that tell which object this is, and which version of it.
+    /// The members of `metadata` that tell which object this is, which version of it, and whether it is deleted.
     pub const IDENTIFIERS: Shape<'static> = Shape::Members(&[
         ("name", Shape::ShortText),
         ("uid", Shape::ShortText),
         ("resourceVersion", Shape::ShortText),
         ("creationTimestamp", Shape::ShortText),
+        ("deletionTimestamp", Shape::ShortText),
     ]);
 
     /// The metadata of a new object.

@@ -115,15 +115,15 @@ fn a_pattern_enrols_each_unused_name_once() {
 #[test]
 fn a_token_that_has_ended_or_says_nothing_enrols_nobody() {
     let (plane, name) = (managed(), fresh_name());
-    let (gone, request) = (token(plane, &["--for", &name]), Request::of(&Subject::node(&name)));
-    let group = "system:bootstrappers:keylet:named";
-    admin(plane, &["token", "delete", &gone]).success();
+    let (request, group) = (Request::of(&Subject::node(&name)), "system:bootstrappers:keylet:named");
+    for finalizers in [json!([]), json!(["example.com/for-ever"])] {
+        let id = token(plane, &["--for", &name])[..6].to_owned();
+        plane.patch(&format!("{SECRETS}/bootstrap-token-{id}"), &json!({"metadata": {"finalizers": finalizers}}));
+        admin(plane, &["token", "delete", &id]).success();
 
-    request.is_denied(
-        plane,
-        Requester::User(&Subject::new(&format!("system:bootstrap:{}", &gone[..6]), &[group])),
-        "deleted",
-    );
+        let user = Subject::new(&format!("system:bootstrap:{id}"), &[group]);
+        request.is_denied(plane, Requester::User(&user), "deleted");
+    }
     request.is_denied(plane, Requester::Token(&plane.token_in(group)), "does not say whom");
     request.is_denied(plane, Requester::User(&Subject::new("somebody", &[group])), "only a box");
     Request::of(&Subject::device(&name)).is_denied(plane, Requester::Token(&token(plane, &[])), "--for");
