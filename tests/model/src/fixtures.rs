@@ -9,7 +9,9 @@ use std::sync::Arc;
 use keylet::store::{Layout, Store, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CaBundle, Certificate, CertificateSpec, CertifiedKey, EnrolmentToken, PrivateKey};
+use keylet_kube::pki::{
+    CaBundle, Certificate, CertificateSpec, CertifiedKey, EnrolmentToken, PrivateKey, Subject,
+};
 use keylet_kube::transport::{Endpoint, Trust};
 use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};

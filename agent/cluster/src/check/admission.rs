@@ -76,6 +76,13 @@ pub async fn check_retirement(client: &mut AdminClient) -> Result<Finding, Admin
             UPGRADE,
         ));
     }
+    let narrowed = fleet::narrowed_policies(client).await?;
+    if !narrowed.is_empty() {
+        return Ok(Finding::fails(
+            format_args!("these were edited to exempt some writes: {}", some_of(&narrowed)),
+            "delete those with kubectl, and run `keylet fleet retire NAME` again for any retired box",
+        ));
+    }
     let mut retired = record::list(client).await?;
     retired.retain(|record| record.is_retired);
     let identity_of = |record: &record::Record| {

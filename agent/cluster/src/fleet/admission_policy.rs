@@ -5,7 +5,8 @@
 
 use keylet_core::limits::controller::{ATTEMPTS, CONFIG_MAP_BYTES};
 use keylet_core::limits::{self, retirement};
-use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
+use keylet_kube::api::list_watch::decode_with_maps;
+use keylet_kube::api::{ApiError, Filtered, Ignored, ObjectMeta, Verb};
 use keylet_kube::identity::NodeName;
 use keylet_kube::json::Shape;
 use keylet_kube::retry::Retry;
@@ -20,10 +21,14 @@ use crate::api::record::{self, Record};
 /// resourceVersion as it is, and a concurrent `forget` could take out a name that has just been retired again.
 const PREVIOUS_VERSION: &str = "keylet/previous-version";
 
+/// What is read of a policy.
+const POLICY: Shape = Shape::Members(&[("metadata", ObjectMeta::IDENTIFIERS), ("spec", Shape::All)]);
+
 /// One policy of the series, as the cluster has it.
 struct StoredPolicy {
     version: String,
     names: Names,
+    matches_every_write: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -31,6 +36,17 @@ struct StoredPolicy {
 struct PolicyObject {
     metadata: ObjectMeta,
     spec: StoredSpec,
+}
+
+#[derive(Deserialize)]
+struct BindingObject {
+    spec: StoredBinding,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredBinding {
+    match_resources: Option<Ignored>,
 }
 
 /// The body of a policy or of its binding.
@@ -52,12 +68,9 @@ struct BindingSpec<'a> {
     validation_actions: [&'static str; 1],
 }
 
-impl Filtered for PolicyObject {
-    const SHAPE: Shape<'static> = Shape::Members(&[
-        ("metadata", ObjectMeta::IDENTIFIERS),
-        ("spec", Shape::Members(&[("matchConditions", Shape::All), ("validations", Shape::All)])),
-    ]);
-    const MAX_BYTES: usize = CONFIG_MAP_BYTES;
+impl Filtered for BindingObject {
+    const SHAPE: Shape<'static> =
+        Shape::Members(&[("spec", Shape::Members(&[("matchResources", Ignored::SHAPE)]))]);
 }
 
 /// Whether the cluster has ValidatingAdmissionPolicies, as from Kubernetes 1.30.
@@ -76,13 +89,35 @@ pub async fn missing_from_policies(
     Ok(retired.iter().filter(is_missing).map(|record| record.name.clone()).collect())
 }
 
+/// The policies and bindings that were edited to exempt some writes, as kubectl names them.
+pub async fn narrowed(client: &mut AdminClient) -> Result<Vec<String>, ApiError> {
+    let mut narrowed = Vec::new();
+    for (index, policy) in read(client).await?.iter().enumerate() {
+        let name = policy_name(index);
+        if !policy.matches_every_write {
+            narrowed.push(format!("validatingadmissionpolicy/{name}"));
+        }
+        let path = Manifest::new(Kind::ValidatingAdmissionPolicyBinding, None, &name).path();
+        if client.get(&path).await?.is_some_and(|it: BindingObject| it.spec.match_resources.is_some()) {
+            narrowed.push(format!("validatingadmissionpolicybinding/{name}"));
+        }
+    }
+    Ok(narrowed)
+}
+
 /// The policies of the series, in order.
 async fn read(client: &mut AdminClient) -> Result<Vec<StoredPolicy>, ApiError> {
     let mut policies = Vec::new();
-    while let Some(PolicyObject { metadata, spec }) = client.get(&manifest(policies.len()).path()).await? {
-        policies.push(StoredPolicy { version: metadata.resource_version, names: spec.names() });
+    loop {
+        let path = manifest(policies.len()).path();
+        let json = match client.call_filtered((Verb::Get, &path, &[]), POLICY, CONFIG_MAP_BYTES).await {
+            Err(error) if error.is_status(404) => return Ok(policies),
+            json => json?,
+        };
+        let PolicyObject { metadata, spec } = decode_with_maps(&json)?;
+        let (names, matches_every_write) = (spec.names(), spec.matches_every_write());
+        policies.push(StoredPolicy { version: metadata.resource_version, names, matches_every_write });
     }
-    Ok(policies)
 }
 
 /// Adds a name whose record says that it is retired. It lists no records, so their number cannot delay it.

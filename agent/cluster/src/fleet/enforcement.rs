@@ -4,13 +4,13 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits::{self, retirement};
 use keylet_kube::api::{ApiError, ObjectMeta};
-use keylet_kube::identity::Identity;
+use keylet_kube::identity::{Identity, NodeName};
 use keylet_kube::pki::{CertificateSpec, FileKeys, KeyProvider};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::retry::Retry;
 use serde::Serialize;
 
-use super::policy_spec;
+use super::{admission_policy, policy_spec};
 use crate::api::csr;
 use crate::{AdminClient, AdminError};
 
@@ -80,6 +80,19 @@ pub async fn wait_until_enforced(
             Err(error) => return Err(error),
         }
     }
+}
+
+/// Fails if a policy or binding exempts some writes. The dry run, being one write, cannot show that.
+pub async fn ensure_not_narrowed(client: &mut AdminClient, name: &NodeName) -> Result<(), AdminError> {
+    let narrowed = admission_policy::narrowed(client).await?;
+    if narrowed.is_empty() {
+        return Ok(());
+    }
+    let cause = format_args!(
+        "{name} is marked as retired, but retired boxes CAN STILL WRITE whatever these were edited to exempt: {}",
+        narrowed.join(", ")
+    );
+    Err(Problem::new(Reason::NotSafe, cause, "delete those with kubectl, and run this again").into())
 }
 
 fn not_enforced(Identity { name, .. }: &Identity) -> Problem {

@@ -10,7 +10,7 @@ mod records;
 mod retire;
 mod rotate;
 
-pub use admission_policy::{has_admission_policies, missing_from_policies};
+pub use admission_policy::{has_admission_policies, missing_from_policies, narrowed as narrowed_policies};
 pub use enforcement::{Enforcement, is_renewal_refused};
 pub use forget::{ForgottenBox, forget};
 pub use list::{BoxList, BoxProblem, BoxStatus, Health, ReenrolmentMethod, list};

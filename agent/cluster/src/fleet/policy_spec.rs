@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 
 use keylet_core::limits::retirement::{LIST_BYTES, POLICY_BYTES};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 /// The name of the first policy and of its binding, with which those of the others start.
 pub const FIRST: &str = "keylet-retired";
@@ -36,10 +37,11 @@ pub struct PolicySpec {
     validations: Vec<Validation>,
 }
 
-/// The expressions in the `spec` of a policy that the cluster has.
+/// The `spec` of a policy that the cluster has.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct StoredSpec {
+    match_constraints: Value,
     match_conditions: Vec<StoredExpression>,
     validations: Vec<StoredExpression>,
 }
@@ -125,6 +127,20 @@ impl PolicySpec {
 }
 
 impl StoredSpec {
+    /// Whether its constraints are as keylet writes them, with the server's defaults.
+    ///
+    /// They are compared whole, so that a kind of exemption that keylet does not know is noticed too.
+    pub fn matches_every_write(&self) -> bool {
+        self.match_constraints
+            == json!({
+                "matchPolicy": "Equivalent",
+                "namespaceSelector": {},
+                "objectSelector": {},
+                "resourceRules":
+                    [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"], "scope": "*"}],
+            })
+    }
+
     /// The names in its lists.
     pub fn names(&self) -> Names {
         let expressions = self.match_conditions.iter().chain(&self.validations);

@@ -8,10 +8,11 @@ use keylet_core::limits::retirement::DENIAL_TIMEOUT;
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{Identity, IdentityKind, NodeName};
+use keylet_kube::json::JsonError;
 use keylet_kube::problem::{Problem, Reason};
 
 use super::admission_policy;
-use super::enforcement::{Enforcement, wait_until_enforced};
+use super::enforcement::{Enforcement, ensure_not_narrowed, wait_until_enforced};
 use super::name_usage::{NameUsage, name_usage};
 use super::records::{ensure_prepared, is_of_keylet_box, unknown_box};
 use crate::api::csr::{self, CsrSummary};
@@ -19,6 +20,9 @@ use crate::api::record::{self, RESERVED_NAME, Record};
 use crate::api::{grant, serving_claim};
 use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, AdminError};
+
+/// The longest name of an ordinary object.
+const NAME_BYTES: usize = 253;
 
 /// A box that was just retired, with what is needed to say what it can still do.
 pub struct RetiredBox {
@@ -61,6 +65,7 @@ pub async fn retire(
         serving_claim::release(client, name, serving_name).await?;
     }
     let usage = tidy_up(client, &identity).await;
+    ensure_not_narrowed(client, name).await?;
     Ok(RetiredBox { kind: identity.kind, usage, enforcement })
 }
 
@@ -116,6 +121,10 @@ async fn deny_pending(client: &mut AdminClient, identity: &Identity) -> Result<(
     client.list(csr::PATH, keep).await?;
     let mut outcome = Ok(());
     for csr_name in pending {
+        // A CSR's name has no limit, and one that the filter has cut short cannot be requested.
+        if csr_name.len() > NAME_BYTES {
+            outcome = Err(JsonError::TooLarge.into());
+        }
         let csr = csr::get_pending(client, &csr_name).await?;
         if let Some(csr) = csr.filter(|csr| csr.requester().is_some_and(|identity| identity.name == *name)) {
             match csr::deny(client, &csr, &format!("{name} is retired")).await {

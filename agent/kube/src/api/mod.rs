@@ -17,4 +17,4 @@ mod write;
 
 pub use client::{Client, Filtered, Ignored, Verb};
 pub use error::ApiError;
-pub use object::ObjectMeta;
+pub use object::{ObjectMeta, PartialObjectMetadata};

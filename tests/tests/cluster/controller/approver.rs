@@ -118,7 +118,10 @@ fn a_token_that_has_ended_or_says_nothing_enrols_nobody() {
     let (request, group) = (Request::of(&Subject::node(&name)), "system:bootstrappers:keylet:named");
     for finalizers in [json!([]), json!(["example.com/for-ever"])] {
         let id = token(plane, &["--for", &name])[..6].to_owned();
-        plane.patch(&format!("{SECRETS}/bootstrap-token-{id}"), &json!({"metadata": {"finalizers": finalizers}}));
+        plane.patch(
+            &format!("{SECRETS}/bootstrap-token-{id}"),
+            &json!({"metadata": {"finalizers": finalizers}}),
+        );
         admin(plane, &["token", "delete", &id]).success();
 
         let user = Subject::new(&format!("system:bootstrap:{id}"), &[group]);

@@ -63,6 +63,7 @@ fn check_passes_a_sound_cluster_changes_nothing_and_finds_each_later_defect() {
     approval_that_is_too_wide_is_found(plane);
     objects_that_differ_from_the_manifests_are_found(plane);
     a_supervisor_is_found(plane);
+    an_exemption_from_retirement_is_found(plane);
 
     // A controller that leaves no mark may be of the first release.
     drop(controller);
@@ -149,6 +150,27 @@ fn objects_that_differ_from_the_manifests_are_found(plane: &ControlPlane) {
     plane.delete_token(&fleet_token(plane));
     finds(root, "init", "fails", &["the recovery token"]);
     admin(plane, &remedy[1..]).success();
+}
+
+/// The dry run is a CSR, which has no namespace, so it is still refused after these edits.
+fn an_exemption_from_retirement_is_found(plane: &ControlPlane) {
+    let root = &plane.admin_kubeconfig();
+    let some_namespaces = json!({"namespaceSelector": {"matchLabels": {"policed": "yes"}}});
+    for (resource, kind, member) in [
+        ("validatingadmissionpolicies", "validatingadmissionpolicy", "matchConstraints"),
+        ("validatingadmissionpolicybindings", "validatingadmissionpolicybinding", "matchResources"),
+    ] {
+        let path = format!("/apis/admissionregistration.k8s.io/v1/{resource}/keylet-retired");
+        let name = format!("{kind}/keylet-retired");
+        plane.patch(&path, &json!({"spec": {member: some_namespaces}}));
+
+        finds(root, "retirement", "fails", &[&name]);
+        admin(plane, &["fleet", "retire", "stolen"]).exits(1).mentions(&["CAN STILL WRITE", &name]);
+
+        plane.delete(&path);
+        admin(plane, &["fleet", "retire", "stolen"]).success();
+        finds(root, "retirement", "holds", &[]);
+    }
 }
 
 /// Neither distribution can be installed here, so the real server is given their versions.

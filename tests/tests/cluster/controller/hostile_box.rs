@@ -140,6 +140,10 @@ fn the_controller_serves_the_others_first(plane: &ControlPlane) {
 fn retiring_has_taken_effect_when_it_returns(plane: &ControlPlane) {
     // Its Node now passes for a real kubelet's, and its record never stays the same.
     plane.patch(&format!("{NODES}/thief"), &json!({"metadata": {"annotations": {"keylet/labels": null}}}));
+    let thief = Subject::node("thief");
+    let unnameable =
+        Request { name: Some("n".repeat(600)), signer: "example.com/nobody", ..Request::of(&thief) };
+    unnameable.try_submit(plane, Requester::User(&thief)).success();
     let is_done = AtomicBool::new(false);
     let retired = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -152,8 +156,11 @@ fn retiring_has_taken_effect_when_it_returns(plane: &ControlPlane) {
         retired
     });
 
-    retired.success().mentions(&["renew, recover or write", "claims to be a real kubelet's"]);
-    let thief = Subject::node("thief");
+    retired.success().mentions(&[
+        "renew, recover or write",
+        "claims to be a real kubelet's",
+        "were not all denied",
+    ]);
     assert_eq!(Request::of(&thief).try_submit(plane, Requester::User(&thief)).status, 403);
     assert_denied(plane, "deep", "retired");
 }
