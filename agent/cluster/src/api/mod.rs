@@ -15,6 +15,7 @@ pub mod record;
 pub mod secret;
 pub mod serving_claim;
 pub mod token;
+pub mod token_review;
 pub mod token_store;
 
 /// The namespace of the controller's ServiceAccount, and of keylet's objects that belong to no one box.

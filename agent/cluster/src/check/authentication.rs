@@ -1,42 +1,13 @@
 //! Checks that the API server authenticates bootstrap tokens, by a TokenReview of tokens that exist.
 
 use keylet_core::limits::{check, controller};
-use keylet_kube::api::{ApiError, Filtered, Verb};
-use keylet_kube::json::Shape;
-use serde::{Deserialize, Serialize};
+use keylet_kube::api::ApiError;
 use zeroize::Zeroizing;
 
 use super::finding::{Finding, some_of};
 use crate::api::bootstrap_token::{self, Token, TokenSecret};
+use crate::api::token_review;
 use crate::client::AdminClient;
-
-const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
-
-#[derive(Serialize)]
-struct TokenReview<'a> {
-    spec: Spec<'a>,
-}
-
-#[derive(Serialize)]
-struct Spec<'a> {
-    token: &'a str,
-}
-
-#[derive(Deserialize)]
-struct Reply {
-    status: ReviewStatus,
-}
-
-#[derive(Deserialize)]
-struct ReviewStatus {
-    #[serde(default)]
-    authenticated: bool,
-}
-
-impl Filtered for Reply {
-    const SHAPE: Shape<'static> =
-        Shape::Members(&[("status", Shape::Members(&[("authenticated", Shape::All)]))]);
-}
 
 /// It holds if any valid token is accepted. No API shows the server's flags, so without a token it is unknown.
 pub async fn check(client: &mut AdminClient) -> Result<Finding, ApiError> {
@@ -61,9 +32,7 @@ pub async fn check(client: &mut AdminClient) -> Result<Finding, ApiError> {
     for wait in [controller::CACHE_POLL, check::SECOND_TRY] {
         client.clock().sleep(wait).await;
         for (id, token) in ids.iter().zip(&tokens) {
-            let review = TokenReview { spec: Spec { token } };
-            let reply: Reply = client.write(Verb::Post, TOKEN_REVIEWS, &review).await?;
-            if reply.status.authenticated {
+            if token_review::is_accepted(client, token).await? {
                 return Ok(Finding::holds(format_args!("the API server accepts the token {id}")));
             }
         }

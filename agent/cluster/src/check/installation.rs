@@ -24,8 +24,8 @@ pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
             Some(Drift::DiffersAndNotManaged) => foreign.push(manifest.to_string()),
         }
     }
-    if with_recovery && !recovery::is_current_token_stored(client).await? {
-        missing.push("the recovery token".to_owned());
+    if with_recovery && !recovery::is_current_token_usable(client).await? {
+        missing.push("the recovery token, or one that the API server accepts".to_owned());
     }
     let lists = [("missing", &missing), ("different", &outdated), ("different, and not keylet's", &foreign)];
     let found = lists.iter().filter(|(_, names)| !names.is_empty());

@@ -43,7 +43,7 @@ pub(super) async fn issue(
     let secret = generate()?;
     ensure_not_auto_approved(client, kind, role, secret.id()).await?;
     let bootstrap = store_bootstrap(client, secret, token).await?;
-    if !stays_refused(client, &bootstrap).await {
+    if becomes_accepted(client, &bootstrap).await {
         return Ok(bootstrap);
     }
     // Nothing in the API says whether bootstrap tokens are on. A proxy that takes only its own credentials refuses
@@ -55,18 +55,21 @@ pub(super) async fn issue(
                 AdminError::Api(error) => explain(&error, client),
                 AdminError::Other(problem) => problem,
             };
-            if !is_refused(client, &bootstrap).await {
+            if is_accepted(client, &bootstrap).await {
                 return Ok(bootstrap);
             }
             discard(client, &bootstrap).await;
-            let cause = format_args!("the server accepts no bootstrap tokens, and {}", problem.message);
+            let cause =
+                format_args!("the server did not accept a new bootstrap token, and {}", problem.message);
             return Err(Problem::new(problem.reason, cause, &problem.remedy).into());
         }
     };
-    let needs_account = !is_refused(client, &account).await && is_refused(client, &bootstrap).await;
+    let needs_account = is_accepted(client, &account).await && !is_accepted(client, &bootstrap).await;
     let (kept, spare) = if needs_account { (account, bootstrap) } else { (bootstrap, account) };
     if needs_account {
         log::info!("the server accepts no bootstrap tokens, so this is a service-account token");
+    } else if !is_accepted(client, &kept).await {
+        log::warn!("the server was not seen to accept the new token: try it before a box depends on it");
     }
     discard(client, &spare).await;
     Ok(kept)
@@ -168,21 +171,22 @@ async fn delete_unused(client: &mut AdminClient, id: &str, path: &str) {
     }
 }
 
-/// Whether the server goes on refusing a new token for longer than its cache takes to learn of it.
-async fn stays_refused(client: &AdminClient, token: &EnrolmentToken) -> bool {
+/// Whether the server accepts a new token within the time that its cache takes to learn of it.
+async fn becomes_accepted(client: &AdminClient, token: &EnrolmentToken) -> bool {
     let deadline = client.clock().now().boot + controller::CACHE_LAG;
-    while is_refused(client, token).await {
+    while !is_accepted(client, token).await {
         if client.clock().now().boot >= deadline {
-            return true;
+            return false;
         }
         client.clock().sleep(controller::CACHE_POLL).await;
     }
-    false
+    true
 }
 
-async fn is_refused(client: &AdminClient, token: &EnrolmentToken) -> bool {
+/// A request that fails for another reason, such as a balancer's 502, is no sign that the token works.
+async fn is_accepted(client: &AdminClient, token: &EnrolmentToken) -> bool {
     let mut trial = Client::new(client.dialer(), client.endpoint.clone(), Credential::from(token));
-    trial.authenticate("").await.is_err_and(|error| error.is_status(401))
+    trial.authenticate("").await.is_ok()
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::api::manifest::{Kind, Manifest};
 use crate::api::record::Record;
 use crate::api::secret::SecretValue;
 use crate::api::token::{RECOVERY_GROUP, Token};
-use crate::api::{SYSTEM_NAMESPACE, grant, token_store};
+use crate::api::{SYSTEM_NAMESPACE, grant, token_review, token_store};
 use crate::client::{AdminClient, AdminError};
 use crate::distribution::Distribution;
 use crate::fleet;
@@ -24,6 +24,7 @@ struct Published {
     version: Option<String>,
     /// The id of the current token. Empty if there is none.
     id: String,
+    token: SecretValue,
     /// The ids of the tokens before it, each followed by a comma.
     previous: String,
 }
@@ -58,13 +59,25 @@ impl Filtered for RecoverySecret {
 
 /// Publishes a token and returns its id, unless a working one is published already.
 pub async fn ensure_published(client: &mut AdminClient) -> Result<Option<String>, AdminError> {
-    if is_current_token_stored(client).await? { Ok(None) } else { rotate(client).await.map(Some) }
+    if is_current_token_usable(client).await? { Ok(None) } else { rotate(client).await.map(Some) }
 }
 
-/// Whether a token is published, and that token still exists.
-pub async fn is_current_token_stored(client: &mut AdminClient) -> Result<bool, ApiError> {
-    let id = read(client).await?.id;
-    Ok(!id.is_empty() && token_store::find(client, &id).await?.is_some())
+/// Whether a token is published that still exists.
+///
+/// A service-account token is also reviewed, where the user may do so. It can end while its account stays: with
+/// its signing key, with the server's issuer, or when a restore gives the account another UID.
+pub async fn is_current_token_usable(client: &mut AdminClient) -> Result<bool, ApiError> {
+    let Published { id, token, .. } = read(client).await?;
+    match token_store::find(client, &id).await? {
+        Some((Token { authenticates: true, account: None, .. }, _)) => Ok(true),
+        Some((Token { authenticates: true, .. }, _)) => {
+            match token_review::is_accepted(client, &token.text()).await {
+                Err(error) if error.is_status(403) => Ok(true),
+                is_accepted => is_accepted,
+            }
+        }
+        _ => Ok(false),
+    }
 }
 
 /// Publishes a new token, and returns its id. The tokens before it go on working.
@@ -108,10 +121,10 @@ pub async fn rotate(client: &mut AdminClient) -> Result<String, AdminError> {
 
 /// Deletes the tokens before the present one and returns their ids, unless a box still needs one.
 pub async fn prune(client: &mut AdminClient) -> Result<Vec<String>, AdminError> {
-    let Published { version, id, previous } = read(client).await?;
+    let Published { version, id, previous, .. } = read(client).await?;
     let Some(version) = version.filter(|_| !previous.is_empty()) else { return Ok(Vec::new()) };
-    if !is_current_token_stored(client).await? {
-        let cause = format_args!("the present recovery token {id} has been deleted");
+    if !is_current_token_usable(client).await? {
+        let cause = format_args!("the present recovery token {id} has been deleted, or is not accepted");
         return Err(Problem::new(Reason::NotSafe, cause, "run `keylet token rotate`").into());
     }
     require_all_report(client, &id).await?;
@@ -131,7 +144,7 @@ pub async fn require_replaced(client: &mut AdminClient, ending: &[&str]) -> Resu
         return Ok(());
     }
     let id = read(client).await?.id;
-    if ending.contains(&id.as_str()) || !is_current_token_stored(client).await? {
+    if ending.contains(&id.as_str()) || !is_current_token_usable(client).await? {
         let cause =
             format_args!("this would end the recovery token {}, which boxes depend on", ending.join(", "));
         let remedy = "run `keylet token rotate`, and wait for the boxes to check in";
@@ -179,7 +192,8 @@ async fn read(client: &mut AdminClient) -> Result<Published, ApiError> {
     };
     let id =
         data.token.text().parse::<EnrolmentToken>().map(|token| token.id().to_owned()).unwrap_or_default();
-    Ok(Published { version: Some(metadata.resource_version), id, previous: data.previous.text().to_string() })
+    let previous = data.previous.text().to_string();
+    Ok(Published { version: Some(metadata.resource_version), id, token: data.token, previous })
 }
 
 async fn patch(client: &mut AdminClient, version: String, data: RecoveryData) -> Result<(), ApiError> {

@@ -212,4 +212,14 @@ fn unsafe_tokens_are_reported_and_replaced_and_boxes_recover_with_the_new_one() 
     wait::until("the second token to be pruned", || run(k3s, "token prune").stdout.contains("deleted"));
     assert!(holds(&device, &fleet_token(plane)));
     assert_eq!(plane.get(ACCOUNTS).to_string().matches("\"recovery-").count(), 1);
+
+    // An account that is restored from its manifest has another UID, which ends its token.
+    let accounts = plane.get(ACCOUNTS)["items"].as_array().unwrap().clone();
+    let mut names = accounts.iter().filter_map(|account| account["metadata"]["name"].as_str());
+    let (name, dead) = (names.find(|name| name.starts_with("recovery-")).unwrap(), fleet_token(plane));
+    plane.delete(&format!("{ACCOUNTS}/{name}"));
+    plane.create(ACCOUNTS, &json!({"metadata": {"name": name}}));
+    wait::until("the check to fail", || run(k3s, "cluster check").stdout.contains("the recovery token, or"));
+    run(k3s, "cluster init --recovery").success();
+    assert_ne!(fleet_token(plane), dead);
 }
