@@ -8,19 +8,22 @@ use std::rc::Rc;
 use keylet_core::limits;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::warnings::WarningSlot;
-use keylet_platform::disk::{self, Disk};
+use keylet_platform::disk::{self, Disk, RealDisk};
+use keylet_platform::thread;
 use smol::future::FutureExt;
 
 use crate::status::{CertificateReport, ReportBuilder, StateName, StatusReport, Timestamp, Topic};
+use crate::system::System;
 
 /// One line of a gauge: its labels in braces, or nothing, and its value.
 type Sample = (String, i64);
 
-/// Renders `report`, or only the gauges' names where the state could not be read.
+/// Renders a report, or the problem that kept the state from being read.
 ///
 /// Times are timestamps, so an alert goes on firing after one has passed, even from a stale file.
 /// `is_live` adds the gauges that change although nothing happens, which would wear the disk in a file.
-pub fn render(report: Option<&StatusReport>, is_live: bool) -> String {
+pub fn render(status: Result<&StatusReport, &Problem>, is_live: bool) -> String {
+    let report = status.ok();
     let own = ("box", report.map(|own| own.state), report.and_then(|own| own.identity.as_ref()));
     let extras = report.iter().flat_map(|report| &report.certificates);
     let certificates: Vec<_> = [own]
@@ -67,7 +70,7 @@ pub fn render(report: Option<&StatusReport>, is_live: bool) -> String {
         times(|own| own.renew_at),
     );
     gauge("state", "1 for the state that the certificate is in.", states.collect());
-    gauge("problem", "1 for each reason that status shows.", report.map(problem_samples).unwrap_or_default());
+    gauge("problem", "1 for each reason that status shows.", problem_samples(status));
     gauge(
         "way_back",
         "Whether the box has a bootstrap credential.",
@@ -90,10 +93,12 @@ pub fn render(report: Option<&StatusReport>, is_live: bool) -> String {
 }
 
 /// One sample for each reason and severity, however many warnings share them.
-fn problem_samples(report: &StatusReport) -> Vec<Sample> {
-    let problem = report.problem.iter().map(|problem| ("problem", problem));
+fn problem_samples(status: Result<&StatusReport, &Problem>) -> Vec<Sample> {
+    let problem =
+        status.map_or_else(Some, |report| report.problem.as_ref()).map(|problem| ("problem", problem));
+    let warnings = status.iter().flat_map(|report| &report.warnings).map(|warning| ("warning", warning));
     let mut samples = Vec::new();
-    for (severity, problem) in problem.chain(report.warnings.iter().map(|warning| ("warning", warning))) {
+    for (severity, problem) in problem.into_iter().chain(warnings) {
         let sample = (labels(&[("reason", problem.reason.name()), ("severity", severity)]), 1);
         if !samples.contains(&sample) {
             samples.push(sample);
@@ -109,14 +114,21 @@ fn labels(pairs: &[(&str, &str)]) -> String {
 }
 
 /// Keeps `file` up to date for node_exporter, for ever. `warning` shows why it cannot be written.
-pub async fn write_file(file: PathBuf, reports: &ReportBuilder, warning: Rc<WarningSlot>) -> Infallible {
-    let (system, mut changes) = (&reports.system, reports.status.subscribe(Topic::SHOWN));
+pub async fn write_file(
+    file: PathBuf,
+    reports: &ReportBuilder,
+    system: &System,
+    warning: Rc<WarningSlot>,
+) -> Infallible {
+    let mut changes = reports.status.subscribe(Topic::SHOWN);
     loop {
-        let retry_at = warning.is_set().then(|| system.clock().local().boot + limits::REREAD_MAX);
+        // While the manager is held up, nothing tells of the certificate's end.
+        let looks_again = warning.is_set() || reports.status.stall().is_some();
+        let retry_at = looks_again.then(|| system.clock().local().boot + limits::REREAD_MAX);
         async { _ = changes.next().await }.or(system.clock().sleep_until(retry_at)).await;
         // A renewal passes through several states within a moment, and only the last is worth a write.
         system.clock().sleep(limits::APPROVAL_GRACE).await;
-        let text = render(reports.build(false).await.ok().as_ref(), false);
+        let text = render(reports.build(false).await.as_ref(), false);
         let (disk, path) = (system.disk.clone(), file.clone());
         let written = system.unblock(move || write_if_changed(&*disk, &path, &text)).await;
         warning.set(written.err().map(|error| {
@@ -128,6 +140,12 @@ pub async fn write_file(file: PathBuf, reports: &ReportBuilder, warning: Rc<Warn
             )
         }));
     }
+}
+
+/// Writes `problem` to `file`, for a daemon that cannot start yet. A failure is left for [`write_file`] to show.
+pub fn write_problem(file: &Path, problem: &Problem) {
+    let (path, text) = (file.to_owned(), render(Err(problem), false));
+    let _ = thread::with_deadline(file, move || write_if_changed(&RealDisk, &path, &text));
 }
 
 fn write_if_changed(disk: &dyn Disk, file: &Path, text: &str) -> io::Result<()> {

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::account;
+use keylet_platform::deadline_disk::DeadlineDisk;
 use keylet_platform::disk::{self, DirLock, RealDisk};
 
 use crate::store::{self, Layout, Store, StoreError};
+use crate::system::System;
 
 const SYSTEM_DIR: &str = "/var/lib/keylet";
 
@@ -76,15 +78,23 @@ impl StateDir {
         }
     }
 
+    /// The real system, on which the files in this directory are waited for however slow they are.
+    pub fn system(&self) -> System {
+        let disk = DeadlineDisk { own_dirs: vec![self.path.clone()], ..DeadlineDisk::default() };
+        System { disk: Arc::new(disk), ..System::default() }
+    }
+
     /// Opens the store without a lock, for reading.
     pub fn store(&self) -> Result<Store, StoreError> {
-        let remembered = Store::open(Arc::new(RealDisk), &self.path)?.layout().clone();
+        let disk = |own_dirs| Arc::new(DeadlineDisk { own_dirs, ..DeadlineDisk::default() });
+        let remembered = Store::open(disk(vec![self.path.clone()]), &self.path)?.layout().clone();
         let layout = Layout {
             cert_dir: self.cert_dir.clone().unwrap_or(remembered.cert_dir),
             kubeconfig: self.kubeconfig.clone().unwrap_or(remembered.kubeconfig),
             ..remembered
         };
-        Ok(Store::new(Arc::new(RealDisk), layout))
+        let own_dirs = vec![self.path.clone(), layout.cert_dir.clone(), layout.kubeconfig.clone()];
+        Ok(Store::new(disk(own_dirs), layout))
     }
 
     /// Makes the directory if need be, and locks it. `None` if another keylet has the lock.

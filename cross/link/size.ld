@@ -10,8 +10,14 @@ _Unwind_GetRegionStart = abort;
 _Unwind_GetTextRelBase = abort;
 _Unwind_SetGR = abort;
 _Unwind_SetIP = abort;
+_Unwind_VRS_Get = abort;
+_Unwind_VRS_Set = abort;
+__aeabi_unwind_cpp_pr0 = abort;
+__aeabi_unwind_cpp_pr1 = abort;
+__aeabi_unwind_cpp_pr2 = abort;
+__gnu_unwind_frame = abort;
 
 /* Nothing reads the unwind tables of the C and assembly code either. */
 SECTIONS {
-    /DISCARD/ : { *(.eh_frame .comment) }
+    /DISCARD/ : { *(.eh_frame .comment .ARM.exidx* .ARM.extab*) }
 } INSERT AFTER .text;

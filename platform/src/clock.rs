@@ -32,6 +32,7 @@ pub struct Alarm(Async<OwnedFd>);
 impl Alarm {
     /// Creates a timer that is not set.
     pub fn new() -> io::Result<Self> {
+        crate::reserve::check_descriptors(crate::reserve::Priority::Task)?;
         timer(TimerfdClockId::Boottime).map(Self)
     }
 

@@ -5,8 +5,11 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FlockOperation, OFlags};
+use rustix::io::Errno;
 
 /// The operations of a file system. Nothing is durable until it has been synced: a file's bytes by
 /// `sync_file`, and its name by `sync_dir`.
@@ -31,6 +34,8 @@ pub trait Disk: Send + Sync {
     fn share_with_group(&self, path: &Path, group: u32) -> io::Result<()>;
     /// Fails as making a file in `dir` would, but writes nothing.
     fn check_writable(&self, dir: &Path) -> io::Result<()>;
+    /// Fails with `Unsupported` if `dir` cannot hold symbolic links and private files, as on FAT.
+    fn check_links_and_modes(&self, dir: &Path) -> io::Result<()>;
     /// Whether `dir` lives in memory, and so is empty after a boot.
     fn is_volatile(&self, dir: &Path) -> bool;
 }
@@ -132,16 +137,47 @@ pub fn read_at_most(source: impl Read, size: usize, limit: usize) -> io::Result<
     Ok(bytes)
 }
 
+/// Reads a file as [`Disk::read`] does. A pipe or a device may be silent for `pipe_wait`, or else for any time.
+pub(crate) fn read_file(path: &Path, limit: usize, pipe_wait: Option<Duration>) -> io::Result<Vec<u8>> {
+    // Without NONBLOCK, opening a pipe that nobody writes to would hang for ever.
+    let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
+    let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+    read_at_most(Waiting { file, deadline: pipe_wait.map(|wait| Instant::now() + wait) }, size, limit)
+}
+
+/// A file that was opened without blocking, and whose reads wait for data until `deadline`.
+struct Waiting {
+    file: File,
+    deadline: Option<Instant>,
+}
+
+impl Read for Waiting {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.file.read(buffer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                result => return result,
+            }
+            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            if poll(&mut [PollFd::new(&self.file, PollFlags::IN)], left.as_ref())? == 0 {
+                return Err(io::Error::other("it is a pipe or a device, and has not come to an end"));
+            }
+        }
+    }
+}
+
+/// Whether a file system has refused an operation that it does not have.
+fn is_unsupported(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP))
+}
+
 /// The machine's own file systems.
 pub struct RealDisk;
 
 impl Disk for RealDisk {
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        // Without NONBLOCK, opening a pipe that nobody writes to would hang for ever.
-        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
-        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
-        read_at_most(file, size, limit)
+        read_file(path, limit, None)
     }
 
     fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
@@ -201,13 +237,32 @@ impl Disk for RealDisk {
         rustix::fs::access(dir, rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK)?;
         let stats = rustix::fs::statvfs(dir)?;
         let free = if rustix::process::geteuid().is_root() { stats.f_bfree } else { stats.f_bavail };
-        if stats.f_blocks > 0 && free == 0 { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+        if stats.f_blocks > 0 && free == 0 { Err(Errno::NOSPC.into()) } else { Ok(()) }
+    }
+
+    fn check_links_and_modes(&self, dir: &Path) -> io::Result<()> {
+        let probe = temporary_path(&dir.join("probe"));
+        let attempt = |lacking, make: &dyn Fn() -> io::Result<bool>| {
+            remove_if_present(self, &probe)?;
+            let result = make();
+            remove_if_present(self, &probe)?;
+            match result {
+                Ok(true) => Ok(()),
+                Err(error) if !is_unsupported(&error) => Err(error),
+                _ => Err(io::Error::new(ErrorKind::Unsupported, lacking)),
+            }
+        };
+        attempt("its file system has no symbolic links", &|| {
+            self.symlink(Path::new("."), &probe).map(|()| true)
+        })?;
+        attempt("its file system cannot keep a file private", &|| {
+            self.create(&probe, &[], 0o600)?;
+            Ok(self.metadata(&probe)?.mode & 0o077 == 0)
+        })
     }
 
     fn is_volatile(&self, dir: &Path) -> bool {
-        const TMPFS: u32 = 0x0102_1994;
-        const RAMFS: u32 = 0x8584_58f6;
-        rustix::fs::statfs(dir).is_ok_and(|stats| matches!(stats.f_type as u32, TMPFS | RAMFS))
+        crate::volatile::is_volatile(dir)
     }
 }
 
@@ -230,7 +285,7 @@ impl DirLock {
         let file = File::open(dir)?;
         match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(Some(Self(file, dir.to_owned()))),
-            Err(rustix::io::Errno::WOULDBLOCK) => Ok(None),
+            Err(Errno::WOULDBLOCK) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }

@@ -2,6 +2,9 @@
 
 use std::io;
 
+use crate::deadline_disk::DeadlineDisk;
+use crate::disk::Disk;
+
 /// The files that may hold a hardware serial number, best first. Only root can read the DMI one.
 const SERIAL_SOURCES: [(&str, &str); 3] = [
     ("devicetree", "/sys/firmware/devicetree/base/serial-number"),
@@ -50,6 +53,7 @@ pub fn host_name() -> String {
 }
 
 /// This machine's operating system, processors and memory, as a Node's status reports them.
+#[derive(Clone)]
 pub struct Description {
     /// The CPU architecture by Go's name for it, such as `arm64`.
     pub architecture: &'static str,
@@ -62,9 +66,12 @@ pub struct Description {
     pub memory_bytes: u64,
 }
 
-/// Reads the system information. A value that cannot be read is empty or a default.
+/// Reads the system information, which may block. A value that cannot be read is empty or a default.
 pub fn describe() -> Description {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+    let disk = DeadlineDisk::default();
+    let read = |path: &str| {
+        String::from_utf8_lossy(&disk.read(path.as_ref(), 64 * 1024).unwrap_or_default()).trim().to_owned()
+    };
     let release = ["/etc/os-release", "/usr/lib/os-release"].map(read).join("\n");
     let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
     let memory = rustix::system::sysinfo();

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -20,8 +20,7 @@ pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     {
         fs::remove_file(path)?;
     }
-    let socket =
-        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let socket = unix_socket()?;
     by_short_path(path, |path| Ok(rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?))?;
     // Nobody can connect before `listen`, so the mode is right before it matters.
     if group.is_some() {
@@ -34,7 +33,24 @@ pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
 
 /// Connects to a Unix socket, however long its path is.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
-    by_short_path(path, |path| UnixStream::connect(path))
+    by_short_path(path, |path| connect_to(&SocketAddrUnix::new(path)?))
+}
+
+/// Connects to a Unix socket in the abstract namespace.
+pub fn connect_abstract(name: &str) -> io::Result<UnixStream> {
+    connect_to(&SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
+
+/// Fails with `WouldBlock` if the listener's queue stays full for ten seconds, as when its process is stopped.
+fn connect_to(address: &SocketAddrUnix) -> io::Result<UnixStream> {
+    let socket = unix_socket()?;
+    sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(Duration::from_secs(10)))?;
+    rustix::net::connect(&socket, address)?;
+    Ok(socket.into())
+}
+
+fn unix_socket() -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?)
 }
 
 /// Calls `use_path` with a path that fits a socket address's 107 bytes. A longer one is reached through a

@@ -10,18 +10,18 @@ pub const PRIVATE_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WAT
 
 /// Tells systemd that start-up is complete.
 pub fn ready() {
-    notify(NotifyState::Ready);
+    notify("READY=1".into());
 }
 
 /// Tells systemd that the service is shutting down.
 pub fn stopping() {
-    notify(NotifyState::Stopping);
+    notify("STOPPING=1".into());
 }
 
 /// Sets the line that `systemctl status` shows.
 pub fn status(line: &str) {
     // A line break would start another command.
-    notify(NotifyState::Status(&line.replace(char::is_control, " ")));
+    notify(format!("STATUS={}", line.replace(char::is_control, " ")));
 }
 
 /// Returns how often [`feed_watchdog`] must be called. `None` if the watchdog is off.
@@ -31,7 +31,7 @@ pub fn watchdog_interval() -> Option<Duration> {
 
 /// Tells systemd's watchdog that the service is alive.
 pub fn feed_watchdog() {
-    notify(NotifyState::Watchdog);
+    notify("WATCHDOG=1".into());
 }
 
 /// Whether standard error is the journal, which reads a priority at the start of each line.
@@ -43,8 +43,11 @@ pub fn logs_to_journal() -> bool {
     stream == format!("{}:{}", stat.st_dev, stat.st_ino)
 }
 
-fn notify(state: NotifyState) {
-    if let Err(error) = sd_notify::notify(&[state]) {
+/// A send blocks while systemd's queue is full, so it has a deadline.
+fn notify(state: String) {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let send = move || sd_notify::notify(&[NotifyState::Custom(&state)]);
+    if let Err(error) = crate::thread::with_deadline(socket.as_ref(), send) {
         log::debug!("cannot notify systemd: {error}");
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use async_io::{Async, Timer};
 use futures_lite::FutureExt;
-use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
+use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask, Watches};
 
 /// Room for at least fifteen events with the longest names.
 const BUFFER_BYTES: usize = 4096;
@@ -50,6 +50,14 @@ struct InotifyState {
     settle: Duration,
     /// Fires `settle` after the last write. It is kept here so that cancelling a wait does not restart it.
     settle_timer: Timer,
+}
+
+/// The watches that are added along one path.
+struct Walk {
+    watches: Watches,
+    interests: Vec<(WatchDescriptor, Option<OsString>)>,
+    /// Whether the path changed during the walk.
+    has_raced: bool,
 }
 
 impl Watcher {
@@ -126,7 +134,17 @@ impl InotifyState {
         let before = std::mem::take(&mut self.interests);
         let mut result = Ok(());
         for path in paths {
-            result = result.and(std::path::absolute(path).and_then(|path| self.watch_along(&path)));
+            let mut walk = Walk { watches: self.inotify.watches(), interests: Vec::new(), has_raced: false };
+            let owned = path.clone();
+            // Each step looks a name up, which never ends on a dead mount.
+            let walked = crate::thread::with_deadline(path, move || {
+                Ok((std::path::absolute(owned).and_then(|path| walk.watch_along(&path)), walk))
+            });
+            result = result.and(walked.and_then(|(result, walk)| {
+                self.interests.extend(walk.interests);
+                self.changed |= walk.has_raced;
+                result
+            }));
         }
         for (watch, _) in before {
             if !self.interests.iter().any(|(kept, _)| *kept == watch) {
@@ -136,59 +154,6 @@ impl InotifyState {
         }
         self.open.retain(|file| self.interests.iter().any(|(kept, _)| kept == file));
         result
-    }
-
-    /// Resolves `path` as the kernel would, watching each place before relying on what is in it.
-    fn watch_along(&mut self, path: &Path) -> io::Result<()> {
-        let mut remaining = names_last_first(path);
-        let (mut here, mut links) = (PathBuf::from("/"), 0);
-        while let Some(name) = remaining.pop() {
-            if name == ".." {
-                here.pop();
-                continue;
-            }
-            let next = here.join(&name);
-            // A directory that may be entered but not read cannot be watched, and seldom moves.
-            if !remaining.is_empty()
-                && self.watch(&next, SELF | WatchMask::ONLYDIR, None).unwrap_or_else(|_| is_real_dir(&next))
-            {
-                here = next;
-                continue;
-            }
-            self.watch(&here, ENTRIES, Some(&name))?;
-            match std::fs::read_link(&next) {
-                Ok(target) if links < MAX_LINKS => {
-                    links += 1;
-                    if target.is_absolute() {
-                        here = PathBuf::from("/");
-                    }
-                    remaining.extend(names_last_first(&target));
-                }
-                // The directory appeared between the two looks.
-                _ if !remaining.is_empty() && is_real_dir(&next) => {
-                    self.changed = true;
-                    break;
-                }
-                _ => match self.watch(&next, CONTENTS, None) {
-                    // An unreadable file needs no watch: its directory reports when it becomes readable.
-                    Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(error),
-                    _ => break,
-                },
-            }
-        }
-        Ok(())
-    }
-
-    /// Adds a watch on `path`, and returns whether the path exists.
-    fn watch(&mut self, path: &Path, mask: WatchMask, name: Option<&OsStr>) -> io::Result<bool> {
-        match self.inotify.watches().add(path, mask | WatchMask::MASK_ADD | WatchMask::DONT_FOLLOW) {
-            Ok(watch) => self.interests.push((watch, name.map(OsStr::to_owned))),
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                return Ok(false);
-            }
-            Err(error) => return Err(io::Error::new(error.kind(), format!("{}: {error}", path.display()))),
-        }
-        Ok(true)
     }
 
     async fn changed(&mut self) -> io::Result<()> {
@@ -236,6 +201,61 @@ impl InotifyState {
                 self.changed = true;
             }
         }
+    }
+}
+
+impl Walk {
+    /// Resolves `path` as the kernel would, watching each place before relying on what is in it.
+    fn watch_along(&mut self, path: &Path) -> io::Result<()> {
+        let mut remaining = names_last_first(path);
+        let (mut here, mut links) = (PathBuf::from("/"), 0);
+        while let Some(name) = remaining.pop() {
+            if name == ".." {
+                here.pop();
+                continue;
+            }
+            let next = here.join(&name);
+            // A directory that may be entered but not read cannot be watched, and seldom moves.
+            if !remaining.is_empty()
+                && self.watch(&next, SELF | WatchMask::ONLYDIR, None).unwrap_or_else(|_| is_real_dir(&next))
+            {
+                here = next;
+                continue;
+            }
+            self.watch(&here, ENTRIES, Some(&name))?;
+            match std::fs::read_link(&next) {
+                Ok(target) if links < MAX_LINKS => {
+                    links += 1;
+                    if target.is_absolute() {
+                        here = PathBuf::from("/");
+                    }
+                    remaining.extend(names_last_first(&target));
+                }
+                // The directory appeared between the two looks.
+                _ if !remaining.is_empty() && is_real_dir(&next) => {
+                    self.has_raced = true;
+                    break;
+                }
+                _ => match self.watch(&next, CONTENTS, None) {
+                    // An unreadable file needs no watch: its directory reports when it becomes readable.
+                    Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(error),
+                    _ => break,
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a watch on `path`, and returns whether the path exists.
+    fn watch(&mut self, path: &Path, mask: WatchMask, name: Option<&OsStr>) -> io::Result<bool> {
+        match self.watches.add(path, mask | WatchMask::MASK_ADD | WatchMask::DONT_FOLLOW) {
+            Ok(watch) => self.interests.push((watch, name.map(OsStr::to_owned))),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                return Ok(false);
+            }
+            Err(error) => return Err(io::Error::new(error.kind(), format!("{}: {error}", path.display()))),
+        }
+        Ok(true)
     }
 }
 

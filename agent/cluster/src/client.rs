@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use keylet_kube::api::list_watch::{self, decode_with_maps};
-use keylet_kube::api::{ApiError, Client, Filtered, Verb};
+use keylet_kube::api::{ApiError, Client, Filtered, Pending};
 use keylet_kube::credential::Credential;
 use keylet_kube::json::Shape;
 use keylet_kube::kubeconfig::KubeconfigSource;
@@ -11,7 +11,6 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
 use serde::de::DeserializeOwned;
-use zeroize::Zeroizing;
 
 /// A [`Client`] with an administrator's or the controller's credential.
 ///
@@ -87,15 +86,13 @@ impl AdminClient {
         shape: Shape<'_>,
         max_bytes: usize,
     ) -> Result<Option<T>, ApiError> {
-        match self.client.call_filtered((Verb::Get, path, &[]), shape, max_bytes).await {
-            Err(error) if error.is_status(404) => Ok(None),
-            kept => Ok(Some(decode_with_maps(&Zeroizing::new(kept?))?)),
-        }
+        let kept = self.client.get_filtered(path, shape, max_bytes).await?;
+        Ok(kept.map(|kept| decode_with_maps(&kept)).transpose()?)
     }
 
     /// Passes each object of a collection to `each`. `path` may have a selector as its query.
-    pub async fn list<T: Filtered>(&mut self, path: &str, each: impl FnMut(T)) -> Result<(), ApiError> {
-        list_watch::list(&mut self.client, path, each).await
+    pub fn list<'a, T: Filtered>(&'a mut self, path: &'a str, each: impl FnMut(T) + 'a) -> Pending<'a, ()> {
+        list_watch::list(&mut self.client, path, each)
     }
 }
 

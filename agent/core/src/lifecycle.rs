@@ -243,6 +243,15 @@ impl<E: Clone> Lifecycle<E> {
         self.network_changed(now);
     }
 
+    /// As [`Self::reloaded`], where only the fallback credentials have changed. An action that uses none goes on,
+    /// so a token file that changes without pause cannot keep a renewal from ending.
+    pub fn fallbacks_changed(&mut self, now: Now, fallbacks: usize) {
+        let kept =
+            self.in_flight.filter(|flight| !matches!(flight.plan.action.auth(), Some(Auth::Fallback(_))));
+        self.reloaded(now, self.policy, fallbacks);
+        self.in_flight = kept;
+    }
+
     /// Schedules a check of the current certificate, because another user of it got a 401.
     pub fn request_check(&mut self, now: Now) {
         self.check_at = Some(now.boot);

@@ -68,6 +68,11 @@ impl ReportSchedule {
     }
 }
 
+/// The longest wait before a heartbeat is retried, when heartbeats have failed for `outage`.
+pub fn heartbeat_retry_max(outage: Duration) -> Duration {
+    (outage / limits::HEARTBEAT_RETRY_DIVISOR).clamp(limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX)
+}
+
 /// A token bucket for Kubernetes Events: it allows a burst, and then a slow steady rate.
 #[derive(Clone, Debug, Default)]
 pub struct RateLimiter {

@@ -4,6 +4,8 @@ use std::io::ErrorKind;
 use std::process::Command;
 
 use keylet_core::limits;
+use keylet_platform::child;
+use keylet_platform::reserve::Priority;
 use zeroize::Zeroizing;
 
 use crate::calendar;
@@ -68,7 +70,8 @@ async fn run(plugin: &ExecConfig) -> Result<CachedCredential, PluginError> {
         .env("KUBERNETES_EXEC_INFO", plugin.exec_info.expose())
         .env(DEPTH_VARIABLE, (depth + 1).to_string());
     let capture = Some(limits::PLUGIN_OUTPUT_BYTES);
-    let (status, printed) = keylet_platform::process::run(command, limits::PROGRAM_TIMEOUT, capture).await?;
+    // The box's enrolment may depend on it.
+    let (status, printed) = child::run(command, Priority::Renewal, limits::PROGRAM_TIMEOUT, capture).await?;
     if !status.success() {
         return Err(PluginError::Failed(status));
     }

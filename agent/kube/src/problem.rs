@@ -35,7 +35,7 @@ reasons! {
     TokenNeeded, TokenRejected, CertificateRejected, CandidateRejected, Forbidden,
     ServerUnreachable, ServerUntrusted, ServerError, BadReply, ClockWrong, NewServerUnusable,
     ApprovalPending, NotSigned, RequestDenied, RequestFailed, CertificateUnusable, SignerExpiring,
-    StateUnreadable, StateUnwritable, StateDamaged, VolatileState,
+    StateUnreadable, StateUnwritable, StateDamaged, VolatileState, RenewalStalled,
     BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
     PluginFailed, OutputFailed, HookFailed, ProxyFailed,
     TokenRequestFailed, WebhookFailed, TrustNotAdopted, RecoveryUnavailable,

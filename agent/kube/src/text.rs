@@ -54,6 +54,49 @@ pub fn is_active(c: char) -> bool {
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
+/// `text` with `***` in place of anything shaped like a token or a URL's password, whatever it is stuck to.
+pub fn hide_secrets(text: &str) -> String {
+    let (mut shown, mut at) = (String::new(), 0);
+    while let Some(c) = text[at..].chars().next() {
+        let length = secret_length(&text.as_bytes()[..at], &text.as_bytes()[at..]);
+        if length == 0 {
+            shown.push(c)
+        } else {
+            shown += "***"
+        }
+        at += length.max(c.len_utf8());
+    }
+    shown
+}
+
+/// The length of the secret at the start of `rest`, or 0. It is of ASCII alone, or ends before an `@`.
+fn secret_length(before: &[u8], rest: &[u8]) -> usize {
+    let run = |also: &[u8]| {
+        rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || also.contains(byte)).count()
+    };
+    match before {
+        // The second half of a bootstrap token. A longer label without a digit is part of a host name.
+        [.., a, b, c, d, e, f, b'.']
+            if [a, b, c, d, e, f].iter().all(|byte| byte.is_ascii_alphanumeric()) =>
+        {
+            let length = run(b"");
+            let is_secret = length == 16 || (length > 16 && rest[..length].iter().any(u8::is_ascii_digit));
+            if is_secret { length } else { 0 }
+        }
+        // A JWT, and what follows the hash in a k3s token.
+        [.., b'e', b'y', b'J'] if run(b"-_.") >= 20 => run(b"-_."),
+        [.., b':', b':'] if before.len() >= 69 && before[before.len() - 69..].starts_with(b"K10") => {
+            run(b"-_.:")
+        }
+        [.., b':', b'/', b'/'] => {
+            let authority =
+                rest.split(|byte| *byte == b'/' || byte.is_ascii_whitespace()).next().unwrap_or_default();
+            authority.iter().rposition(|byte| *byte == b'@').unwrap_or(0)
+        }
+        _ => 0,
+    }
+}
+
 /// `bytes` as lower-case hex digits.
 pub fn hex(bytes: &[u8]) -> String {
     bytes
@@ -85,6 +128,24 @@ pub fn percent_encode(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn secrets_are_hidden_whatever_they_are_stuck_to() {
+        let k3s = format!("K10{}::", "a".repeat(64));
+        for (text, shown) in [
+            ("'abcdef.0123456789abcdef'", "'abcdef.***'"),
+            ("--tokenabcdef.abcdefghijklmnop--v", "--tokenabcdef.***--v"),
+            ("abcdef.0123456789abcdef10.0.0.1:6443", "abcdef.***.0.0.1:6443"),
+            ("x=eyJhbGciOiJSUzI1NiJ9.eyJzdWIiOiJhIn0.c2ln-_ é", "x=eyJ*** é"),
+            (&format!("{k3s}server:secret'"), &format!("{k3s}***'")),
+            ("http://me:pä@ss@proxy:3128/a@b", "http://***@proxy:3128/a@b"),
+        ] {
+            assert_eq!(hide_secrets(text), shown);
+        }
+        for text in ["server.averylongcompanyname.test", "https://[2001:db8::1]:6443/a@b", "abcdef.0123"] {
+            assert_eq!(hide_secrets(text), text);
+        }
+    }
 
     #[test]
     fn every_usual_encoding_gives_the_same_text() {

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use keylet_kube::problem::Problem;
+use keylet_kube::identity::IdentityKind;
+use keylet_kube::problem::{Problem, Reason};
 
 use super::{Common, print_line};
-use crate::settings::DEFAULT_CONFIG;
+use crate::settings::{DEFAULT_CONFIG, Settings};
 
 // The subcommands of `keylet config`.
 #[derive(clap::Subcommand)]
@@ -15,15 +16,33 @@ pub enum Command {
 }
 
 pub fn check(common: &Common) -> Result<(), Problem> {
-    let mut unknown = common.settings()?.unknown_keys;
+    let mut settings = common.settings()?;
+    let unknown = &mut settings.unknown_keys;
     if let Some(last) = unknown.pop() {
         unknown.iter().for_each(|problem| log::error!("{}", problem.message));
         return Err(Problem { remedy: "correct or remove each unknown key".to_owned(), ..last });
     }
+    check_against_identity(common, &settings)?;
     let file = common.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG));
     print_line(&format!(
         "{} {}",
         file.display(),
         if file.exists() { "is valid" } else { "does not exist, so the defaults apply" }
     ))
+}
+
+/// Fails for a setting that can never work with the box's kind of identity or, before it has one, with any kind.
+fn check_against_identity(common: &Common, settings: &Settings) -> Result<(), Problem> {
+    let stored_kind = || {
+        let state_dir = common.state_dir().ok()?;
+        state_dir.become_owner().ok()?;
+        Some(state_dir.store().and_then(|store| store.load()).ok()?.identity?.kind)
+    };
+    let kinds = stored_kind().map_or(vec![IdentityKind::Node, IdentityKind::Device], |kind| vec![kind]);
+    let conflicts: Vec<_> = kinds.iter().map(|kind| settings.conflicts_with(kind)).collect();
+    let works_for_one = conflicts.iter().any(Vec::is_empty);
+    let mut conflicts: Vec<_> = conflicts.into_iter().flatten().collect();
+    let error = conflicts.pop_if(|_| !works_for_one);
+    conflicts.iter().for_each(|conflict| log::warn!("{conflict}"));
+    error.map_or(Ok(()), |error| Err(Problem { reason: Reason::BadConfiguration, ..error }))
 }

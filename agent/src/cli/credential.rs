@@ -75,14 +75,17 @@ fn read_auth_info(source: &KubeconfigSource) -> Result<AuthInfo, Problem> {
 
 /// The box's certificate, with its end on the local clock.
 fn own_certificate(common: &Common) -> Result<CachedCredential, Problem> {
-    let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
+    let ((settings, broken), state_dir) = (common.settings_or_strictest(), common.state_dir()?);
     state_dir.become_owner()?;
     let unusable = |cause: String| Problem::new(Reason::TokenNeeded, cause, "see `keylet status`");
     let current = state_dir.store()?.load()?.current;
     let current =
         current.ok_or_else(|| unusable(format!("there is no identity in {}", state_dir.path.display())))?;
     if let Some(refusal) = manager::hardware_refusal(&current, settings.on_hardware_change) {
-        return Err(refusal);
+        let Some(broken) = broken else { return Err(refusal) };
+        let message =
+            format!("{}, since `onHardwareChange` is not known: {}", refusal.message, broken.message);
+        return Err(Problem { message, remedy: broken.remedy, ..refusal });
     }
     let (now, mut end) = (local_time().wall.seconds(), current.validity.not_after.seconds());
     if end <= now {
@@ -101,7 +104,7 @@ fn own_certificate(common: &Common) -> Result<CachedCredential, Problem> {
 
 /// How many seconds the box's clock is ahead of the cluster's, if a running daemon knows.
 fn clock_offset(state_dir: &Path) -> Option<i64> {
-    let (daemon, progress) = (control::connect(state_dir)?, ProgressSender::discard());
+    let (daemon, progress) = (control::connect(state_dir).ok()??, ProgressSender::discard());
     let status = daemon.request::<StatusReport>(&Request::Status { wait: false }, &progress);
     smol::block_on(with_timeout(limits::CONTROL_TIMEOUT, status))?.ok()?.clock_offset_seconds
 }

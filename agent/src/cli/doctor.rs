@@ -42,7 +42,7 @@ pub fn run(common: &Common) -> Result<(), Problem> {
 }
 
 async fn daemons_environment(state_dir: Option<&StateDir>) -> Option<DaemonEnvironment> {
-    let daemon = control::connect(&state_dir?.path)?;
+    let daemon = control::connect(&state_dir?.path).ok()??;
     with_timeout(limits::CONTROL_TIMEOUT, daemon.request(&Request::Environment, &ProgressSender::discard()))
         .await?
         .ok()

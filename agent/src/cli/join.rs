@@ -17,6 +17,7 @@ use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::{self, Disk, RealDisk};
 use zeroize::Zeroizing;
 
+use super::kubeadm_flags::KubeadmFlags;
 use super::request::{send, wait_with_progress};
 use super::{Common, usage};
 use crate::control::{JoinRequest, Request};
@@ -24,7 +25,6 @@ use crate::join::{TrustProof, discover, fetch_discovery_file};
 use crate::progress::ProgressSender;
 use crate::settings::NameTemplate;
 use crate::state_dir::StateDir;
-use crate::system::System;
 use crate::{manager, store};
 
 const FRESH_LINE: &str =
@@ -82,6 +82,8 @@ pub struct Args {
     /// How long to try; 0 is for ever
     #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    kubeadm: KubeadmFlags,
 }
 
 /// The arguments, with their files read. Root reads them before it gives its rights up.
@@ -104,6 +106,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         // Without /proc there is no `ps` to hide from.
         let _ = keylet_platform::process::hide_argument(secret);
     }
+    args.kubeadm.check()?;
     let (settings, state_dir, given) = (common.settings()?, common.state_dir()?, JoinInputs::read(args)?);
     settings.unknown_keys.iter().for_each(|problem| log::warn!("{}", problem.message));
     let by_template = args.node_name.as_ref().unwrap_or(&settings.node_name).resolve();
@@ -123,7 +126,7 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         name: fixed.or(enrolled).filter(|_| args.node_name.is_none()).map_or(by_template, Ok)?,
     };
     ensure_writable(&state_dir)?;
-    let system = System::default();
+    let system = state_dir.system();
     system.clock().with(|clock, _| clock.set_floor(snapshot.time_floor));
     wait_with_progress(args.timeout, async |progress| {
         let request = Request::Join(Box::new(

@@ -7,6 +7,7 @@ mod config;
 mod credential;
 mod doctor;
 mod join;
+mod kubeadm_flags;
 #[cfg(all(test, feature = "cluster"))]
 mod manual;
 mod proxy;
@@ -24,12 +25,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use keylet_core::limits;
 use keylet_kube::kubeconfig::KubeconfigSource;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::text::Printable;
-use keylet_platform::disk::RealDisk;
+use keylet_kube::text::{Printable, hide_secrets};
+use keylet_platform::deadline_disk::DeadlineDisk;
 
 use self::admin::{controller, fleet, init, signing_key, token, trust};
 use crate::manager::Options;
-use crate::settings::Settings;
+use crate::settings::{OnHardwareChange, Settings};
 use crate::state_dir::StateDir;
 
 /// Gives this box a Kubernetes identity, and keeps it valid
@@ -110,7 +111,16 @@ pub fn command() -> clap::Command {
 
 /// Parses the command line, runs the command, and returns its exit code.
 pub fn main() -> ExitCode {
-    let Cli { common, command } = Cli::parse();
+    keylet_platform::child::launch_if_asked();
+    let Cli { common, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // With a lost space, the argument that clap repeats may be a token.
+        Err(error) if error.use_stderr() => {
+            let _ = write!(std::io::stderr(), "{}", hide_secrets(&error.to_string()));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     crate::logging::start();
     let result = match command {
         Command::Join(args) => join::run(&common, &args),
@@ -139,7 +149,20 @@ fn exit(result: Result<ExitCode, Problem>) -> ExitCode {
 
 impl Common {
     fn settings(&self) -> Result<Settings, Problem> {
-        Settings::load(&RealDisk, self.config.as_deref())
+        // No thread may start before root is given up, so only a pipe has a deadline here.
+        let disk = DeadlineDisk { own_dirs: vec![PathBuf::new()], pipe_wait: limits::PIPE_WAIT };
+        Settings::load(&disk, self.config.as_deref())
+    }
+
+    /// The settings, for a command that must work with a broken configuration. They are then the most careful ones.
+    fn settings_or_strictest(&self) -> (Settings, Option<Problem>) {
+        match self.settings() {
+            Ok(settings) => (settings, None),
+            Err(problem) => (
+                Settings { on_hardware_change: OnHardwareChange::Refuse, ..Settings::default() },
+                Some(problem),
+            ),
+        }
     }
 
     fn state_dir(&self) -> Result<StateDir, Problem> {
@@ -207,7 +230,7 @@ fn is_confirmed(question: &str) -> bool {
 
 fn fail(problem: &Problem) -> ExitCode {
     log::error!("{}", problem.message);
-    let _ = writeln!(std::io::stderr(), "remedy: {}", Printable(&problem.remedy));
+    let _ = writeln!(std::io::stderr(), "remedy: {}", Printable(&hide_secrets(&problem.remedy)));
     ExitCode::from(if matches!(problem.reason, Reason::BadConfiguration | Reason::InvalidName) {
         2
     } else {

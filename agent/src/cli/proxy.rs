@@ -46,7 +46,11 @@ pub fn run(common: &Common, args: Args) -> Result<(), Problem> {
         match reloader.run(&credentials, reloads).or(listener.serve(credentials.clone(), dialer)).await {}
     };
     // If the queue is full, a reload is coming anyway.
-    smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))
+    smol::block_on(daemon::until_stopped(
+        Box::pin(work),
+        || reload.try_send(()).unwrap_or_default(),
+        || false,
+    ))
 }
 
 fn own_kubeconfig(common: &Common, dialer: &Dialer) -> Result<KubeconfigSource, Problem> {

@@ -6,6 +6,7 @@ use keylet_core::limits;
 use keylet_kube::calendar;
 use keylet_kube::clock::{local_time, with_timeout};
 use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::text::hide_secrets;
 use smol::Timer;
 use smol::future::FutureExt;
 
@@ -31,7 +32,7 @@ pub fn wait_with_progress(
             log::info!("{text}");
         }
         Progress::Waiting(problem) if waiting_for.as_ref() != Some(&problem) => {
-            log::info!("waiting: {problem}");
+            log::info!("waiting: {}", hide_secrets(&problem.to_string()));
             waiting_for = Some(problem);
         }
         Progress::Waiting(_) => {}
@@ -71,9 +72,10 @@ pub async fn send(
     // A daemon that is starting has locked the directory a moment before it listens.
     let deadline = local_time().boot + limits::CONTROL_TIMEOUT;
     let locked = loop {
-        if let Some(daemon) = control::connect(&state_dir.path) {
+        if let Some(daemon) = control::connect(&state_dir.path)? {
             progress.step("handing over to the running keylet");
-            return daemon.request(&request, progress).await;
+            let unresponsive = async { Err(control::until_unresponsive(&state_dir.path).await) };
+            return daemon.request(&request, progress).or(unresponsive).await;
         }
         match state_dir.lock()? {
             Some(locked) => break locked,
@@ -92,7 +94,7 @@ pub async fn send(
         publisher.clone(),
     );
     let reports = ReportBuilder { status: publisher.reader(), system, cert_dir, is_daemon: false };
-    let handler = RequestHandler { reports, commands: senders.commands };
+    let handler = RequestHandler::new(reports, senders.commands);
     // The request is queued first, so the manager does nothing else before it.
     match handler.handle(request, progress).or(async { match manager.run().await {} }).await? {
         Answer::Text(line) => Ok(line),

@@ -1,5 +1,7 @@
 //! `keylet reset`
 
+use std::path::Path;
+
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::disk::{self, RealDisk};
 
@@ -14,8 +16,8 @@ pub struct Args {
 }
 
 pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
-    // A broken configuration must not stand in the way.
-    let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
+    let ((settings, broken), state_dir) = (common.settings_or_strictest(), common.state_dir()?);
+    settings.unknown_keys.iter().for_each(|problem| log::warn!("{}", problem.message));
     state_dir.become_owner()?;
     if state_dir.path.try_exists().is_ok_and(|exists| !exists) {
         return print_line("there is no identity to forget");
@@ -33,14 +35,29 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         crate::manager::extra_store_root(&state_dir.path),
         crate::handoff::webhooks::delivery_state_dir(&state_dir.path),
     ];
+    // One copy that cannot be removed is no reason to leave the others.
+    let mut failures = Vec::new();
+    let mut note = |path: &Path, removed: std::io::Result<()>| {
+        failures.extend(removed.err().map(|error| Problem::from(crate::store::cannot_write(path)(error))));
+    };
     for dir in dirs.iter().filter(|dir| dir.exists()) {
-        std::fs::remove_dir_all(dir).map_err(crate::store::cannot_write(dir))?;
+        note(dir, std::fs::remove_dir_all(dir));
     }
     for token in &settings.tokens {
-        disk::remove_if_present(&RealDisk, &token.file).map_err(crate::store::cannot_write(&token.file))?;
+        note(&token.file, disk::remove_if_present(&RealDisk, &token.file));
     }
     for output in settings.outputs.iter().chain(settings.certificates.iter().map(|extra| &extra.output)) {
-        crate::handoff::clear_output(&output.dir).map_err(crate::store::cannot_write(&output.dir))?;
+        note(&output.dir, crate::handoff::clear_output(&output.dir));
+    }
+    if let Some(failure) = broken.into_iter().chain(failures).next() {
+        return Err(Problem {
+            message: format!(
+                "forgot {name}, but keys and tokens may be left in its outputs: {}",
+                failure.message
+            ),
+            remedy: format!("{}; then run `keylet reset` again", failure.remedy),
+            ..failure
+        });
     }
     print_line(&format!("forgot {name}; copies of its certificate stay valid until they expire"))
 }

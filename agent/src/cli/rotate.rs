@@ -8,7 +8,6 @@ use keylet_kube::problem::Problem;
 use super::Common;
 use super::request::{send, wait_with_progress};
 use crate::control::Request;
-use crate::system::System;
 
 // The arguments of `keylet rotate`.
 #[derive(clap::Args)]
@@ -26,6 +25,6 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     state_dir.become_owner()?;
     wait_with_progress(args.timeout, async |progress| {
         let request = if args.recovery_key { Request::RotateRecoveryKey } else { Request::Rotate };
-        send(common, (&state_dir, settings, System::default()), request, progress).await
+        send(common, (&state_dir, settings, state_dir.system()), request, progress).await
     })
 }

@@ -19,7 +19,6 @@ use crate::progress::ProgressSender;
 use crate::settings::Settings;
 use crate::state_dir::StateDir;
 use crate::status::{ReportBuilder, StatusPublisher, StatusReport};
-use crate::system::System;
 
 /// The width of a serial console.
 const COLUMNS: usize = 80;
@@ -49,7 +48,7 @@ enum Format {
 
 pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
     // A broken configuration shows among the warnings.
-    let (settings, state_dir) = (common.settings().unwrap_or_default(), common.state_dir()?);
+    let (settings, state_dir) = (common.settings_or_strictest().0, common.state_dir()?);
     state_dir.become_owner()?;
     let status = smol::block_on(async {
         let wait = async {
@@ -66,18 +65,16 @@ pub fn run(common: &Common, args: &Args) -> Result<ExitCode, Problem> {
         }
         with_timeout(limits::CONTROL_TIMEOUT, Box::pin(fetch(common, &state_dir, &settings, false)))
             .await
-            .unwrap_or_else(|| {
-                Err(Problem::new(
-                    Reason::NotRunning,
-                    "the running keylet does not answer",
-                    "restart it: `systemctl restart keylet`",
-                ))
-            })
-    })?;
+            .unwrap_or_else(|| Err(control::no_answer()))
+    });
+    if let (Format::Prometheus, Err(problem)) = (args.output, &status) {
+        print(&crate::metrics::render(Err(problem), true))?;
+    }
+    let status = status?;
     print(&match args.output {
         Format::Text => render(&status),
         Format::Json => json::to_pretty(&status),
-        Format::Prometheus => crate::metrics::render(Some(&status), true),
+        Format::Prometheus => crate::metrics::render(Ok(&status), true),
     })?;
     Ok(if is_usable(&status) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -89,14 +86,14 @@ async fn fetch(
     settings: &Settings,
     wait: bool,
 ) -> Result<StatusReport, Problem> {
-    if let Some(daemon) = control::connect(&state_dir.path) {
+    if let Some(daemon) = control::connect(&state_dir.path)? {
         match daemon.request(&Request::Status { wait }, &ProgressSender::discard()).await {
             Err(problem) if problem.reason == Reason::NotRunning => {}
             result => return result,
         }
     }
     let (store, system, publisher) =
-        (Arc::new(state_dir.store()?), System::default(), StatusPublisher::default());
+        (Arc::new(state_dir.store()?), state_dir.system(), StatusPublisher::default());
     let cert_dir = store.layout().cert_dir.clone();
     let (manager, _) =
         IdentityManager::new(store, &system, (common.options(), settings.clone()), None, publisher.clone());

@@ -6,4 +6,4 @@ mod protocol;
 mod socket;
 
 pub use self::protocol::{Answer, DaemonEnvironment, JoinRequest, Request};
-pub use self::socket::{Connection, SOCKET_FILE, connect, listen};
+pub use self::socket::{Connection, SOCKET_FILE, connect, listen, no_answer, until_unresponsive};

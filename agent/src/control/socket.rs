@@ -13,6 +13,8 @@ use keylet_kube::json;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::{account, socket};
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use smol::Timer;
 use smol::future::{self, FutureExt};
 use smol::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use zeroize::Zeroizing;
@@ -31,19 +33,54 @@ pub struct Connection(BufReader<Async<UnixStream>>);
 /// On a full or read-only disk no socket file can be made, and `status` matters most then: an abstract name stands in.
 pub fn listen(dir: &Path) -> io::Result<Async<UnixListener>> {
     let listener = socket::listen(&dir.join(SOCKET_FILE), None);
-    Async::new(listener.or_else(|_| UnixListener::bind_addr(&abstract_name(dir)?))?)
+    Async::new(
+        listener
+            .or_else(|_| UnixListener::bind_addr(&SocketAddr::from_abstract_name(abstract_name(dir)?)?))?,
+    )
 }
 
-/// Connects to the daemon that runs on the state directory `dir`, if there is one.
-pub fn connect(dir: &Path) -> Option<Connection> {
-    let stream =
-        socket::connect(&dir.join(SOCKET_FILE)).or_else(|_| UnixStream::connect_addr(&abstract_name(dir)?));
-    Connection::new(Async::new(stream.ok()?).ok()?)
+/// Connects to the daemon that runs on the state directory `dir`. `None` if there is none.
+pub fn connect(dir: &Path) -> Result<Option<Connection>, Problem> {
+    let is_full = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+    let stream = socket::connect(&dir.join(SOCKET_FILE)).or_else(|error| {
+        if is_full(&error) { Err(error) } else { socket::connect_abstract(&abstract_name(dir)?) }
+    });
+    match stream.and_then(Async::new) {
+        Err(error) if is_full(&error) => Err(no_answer()),
+        stream => Ok(stream.ok().and_then(Connection::new)),
+    }
 }
 
-fn abstract_name(dir: &Path) -> io::Result<SocketAddr> {
+/// Waits until the daemon on `dir` no longer answers, as after SIGSTOP. A request that takes long races with this.
+pub async fn until_unresponsive(dir: &Path) -> Problem {
+    loop {
+        Timer::after(limits::CONTROL_REQUEST_TIMEOUT).await;
+        let daemon = match connect(dir) {
+            Ok(Some(daemon)) => daemon,
+            // The request's own connection tells of a daemon that has gone.
+            Ok(None) => continue,
+            Err(problem) => return problem,
+        };
+        let progress = ProgressSender::discard();
+        let probe = daemon.exchange(&Request::Environment, &progress);
+        if with_timeout(limits::CONTROL_TIMEOUT, probe).await.is_none() {
+            return no_answer();
+        }
+    }
+}
+
+/// The problem of a daemon that is there and does not answer.
+pub fn no_answer() -> Problem {
+    Problem::new(
+        Reason::NotRunning,
+        "the running keylet does not answer",
+        "restart it: `systemctl restart keylet`",
+    )
+}
+
+fn abstract_name(dir: &Path) -> io::Result<String> {
     let metadata = dir.metadata()?;
-    SocketAddr::from_abstract_name(format!("keylet/{}/{}", metadata.dev(), metadata.ino()))
+    Ok(format!("keylet/{}/{}", metadata.dev(), metadata.ino()))
 }
 
 impl Connection {
@@ -57,10 +94,20 @@ impl Connection {
     ///
     /// `T` is the content of the [`Answer`] that the request has.
     pub async fn request<T: DeserializeOwned>(
-        mut self,
+        self,
         request: &Request,
         progress: &ProgressSender,
     ) -> Result<T, Problem> {
+        let answer = Box::pin(self.exchange(request, progress)).await?;
+        json::from_bytes(answer.get().as_bytes())
+            .ok_or_else(|| connection_lost(ErrorKind::InvalidData.into()))
+    }
+
+    async fn exchange(
+        mut self,
+        request: &Request,
+        progress: &ProgressSender,
+    ) -> Result<Box<RawValue>, Problem> {
         self.send(json::to_string(&RequestLine::new(request))).await.map_err(connection_lost)?;
         loop {
             match json::from_bytes(&self.receive().await.map_err(connection_lost)?) {
@@ -81,8 +128,9 @@ impl Connection {
         mut self,
         handle: impl AsyncFnOnce(Request, &ProgressSender) -> Result<Answer, Problem>,
     ) -> io::Result<()> {
-        let line =
-            with_timeout(limits::CONTROL_TIMEOUT, self.receive()).await.ok_or(ErrorKind::TimedOut)??;
+        let line = with_timeout(limits::CONTROL_REQUEST_TIMEOUT, self.receive())
+            .await
+            .ok_or(ErrorKind::TimedOut)??;
         let request = json::from_bytes(&line).and_then(RequestLine::into_request);
         let ((progress, lines), result) = (ProgressSender::channel(), std::cell::OnceCell::new());
         let work = async {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use keylet_kube::credential_source::CredentialSource;
 use keylet_kube::observable::Observable;
+use keylet_kube::problem::{Problem, Reason};
 use smol::future::FutureExt;
 use smol::{LocalExecutor, Task};
 
@@ -35,31 +36,39 @@ pub(super) async fn run(
 ) -> Infallible {
     let (status, system, warnings) = (&reports.status, &reports.system, publisher.warnings());
     let (for_outputs, for_proxy) = (Observable::default(), Rc::new(CredentialSource::default()));
+    // A task whose file does not answer says so.
+    let writing = |path: &Path| {
+        let cause = format_args!(
+            "cannot write {}: its file system does not answer, or no thread can start",
+            path.display()
+        );
+        let stall = Problem::new(Reason::OutputFailed, cause, "check that mount, and the limit on threads");
+        system.showing_stalls(warnings.register(), stall)
+    };
+    let (for_outputs, for_proxy, writing) = (&for_outputs, &for_proxy, &writing);
     let start = |entry| match entry {
         Entry::Output(output) => {
-            outputs::run(output, true, &for_outputs, warnings, system.clock()).boxed_local()
+            let system = writing(&output.dir);
+            outputs::run(output, true, for_outputs, warnings, system).boxed_local()
         }
         Entry::Certificate(entry) => Box::pin(async move {
             let manager =
                 ExtraCertificateManager::start(&entry, state_dir, system, status, warnings.register()).await;
-            let issued = Observable::default();
-            let output = outputs::run(
-                entry.output.clone(),
-                entry.is_for_api_server(),
-                &issued,
-                warnings,
-                system.clock(),
-            );
+            let (issued, system) = (Observable::default(), writing(&entry.output.dir));
+            let output =
+                outputs::run(entry.output.clone(), entry.is_for_api_server(), &issued, warnings, system);
             manager.run(status, publisher.extra(&entry.output.dir), &issued).or(output).await
         }),
-        Entry::Token(entry) => tokens::run(entry, system, status, warnings.register()).boxed_local(),
-        Entry::Webhook(entry) => {
-            webhooks::run(entry, state_dir, status, warnings, system.dialer.clone()).boxed_local()
-        }
-        Entry::Proxy(config) => {
-            proxy::run(config, for_proxy.clone(), system.dialer.clone(), warnings).boxed_local()
-        }
-        Entry::Metrics(file) => metrics::write_file(file, reports, warnings.register()).boxed_local(),
+        Entry::Token(entry) => Box::pin(async move {
+            let system = writing(&entry.file);
+            tokens::run(entry, &system, status, warnings.register()).await
+        }),
+        Entry::Webhook(entry) => webhooks::run(entry, state_dir, status, warnings, system).boxed_local(),
+        Entry::Proxy(config) => proxy::run(config, for_proxy.clone(), system, warnings).boxed_local(),
+        Entry::Metrics(file) => Box::pin(async move {
+            let system = writing(&file);
+            metrics::write_file(file, reports, &system, warnings.register()).await
+        }),
     };
     let executor = LocalExecutor::new();
     let follow_settings = async {
@@ -79,7 +88,7 @@ pub(super) async fn run(
             }
         }
     };
-    let follow_identity = handoff::follow_identity(status, system.clock(), &for_outputs, &for_proxy);
+    let follow_identity = handoff::follow_identity(status, system.clock(), for_outputs, for_proxy);
     let forward_refusals = async {
         loop {
             drop(for_proxy.next_reload_request().await);

@@ -2,12 +2,14 @@
 
 use std::cell::OnceCell;
 use std::convert::Infallible;
+use std::path::Path;
 
 use keylet_core::limits;
 use keylet_kube::clock::Clock;
 use keylet_kube::problem::Problem;
 use keylet_kube::retry::Retry;
 use keylet_platform::process::{self, Signals};
+use keylet_platform::reserve::Priority;
 use keylet_platform::systemd;
 use smol::future::FutureExt;
 use smol::{LocalExecutor, Timer};
@@ -17,20 +19,22 @@ use super::tasks::Daemon;
 use crate::manager::{Options, RequestHandler, Trigger};
 use crate::settings::Settings;
 use crate::state_dir::{LockedStore, StateDir};
-use crate::system::{KernelNotifier, System};
-use crate::{control, handoff};
+use crate::status::SharedStatus;
+use crate::system::KernelNotifier;
+use crate::{control, handoff, logging, metrics};
 
 /// Runs the daemon until it is told to stop. It fails only if another keylet has the state directory.
 pub async fn run(state_dir: &StateDir, options: Options, settings: Settings) -> Result<(), Problem> {
-    let reload = OnceCell::<Trigger>::new();
+    let (started, metrics_file) = (OnceCell::<(Trigger, SharedStatus)>::new(), settings.metrics_file.clone());
     let work = async {
-        let mut locked = lock(state_dir).await?;
+        let mut locked = lock(state_dir, metrics_file.as_deref()).await?;
         let notifier = Box::new(KernelNotifier::start());
-        let daemon = Daemon::new(locked.store.clone(), System::default(), notifier, options, settings);
+        let daemon = Daemon::new(locked.store.clone(), state_dir.system(), notifier, options, settings);
         let (status, handler) = (daemon.status(), daemon.request_handler());
-        reload.get_or_init(|| daemon.senders().reload);
+        started.get_or_init(|| (daemon.senders().reload, status.clone()));
         let executor = LocalExecutor::new();
-        let _tasks = [executor.spawn(daemon.run()), executor.spawn(status_log::run(&status))];
+        let _tasks = [daemon.run().boxed_local(), status_log::run(&status).boxed_local()]
+            .map(|task| executor.spawn(task));
         systemd::ready();
         let serve = async {
             loop {
@@ -38,20 +42,27 @@ pub async fn run(state_dir: &StateDir, options: Options, settings: Settings) -> 
                 let replaced = status.wait_for(|_| (!locked.is_intact()).then_some(()));
                 replaced.or(async { match serve_commands(state_dir, &handler).await {} }).await;
                 drop(locked);
-                locked = lock(state_dir).await?;
+                locked = lock(state_dir, None).await?;
             }
         };
         // As a task of its own, so that a busy task beside it cannot keep commands waiting.
         executor.run(executor.spawn(serve)).await
     };
-    until_stopped(Box::pin(work), || reload.get().into_iter().for_each(Trigger::fire)).await
+    let reload = || started.get().into_iter().for_each(|(reload, _)| reload.fire());
+    until_stopped(Box::pin(work), reload, || {
+        started.get().is_some_and(|(_, status)| status.stall().is_some())
+    })
+    .await
 }
 
-/// Does `work` as a service until SIGTERM or SIGINT, feeding systemd's watchdog and calling `reload` at each SIGHUP.
+/// Does `work` as a service until SIGTERM or SIGINT. It calls `reload` at each SIGHUP, and feeds systemd's watchdog
+/// except while `is_stalled`.
 pub async fn until_stopped(
     work: impl Future<Output = Result<(), Problem>>,
     reload: impl Fn(),
+    is_stalled: impl Fn() -> bool,
 ) -> Result<(), Problem> {
+    logging::never_wait();
     let mut signals = Signals::new().map_err(|error| Problem::system("listen for signals", error))?;
     let stop = async {
         while signals.next().await == process::SignalRequest::Reload {
@@ -66,6 +77,9 @@ pub async fn until_stopped(
         let interval = systemd::watchdog_interval();
         loop {
             interval.map_or_else(Timer::never, Timer::after).await;
+            while is_stalled() {
+                Timer::after(limits::RETRY_FIRST).await;
+            }
             systemd::feed_watchdog();
         }
     };
@@ -73,10 +87,15 @@ pub async fn until_stopped(
 }
 
 /// Locks the state directory, and keeps trying while its disk is not mounted yet or is faulty.
-async fn lock(state_dir: &StateDir) -> Result<LockedStore, Problem> {
+async fn lock(state_dir: &StateDir, metrics_file: Option<&Path>) -> Result<LockedStore, Problem> {
     let (mut retry, mut logged) =
         (Retry::new(&Clock::default(), limits::RETRY_FIRST, limits::REREAD_MAX), None);
     loop {
+        // The directory has appeared since the start, and root can be given up only before there are threads.
+        if state_dir.become_owner().is_err() {
+            log::info!("starting again, as the owner of {}", state_dir.path.display());
+            return Err(Problem::system("start again", process::restart()));
+        }
         let problem = match state_dir.lock() {
             Ok(locked) => {
                 return locked
@@ -89,8 +108,8 @@ async fn lock(state_dir: &StateDir) -> Result<LockedStore, Problem> {
             systemd::status(&problem.to_string());
             systemd::ready();
         }
+        metrics_file.into_iter().for_each(|file| metrics::write_problem(file, &problem));
         retry.back_off(None).await;
-        state_dir.become_owner()?;
     }
 }
 
@@ -113,5 +132,5 @@ async fn serve_commands(state_dir: &StateDir, handler: &RequestHandler) -> Infal
         };
         Ok(serve.boxed_local())
     };
-    handoff::serve_clients(limits::CONTROL_CLIENTS, accept).await
+    handoff::serve_clients(limits::CONTROL_CLIENTS, Priority::Command, accept).await
 }

@@ -10,14 +10,15 @@ use keylet_platform::systemd;
 use crate::status::{IdentityStatus, SharedStatus, StateName, Topic};
 
 pub(super) async fn run(status: &SharedStatus) -> Infallible {
-    let mut changes = status.subscribe(&[Topic::Identity]);
+    let mut changes = status.subscribe(&[Topic::Identity, Topic::Warnings]);
     let (mut before, mut shown): (Option<Rc<IdentityStatus>>, _) = (None, String::new());
     loop {
         changes.next().await;
         let Some(now) = status.identity() else { continue };
         log_changes(before.as_deref(), &now);
         let state = StateName(now.state).as_str();
-        let detail = now.problem.as_ref().map(|problem| problem.message.clone()).or_else(|| now.summary());
+        let detail =
+            status.stall().or(now.problem.clone()).map(|problem| problem.message).or_else(|| now.summary());
         let line = detail.map_or_else(|| state.to_owned(), |detail| format!("{state}: {detail}"));
         if line != shown {
             systemd::status(&line);

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use smol::LocalExecutor;
+use smol::future::FutureExt;
 
 use super::configured_tasks;
 use crate::manager::{IdentityManager, Options, RequestHandler, Senders};
@@ -50,7 +51,7 @@ impl Daemon {
     }
 
     pub(super) fn request_handler(&self) -> RequestHandler {
-        RequestHandler { reports: self.reports.clone(), commands: self.senders.commands.clone() }
+        RequestHandler::new(self.reports.clone(), self.senders.commands.clone())
     }
 
     /// Runs the identity manager, the reporting to the cluster, and a task for each output, token and so on.
@@ -65,9 +66,10 @@ impl Daemon {
         );
         let executor = LocalExecutor::new();
         let _tasks = [
-            executor.spawn(manager.run()),
-            executor.spawn(configured_tasks::run(&publisher, &reports, &senders.check, &state_dir)),
-            executor.spawn(reporting.run()),
+            executor.spawn(manager.run().boxed_local()),
+            executor
+                .spawn(configured_tasks::run(&publisher, &reports, &senders.check, &state_dir).boxed_local()),
+            executor.spawn(reporting.run().boxed_local()),
         ];
         executor.run(smol::future::pending()).await
     }

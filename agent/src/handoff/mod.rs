@@ -12,6 +12,7 @@ use std::io;
 
 pub use identity::follow_identity;
 use keylet_core::limits;
+use keylet_platform::reserve::{self, Priority};
 use smol::LocalExecutor;
 use smol::future::BoxedLocal;
 use smol::lock::Semaphore;
@@ -19,8 +20,11 @@ use smol::lock::Semaphore;
 pub use output_dir::clear as clear_output;
 
 /// Serves each client that `accept` yields in a task of its own, up to `max_clients` at a time.
+///
+/// While `priority` has no descriptors left, new clients wait in the listen queue.
 pub async fn serve_clients(
     max_clients: usize,
+    priority: Priority,
     mut accept: impl AsyncFnMut() -> io::Result<BoxedLocal<()>>,
 ) -> Infallible {
     let permits = Semaphore::new(max_clients);
@@ -28,7 +32,12 @@ pub async fn serve_clients(
     let accept_loop = async {
         loop {
             let permit = permits.acquire().await;
-            match accept().await {
+            match async {
+                reserve::check_descriptors(priority)?;
+                accept().await
+            }
+            .await
+            {
                 Ok(client) => executor.spawn(async move { (client.await, permit).0 }).detach(),
                 // The likely cause is a lack of file descriptors, and clients that end will free some.
                 Err(error) => {

@@ -6,18 +6,19 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use keylet_core::limits;
-use keylet_kube::clock::Clock;
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::retry::Retry;
 use keylet_kube::warnings::{WarningSlot, Warnings};
-use keylet_platform::{account, process};
+use keylet_platform::reserve::Priority;
+use keylet_platform::{account, child};
 use smol::channel::{self, Receiver};
 use smol::future::FutureExt;
 
 use super::output_dir::OutputDir;
 use crate::settings::Output;
+use crate::system::System;
 
 /// The path of this program, without the ` (deleted)` that the kernel appends after a package upgrade.
 static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -32,8 +33,9 @@ pub async fn run(
     has_kubeconfigs: bool,
     credential: &Observable<Option<ClientConfig>>,
     warnings: &Warnings,
-    clock: &Clock,
+    system: System,
 ) -> Infallible {
+    let clock = system.clock();
     let (files_warning, hook_warning) = (warnings.register(), warnings.register());
     let (hook_sender, hook_receiver) = channel::bounded(1);
     let write_files = async {
@@ -44,7 +46,7 @@ pub async fn run(
                 credential.get()
             };
             let published = match credential.next(&mut seen).or(after_retry).await {
-                Some(config) => publish(&output, has_kubeconfigs, config, clock.random()).await,
+                Some(config) => publish(&output, has_kubeconfigs, config, &system).await,
                 None => Ok(None),
             };
             files_warning.set(published.as_ref().err().cloned());
@@ -59,7 +61,7 @@ pub async fn run(
             }
         }
     };
-    write_files.or(run_hooks(&output, hook_receiver, &hook_warning, clock)).await
+    write_files.or(run_hooks(&output, hook_receiver, &hook_warning, &system)).await
 }
 
 /// Writes the files on another thread. Returns the directory if its hook is due.
@@ -67,10 +69,10 @@ async fn publish(
     output: &Output,
     has_kubeconfigs: bool,
     config: ClientConfig,
-    random: u64,
+    system: &System,
 ) -> Result<Option<OutputDir>, Problem> {
-    let output = output.clone();
-    let published = smol::unblock(move || {
+    let (output, random) = (output.clone(), system.clock().random());
+    let published = system.unblock(move || {
         let failed = |cause: &dyn std::fmt::Display| {
             Problem::new(
                 Reason::OutputFailed,
@@ -101,9 +103,9 @@ async fn run_hooks(
     output: &Output,
     due: Receiver<OutputDir>,
     warning: &WarningSlot,
-    clock: &Clock,
+    system: &System,
 ) -> Infallible {
-    let mut retry = Retry::new(clock, limits::RETRY_FIRST, limits::RETRY_MAX);
+    let mut retry = Retry::new(system.clock(), limits::RETRY_FIRST, limits::RETRY_MAX);
     let mut failed = None;
     loop {
         let after_retry = async {
@@ -119,7 +121,7 @@ async fn run_hooks(
         } else if due.is_empty() {
             retry.succeeded();
             // If the marker file cannot be removed, the hook merely runs once more after a restart.
-            let _ = smol::unblock(move || dir.hook_done()).await;
+            let _ = system.unblock(move || dir.hook_done()).await;
         }
     }
 }
@@ -128,7 +130,7 @@ async fn run_hook(output: &Output) -> Result<(), Problem> {
     let Some((program, arguments)) = output.on_change.split_first() else { return Ok(()) };
     let mut command = Command::new(program);
     command.args(arguments).env("KEYLET_OUTPUT_DIR", &output.dir);
-    let cause = match process::run(command, limits::PROGRAM_TIMEOUT, None).await {
+    let cause = match child::run(command, Priority::Task, limits::PROGRAM_TIMEOUT, None).await {
         Ok((status, _)) if status.success() => return Ok(()),
         Ok((status, _)) => format!("it ended with {status}"),
         Err(error) => error.to_string(),

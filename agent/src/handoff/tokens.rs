@@ -22,7 +22,7 @@ use keylet_platform::disk::{self, Disk};
 use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
-use crate::settings::TokenFile;
+use crate::settings::{TokenFile, app_needed};
 use crate::status::{SharedStatus, Topic};
 use crate::system::System;
 
@@ -54,7 +54,13 @@ pub async fn run(
     let (mut changes, mut last_requester, mut last_endpoint) = (status.subscribe(Topic::ALL), None, None);
     loop {
         let (disk, file) = (system.disk.clone(), entry.file.clone());
-        if renew_at.is_some() && system.unblock(move || disk.metadata(&file).is_err()).await {
+        if renew_at.is_some()
+            && system
+                .unblock(move || {
+                    disk.metadata(&file).is_err_and(|error| error.kind() != io::ErrorKind::TimedOut)
+                })
+                .await
+        {
             renew_at = None;
         }
         let requester = requester(&entry, system, status);
@@ -132,10 +138,7 @@ async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> R
     let identity =
         requester.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
     if identity.is_some_and(|identity| identity.kind == IdentityKind::Node) {
-        return Err(failed(
-            &"Kubernetes gives a node tokens only for its pods, whatever RBAC says",
-            "name an app identity with `app`, or join this box as a device",
-        ));
+        return Err(RenewError { problem: app_needed(&entry.file), retry_after: None });
     }
     let unwritable = |error: io::Error| {
         failed(&error, "keylet's user must be able to write there, and be in the entry's group")

@@ -11,6 +11,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
 
+use super::portal::unless_portal;
 use super::retry::{AttemptError, retry_with_progress};
 use crate::progress::ProgressSender;
 
@@ -59,9 +60,13 @@ pub async fn discover(
     let mut unverified = Client::new(dialer, endpoint.trusting(Trust::SkipVerify), Credential::default());
     let mut mismatches = 0;
     let found = retry_with_progress(&dialer.clock, progress, async || {
+        let mut has_seen_cas = false;
         let checked = async {
             let published = fetch(&mut unverified, proof).await?;
-            let (bundle, vouched_for) = proof.check(&published)?;
+            let checked = proof.check(&published);
+            has_seen_cas = !matches!(checked, Err(DiscoveryError::Unusable(_)));
+            let (bundle, vouched_for) = checked?;
+            let vouched_for = vouched_for.with_intermediates_from(&bundle);
             // Only the CAs that the operator vouched for may vouch for the rest of the bundle.
             let mut verified =
                 Client::new(dialer, endpoint.trusting(Trust::Roots(vouched_for)), Credential::default());
@@ -70,7 +75,13 @@ pub async fn discover(
             }
             Ok(bundle)
         };
-        checked.await.map_err(|stop| match stop {
+        let stop = match checked.await {
+            Ok(bundle) => return Ok(bundle),
+            Err(stop) => stop,
+        };
+        let is_from_cluster =
+            has_seen_cas || matches!(stop, FetchError::Discovery(DiscoveryError::WrongSignature(_)));
+        let error = match stop {
             FetchError::Api(error) => AttemptError::of(&error, endpoint),
             FetchError::Discovery(error @ DiscoveryError::Unsigned(_)) => {
                 AttemptError::Transient(error.into(), None)
@@ -83,7 +94,8 @@ pub async fn discover(
                 AttemptError::Silent
             }
             FetchError::Discovery(error) => AttemptError::Final(error.into()),
-        })
+        };
+        Err(if is_from_cluster { error } else { unless_portal(dialer, endpoint, error).await })
     });
     let bundle = found.await?;
     progress.step(match proof {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use keylet_core::lifecycle::{Policy, Proof};
 use keylet_core::limits;
 use keylet_core::protocol::State;
-use keylet_kube::identity::NodeName;
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::observable::Observable;
 use keylet_kube::pki::{self, AltNames};
@@ -41,6 +41,8 @@ pub struct ExtraCertificateManager {
     addresses: SteadyAddresses,
     /// The certificate that programs have. It stays in use while one for other names or addresses is awaited.
     in_use: Option<StoredCertificate>,
+    /// That of the box's own identity.
+    kind: IdentityKind,
 }
 
 impl ExtraCertificateManager {
@@ -105,6 +107,7 @@ impl ExtraCertificateManager {
                     self.certificate.renew_now();
                 }
                 last_own = own.current.clone();
+                self.kind = own.identity().map(|own| own.kind).unwrap_or_default();
             }
             if topic == Topic::Network {
                 self.certificate.network_changed();
@@ -128,7 +131,16 @@ impl ExtraCertificateManager {
         let config = manager_config(entry, own, settings, &mut addresses, system)?;
         let identity = only_matching(stored, &config);
         let certificate = CertificateManager::new(store.clone(), system, config, identity);
-        Some(Self { entry: entry.clone(), system: system.clone(), store, certificate, addresses, in_use })
+        let kind = own.identity().map(|own| own.kind).unwrap_or_default();
+        Some(Self {
+            entry: entry.clone(),
+            system: system.clone(),
+            store,
+            certificate,
+            addresses,
+            in_use,
+            kind,
+        })
     }
 
     async fn reconfigure(&mut self, config: ManagerConfig) {
@@ -162,11 +174,9 @@ impl ExtraCertificateManager {
     }
 
     fn status(&self) -> IdentityStatus {
-        let obstacle = Problem::new(
-            Reason::TokenNeeded,
-            "the box has no usable identity to ask with",
-            "mend that first",
-        );
+        let obstacle = self.entry.conflict_with(&self.kind).unwrap_or_else(|| {
+            Problem::new(Reason::TokenNeeded, "the box has no usable identity to ask with", "mend that first")
+        });
         // The box's own status has the time of contact. Here it would wake every reader at each request.
         let status = IdentityStatus {
             last_contact: None,
@@ -226,7 +236,8 @@ fn manager_config(
         dns: dns_names(&name),
         addresses: addresses.follow(system.node_addresses(&settings.node.addresses), now.boot),
     });
-    let requester = own.usable_client_config(now).map(|own| FallbackCredential {
+    let is_possible = own.identity().is_none_or(|own| entry.conflict_with(&own.kind).is_none());
+    let requester = own.usable_client_config(now).filter(|_| is_possible).map(|own| FallbackCredential {
         label: "this box's certificate".to_owned(),
         auth_info: own.login,
         endpoints: vec![own.endpoint],

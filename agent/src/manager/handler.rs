@@ -1,8 +1,13 @@
 //! Answering the command line's requests, whether they come over the control socket or from this process.
 
+use std::rc::Rc;
+
+use keylet_core::limits;
 use keylet_core::protocol::State;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::ProxyVariables;
+use smol::future::{self, FutureExt};
+use smol::lock::Semaphore;
 
 use super::commands::{Command, CommandSender};
 use super::updates::StoreUpdate;
@@ -13,15 +18,40 @@ use crate::status::{ReportBuilder, Topic};
 /// Answers a [`Request`] by sending commands to the identity manager and watching the status for their effect.
 #[derive(Clone)]
 pub struct RequestHandler {
-    pub reports: ReportBuilder,
-    pub commands: CommandSender,
+    reports: ReportBuilder,
+    commands: CommandSender,
+    /// The places for requests that wait for the cluster. With these taken, others can still be answered.
+    waiters: Rc<Semaphore>,
 }
 
 impl RequestHandler {
+    pub fn new(reports: ReportBuilder, commands: CommandSender) -> Self {
+        Self { reports, commands, waiters: Rc::new(Semaphore::new(limits::CONTROL_WAITERS)) }
+    }
+
     /// Returns when the request has succeeded or failed for good.
     pub async fn handle(&self, request: Request, progress: &ProgressSender) -> Result<Answer, Problem> {
+        let show_stall = async {
+            progress.waiting(self.reports.status.wait_for_stall().await);
+            future::pending().await
+        };
+        self.answer(request, progress).or(show_stall).await
+    }
+
+    async fn answer(&self, request: Request, progress: &ProgressSender) -> Result<Answer, Problem> {
+        let waits =
+            matches!(request, Request::Status { wait: true } | Request::Rotate | Request::RotateRecoveryKey);
+        let place = waits.then(|| self.waiters.try_acquire()).flatten();
         let line = match request {
-            Request::Status { wait } => return Ok(Answer::Status(Box::new(self.reports.build(wait).await?))),
+            // Without a place it is answered at once, and `status --wait` asks again.
+            Request::Status { .. } => {
+                return Ok(Answer::Status(Box::new(self.reports.build(place.is_some()).await?)));
+            }
+            _ if waits && place.is_none() => Err(Problem::new(
+                Reason::Busy,
+                "too many commands are waiting for this keylet",
+                "end some, and try again",
+            )),
             Request::Environment => {
                 let (proxy, credentials) =
                     (ProxyVariables::get().clone(), std::env::var("CREDENTIALS_DIRECTORY").ok());
@@ -63,18 +93,30 @@ impl RequestHandler {
             let cause = "a recovery key is registered at a check-in, and this box is making none";
             return Err(Problem::new(Reason::NotRunning, cause, "start keylet, with `checkIn` on"));
         }
+        let recovery = || status.identity().and_then(|own| own.recovery.clone());
+        let old_key = recovery().map(|held| held.key);
         self.commands.store(StoreUpdate::NextRecoveryKey).await?;
         let mut changes = status.subscribe(Topic::SHOWN);
-        while status
-            .identity()
-            .is_some_and(|own| own.recovery.as_ref().is_some_and(|held| held.next_key.is_some()))
-        {
+        loop {
             changes.next().await;
+            match recovery() {
+                Some(held) if held.next_key.is_some() => {}
+                Some(held) if held.registration.is_some() && Some(&held.key) != old_key.as_ref() => {
+                    return Ok("the cluster holds a new recovery key".to_owned());
+                }
+                _ => {
+                    let cause = "the new recovery key was lost before the cluster was seen to hold it";
+                    return Err(Problem::new(
+                        Reason::RecoveryUnavailable,
+                        cause,
+                        "see `keylet status`, and try again",
+                    ));
+                }
+            }
             let mut problems = status.other_problems().into_iter();
             if let Some(problem) = problems.find(|problem| problem.reason == Reason::RecoveryUnavailable) {
                 progress.waiting(problem);
             }
         }
-        Ok("the cluster holds a new recovery key".to_owned())
     }
 }

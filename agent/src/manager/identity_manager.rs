@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use keylet_core::protocol::State;
 use keylet_kube::problem::{Problem, Reason};
+use keylet_platform::reserve::Priority;
 use smol::future::FutureExt;
 
 use super::commands::{self, Command, Envelope, Receivers, Senders};
 use super::inputs::{Inputs, Options};
 use super::join::Join;
+use super::known_addresses::AddressKeeper;
 use super::plan::Plan;
 use super::reload::{ReloadEvent, ReloadMode, Reloader};
 use super::{extra, updates};
@@ -25,6 +27,7 @@ pub struct IdentityManager {
     system: System,
     certificate: CertificateManager,
     reloader: Reloader,
+    addresses: AddressKeeper,
     publisher: StatusPublisher,
     receivers: Receivers,
     /// From the last [`Plan`].
@@ -39,6 +42,8 @@ enum Event {
     NetworkChanged,
     /// A reply to any task has moved the cluster's time, so the certificate may be due or seem to have ended.
     TimeJumped,
+    /// The server has answered at an address that is not stored yet.
+    NewAddress,
     /// The certificate manager has finished a step.
     Stepped,
 }
@@ -52,6 +57,16 @@ impl IdentityManager {
         notifier: Option<Box<dyn Notifier>>,
         publisher: StatusPublisher,
     ) -> (Box<Self>, Senders) {
+        let stall = Problem::new(
+            Reason::RenewalStalled,
+            format_args!(
+                "renewal is held up: the disk under {} does not answer",
+                store.layout().cert_dir.display()
+            ),
+            "check the disk or its mount; `dmesg` shows disk errors",
+        );
+        let system =
+            &system.with_priority(Priority::Renewal).showing_stalls(publisher.warnings().register(), stall);
         let (store, inputs) = (AsyncStore::new(store, system), Inputs::new(options, settings));
         publisher.set_settings(inputs.settings.clone());
         let (Plan { config, identity, .. }, (senders, receivers)) =
@@ -59,6 +74,7 @@ impl IdentityManager {
         let manager = Self {
             certificate: CertificateManager::new(store.clone(), system, config, identity),
             reloader: Reloader::new(store.clone(), system, inputs, notifier),
+            addresses: AddressKeeper::new(store.clone(), system),
             system: system.clone(),
             obstacle: None,
             warnings: Vec::new(),
@@ -71,8 +87,10 @@ impl IdentityManager {
 
     /// Keeps the identity, for ever.
     pub async fn run(mut self: Box<Self>) -> Infallible {
+        self.addresses.load().await;
         self.reload(ReloadMode::Repair).await;
         loop {
+            self.save_addresses().await;
             let status = self.status();
             // A token may arrive by a mount, of which inotify says nothing.
             if !status.state.is_usable() && !status.has_fallback {
@@ -87,7 +105,7 @@ impl IdentityManager {
                     self.certificate.network_changed();
                     self.publisher.network_changed();
                 }
-                Event::TimeJumped | Event::Stepped => {}
+                Event::TimeJumped | Event::NewAddress | Event::Stepped => {}
             }
         }
     }
@@ -114,7 +132,7 @@ impl IdentityManager {
     }
 
     async fn next_event(&mut self) -> Event {
-        let Self { certificate, reloader, receivers, system, .. } = self;
+        let Self { certificate, reloader, addresses, receivers, system, .. } = self;
         let before = certificate.identity().current.clone();
         let command = async { Event::Command(commands::next(&receivers.commands).await) };
         let signal = async {
@@ -139,7 +157,12 @@ impl IdentityManager {
             certificate.step().await;
             Event::Stepped
         };
-        let event = command.or(signal).or(outside).or(check).or(time).or(step).await;
+        let address = async {
+            addresses.changed().await;
+            Event::NewAddress
+        };
+        // The step comes early, so that files which change without pause cannot starve it.
+        let event = command.or(step).or(signal).or(outside).or(check).or(time).or(address).await;
         if certificate.identity().current == before {
             return event;
         }
@@ -174,8 +197,16 @@ impl IdentityManager {
             }
         };
         self.reload(ReloadMode::Read).await;
+        self.save_addresses().await;
         self.publisher.set_identity(self.status());
         let _ = reply.try_send(result);
+    }
+
+    /// A box without an identity stores none, so that a failed join leaves no trace.
+    async fn save_addresses(&mut self) {
+        if self.certificate.identity().current.is_some() {
+            self.addresses.save().await;
+        }
     }
 
     async fn refuse_commands(&self) -> Result<String, Problem> {

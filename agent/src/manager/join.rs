@@ -9,7 +9,7 @@ use keylet_kube::api::{ApiError, Client};
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{CertificateSpec, EnrolmentToken};
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::{ClusterMatch, Trust};
+use keylet_kube::transport::{ClusterMatch, Endpoint, Trust};
 use keylet_platform::disk;
 use smol::channel::Sender;
 use smol::future::FutureExt;
@@ -17,7 +17,7 @@ use smol::future::FutureExt;
 use super::inputs::Inputs;
 use super::plan::Plan;
 use crate::control::JoinRequest;
-use crate::join::{AttemptError, retry_with_progress};
+use crate::join::{AttemptError, retry_with_progress, unless_portal};
 use crate::progress::ProgressSender;
 use crate::renewal::{
     AsyncStore, CertificateManager, CurrentIdentity, FallbackCredential, ManagerConfig, problems,
@@ -79,7 +79,7 @@ impl Join<'_> {
         let pending = stored.pending.filter(|pending| self.inputs.may_resume(pending, &config));
         let identity = CurrentIdentity { pending, ..CurrentIdentity::default() };
         let mut manager = CertificateManager::new(self.store.clone(), self.system, config, identity);
-        let enrolled = self.unless_cancelled(self.enrol(&mut manager)).await;
+        let enrolled = self.unless_cancelled(self.enrol(&mut manager, &request.endpoint)).await;
         manager.finish_writing().await;
         let summary = enrolled?;
 
@@ -125,7 +125,11 @@ impl Join<'_> {
                 Err(ApiError::Status { code: 401, .. }) => {
                     Err(AttemptError::Final(problems::rejected_fallback(&request.endpoint, label)))
                 }
-                result => result.map_err(|error| AttemptError::of(&error, &request.endpoint)),
+                Err(error) => {
+                    let error = AttemptError::of(&error, &request.endpoint);
+                    Err(unless_portal(&self.system.dialer, &request.endpoint, error).await)
+                }
+                Ok(()) => Ok(()),
             });
         verified.await
     }
@@ -148,7 +152,7 @@ impl Join<'_> {
     }
 
     /// Steps `manager` until it has a certificate, and returns that certificate's summary.
-    async fn enrol(&self, manager: &mut CertificateManager) -> Result<String, Problem> {
+    async fn enrol(&self, manager: &mut CertificateManager, endpoint: &Endpoint) -> Result<String, Problem> {
         let (mut announced_request, mut has_announced_issue) = (None, false);
         manager.renew_now();
         loop {
@@ -171,7 +175,14 @@ impl Join<'_> {
             }
             match status.problem.clone() {
                 Some(problem) if problem.reason.may_pass() => self.progress.waiting(problem),
-                Some(problem) => return Err(problem),
+                Some(problem) => {
+                    let error = AttemptError::Final(problem);
+                    match unless_portal(&self.system.dialer, endpoint, error).await {
+                        AttemptError::Final(problem) => return Err(problem),
+                        AttemptError::Transient(problem, _) => self.progress.waiting(problem),
+                        AttemptError::Silent => {}
+                    }
+                }
                 None => {}
             }
             if !self.before.state.is_usable() {

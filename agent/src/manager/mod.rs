@@ -17,6 +17,7 @@ mod hardware;
 mod identity_manager;
 mod inputs;
 mod join;
+mod known_addresses;
 mod plan;
 mod reload;
 mod updates;

@@ -6,6 +6,7 @@ use keylet_kube::identity::Identity;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::retry::Retry;
 use keylet_kube::transport::Endpoint;
+use keylet_platform::thread;
 use smol::future::{self, FutureExt};
 
 use super::inputs::Inputs;
@@ -107,6 +108,7 @@ impl Reloader {
     ///
     /// `None` if a file was being written meanwhile. The end of that write causes another event.
     pub async fn reload(&mut self, mode: ReloadMode, in_memory: &CurrentIdentity) -> Option<Reloaded> {
+        let missed_deadlines = thread::missed_deadlines();
         let mut inputs = self.read(mode == ReloadMode::Forced).await?;
         let is_outdated = inputs.warnings.iter().any(|warning| warning.reason == Reason::StateUnreadable);
         let (mut lost, mut needs_repair) = (Lost::default(), false);
@@ -127,7 +129,10 @@ impl Reloader {
             inputs.warnings.extend(failure);
         }
         let plan = Plan::new(&inputs);
-        if needs_repair || may_clear_unnoticed(&inputs, &plan) {
+        if needs_repair
+            || thread::missed_deadlines() != missed_deadlines
+            || may_clear_unnoticed(&inputs, &plan)
+        {
             self.retry.failed(None);
         } else {
             self.retry.succeeded();

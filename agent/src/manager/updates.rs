@@ -85,7 +85,8 @@ async fn with_next_key(
     })?;
     // A next key that is there already stays, since the cluster may have registered it.
     if recovery.next_key.is_none() {
-        recovery.next_key = system.generate_key().await.ok();
+        let no_key = |error| Problem::new(Reason::SystemError, error, "try again");
+        recovery.next_key = Some(system.generate_key().await.map_err(no_key)?);
     }
     Ok(recovery)
 }

@@ -101,7 +101,12 @@ impl CertificateManager {
             self.lifecycle = new_lifecycle(&config, &identity, self.system.clock().random());
             self.identity = identity;
         } else if config != *self.config {
-            self.lifecycle.reloaded(self.now(), config.policy, config.fallbacks.len());
+            if (ManagerConfig { fallbacks: self.config.fallbacks.clone(), ..config.clone() }) == *self.config
+            {
+                self.lifecycle.fallbacks_changed(self.now(), config.fallbacks.len());
+            } else {
+                self.lifecycle.reloaded(self.now(), config.policy, config.fallbacks.len());
+            }
             self.identity.active_endpoint = identity.active_endpoint;
         } else {
             return;
@@ -219,7 +224,9 @@ impl CertificateManager {
         if matches!(action, Action::Submit(_)) && matches!(outcome, Outcome::Csr(_)) {
             self.submitted_at = Some(now.boot);
         }
-        (self.identity, self.session) = (runner.identity, Some(runner.session));
+        // A session of an earlier configuration may hold a fallback credential that has been replaced.
+        let is_current = Rc::ptr_eq(&runner.config, &self.config) || action == Action::Prove;
+        (self.identity, self.session) = (runner.identity, Some(runner.session).filter(|_| is_current));
         self.lifecycle.handle(now, id, outcome);
     }
 }

@@ -2,7 +2,7 @@
 
 use keylet_core::protocol::Auth;
 use keylet_core::time::ClusterTime;
-use keylet_kube::api::ApiError;
+use keylet_kube::api::{ApiError, UNRETIRE};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::pki::{BootstrapToken, CertificateSpec, MismatchError};
 use keylet_kube::problem::{Problem, Reason};
@@ -84,11 +84,7 @@ pub fn failed_request(
                 ..problem
             }
         }
-        (ApiError::Status { code: 403, message, .. }, _) if message.contains("keylet-retired") => Problem {
-            remedy: "if that was a mistake, `keylet fleet forget` it and join again".to_owned(),
-            ..problem
-        },
-        (ApiError::Status { code: 403, .. }, Some(auth)) => {
+        (ApiError::Status { code: 403, .. }, Some(auth)) if problem.remedy != UNRETIRE => {
             let own = config.spec.subject.organizations.last().filter(|_| auth == Auth::Own);
             let group = own.map_or(BootstrapToken::KUBEADM_GROUP, String::as_str);
             let remedy = format!(
@@ -111,8 +107,12 @@ pub fn rejected_fallback(endpoint: &Endpoint, label: &str) -> Problem {
 
 /// The approver denied the CSR `name`.
 pub(super) fn denied(name: &str, why: &str) -> Problem {
-    let remedy =
-        "ask the cluster's administrator, or see the approver's rules; a running keylet asks again by itself";
+    let remedy = match why.ends_with(" is retired") {
+        true => UNRETIRE,
+        false => {
+            "ask the cluster's administrator, or see the approver's rules; a running keylet asks again by itself"
+        }
+    };
     Problem::new(Reason::RequestDenied, format_args!("the request {name} was denied: {why}"), remedy)
 }
 

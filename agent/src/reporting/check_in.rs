@@ -135,7 +135,7 @@ impl CheckInReporter {
         let is_due = self.schedule.due() <= self.clock.now().boot;
         if is_due {
             let result = self.send(client, identity, check_in, own, current).await;
-            self.record(result, client, interval);
+            self.record(result, client, interval, own);
         }
         let now = self.clock.now().boot;
         if self.rotation.as_mut().and_then(|request| request.start_at.take_if(|at| *at <= now)).is_some() {
@@ -150,8 +150,8 @@ impl CheckInReporter {
 
     fn contents(&self, own: &IdentityStatus, current: &StoredCertificate, interval: Duration) -> Contents {
         let warnings = own.warnings.iter().cloned().chain(self.status.other_problems());
-        let mut problems = reportable_problem(own)
-            .into_iter()
+        let mut problems = (self.status.stall().into_iter())
+            .chain(reportable_problem(own))
             .chain(warnings.filter(|warning| warning.reason.is_worth_reporting()));
         let problem =
             problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
@@ -223,8 +223,14 @@ impl CheckInReporter {
     }
 
     /// Schedules the next check-in by the result of this one.
-    fn record(&mut self, result: Result<(), ApiError>, client: &Client, interval: Duration) {
-        let now = self.clock.now().boot;
+    fn record(
+        &mut self,
+        result: Result<(), ApiError>,
+        client: &Client,
+        interval: Duration,
+        own: &IdentityStatus,
+    ) {
+        let (now, is_unexplained) = (self.clock.now().boot, self.is_failing && own.problem.is_none());
         self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
         match result {
             Ok(()) => {
@@ -239,6 +245,7 @@ impl CheckInReporter {
                     client,
                     &self.check,
                     (Reason::CheckInFailed, "check in"),
+                    is_unexplained,
                 ));
             }
         }

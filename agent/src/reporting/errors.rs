@@ -46,19 +46,21 @@ pub(super) fn reportable_problem(own: &IdentityStatus) -> Option<Problem> {
 /// Handles a request that failed while `doing` something, and returns the warning to show for it.
 ///
 /// If the certificate or the server may be at fault, `check` has the manager find out. The manager then fails over
-/// or shows the problem itself, so a 401 or an outage needs no warning here.
+/// or shows the problem itself, so a 401 or an outage needs no warning here. It does if it `is_unexplained`: the
+/// request has failed before, and the manager has found nothing wrong.
 pub(super) fn request_failed(
     error: &ApiError,
     client: &Client,
     check: &Trigger,
     (reason, doing): (Reason, &str),
+    is_unexplained: bool,
 ) -> Option<Problem> {
     let problem = error.to_problem(&client.endpoint.server);
     if error.is_status(401)
         || (error.failure().is_worth_another_server() && problem.reason != Reason::BadReply)
     {
         check.fire();
-        if error.failure() == Failure::Network || error.is_status(401) {
+        if (error.failure() == Failure::Network && !is_unexplained) || error.is_status(401) {
             return None;
         }
     }

@@ -18,7 +18,6 @@ use std::rc::Rc;
 use keylet_core::time::BootTime;
 use keylet_kube::api::Client;
 use keylet_kube::identity::{Identity, IdentityKind};
-use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Dialer;
 use keylet_kube::warnings::{WarningSlot, Warnings};
 use smol::future::FutureExt;
@@ -27,7 +26,7 @@ use self::check_in::CheckInReporter;
 use self::node::NodeReporter;
 use self::tasks::CheckInTasks;
 use crate::manager::{CommandSender, Trigger};
-use crate::settings::Settings;
+use crate::settings::{Settings, node_needed};
 use crate::status::{ContactRecorder, IdentityStatus, SharedStatus, Topic};
 use crate::system::System;
 
@@ -103,10 +102,7 @@ impl Reporting {
     fn may_keep_node(&self, settings: &Settings, identity: Option<&Identity>) -> bool {
         let is_misconfigured =
             settings.node.register && identity.is_some_and(|own| own.kind != IdentityKind::Node);
-        self.not_a_node.set(is_misconfigured.then(|| {
-            let remedy = "turn `node.register` off, or join as a node";
-            Problem::new(Reason::NodeFailed, "only a node identity can keep a Node", remedy)
-        }));
+        self.not_a_node.set(is_misconfigured.then(node_needed));
         settings.node.register && !is_misconfigured
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use keylet_core::limits;
 use keylet_core::protocol::Failure;
-use keylet_core::reporting::ReportSchedule;
+use keylet_core::reporting::{ReportSchedule, heartbeat_retry_max};
 use keylet_core::time::{BootTime, ClusterTime};
 use keylet_kube::api::lease::{self, Lease};
 use keylet_kube::api::node::{self, ConditionTimes, DesiredNode, ObservedNode};
@@ -17,6 +17,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::hex;
 use keylet_kube::warnings::{WarningSlot, Warnings};
 use keylet_platform::machine::Description;
+use keylet_platform::reserve::Priority;
 
 use super::check_in::CheckInReporter;
 use super::errors::{reportable_problem, request_failed};
@@ -50,6 +51,10 @@ struct NodeState {
     resync_at: Option<BootTime>,
     /// When the last heartbeat was sent, and the `renewTime` that it had.
     last_heartbeat: Option<(BootTime, ClusterTime)>,
+    /// When the first of the failures since the last success began.
+    failing_since: Option<BootTime>,
+    /// What the last full update said of the box.
+    machine: Option<Description>,
     ready_since: Option<ClusterTime>,
     problem_since: Option<ClusterTime>,
     events: EventQueue,
@@ -106,7 +111,7 @@ impl NodeReporter {
         }
         let state = self.state.get_or_insert_with(|| NodeState::new(self.system.clock()));
         if state.events.observe(own, self.system.clock()) {
-            state.schedule.make_due();
+            state.send_soon();
         }
     }
 
@@ -134,6 +139,7 @@ impl NodeReporter {
                         ReportSchedule::succeeded
                     };
                     succeeded(&mut state.schedule, now, settings.heartbeat);
+                    state.failing_since = None;
                     self.contact.record(now);
                     self.failure_warning.set(None);
                 }
@@ -147,12 +153,14 @@ impl NodeReporter {
                                 client,
                                 &self.check,
                                 (Reason::NodeFailed, "keep the Node"),
+                                state.failing_since.is_some() && own.problem.is_none(),
                             ),
                         ),
                     };
                     // The time that an attempt spent waiting for an answer counts towards the back-off.
                     let from = if failure == Failure::Network { started } else { now };
-                    state.schedule.failed(from, failure, limits::HEARTBEAT_RETRY_MAX, limits::RETRY_MAX);
+                    let outage = now.since(*state.failing_since.get_or_insert(started));
+                    state.schedule.failed(from, failure, heartbeat_retry_max(outage), limits::RETRY_MAX);
                     // Kubernetes may mark the Node Unknown meanwhile, and a heartbeat alone does not undo that.
                     state.resync_at = None;
                     self.failure_warning.set(warning);
@@ -169,7 +177,17 @@ impl NodeReporter {
         desired: &DesiredNode,
         check_in: &mut CheckInReporter,
     ) -> Result<(), NodeError> {
-        let (clock, machine) = (self.system.clock(), self.system.machine.describe());
+        let clock = self.system.clock();
+        let machine = match state.machine.take().filter(|_| state.resync_at > Some(clock.now().boot)) {
+            Some(machine) => machine,
+            None => {
+                // Each read has a deadline, so it need not wait for a thread. Check-ins would wait with it.
+                let (system, machine) =
+                    (self.system.with_priority(Priority::Renewal), self.system.machine.clone());
+                system.unblock(move || machine.describe()).await
+            }
+        };
+        let machine = state.machine.insert(machine).clone();
         let (now, holder) = (clock.now().boot, self.holder_identity(&machine));
         // After a suspend the Node is as stale as after an outage, though no request has failed.
         if state.last_heartbeat.is_none_or(|(at, _)| now.since(at) >= limits::LEASE_DURATION) {
@@ -183,16 +201,19 @@ impl NodeReporter {
                 state.renew_time(clock),
                 check_in.known_rotation(),
             );
-            let reply = with_heartbeat_timeout(clock, heartbeat).await?;
+            let reply = heartbeat.await?;
             if reply.has_new_rotation {
                 check_in.check_in_soon();
             }
             state.resync_at.take_if(|_| !reply.is_still_held);
         }
+        let mut sent_at = now;
         if state.resync_at.is_none_or(|at| at <= now) {
             self.resync(state, client, desired, (&machine, &holder), check_in).await?;
+            // On a slow link this takes as long as a Lease lasts, and its last write counts as a heartbeat.
+            sent_at = clock.now().boot;
         }
-        state.last_heartbeat = Some((now, state.renew_time(clock)));
+        state.last_heartbeat = Some((sent_at, state.renew_time(clock)));
         state.events.send(client, &desired.name).await;
         Ok(())
     }
@@ -207,7 +228,7 @@ impl NodeReporter {
         check_in: &mut CheckInReporter,
     ) -> Result<(), NodeError> {
         let (clock, name) = (self.system.clock(), &desired.name);
-        let existing = with_heartbeat_timeout(clock, node::get(client, name)).await?;
+        let existing = node::get(client, name).await?;
         if existing.as_ref().is_some_and(|node| !node.is_keylets()) {
             return Err(node_taken(name));
         }
@@ -226,7 +247,7 @@ impl NodeReporter {
             problem_since: *state.problem_since.get_or_insert(now.cluster),
         };
         // The Node is kept with or without the server's version.
-        let version = with_heartbeat_timeout(clock, node::version_to_report(client)).await.ok().flatten();
+        let version = node::version_to_report(client).await.ok().flatten();
         let (node, resync_after) = match existing {
             Some(existing) => {
                 let version = version.as_deref().unwrap_or(&existing.kubelet_version);
@@ -282,6 +303,8 @@ impl NodeState {
             has_new_addresses: true,
             resync_at: None,
             last_heartbeat: None,
+            failing_since: None,
+            machine: None,
             ready_since: None,
             problem_since: None,
             events: EventQueue::default(),
@@ -312,9 +335,16 @@ impl NodeState {
                 self.problem_since = None;
             }
             self.resync_at = None;
-            self.schedule.make_due();
+            self.send_soon();
         }
         desired
+    }
+
+    /// Brings the next write forward, unless writes are failing: each failure changes the box's problem.
+    fn send_soon(&mut self) {
+        if self.failing_since.is_none() {
+            self.schedule.make_due();
+        }
     }
 
     /// The next `renewTime`. Kubernetes ignores one that is not later than the last, so a small step back is hidden.
@@ -325,15 +355,6 @@ impl NodeState {
             _ => now,
         }
     }
-}
-
-/// A request on a kept connection that has died silently must fail soon, or the Node's grace period runs out.
-async fn with_heartbeat_timeout<T>(
-    clock: &Clock,
-    request: impl Future<Output = Result<T, ApiError>>,
-) -> Result<T, ApiError> {
-    let result = clock.timeout(limits::HEARTBEAT_TIMEOUT, request).await;
-    result.unwrap_or(Err(ApiError::Silence(limits::HEARTBEAT_TIMEOUT)))
 }
 
 fn is_held_by_another(lease: &Lease, own_holder: &str, now: ClusterTime) -> bool {

@@ -80,13 +80,21 @@ impl CheckInTasks {
         {
             self.backs_off_until = now + interval.min(limits::RETRY_MAX);
         }
+        let is_unexplained = self.retry.due().is_some() && own.problem.is_none();
         let pauses = [
-            self.show(cas, &self.ca_warning, client, (Reason::TrustNotAdopted, "read the cluster's CAs")),
+            self.show(
+                cas,
+                &self.ca_warning,
+                client,
+                (Reason::TrustNotAdopted, "read the cluster's CAs"),
+                is_unexplained,
+            ),
             self.show(
                 recovery,
                 &self.recovery_warning,
                 client,
                 (Reason::RecoveryUnavailable, "provide for recovery"),
+                is_unexplained,
             ),
         ];
         // Neither task is urgent, so the delay grows to that between check-ins.
@@ -105,6 +113,7 @@ impl CheckInTasks {
         warning: &WarningSlot,
         client: &Client,
         task: (Reason, &str),
+        is_unexplained: bool,
     ) -> Option<Duration> {
         let (problem, pause) = match result {
             Ok(()) => (None, None),
@@ -112,7 +121,7 @@ impl CheckInTasks {
             Err(TaskError::InProgress) => (None, Some(limits::RETRY_FIRST)),
             Err(TaskError::Transient(problem)) => (Some(problem), Some(limits::RETRY_FIRST)),
             Err(TaskError::Api(error)) => (
-                request_failed(&error, client, &self.check, task),
+                request_failed(&error, client, &self.check, task, is_unexplained),
                 error.retry_after().max(Some(limits::RETRY_FIRST)),
             ),
         };

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 
 use keylet_core::limits;
 use keylet_core::schedule::RenewAfter;
-use keylet_kube::identity::{AppName, Identity, NodeName};
+use keylet_kube::identity::{AppName, Identity, IdentityKind, NodeName};
 use keylet_kube::pki::{AltNames, CertificateSpec, Subject, Usage};
+use keylet_kube::problem::{Problem, Reason};
 
 use super::reader::{Field, FieldError, Reader, Section};
 use super::{Output, parse_expiration, parse_renew_after};
@@ -41,6 +42,26 @@ impl ExtraCertificate {
 
     pub fn app(&self) -> Option<&AppName> {
         if let SubjectSource::App(app) = &self.subject { Some(app) } else { None }
+    }
+
+    /// Why a box of this `kind` can never get the certificate, if so.
+    pub fn conflict_with(&self, kind: &IdentityKind) -> Option<Problem> {
+        let (cause, remedy) = match &self.subject {
+            SubjectSource::Node if *kind != IdentityKind::Node => (
+                "only a node can have a certificate from kubernetes.io/kubelet-serving",
+                "join this box as a node, or give the entry a `commonName` and a `signerName` of your own",
+            ),
+            SubjectSource::App(_)
+                if self.signer == CertificateSpec::CLIENT_SIGNER && self.alt_names != AltNames::default() =>
+            {
+                (
+                    "an app's client certificate cannot have other names",
+                    "remove `dnsNames` and `ipAddresses` from the entry",
+                )
+            }
+            _ => return None,
+        };
+        Some(Problem::new(Reason::RequestDenied, cause, remedy))
     }
 
     /// The certificate to request on the box `name`. `own_names` gives the box's present names and addresses.

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use keylet_core::limits;
+
 use super::reader::{Field, FieldError, Reader, Section};
 
 /// A directory in which keylet keeps a copy of a certificate and its key for another program.
@@ -34,7 +36,7 @@ pub enum Listen {
 impl Reader<'_> {
     pub fn outputs(&mut self, list: Field) -> Result<Vec<Output>, FieldError> {
         let mut outputs = Vec::new();
-        for item in list.items() {
+        for item in list.items_up_to(limits::OUTPUTS)? {
             let mut section = Section::new(item)?;
             let dir = section.field("dir");
             let group = section.field("group");
@@ -65,7 +67,7 @@ impl Reader<'_> {
         let word = |item: Field| {
             item.value.text().map(str::to_owned).ok_or_else(|| item.error("expected a list of words"))
         };
-        let mut words = field.items().map(word).collect::<Result<Vec<_>, _>>()?;
+        let mut words = field.items_up_to(limits::LIST_ITEMS)?.map(word).collect::<Result<Vec<_>, _>>()?;
         if let Some(program) = words.first_mut().filter(|program| program.contains('/')) {
             *program = self.absolute_path(Path::new(program)).to_string_lossy().into_owned();
         }

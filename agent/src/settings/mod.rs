@@ -10,6 +10,7 @@
 //! A setting inside a section, such as `node` or `webhooks`, goes into that section's module in the same way.
 
 mod certificates;
+mod conflicts;
 mod handoff;
 mod name_template;
 mod node;
@@ -31,6 +32,7 @@ use keylet_kube::yaml;
 use keylet_platform::disk::Disk;
 
 pub use self::certificates::ExtraCertificate;
+pub(crate) use self::conflicts::{app_needed, node_needed};
 pub use self::handoff::{Listen, LocalProxy, Output};
 pub use self::name_template::NameTemplate;
 pub use self::node::NodeSettings;
@@ -145,6 +147,10 @@ impl Reader<'_> {
 
         let default = Settings::default();
         let (outputs, certificates) = (self.outputs(outputs)?, self.certificates(certificates)?);
+        let (tokens, metrics_path) = (self.tokens(tokens, &certificates)?, self.path(metrics_file)?);
+        if tokens.iter().any(|token| Some(&token.file) == metrics_path.as_ref()) {
+            return Err(metrics_file.error("an entry of `tokens` has this file already"));
+        }
         Ok(Settings {
             node_name: node_name.read(str::parse)?.unwrap_or_default(),
             bootstrap_kubeconfig: self.path(bootstrap_kubeconfig)?.unwrap_or(default.bootstrap_kubeconfig),
@@ -157,9 +163,9 @@ impl Reader<'_> {
                 check_in.read(parse_check_in)?.or(default.check_in)
             },
             on_hardware_change: on_hardware_change.read(str::parse)?.unwrap_or(default.on_hardware_change),
-            metrics_file: self.path(metrics_file)?,
+            metrics_file: metrics_path,
             node: self.node(node)?,
-            tokens: self.tokens(tokens, &certificates)?,
+            tokens,
             service_tunnel: if service_tunnel.is_off() { None } else { service_tunnel.read(str::parse)? },
             webhooks: self.webhooks(webhooks)?,
             outputs,

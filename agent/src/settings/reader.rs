@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 
+use keylet_core::limits;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::yaml::{Data, Value};
 use keylet_platform::disk;
@@ -136,7 +137,7 @@ impl Field<'_> {
 
     /// Parses each item of a list, and skips empty ones.
     pub fn list<T, E: Display>(self, parse: impl Fn(&str) -> Result<T, E>) -> Result<Vec<T>, FieldError> {
-        self.items().filter_map(|item| item.read(&parse).transpose()).collect()
+        self.items_up_to(limits::LIST_ITEMS)?.filter_map(|item| item.read(&parse).transpose()).collect()
     }
 
     /// A boolean that is false by default.

@@ -10,7 +10,10 @@ use keylet_core::time::ClusterTime;
 use keylet_kube::calendar::{parse_timestamp, timestamp};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::disk::Disk;
+use keylet_platform::reserve::{self, Priority};
+use keylet_platform::thread;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smol::future::FutureExt;
 
 use super::identity::{ExtraStatus, IdentityStatus};
 use super::shared::SharedStatus;
@@ -89,20 +92,26 @@ impl ReportBuilder {
     ///
     /// State that cannot be read is an error, so that nobody takes the box for unenrolled.
     pub async fn build(&self, until_usable: bool) -> Result<StatusReport, Problem> {
-        let own = self.status.wait_for(|own| (!until_usable || own.state.is_usable()).then_some(own)).await;
+        let read = async {
+            Ok(self.status.wait_for(|own| (!until_usable || own.state.is_usable()).then_some(own)).await)
+        };
+        let own = read.or(async { Err(self.status.wait_for_stall().await) }).await?;
         if let Some(problem) =
             own.problem.as_ref().filter(|problem| problem.reason == Reason::StateUnreadable)
         {
             return Err(problem.clone());
         }
-        let warnings = self.warnings(&own).await;
+        let (mut warnings, stall) = (self.warnings(&own).await, self.status.stall());
+        warnings.retain(|warning| warning.reason != Reason::RenewalStalled);
         let (now, wall) = (self.system.clock().now(), self.system.clock().local().wall);
         let last_contact = own.last_contact.max(self.status.last_report());
+        // A manager that is held up cannot say that the certificate has ended.
+        let has_ended = stall.is_some() && own.leaf().is_some_and(|leaf| leaf.not_after <= now.cluster);
         Ok(StatusReport {
-            state: StateName(own.state),
+            state: StateName(if has_ended { State::Expired } else { own.state }),
             running: self.is_daemon,
             identity: CertificateReport::of(&own),
-            problem: own.problem.clone(),
+            problem: stall.or(own.problem.clone()),
             warnings,
             server: own.active_endpoint.as_ref().map(|endpoint| endpoint.server.to_string()),
             pending_request: own.pending_request.clone(),
@@ -118,9 +127,14 @@ impl ReportBuilder {
     async fn warnings(&self, own: &IdentityStatus) -> Vec<Problem> {
         // No event tells of a disk that fills up, so it is checked at each report.
         let (disk, dir) = (self.system.disk.clone(), self.cert_dir.clone());
-        let of_disk = self.system.unblock(move || disk_warnings(&*disk, &dir)).await;
+        let system = self.system.with_priority(Priority::Command);
+        let check = system.unblock(move || disk_warnings(&*disk, &dir));
+        let mut of_disk = None;
+        if self.status.stall().is_none() {
+            of_disk = system.clock().timeout(limits::DISK_CHECK_TIMEOUT, check).await;
+        }
         let mut warnings = own.warnings.clone();
-        for warning in of_disk.into_iter().chain(self.status.other_problems()) {
+        for warning in of_disk.into_iter().flatten().chain(shortage()).chain(self.status.other_problems()) {
             if !warnings.contains(&warning) {
                 warnings.push(warning);
             }
@@ -143,6 +157,20 @@ impl ReportBuilder {
         }
         warnings
     }
+}
+
+/// The warning for a lack of threads or file descriptors, if there is one.
+fn shortage() -> Option<Problem> {
+    let lacking = match reserve::check_descriptors(Priority::ProxyClient) {
+        _ if thread::is_exhausted() => "threads",
+        Err(_) => "file descriptors",
+        Ok(()) => return None,
+    };
+    Some(Problem::new(
+        Reason::SystemError,
+        format_args!("keylet is short of {lacking}: renewal goes on, and other work waits"),
+        "raise TasksMax= or LimitNOFILE=, or end the hooks or the proxy's clients that use them up",
+    ))
 }
 
 /// What is wrong with the disk under `dir`, found without writing to it.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use keylet_core::time::BootTime;
 use keylet_kube::observable::Observable;
-use keylet_kube::problem::Problem;
+use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::warnings::Warnings;
 use smol::future::{self, FutureExt};
 
@@ -93,6 +93,22 @@ impl SharedStatus {
             Some(Problem { message: format!("{}: {}", extra.dir.display(), problem.message), ..problem })
         };
         self.extras().into_iter().filter_map(of_extra).chain(self.0.warnings.all()).collect()
+    }
+
+    /// What holds the identity manager up, if anything does. The identity's status is then out of date.
+    pub fn stall(&self) -> Option<Problem> {
+        self.0.warnings.all().into_iter().find(|warning| warning.reason == Reason::RenewalStalled)
+    }
+
+    /// Waits until there is a [`Self::stall`].
+    pub async fn wait_for_stall(&self) -> Problem {
+        let mut seen = None;
+        loop {
+            self.0.warnings.changed(&mut seen).await;
+            if let Some(stall) = self.stall() {
+                return stall;
+            }
+        }
     }
 
     /// When the cluster last answered a check-in or a heartbeat.

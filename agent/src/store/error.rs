@@ -25,6 +25,9 @@ impl From<StoreError> for Problem {
                 "run as the directory's owner or with sudo, or choose another --state-dir"
             }
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "the disk is full: free some space on it",
+            ErrorKind::Unsupported => {
+                "put --state-dir on a Linux file system such as ext4, not on FAT or exFAT"
+            }
             ErrorKind::ReadOnlyFilesystem => {
                 "mount it writable, or put --state-dir on a writable, lasting disk"
             }

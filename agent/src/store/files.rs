@@ -95,6 +95,22 @@ impl Store {
             .map_or(Ok(()), Err)
     }
 
+    /// Fails if a certificate could not be made the current one, so that none is requested. A link that is there
+    /// shows that it could.
+    pub(super) fn check_file_system(&self) -> Result<(), StoreError> {
+        let dir = &self.layout.cert_dir;
+        if self.disk.read_link(&self.layout.current()).is_ok() {
+            return Ok(());
+        }
+        // Making the directory may fail for the same lack, and the check says more.
+        let made = self.ensure_dir(dir);
+        match self.disk.check_links_and_modes(dir) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Err(error),
+            _ => made,
+        }
+        .map_err(cannot_write(dir))
+    }
+
     /// The names in the certificates' directory, or none if it does not exist.
     pub(super) fn list_cert_dir(&self) -> Result<Vec<String>, StoreError> {
         match retry_io(&mut || self.disk.list(&self.layout.cert_dir)) {

@@ -45,6 +45,11 @@ impl Layout {
         self.state_dir.join("recovery.json")
     }
 
+    /// The addresses at which the API server has answered.
+    pub fn addresses(&self) -> PathBuf {
+        self.state_dir.join("addresses")
+    }
+
     /// The kubeconfig that `join --keep-token` leaves.
     pub fn kept_token(&self) -> PathBuf {
         self.state_dir.join("kept-token.kubeconfig")

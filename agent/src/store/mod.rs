@@ -20,12 +20,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use keylet_core::limits;
 use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::write;
 use keylet_kube::pki::{CaBundle, CertifiedKey, EnrolmentToken, KeyPin};
-use keylet_kube::transport::Endpoint;
+use keylet_kube::transport::{Endpoint, KnownAddresses};
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
 
@@ -216,13 +217,24 @@ impl Store {
         self.write(&self.layout.kept_token(), text.expose().as_bytes(), PRIVATE)
     }
 
+    /// The addresses that [`Store::save_addresses`] stored. They are only hints, so any error gives none.
+    pub fn load_addresses(&self) -> KnownAddresses {
+        let bytes = self.disk.read(&self.layout.addresses(), limits::FILE_BYTES).unwrap_or_default();
+        KnownAddresses::from_text(&String::from_utf8_lossy(&bytes))
+    }
+
+    pub fn save_addresses(&self, addresses: &KnownAddresses) -> Result<(), StoreError> {
+        let _guard = self.lock();
+        self.write(&self.layout.addresses(), addresses.to_text().as_bytes(), PRIVATE)
+    }
+
     /// Deletes the identity's files. Files that keylet did not make stay.
     pub fn reset(&self) -> Result<(), StoreError> {
         let _guard = self.lock();
         let layout = &self.layout;
         // `current` goes after its predecessors, or an interrupted reset would bring an older key back.
         let current = self.disk.read_link(&layout.current()).map(|target| layout.cert_dir.join(target)).ok();
-        let mut files = vec![layout.kept_token(), layout.recovery(), layout.pending()];
+        let mut files = vec![layout.addresses(), layout.kept_token(), layout.recovery(), layout.pending()];
         files.extend(self.temporary_files()?.into_iter().chain(self.set_aside_files()?));
         files.extend(self.dated_files()?.into_iter().map(|(_, file)| file));
         if let Some(at) = files.iter().position(|file| Some(file) == current.as_ref()) {

@@ -66,6 +66,7 @@ impl Store {
         let _guard = self.lock();
         let mut file = self.read_pending_file(&mut Vec::new())?.unwrap_or_default();
         if file.key().as_ref() != Some(&pending.key) {
+            self.check_file_system()?;
             self.set_aside_if_newer(&file)?;
             file = PendingFile { version: Member::Present(VERSION), ..PendingFile::default() };
         }

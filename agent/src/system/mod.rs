@@ -5,14 +5,21 @@
 mod notifier;
 
 use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use keylet_core::limits;
 use keylet_kube::clock::Clock;
 use keylet_kube::pki::{FileKeys, KeyProvider, PkiError, PrivateKey};
+use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
-use keylet_platform::disk::{Disk, RealDisk};
+use keylet_kube::warnings::WarningSlot;
+use keylet_platform::deadline_disk::DeadlineDisk;
+use keylet_platform::disk::Disk;
 use keylet_platform::machine::{self, Description, Serial};
+use keylet_platform::reserve::Priority;
+use keylet_platform::thread::{self, Job};
+use smol::future::{self, BoxedLocal, FutureExt};
 
 pub use self::notifier::{KernelNotifier, Notification, Notifier};
 
@@ -25,25 +32,28 @@ pub struct System {
     pub keys: Arc<dyn KeyProvider>,
     pub machine: Arc<dyn Machine>,
     pub blocking: BlockingMode,
+    /// Where a blocking call that does not return is shown, and as what.
+    pub stall_warning: Option<(Rc<WarningSlot>, Rc<Problem>)>,
 }
 
 /// The facts that keylet reads about the box itself.
 pub trait Machine: Send + Sync {
     /// The hardware's serial numbers, the most reliable first.
     fn serials(&self) -> Vec<Serial>;
-    /// What a Node's status says of the box.
+    /// What a Node's status says of the box. This may block.
     fn describe(&self) -> Description;
     /// The addresses of the interfaces that have a default route.
     fn addresses(&self) -> Vec<IpAddr>;
 }
 
 /// Where calls that block, such as a sync to an SD card, are run.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum BlockingMode {
     /// On a short-lived thread, so that the event loop goes on.
     Threads,
-    /// On the event loop itself, so that a simulation is repeatable.
-    Inline,
+    /// On the event loop itself, so that a simulation is repeatable. Each call first waits for the future that
+    /// this makes.
+    Inline(Rc<dyn Fn() -> BoxedLocal<()>>),
 }
 
 impl System {
@@ -51,13 +61,51 @@ impl System {
         &self.dialer.clock
     }
 
+    /// The same system for work of another priority.
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        let mut system = self.clone();
+        system.dialer.priority = priority;
+        system
+    }
+
+    /// The same system, but `slot` holds `problem` while one of its blocking calls is stuck.
+    pub fn showing_stalls(&self, slot: Rc<WarningSlot>, problem: Problem) -> Self {
+        Self { stall_warning: Some((slot, Rc::new(problem))), ..self.clone() }
+    }
+
     /// Runs `work`, which may block, without holding up the event loop.
     pub fn unblock<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> impl Future<Output = T> {
-        // Boxed, so that the thread pool's code is compiled once for each `T` and not for each closure.
-        self.blocking.run(Box::new(work))
+        let (job, result) = thread::job(work);
+        self.result_of(job, result)
+    }
+
+    /// Apart from [`Self::unblock`], so that it is compiled once for each `T` and not for each closure.
+    async fn result_of<T>(&self, job: Job, result: thread::JobResult<T>) -> T {
+        Box::pin(self.run(job)).await;
+        result.take()
+    }
+
+    async fn run(&self, job: Job) {
+        let run = async {
+            match &self.blocking {
+                BlockingMode::Threads => thread::run(self.dialer.priority, job).await,
+                BlockingMode::Inline(delay) => {
+                    delay().await;
+                    job();
+                }
+            }
+        };
+        let Some((slot, problem)) = &self.stall_warning else { return run.await };
+        let show_stall = async {
+            self.clock().sleep(limits::STALL).await;
+            slot.set(Some(Problem::clone(problem)));
+            future::pending().await
+        };
+        run.or(show_stall).await;
+        slot.set(None);
     }
 
     /// Makes a private key, off the event loop.
@@ -82,19 +130,11 @@ impl Default for System {
     fn default() -> Self {
         Self {
             dialer: Dialer::default(),
-            disk: Arc::new(RealDisk),
+            disk: Arc::new(DeadlineDisk::default()),
             keys: Arc::new(FileKeys),
             machine: Arc::new(RealMachine),
             blocking: BlockingMode::Threads,
-        }
-    }
-}
-
-impl BlockingMode {
-    async fn run<T: Send + 'static>(self, work: Box<dyn FnOnce() -> T + Send>) -> T {
-        match self {
-            Self::Threads => smol::unblock(work).await,
-            Self::Inline => work(),
+            stall_warning: None,
         }
     }
 }

@@ -44,6 +44,10 @@ const SELDOM_RUN: &[&str] = &[
     "*6webpki3crl*",
     "*4aead7aes_gcm*",
     "*16ClientExtensions19read_extension_body*",
+    // P-256 with SHA-512.
+    "*_4p256*",
+    "*13crypto_bigint*",
+    "*10primeorder*",
     // A box's own key is ECDSA in PKCS #8, so it never signs with RSA or Ed25519.
     "*3rsa7keypair*",
     "*3pki4sec1*",
@@ -104,7 +108,6 @@ const CLUSTER: &[&str] = &[
     "*14keylet_cluster[0-9]*",
     "*3cli5admin*",
     // Reading lists, objects' metadata and CSRs, and removing from a cache.
-    "*4read9SliceRead*",
     "*3api6object*",
     "*9ListWatch4list*",
     "*9x509_cert7request*",

@@ -72,10 +72,10 @@ impl Toolchain {
         ]);
         cargo.args((variant == Variant::Box).then_some("--no-default-features"));
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
-        // A panic in another crate names its file and cause. Only keylet's own also pay for a line.
+        // A panic in another crate names its cause. Only keylet's own also pay for a file and a line.
         cargo.args([
             "-Zprofile-rustflags",
-            r#"--config=profile.release.package."*".rustflags=["-Zlocation-detail=file"]"#,
+            r#"--config=profile.release.package."*".rustflags=["-Zlocation-detail=none"]"#,
         ]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
         for &target in targets {

@@ -417,6 +417,10 @@ impl Disk for ModelDisk {
         })
     }
 
+    fn check_links_and_modes(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
     fn is_volatile(&self, _dir: &Path) -> bool {
         false
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::{env, panic, thread};
 
-use keylet_model::simulation::{Bug, Stats, Violation, run};
+use keylet_model::simulation::{Bug, Stats, Violation, attempts_in_a_day_of_failures, run};
 
 fn seeds() -> Range<u64> {
     let Ok(text) = env::var("KEYLET_SEEDS") else { return 0..1000 };
@@ -68,4 +68,12 @@ fn each_planted_bug_is_caught_by_its_check() {
             seed.unwrap_or_else(|| panic!("{bug:?} is missed"))
         );
     }
+}
+
+/// `docs/promises.md` states this number.
+#[test]
+fn a_day_of_failures_costs_a_bounded_number_of_attempts() {
+    let attempts: Vec<_> = (0..12).map(|seed| attempts_in_a_day_of_failures(seed).unwrap()).collect();
+    println!("{attempts:?}");
+    assert!(attempts.iter().all(|count| (300..=3000).contains(count)), "{attempts:?}");
 }

@@ -20,7 +20,10 @@ fn losing_each_reply_once(plane: &ControlPlane) -> Interceptor {
         // A review stores nothing. A CSR is signed anew for each attempt, and has a test of its own.
         let is_write =
             seen.request.method != "GET" && !seen.request.path.ends_with("reviews") && !seen.creates_csr();
-        let is_first_copy = is_write && seen_before.insert(seen.request.to_bytes());
+        // A Lease's patch holds the time, so it differs at each attempt.
+        let mut write = seen.request.to_bytes();
+        write.retain(|byte| !(seen.request.path.contains("/leases") && byte.is_ascii_digit()));
+        let is_first_copy = is_write && seen_before.insert(write);
         if is_first_copy { Action::LoseReply } else { Action::Forward }
     });
     interceptor

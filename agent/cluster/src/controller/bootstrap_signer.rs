@@ -99,23 +99,26 @@ fn differences<'a>(
     tokens: &Reflector<SigningToken>,
     now: i64,
 ) -> Vec<Difference<'a>> {
-    let mut unmatched: BTreeMap<_, _> = info
+    // Sorted by token id, as the map is. Each signature is taken out when its token is seen.
+    let mut unmatched: Vec<_> = info
         .data
         .iter()
-        .filter_map(|(key, signature)| Some((key.strip_prefix(KEY_PREFIX)?, signature)))
+        .filter_map(|(key, signature)| Some((key.strip_prefix(KEY_PREFIX)?, Some(signature))))
         .collect();
     let mut differences = Vec::new();
     tokens.for_each(|name, token| {
         let id = name.strip_prefix(bootstrap_token::NAME_PREFIX).unwrap_or_default();
-        let present = unmatched.remove(id);
+        let present =
+            unmatched.binary_search_by_key(&id, |(id, _)| id).ok().and_then(|at| unmatched[at].1.take());
         let wanted = token.signature(id, kubeconfig, present.is_some(), now);
         if wanted.as_ref() != present {
             differences.push(Difference { id: id.to_owned(), present, wanted });
         }
     });
-    let stale =
-        |(id, signature): (&str, _)| Difference { id: id.to_owned(), present: Some(signature), wanted: None };
-    differences.extend(unmatched.into_iter().map(stale));
+    let stale = |(id, signature): (&str, Option<_>)| {
+        Some(Difference { id: id.to_owned(), present: Some(signature?), wanted: None })
+    };
+    differences.extend(unmatched.into_iter().filter_map(stale));
     differences
 }
 

@@ -22,6 +22,17 @@ pub struct ControllerRunner {
     pub dialer: Dialer,
 }
 
+/// One pass of a controller, behind a trait object so that the loop around it is compiled once.
+trait Pass {
+    fn run<'a>(&'a mut self, client: &'a mut AdminClient) -> LocalBoxFuture<'a, ReconcileResult>;
+}
+
+impl<F: AsyncFnMut(&mut AdminClient) -> ReconcileResult> Pass for F {
+    fn run<'a>(&'a mut self, client: &'a mut AdminClient) -> LocalBoxFuture<'a, ReconcileResult> {
+        Box::pin(self(client))
+    }
+}
+
 /// How one attempt at a pass ended.
 enum Attempt {
     Succeeded {
@@ -46,16 +57,25 @@ impl ControllerRunner {
         reflectors: &[&dyn AnyReflector],
         mut reconcile: impl AsyncFnMut(&mut AdminClient) -> ReconcileResult,
     ) -> Infallible {
+        self.run_passes(name, reflectors, &mut reconcile).await
+    }
+
+    async fn run_passes(
+        &self,
+        name: &str,
+        reflectors: &[&dyn AnyReflector],
+        reconcile: &mut dyn Pass,
+    ) -> Infallible {
         let changes = Observable::default();
-        let once_synced = async |client: &mut AdminClient| {
+        let mut once_synced = async |client: &mut AdminClient| {
             if reflectors.iter().all(|reflector| reflector.has_synced()) {
-                reconcile(client).await
+                reconcile.run(client).await
             } else {
                 Ok(None)
             }
         };
         let following = run_all(reflectors.iter().map(|reflector| self.follow(name, *reflector, &changes)));
-        Box::pin(self.repeat(name, &changes, once_synced)).or(following).await
+        Box::pin(self.repeat(name, &changes, &mut once_synced)).or(following).await
     }
 
     fn follow<'a>(
@@ -66,23 +86,19 @@ impl ControllerRunner {
     ) -> LocalBoxFuture<'a, Infallible> {
         Box::pin(async move {
             let never = Observable::default();
-            self.repeat(name, &never, async |client| reflector.list_and_watch(client, changes).await).await
+            let mut pass = async |client: &mut AdminClient| reflector.list_and_watch(client, changes).await;
+            self.repeat(name, &never, &mut pass).await
         })
     }
 
     /// Runs `pass` for ever: when it asks to be run again, when `trigger` changes, and with back-off after a failure.
-    async fn repeat(
-        &self,
-        name: &str,
-        trigger: &Observable<()>,
-        mut pass: impl AsyncFnMut(&mut AdminClient) -> ReconcileResult,
-    ) -> Infallible {
+    async fn repeat(&self, name: &str, trigger: &Observable<()>, pass: &mut dyn Pass) -> Infallible {
         let clock = &self.dialer.clock;
         let mut retry = Retry::new(clock, limits::RETRY_MIN, controller::RETRY_MAX);
         let (mut client, mut reported, mut seen) = (None, None, None);
         trigger.changed(&mut seen).await;
         loop {
-            match self.attempt(&mut pass, &mut client).await {
+            match self.attempt(pass, &mut client).await {
                 Attempt::Failed { problem, retry_after } => {
                     report_once(name, problem, &mut reported);
                     retry.back_off(retry_after).await;
@@ -105,11 +121,7 @@ impl ControllerRunner {
     /// Runs `pass` with the current credential, or if the server refuses that, with the last one that worked.
     ///
     /// `kept_client` holds the client of the last successful pass, so that its connection is used again.
-    async fn attempt(
-        &self,
-        pass: &mut impl AsyncFnMut(&mut AdminClient) -> ReconcileResult,
-        kept_client: &mut Option<AdminClient>,
-    ) -> Attempt {
+    async fn attempt(&self, pass: &mut dyn Pass, kept_client: &mut Option<AdminClient>) -> Attempt {
         let failed = |problem| Attempt::Failed { problem, retry_after: None };
         let (mut active, mut refusal) = match self.credentials.current().await {
             Ok(active) => (active, None),
@@ -128,7 +140,7 @@ impl ControllerRunner {
                     Box::pin(client.authenticate("")).await?;
                     self.credentials.worked(&active);
                 }
-                Box::pin(pass(&mut client)).await
+                pass.run(&mut client).await
             };
             let error = match result.await {
                 Ok(requeue_after) => {

@@ -108,7 +108,7 @@ pub fn to_pem(keys: &[PublicKey]) -> String {
 /// The id of the key that signed a token, from the token's header. The rest of the token may be missing.
 pub fn signer_id(token: &str) -> Option<String> {
     let header = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').next()?).ok()?;
-    let TokenHeader { kid } = serde_json::from_slice(&header).ok()?;
+    let TokenHeader { kid } = keylet_kube::json::from_bytes(&header)?;
     Some(kid).filter(|kid| !kid.is_empty())
 }
 

@@ -26,7 +26,8 @@ pub async fn run_command(words: &[String], timeout: Duration) -> Result<(), Stri
     let Some((program, arguments)) = words.split_first() else { return Ok(()) };
     let mut command = Command::new(program);
     command.args(arguments);
-    match keylet_platform::process::run(command, timeout, None).await {
+    match keylet_platform::child::run(command, keylet_platform::reserve::Priority::Task, timeout, None).await
+    {
         Ok((status, _)) if status.success() => Ok(()),
         Ok((status, _)) => Err(format!("{program} ended with {status}")),
         Err(error) => Err(format!("cannot run {program}: {error}")),

@@ -72,11 +72,11 @@ pub const REPORT_GAP: Duration = seconds(2);
 /// The smallest correction of the cluster's time that counts as a clock step or drift, rather than a slow
 /// link.
 pub const CLOCK_JUMP: Duration = seconds(60);
-/// The longest wait before a heartbeat is retried, so that a Node is Ready within 15 s of the server's
-/// return.
+/// The longest wait before a heartbeat is retried early in an outage, so that a Node is Ready within 15 s of
+/// a restarted server's return.
 pub const HEARTBEAT_RETRY_MAX: Duration = seconds(6);
-/// The timeout of one heartbeat, after which it is tried again on a new connection.
-pub const HEARTBEAT_TIMEOUT: Duration = seconds(10);
+/// Later that wait is this fraction of the outage so far, up to [`RETRY_MAX`]: one twentieth.
+pub const HEARTBEAT_RETRY_DIVISOR: u32 = 20;
 /// The longest heartbeat interval that may be configured. Kubernetes before 1.32 gives a Node up after 40 s.
 pub const HEARTBEAT_MAX: Duration = seconds(30);
 /// The duration of a Node's Lease: how long a box's claim to the Node outlasts its last heartbeat.
@@ -105,14 +105,36 @@ pub const EXTRA_CERTIFICATES: usize = 32;
 
 /// The timeout of a DNS lookup. It allows two rounds of the resolver's own retries.
 pub const LOOKUP_TIMEOUT: Duration = seconds(20);
-/// The timeout of a TCP connection to one address. It leaves room for three lost SYNs.
-pub const CONNECT_TIMEOUT: Duration = seconds(10);
-/// The most addresses of one host name that are tried.
+/// How long one address family's lookup is waited for once the other has found addresses.
+pub const RESOLUTION_DELAY: Duration = Duration::from_millis(500);
+/// The most lookups for renewal that may be under way. A resolver that never returns costs a thread each.
+pub const RENEWAL_LOOKUPS: usize = 8;
+/// The timeout of a TCP connection to one address. It leaves room for four lost SYNs on a slow link.
+pub const CONNECT_TIMEOUT: Duration = seconds(20);
+/// The most addresses of one host name and family that are tried.
 pub const ADDRESSES: usize = 16;
-/// The timeout of a proxy's answer or a TLS handshake. It suits a satellite link and a slow CPU.
+/// How many of the addresses at which API servers have answered are kept, for when names do not resolve.
+pub const KNOWN_ADDRESSES: usize = 16;
+/// How many of those may be of one name.
+pub const KNOWN_ADDRESSES_A_NAME: usize = 4;
+/// How long one address has to itself, on a fast link, before the next is tried beside it.
+pub const HEAD_START: Duration = seconds(2);
+/// How long a proxy's answer or a TLS handshake may make no progress on a fast link.
 pub const HANDSHAKE_TIMEOUT: Duration = seconds(15);
-/// The timeout of one request and its whole reply.
+/// How long a reply may make no progress on a fast link.
 pub const REQUEST_TIMEOUT: Duration = seconds(30);
+/// The same for the head of a reply on a connection that has been idle, which a NAT may have forgotten.
+pub const KEPT_CONNECTION_TIMEOUT: Duration = seconds(5);
+/// How long after its last use a connection counts as idle.
+pub const CONNECTION_BUSY: Duration = seconds(2);
+/// On a slow link each of those timeouts grows by this many times what the connection took to set up.
+pub const SLOW_LINK_FACTOR: u32 = 5;
+/// The most that they grow by. It outlasts three retransmissions at a round trip of 3 s.
+pub const SLOW_LINK_MAX: Duration = seconds(60);
+/// The fewest bytes that count as progress when they arrive within one timeout. Any full TCP segment has more.
+pub const PROGRESS_BYTES: usize = 500;
+/// The longest that one handshake or reply may take, whatever its progress. At 2 KB/s it fits any ConfigMap.
+pub const TRANSFER_MAX: Duration = seconds(900);
 /// How long an idle connection is kept for reuse. It is over the slowest heartbeat, and under the API
 /// server's 90 s and the usual load balancer's 60 s.
 pub const CONNECTION_IDLE: Duration = seconds(35);
@@ -141,6 +163,12 @@ pub const REQUEST_BYTES: usize = 12 * KIB;
 
 // Files.
 
+/// How long a call to a file system may take before it is reported as stuck. A sync on a card takes seconds.
+pub const STALL: Duration = seconds(10);
+/// How long `status` waits to learn whether the disk is full.
+pub const DISK_CHECK_TIMEOUT: Duration = seconds(2);
+/// How long a command waits for a configuration that comes through a pipe.
+pub const PIPE_WAIT: Duration = seconds(5);
 /// The largest kubeconfig, CA bundle or configuration file. An administrator's kubeconfig of 500 clusters is
 /// 3 MiB.
 pub const FILE_BYTES: usize = 4 * MIB;
@@ -153,9 +181,14 @@ pub const DOCUMENT_DEPTH: usize = 64;
 /// The most values in a YAML document, with aliases expanded. It is ten times those of the largest
 /// kubeconfig.
 pub const DOCUMENT_NODES: usize = 250_000;
-/// The most under-indented lines inside brackets that the YAML reader repairs. Each costs another parse, so a
+/// The most punctuation marks in one pair of brackets that could be a key. The parser holds all that is in them
+/// in memory, at some 200 bytes a token, until it knows.
+pub const DOCUMENT_LOOKAHEAD: usize = 30_000;
+/// The most places that kubectl reads and YAML forbids, which the reader repairs. Each costs another parse, so a
 /// large file gets fewer.
-pub const DOCUMENT_REINDENTS: usize = 64;
+pub const DOCUMENT_REPAIRS: usize = 64;
+/// The most values in a JSON file that keylet has stored. Its own have a few hundred.
+pub const JSON_VALUES: usize = 50_000;
 /// The most text in a YAML document, with aliases expanded.
 pub const DOCUMENT_TEXT_BYTES: usize = 4 * FILE_BYTES;
 /// How many times a stored file is read before it counts as unreadable. A read error on flash may pass, and
@@ -173,6 +206,10 @@ pub const WRITE_SETTLE: Duration = seconds(1);
 
 // Other programs.
 
+/// The most entries in the `outputs` setting. Each takes a thread, and its hook a process, at a rotation.
+pub const OUTPUTS: usize = 256;
+/// The most items in any other list of the configuration.
+pub const LIST_ITEMS: usize = 256;
 /// The most entries in the `tokens` setting.
 pub const TOKEN_FILES: usize = 32;
 /// The longest wait between attempts to renew a token. A ten-minute token has two minutes left when it is
@@ -208,7 +245,13 @@ pub const PROXY_HANG_UP: Duration = seconds(5);
 /// How long the proxy waits for a reply. The API server itself gives up on a request after 60 s.
 pub const PROXY_REPLY_TIMEOUT: Duration = seconds(70);
 /// The most commands connected to the daemon's control socket at once.
-pub const CONTROL_CLIENTS: usize = 32;
+pub const CONTROL_CLIENTS: usize = 96;
+/// How many of those may be waiting for a certificate, so that the rest of the places stay free.
+pub const CONTROL_WAITERS: usize = 32;
+/// How long a command that has connected may take to send its request.
+pub const CONTROL_REQUEST_TIMEOUT: Duration = seconds(3);
+/// How long `keylet adopt` may take.
+pub const ADOPT_TIMEOUT: Duration = seconds(60);
 /// The largest message on the control socket. A join carries a CA bundle.
 pub const CONTROL_MESSAGE_BYTES: usize = 512 * KIB;
 /// How long a command waits for the daemon's answer before it takes the daemon to be stuck.

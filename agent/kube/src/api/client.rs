@@ -6,6 +6,7 @@ use std::time::Duration;
 use keylet_core::limits;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
 use super::ApiError;
@@ -14,11 +15,14 @@ use crate::credential::Credential;
 use crate::json::{self, Filter, JsonError, Shape};
 use crate::pki::Subject;
 use crate::text::Printable;
-use crate::transport::http::{Framing, Head, HttpError, Reader, StatusLine};
-use crate::transport::{Connection, Dialer, Endpoint, Stream};
+use crate::transport::http::{Framing, Head, HttpError, StatusLine};
+use crate::transport::{Connection, Dialer, Endpoint, Meter};
 
 /// A string that the JSON filter has cut to [`limits::MESSAGE_BYTES`].
 pub type ShortText = heapless::String<{ limits::MESSAGE_BYTES }>;
+
+/// A request that is under way. It is boxed, so that its caller's future stays small and its code is compiled once.
+pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T, ApiError>> + 'a>>;
 
 /// A client of one API server, with one credential. It sends one request at a time.
 pub struct Client {
@@ -115,10 +119,23 @@ impl Client {
 
     /// Gets one object. `None` if there is none.
     pub async fn get<T: Filtered>(&mut self, path: &str) -> Result<Option<T>, ApiError> {
-        match self.call((Verb::Get, path, &[]), T::SHAPE, T::MAX_BYTES).await {
-            Err(error) if error.is_status(404) => Ok(None),
-            result => result.map(Some),
-        }
+        let kept = self.get_filtered(path, T::SHAPE, T::MAX_BYTES).await?;
+        Ok(kept.map(|kept| json::decode(&kept)).transpose()?)
+    }
+
+    /// As [`Client::get`], but returns the JSON that the filter kept.
+    pub fn get_filtered<'a>(
+        &'a mut self,
+        path: &'a str,
+        shape: Shape<'a>,
+        capacity: usize,
+    ) -> Pending<'a, Option<Zeroizing<Vec<u8>>>> {
+        Box::pin(async move {
+            match self.call_filtered((Verb::Get, path, &[]), shape, capacity).await {
+                Err(error) if error.is_status(404) => Ok(None),
+                kept => Ok(Some(Zeroizing::new(kept?))),
+            }
+        })
     }
 
     /// Sends `body` as JSON, and decodes the reply. Ask for [`Ignored`] where the reply is of no interest.
@@ -163,7 +180,7 @@ impl Client {
         (verb, path, body): (Verb, &'a str, &'a [u8]),
         shape: Shape<'a>,
         capacity: usize,
-    ) -> Pin<Box<impl Future<Output = Result<Vec<u8>, ApiError>>>> {
+    ) -> Pending<'a, Vec<u8>> {
         Box::pin(async move {
             let mut kept = vec![0; capacity];
             let mut filter = Filter::new(shape, &mut kept).skipping(self.reads_untrusted_objects);
@@ -182,14 +199,11 @@ impl Client {
         body: &[u8],
         filter: &mut Filter<'_>,
     ) -> Result<(), ApiError> {
-        let clock = self.clock().clone();
-        let reply = self.send(verb, path, body).await?;
-        in_time(&clock, limits::REQUEST_TIMEOUT, reply.read_into(filter)).await
+        self.send(verb, path, body).await?.read_into(filter).await
     }
 
     /// Gets a body of at most `limit` bytes, unparsed.
     pub async fn get_bytes(&mut self, path: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
-        let clock = self.clock().clone();
         let mut reply = self.send(Verb::Get, path, &[]).await?;
         let mut bytes = Vec::new();
         reply.bytes_left = limit;
@@ -197,7 +211,7 @@ impl Client {
             bytes.extend_from_slice(piece);
             Ok(())
         };
-        in_time(&clock, limits::REQUEST_TIMEOUT, reply.finish(&mut collect)).await?;
+        reply.finish(&mut collect).await?;
         Ok(bytes)
     }
 
@@ -233,8 +247,7 @@ impl Client {
         let retry_after =
             head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
         // A failure's body need not be JSON. The status line's reason then serves as the message.
-        let status =
-            self.dialer.clock.timeout(limits::HANDSHAKE_TIMEOUT, reply.failure_message()).await.flatten();
+        let status = reply.failure_message().await;
         let mut message =
             status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
         if let Some(token) = &self.credential.token {
@@ -245,7 +258,7 @@ impl Client {
 
     /// Sends `request` on the kept connection, or else on a new one.
     ///
-    /// It is sent again if the kept connection dies, perhaps after the server has acted on it. So a write must be
+    /// It is sent again if the kept connection dies or is silent, perhaps after the server has acted on it. So a write must be
     /// idempotent, name what it creates, or have a precondition, and a 409 may be caused by its own first copy.
     /// [`Client::create`], [`Client::patch`] and [`Client::delete`] allow for that.
     async fn exchange(&mut self, request: &[u8]) -> Result<(Connection, Head<StatusLine>), ApiError> {
@@ -253,14 +266,17 @@ impl Client {
         if let Some(mut kept) = self.connection.take()
             && kept.is_reusable().await
         {
-            match round_trip(self.clock(), &mut kept.reader, request).await {
+            let was_idle = kept.has_been_idle();
+            let timeout = if was_idle { limits::KEPT_CONNECTION_TIMEOUT } else { limits::REQUEST_TIMEOUT };
+            match round_trip(&mut kept, timeout, request).await {
                 Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => self.was_resent = true,
+                Err(ApiError::Silence(_)) if was_idle => self.was_resent = true,
                 result => return result.map(|head| (kept, head)),
             }
         }
         let mut connection =
             Box::pin(self.dialer.dial(&self.endpoint, self.credential.pair.as_ref())).await?;
-        round_trip(self.clock(), &mut connection.reader, request).await.map(|head| (connection, head))
+        round_trip(&mut connection, limits::REQUEST_TIMEOUT, request).await.map(|head| (connection, head))
     }
 
     fn request(&self, verb: Verb, path: &str, body: &[u8]) -> Zeroizing<Vec<u8>> {
@@ -308,7 +324,12 @@ impl Verb {
 }
 
 impl Reply<'_> {
-    /// Feeds `filter` until it has one whole value, or the body ends.
+    /// The meter of the reply's connection.
+    pub fn meter(&self) -> Meter {
+        self.connection.reader.stream.meter.clone()
+    }
+
+    /// Feeds `filter` until it has one whole value, or the body ends. This has no deadline.
     pub async fn next_value(&mut self, filter: &mut Filter<'_>) -> Result<(), ApiError> {
         while !filter.is_complete() && self.take(&mut |piece| filter.feed(piece)).await? {}
         Ok(())
@@ -316,7 +337,8 @@ impl Reply<'_> {
 
     /// Feeds `filter` the whole body, which must be one JSON value.
     pub async fn read_into(mut self, filter: &mut Filter<'_>) -> Result<(), ApiError> {
-        self.next_value(filter).await?;
+        let stalled = self.connection.stalled(limits::REQUEST_TIMEOUT);
+        in_time(self.next_value(filter), stalled).await?;
         self.finish(&mut |rest| rest.trim_ascii().is_empty().then_some(()).ok_or(JsonError::Malformed)).await
     }
 
@@ -325,19 +347,23 @@ impl Reply<'_> {
         mut self,
         sink: &mut dyn FnMut(&[u8]) -> Result<(), JsonError>,
     ) -> Result<(), ApiError> {
-        while self.take(&mut |piece| sink(piece).map(|()| piece.len())).await? {}
+        let stalled = self.connection.stalled(limits::REQUEST_TIMEOUT);
+        let read = async {
+            while self.take(&mut |piece| sink(piece).map(|()| piece.len())).await? {}
+            Ok(())
+        };
+        in_time(read, stalled).await?;
         if let Some(return_to) = self.return_to {
             *return_to = Some(self.connection);
         }
         Ok(())
     }
 
-    async fn failure_message(mut self) -> Option<String> {
+    async fn failure_message(self) -> Option<String> {
         // An escape takes up to six bytes for one.
         let mut kept = vec![0; 6 * limits::MESSAGE_BYTES + 16];
         let mut filter = Filter::new(Shape::Members(&[("message", Shape::ShortText)]), &mut kept);
-        self.next_value(&mut filter).await.ok()?;
-        self.finish(&mut |_| Ok(())).await.ok()?;
+        self.read_into(&mut filter).await.ok()?;
         Some(filter.decode::<Status>().ok()?.message.to_string()).filter(|message| !message.is_empty())
     }
 
@@ -360,21 +386,22 @@ impl Reply<'_> {
 }
 
 async fn round_trip(
-    clock: &Clock,
-    reader: &mut Reader<Stream>,
+    connection: &mut Connection,
+    timeout: Duration,
     request: &[u8],
 ) -> Result<Head<StatusLine>, ApiError> {
+    let stalled = connection.stalled(timeout);
     let exchange = async {
-        reader.stream.send(request).await.map_err(HttpError::Io)?;
-        Ok(reader.response().await?)
+        connection.reader.stream.send(request).await.map_err(HttpError::Io)?;
+        Ok(connection.reader.response().await?)
     };
-    in_time(clock, limits::REQUEST_TIMEOUT, exchange).await
+    in_time(exchange, stalled).await
 }
 
+/// The result of `work`, unless `stalled` ends first with the time that has been waited.
 pub(super) async fn in_time<T>(
-    clock: &Clock,
-    limit: Duration,
     work: impl Future<Output = Result<T, ApiError>>,
+    stalled: impl Future<Output = Duration>,
 ) -> Result<T, ApiError> {
-    clock.timeout(limit, work).await.unwrap_or(Err(ApiError::Silence(limit)))
+    work.or(async { Err(ApiError::Silence(stalled.await)) }).await
 }

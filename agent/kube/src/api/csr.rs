@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
 use serde::{Deserialize, Serialize};
+use smol::future::{self, FutureExt};
 
 use super::client::{ShortText, in_time};
 use super::list_watch::{EventType, ListWatch, WatchOptions};
@@ -160,23 +161,33 @@ pub async fn watch(
     let clock = client.clock().clone();
     let one_csr = ListWatch { path: &path, shape: CSR, max_object_bytes: limits::CSR_BYTES };
     let mut watch = one_csr.watch(client, options).await?;
+    let meter = watch.meter.clone();
     let follow = async {
-        let mut grace = None;
+        let mut is_newly_approved = false;
         loop {
             // An ERROR event holds no CSR, so it ends the watch here as the failure that it is.
-            let next =
-                clock.timeout(grace.unwrap_or(Duration::MAX), watch.next::<Object>(json::decode)).await;
-            let Some(event) = next.transpose()?.flatten() else { return Ok(last) };
+            let unsigned = async {
+                if !is_newly_approved {
+                    return future::pending().await;
+                }
+                meter.stalled(&clock, limits::SIGNING_GRACE).await;
+                Ok(None)
+            };
+            let Some(event) = watch.next::<Object>(json::decode).or(unsigned).await? else { return Ok(last) };
             match event.object.into_csr(name)?.progress {
                 _ if event.kind == EventType::Deleted => return Ok(Progress::Deleted),
                 Progress::Pending => {}
                 Progress::Approved if last == Progress::Approved => {}
-                Progress::Approved => (last, grace) = (Progress::Approved, Some(limits::SIGNING_GRACE)),
+                Progress::Approved => (last, is_newly_approved) = (Progress::Approved, true),
                 end => return Ok(end),
             }
         }
     };
-    in_time(&clock, span + limits::WATCH_SLACK, follow).await
+    let overdue = async {
+        clock.sleep(span).await;
+        span + meter.stalled(&clock, limits::WATCH_SLACK).await
+    };
+    in_time(follow, overdue).await
 }
 
 impl Object {

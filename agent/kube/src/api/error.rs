@@ -10,6 +10,10 @@ use crate::transport::DialError;
 use crate::transport::http::HttpError;
 use crate::transport::url::ServerUrl;
 
+/// The remedy for a box that is retired. Without the reset it would keep its name in use, and not enrol anew.
+pub const UNRETIRE: &str = "if that was a mistake: stop keylet here and run `keylet reset`, then `keylet fleet forget` \
+                            this box, then join with a new token";
+
 /// Why an API request failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -71,6 +75,9 @@ impl ApiError {
                 "sent a reply that cannot be used:",
                 "check that this is a Kubernetes API server, and what stands in front of it",
             ),
+            Self::Status { code: 403, message, .. } if message.contains("keylet-retired") => {
+                (Reason::Forbidden, "answered", UNRETIRE)
+            }
             Self::Status { code: 403, .. } => {
                 (Reason::Forbidden, "answered", "grant the right that the message names")
             }

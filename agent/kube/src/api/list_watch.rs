@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::client::Reply;
-use super::{ApiError, Client, Filtered, Verb};
+use super::{ApiError, Client, Filtered, Pending, Verb};
 use crate::json::{Filter, JsonError, Shape};
 use crate::text::percent_encode;
+use crate::transport::Meter;
 
 /// A collection to list or watch, and what to keep of each of its objects.
 #[derive(Clone, Copy)]
@@ -44,6 +45,8 @@ pub struct WatchOptions<'a> {
 pub struct Watch<'a> {
     /// `None` once the server has ended the watch.
     reply: Option<Reply<'a>>,
+    /// That of its connection.
+    pub meter: Meter,
     shape: Shape<'a>,
     skips: bool,
     buffer: Vec<u8>,
@@ -71,6 +74,9 @@ pub enum EventType {
     Error,
 }
 
+/// Passes on the objects of one page, and returns its metadata. It hides their type, so that the paging is compiled once.
+type PageDecoder<'a> = Box<dyn FnMut(&[u8]) -> Result<ListMeta, JsonError> + 'a>;
+
 #[derive(Deserialize)]
 struct Page<T> {
     metadata: Option<ListMeta>,
@@ -86,15 +92,29 @@ struct ListMeta {
 }
 
 /// Passes each object of a collection to `each`. `path` may have a selector as its query.
-pub async fn list<T: Filtered>(client: &mut Client, path: &str, each: impl FnMut(T)) -> Result<(), ApiError> {
-    ListWatch::of::<T>(path).list(client, OnUnreadable::Fail, each).await.map(drop)
+pub fn list<'a, T: Filtered>(
+    client: &'a mut Client,
+    path: &'a str,
+    each: impl FnMut(T) + 'a,
+) -> Pending<'a, ()> {
+    ListWatch::of::<T>(path).list_all(client, page_decoder(each))
+}
+
+fn page_decoder<'a, T: DeserializeOwned>(mut each: impl FnMut(T) + 'a) -> PageDecoder<'a> {
+    Box::new(move |kept| decode_page(kept, &mut each))
+}
+
+fn decode_page<T: DeserializeOwned>(kept: &[u8], each: &mut dyn FnMut(T)) -> Result<ListMeta, JsonError> {
+    let page: Page<T> = decode_with_maps(kept)?;
+    page.items.into_iter().flatten().for_each(each);
+    Ok(page.metadata.unwrap_or_default())
 }
 
 /// Decodes what the JSON filter has kept, with serde_json. Unlike serde-json-core, it reads any map.
 ///
 /// It is for the cluster commands. A box neither lists nor reads maps.
 pub fn decode_with_maps<T: DeserializeOwned>(kept: &[u8]) -> Result<T, JsonError> {
-    serde_json::from_slice(kept).map_err(|_| JsonError::Unexpected)
+    str::from_utf8(kept).ok().and_then(|text| serde_json::from_str(text).ok()).ok_or(JsonError::Unexpected)
 }
 
 impl<'a> ListWatch<'a> {
@@ -108,7 +128,20 @@ impl<'a> ListWatch<'a> {
         self,
         client: &mut Client,
         on_unreadable: OnUnreadable,
-        mut each: impl FnMut(T),
+        each: impl FnMut(T),
+    ) -> Result<String, ApiError> {
+        self.list_pages(client, on_unreadable, page_decoder(each)).await
+    }
+
+    fn list_all(self, client: &'a mut Client, decode: PageDecoder<'a>) -> Pending<'a, ()> {
+        Box::pin(async move { self.list_pages(client, OnUnreadable::Fail, decode).await.map(drop) })
+    }
+
+    async fn list_pages(
+        self,
+        client: &mut Client,
+        on_unreadable: OnUnreadable,
+        mut decode: PageDecoder<'_>,
     ) -> Result<String, ApiError> {
         const METADATA: Shape =
             Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::ShortText)]);
@@ -130,7 +163,7 @@ impl<'a> ListWatch<'a> {
             let mut filter = Filter::new(shape, &mut kept).skipping(client.reads_untrusted_objects);
             let fetched = Box::pin(client.fetch(Verb::Get, &path, &[], &mut filter)).await;
             let has_begun = !filter.is_untouched();
-            let page: Page<T> = match fetched.and_then(|()| Ok(decode_with_maps(filter.finish()?)?)) {
+            let metadata = match fetched.and_then(|()| Ok(decode(filter.finish()?)?)) {
                 Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected) | ApiError::Silence(_))
                     if has_begun && page_size > 1 =>
                 {
@@ -143,14 +176,12 @@ impl<'a> ListWatch<'a> {
                     page_size = 0;
                     continue;
                 }
-                page => page?,
+                metadata => metadata?,
             };
             if page_size == 0 {
                 log::warn!("an object in {} is too large to read, and is passed over", self.path);
             }
             page_size = (page_size * 2).clamp(1, limits::LIST_PAGE);
-            page.items.into_iter().flatten().for_each(&mut each);
-            let metadata = page.metadata.unwrap_or_default();
             if metadata.continue_token.is_empty() || metadata.continue_token == continue_token {
                 return Ok(metadata.resource_version);
             }
@@ -172,7 +203,13 @@ impl<'a> ListWatch<'a> {
         ));
         let skips = client.reads_untrusted_objects;
         let reply = client.send(Verb::Get, &path, &[]).await?;
-        Ok(Watch { reply: Some(reply), shape: self.shape, skips, buffer: vec![0; self.max_object_bytes] })
+        Ok(Watch {
+            meter: reply.meter(),
+            reply: Some(reply),
+            shape: self.shape,
+            skips,
+            buffer: vec![0; self.max_object_bytes],
+        })
     }
 
     fn with_query(&self, query: &str) -> String {

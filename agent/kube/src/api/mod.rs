@@ -15,6 +15,6 @@ pub mod recovery_token;
 pub mod token_request;
 mod write;
 
-pub use client::{Client, Filtered, Ignored, Verb};
-pub use error::ApiError;
+pub use client::{Client, Filtered, Ignored, Pending, Verb};
+pub use error::{ApiError, UNRETIRE};
 pub use object::{ObjectMeta, PartialObjectMetadata};

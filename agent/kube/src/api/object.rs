@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use keylet_core::limits;
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{ApiError, Client, Filtered};
@@ -86,7 +87,31 @@ impl Client {
 
 /// Reads a map of strings, or `null`. serde-json-core can read a key only into a `heapless` string.
 fn string_map<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
-    type Key = heapless::String<{ limits::JSON_KEY_BYTES }>;
-    let map = Option::<BTreeMap<Key, String>>::deserialize(input)?;
-    Ok(map.into_iter().flatten().map(|(key, value)| (key.to_string(), value)).collect())
+    Ok(Option::<StringMap>::deserialize(input)?.unwrap_or_default().0)
+}
+
+#[derive(Default)]
+struct StringMap(BTreeMap<String, String>);
+
+impl<'de> Deserialize<'de> for StringMap {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for StringMap {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("a map of strings")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) =
+            members.next_entry::<heapless::String<{ limits::JSON_KEY_BYTES }>, _>()?
+        {
+            self.0.insert(key.to_string(), value);
+        }
+        Ok(self)
+    }
 }

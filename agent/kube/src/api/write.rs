@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroize::{Zeroize, Zeroizing};
 
-use super::{ApiError, Client, Filtered, Ignored, Verb};
-use crate::json::{JsonError, Shape};
+use super::{ApiError, Client, Filtered, Ignored, Pending, Verb};
+use crate::json::{self, Shape};
 use crate::text::percent_encode;
 
 #[derive(Serialize)]
@@ -46,26 +46,23 @@ struct AnyObject(Value);
 
 impl Client {
     /// Creates an object in `collection`. Returns `false` if one of that name exists already.
-    pub async fn create(&mut self, collection: &str, object: &impl Serialize) -> Result<bool, ApiError> {
-        match self.create_new(collection, object).await {
-            Err(error) if error.is_status(409) => Ok(false),
-            result => result.map(|()| true),
-        }
+    pub fn create<'a>(&'a mut self, collection: &'a str, object: &impl Serialize) -> Pending<'a, bool> {
+        unless_it_exists(self.create_new(collection, object))
     }
 
     /// Creates an object in `collection`. It is a 409 if one of that name exists already.
-    pub async fn create_new(&mut self, collection: &str, object: &impl Serialize) -> Result<(), ApiError> {
-        self.write_and_confirm(Verb::Post, collection, object).await.map(drop)
+    pub fn create_new<'a>(&'a mut self, collection: &'a str, object: &impl Serialize) -> Pending<'a, ()> {
+        without_version(self.write_and_confirm(Verb::Post, collection, json::to_string(object)))
     }
 
     /// Applies a JSON merge patch.
-    pub async fn patch(&mut self, path: &str, patch: &impl Serialize) -> Result<(), ApiError> {
-        self.patch_to_version(path, patch).await.map(drop)
+    pub fn patch<'a>(&'a mut self, path: &'a str, patch: &impl Serialize) -> Pending<'a, ()> {
+        without_version(self.patch_to_version(path, patch))
     }
 
     /// As [`Client::patch`], and returns the object's resourceVersion afterwards.
-    pub async fn patch_to_version(&mut self, path: &str, patch: &impl Serialize) -> Result<String, ApiError> {
-        self.write_and_confirm(Verb::Merge, path, patch).await
+    pub fn patch_to_version<'a>(&'a mut self, path: &'a str, patch: &impl Serialize) -> Pending<'a, String> {
+        self.write_and_confirm(Verb::Merge, path, json::to_string(patch))
     }
 
     /// Deletes an object, and returns whether there was one. After a lost reply, there is taken to have been.
@@ -86,25 +83,27 @@ impl Client {
     }
 
     /// Returns the object's resourceVersion after the write.
-    async fn write_and_confirm(
-        &mut self,
-        verb: Verb,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<String, ApiError> {
-        match self.write::<Written, _>(verb, path, body).await {
-            Err(error) if self.is_worth_reading_back(&error) => {
-                let sent = AnyObject(serde_json::to_value(body).unwrap_or_default());
-                match Box::pin(self.read_back(verb, path, sent)).await {
-                    Ok(Some(version)) => Ok(version),
-                    // A 409 would claim that the write had no effect, which is not known. A writer that may not
-                    // read the object, such as a controller with a watch, has other means to find out.
-                    Err(unread) if error.is_status(409) && !unread.is_status(403) => Err(unread),
-                    _ => Err(error),
+    fn write_and_confirm<'a>(&'a mut self, verb: Verb, path: &'a str, body: String) -> Pending<'a, String> {
+        let body = Zeroizing::new(body);
+        Box::pin(async move {
+            match self
+                .call::<Written>((verb, path, body.as_bytes()), Written::SHAPE, Written::MAX_BYTES)
+                .await
+            {
+                Err(error) if self.is_worth_reading_back(&error) => {
+                    let sent =
+                        AnyObject(super::list_watch::decode_with_maps(body.as_bytes()).unwrap_or_default());
+                    match Box::pin(self.read_back(verb, path, sent)).await {
+                        Ok(Some(version)) => Ok(version),
+                        // A 409 would claim that the write had no effect, which is not known. A writer that may not
+                        // read the object, such as a controller with a watch, has other means to find out.
+                        Err(unread) if error.is_status(409) && !unread.is_status(403) => Err(unread),
+                        _ => Err(error),
+                    }
                 }
+                result => result.map(|written| written.metadata.resource_version),
             }
-            result => result.map(|written| written.metadata.resource_version),
-        }
+        })
     }
 
     /// Whether the last request may have taken effect in spite of `error`, and the server has asked for no pause.
@@ -127,17 +126,29 @@ impl Client {
             (Verb::Post, None) => return Ok(None),
             _ => path.to_owned(),
         };
-        let json = match self.call_filtered((Verb::Get, &path, &[]), Shape::All, CONFIG_MAP_BYTES).await {
-            Err(error) if error.is_status(404) => return Ok(None),
-            json => Zeroizing::new(json?),
+        let Some(json) = self.get_filtered(&path, Shape::All, CONFIG_MAP_BYTES).await? else {
+            return Ok(None);
         };
-        let stored = AnyObject(serde_json::from_slice(&json).map_err(|_| JsonError::Unexpected)?);
+        let stored = AnyObject(super::list_watch::decode_with_maps(&json)?);
         if let Some(precondition) = sent.0.pointer_mut("/metadata/resourceVersion") {
             *precondition = stored.0["metadata"]["resourceVersion"].clone();
         }
         let version = stored.0["metadata"]["resourceVersion"].as_str();
         Ok(version.filter(|_| includes(&stored.0, &sent.0)).map(str::to_owned))
     }
+}
+
+fn without_version(write: Pending<'_, String>) -> Pending<'_, ()> {
+    Box::pin(async { write.await.map(drop) })
+}
+
+fn unless_it_exists(create: Pending<'_, ()>) -> Pending<'_, bool> {
+    Box::pin(async {
+        match create.await {
+            Err(error) if error.is_status(409) => Ok(false),
+            result => result.map(|()| true),
+        }
+    })
 }
 
 /// Whether `stored` has all that `sent` sets, and nothing that it removes. The server adds defaults, and leaves

@@ -3,9 +3,13 @@
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use keylet_core::limits;
-use keylet_platform::disk::RealDisk;
+use keylet_platform::deadline_disk::DeadlineDisk;
+use keylet_platform::disk::{Disk, RealDisk};
+use keylet_platform::reserve::Priority;
+use keylet_platform::thread;
 use keylet_platform::watch::Watcher;
 use smol::channel::Receiver;
 use smol::future::FutureExt;
@@ -27,8 +31,8 @@ pub struct KubeconfigReloader {
     warning: WarningSlot,
 }
 
-/// A configuration, and the number of non-empty files that it came from.
-type LoadResult = Result<(ClientConfig, usize), KubeconfigError>;
+/// A configuration, the number of non-empty files that it came from, and their names.
+type LoadResult = Result<(ClientConfig, usize, String), KubeconfigError>;
 
 impl KubeconfigReloader {
     /// Reads `source` for the first time.
@@ -37,7 +41,7 @@ impl KubeconfigReloader {
         let watcher = Watcher::new(limits::POLL_INTERVAL, limits::WRITE_SETTLE);
         let mut reloader =
             Self { source, watcher, touched: Vec::new(), filled_files: 0, warning: WarningSlot::default() };
-        match reloader.read().await {
+        match reloader.read(Arc::new(RealDisk)).await {
             Err(KubeconfigError::Unreadable { cause, file }) if cause.kind() != ErrorKind::NotFound => {
                 return Err(KubeconfigError::Unreadable { cause, file }.into());
             }
@@ -63,7 +67,7 @@ impl KubeconfigReloader {
                 None
             };
             let reload_request = file.or(signal).or(credentials.next_reload_request()).await;
-            let read = self.read().await;
+            let read = self.read(Arc::new(DeadlineDisk::default())).await;
             // What was read may be half of a write, or one file of two. Another change event then follows.
             if !self.watcher.is_mid_write() && (read.is_ok() || !self.watcher.has_unreported_change()) {
                 self.apply(read, credentials);
@@ -72,14 +76,17 @@ impl KubeconfigReloader {
         }
     }
 
-    async fn read(&mut self) -> LoadResult {
+    async fn read(&mut self, disk: Arc<dyn Disk>) -> LoadResult {
         let mut attempts = 0;
         loop {
             self.watcher.follow(&self.touched);
-            let (source, mut touched) = (self.source.clone(), Vec::new());
-            let (read, touched) = smol::unblock(move || {
-                let config = source.open(&RealDisk, &mut touched);
-                (config.and_then(|mut config| Ok((config.access()?, config.filled_files))), touched)
+            let (source, disk, mut touched) = (self.source.clone(), disk.clone(), Vec::new());
+            let (read, touched) = thread::unblock(Priority::Command, move || {
+                let config = source.open(&*disk, &mut touched);
+                (
+                    config.and_then(|mut config| Ok((config.access()?, config.filled_files, config.name))),
+                    touched,
+                )
             })
             .await;
             attempts += 1;
@@ -94,7 +101,7 @@ impl KubeconfigReloader {
 
     fn apply(&mut self, read: LoadResult, credentials: &CredentialSource) {
         let before = credentials.access().ok();
-        let read = read.map_err(Problem::from).and_then(|(access, filled_files)| {
+        let read = read.map_err(Problem::from).and_then(|(access, filled_files, name)| {
             // kubectl writes the users last, so this is what a file that was cut short looks like.
             if access.login.is_anonymous()
                 && before.as_ref().is_some_and(|before| !before.login.is_anonymous())
@@ -121,15 +128,15 @@ impl KubeconfigReloader {
                 ));
             }
             self.filled_files = filled_files;
-            Ok(access)
+            Ok((access, name))
         });
         self.warning.set(read.as_ref().err().cloned());
         match read {
-            Ok(access) => {
+            Ok((access, name)) => {
                 let (server, is_unverified) =
                     (access.endpoint.server.clone(), access.endpoint.trust == Trust::SkipVerify);
                 if credentials.set(Ok(access)) {
-                    log::info!("using {} for {server}", self.source);
+                    log::info!("using {name} for {server}");
                     if is_unverified {
                         log::warn!(
                             "INSECURE: insecure-skip-tls-verify is set, so whoever answers for {server} gets the credential"

@@ -4,6 +4,7 @@ mod filter;
 pub mod lenient;
 mod skip;
 
+use keylet_core::limits;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,7 +23,9 @@ pub fn to_pretty(value: &impl Serialize) -> String {
 
 /// Reads JSON that is already in memory, such as a stored file. A server's reply goes through [`Filter`].
 pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    serde_json::from_str(&text::decode(bytes).ok()?).ok()
+    // Each value that is kept takes 32 bytes or more, however short its text.
+    let values = bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b':')).count();
+    serde_json::from_str(&text::decode(bytes).ok().filter(|_| values <= limits::JSON_VALUES)?).ok()
 }
 
 /// Escapes the characters that JSON allows in a string, but that a terminal or a YAML parser would act on.

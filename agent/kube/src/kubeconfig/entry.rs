@@ -43,7 +43,11 @@ impl Entry {
                 (None, false) => Trust::System,
             };
         Ok(Endpoint {
-            tls_name: self.parsed("tls-server-name")?,
+            // Where nothing is verified, a name that cannot be sent does no harm.
+            tls_name: match self.parsed("tls-server-name") {
+                Err(_) if trust == Trust::SkipVerify => None,
+                name => name?,
+            },
             proxy: self.parsed("proxy-url")?,
             ..Endpoint::new(self.server()?, trust)
         })
@@ -102,8 +106,8 @@ impl Entry {
     /// The token in `tokenFile` if that holds one, else the inline token.
     fn token(&self, files: &mut Files) -> Result<Option<BearerToken>> {
         let inline = self.text("token")?.map(BearerToken::parse).transpose();
-        let inline = inline.map_err(|cause| self.invalid(self.body.get("token"), cause))?;
-        let Some(path) = self.path("tokenFile")? else { return Ok(inline) };
+        let inline = inline.map_err(|cause| self.invalid(self.body.get("token"), cause));
+        let Some(path) = self.path("tokenFile")? else { return inline };
         let wrong = |cause: &dyn Display| {
             self.invalid(self.body.get("tokenFile"), format_args!("tokenFile {}: {cause}", path.display()))
         };
@@ -111,7 +115,7 @@ impl Entry {
             let text = crate::text::decode(&bytes).map_err(|cause| wrong(&cause))?;
             BearerToken::parse(&text).map_err(|cause| wrong(&cause))
         });
-        token.map(Some).or_else(|error| inline.map(Some).ok_or(error))
+        token.map(Some).or_else(|error| inline?.map(Some).ok_or(error))
     }
 
     fn server(&self) -> Result<crate::transport::url::ServerUrl> {

@@ -111,7 +111,7 @@ impl KubeconfigSource {
     ) -> Result<Kubeconfig<'a>, KubeconfigError> {
         touched.extend(self.files.iter().cloned());
         let mut config = Kubeconfig::empty(self.to_string(), Files { disk, touched });
-        let mut found = false;
+        let mut found = Vec::new();
         for file in &self.files {
             match disk.read(file, limits::FILE_BYTES) {
                 Ok(bytes) => {
@@ -121,12 +121,15 @@ impl KubeconfigSource {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 Err(cause) => return Err(KubeconfigError::Unreadable { file: file.clone(), cause }),
             }
-            found = true;
+            found.push(file.to_string_lossy());
         }
         match in_cluster().filter(|_| self.in_cluster && config.clusters.is_empty()) {
-            Some(text) => config.merge(&Path::new(SERVICE_ACCOUNT).join("in-cluster"), text.as_bytes())?,
-            None if !found => return Err(KubeconfigError::Missing(self.to_string())),
-            None => {}
+            Some(text) => {
+                config.name = format!("the pod's service account in {SERVICE_ACCOUNT}");
+                config.merge(&Path::new(SERVICE_ACCOUNT).join("in-cluster"), text.as_bytes())?
+            }
+            None if found.is_empty() => return Err(KubeconfigError::Missing(self.to_string())),
+            None => config.name = found.join(":"),
         }
         config.context = self.context.clone().or(config.context);
         Ok(config)
@@ -159,7 +162,8 @@ impl AuthInfo {
 
 /// A kubeconfig, merged from its files. As in kubectl, only the entries that are used are checked.
 pub struct Kubeconfig<'a> {
-    name: String,
+    /// What it was read from, for messages. Files that do not exist are left out.
+    pub name: String,
     /// How many of the source's files were there and not empty.
     pub filled_files: usize,
     files: Files<'a>,

@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use der::asn1::BitStringRef;
 use der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
+use der::oid::db::rfc5912::{ID_EC_PUBLIC_KEY, RSA_ENCRYPTION};
 use der::{AnyRef, Decode, Encode, Sequence};
 use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use ring::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::SectionKind;
-use x509_cert::certificate::{CertificateInner, Raw};
+use rustls::pki_types::{CertificateDer, SignatureVerificationAlgorithm};
+use x509_cert::certificate::{CertificateInner, Raw, Version};
+use x509_cert::name::Name;
+use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
-use super::{KeyPin, PkiError, Purpose, pem, sha256};
+use super::{EcdsaP256Sha512, KeyPin, PkiError, Purpose, pem, sha256};
 use crate::text::hex;
 
 /// The outer layer of a certificate. The body is not parsed, so it keeps the exact bytes that were signed.
@@ -32,6 +35,18 @@ pub struct Subject {
     pub organizations: Vec<String>,
 }
 
+impl Subject {
+    fn of(name: &Name) -> Self {
+        let values = |oid| {
+            let attributes = name.iter().filter(move |attribute| attribute.oid == oid);
+            attributes.map(|attribute| String::from_utf8_lossy(attribute.value.value()).into_owned())
+        };
+        let mut organizations: Vec<_> = values(ORGANIZATION_NAME).collect();
+        organizations.sort_unstable();
+        Self { common_name: values(COMMON_NAME).last().unwrap_or_default(), organizations }
+    }
+}
+
 impl Display for Subject {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.organizations.iter().try_for_each(|organization| write!(out, "O={organization}, "))?;
@@ -44,6 +59,7 @@ impl Display for Subject {
 pub struct Certificate {
     pub der: CertificateDer<'static>,
     pub subject: Subject,
+    pub issuer: Subject,
     /// The serial number in hex.
     pub serial: String,
     pub not_before: ClusterTime,
@@ -52,6 +68,10 @@ pub struct Certificate {
     pub pin: KeyPin,
     pub is_self_issued: bool,
     pub purpose: Purpose,
+    /// The kind of its key, if keylet cannot verify signatures by it.
+    pub unsupported_key: Option<&'static str>,
+    /// Whether it is of X.509 version 1, which has no extensions.
+    is_version_1: bool,
 }
 
 impl Certificate {
@@ -59,25 +79,27 @@ impl Certificate {
         // The strict profile refuses serials that Go accepts.
         let parsed = CertificateInner::<Raw>::from_der(der).map_err(|_| PkiError::BadCertificate)?;
         let body = parsed.tbs_certificate();
-        let values = |oid| {
-            let attributes = body.subject().iter().filter(move |attribute| attribute.oid == oid);
-            attributes.map(|attribute| String::from_utf8_lossy(attribute.value.value()).into_owned())
-        };
-        let mut organizations: Vec<_> = values(ORGANIZATION_NAME).collect();
-        organizations.sort_unstable();
         let time = |time: x509_cert::time::Time| ClusterTime(0) + time.to_unix_duration();
         let serial = body.serial_number().as_bytes();
         let public_key = body.subject_public_key_info().to_der().map_err(|_| PkiError::BadCertificate)?;
         Ok(Self {
             der: der.to_vec().into(),
-            subject: Subject { common_name: values(COMMON_NAME).last().unwrap_or_default(), organizations },
+            subject: Subject::of(body.subject()),
+            issuer: Subject::of(body.issuer()),
             serial: hex(serial.strip_prefix(&[0]).filter(|rest| !rest.is_empty()).unwrap_or(serial)),
             not_before: time(body.validity().not_before),
             not_after: time(body.validity().not_after),
             pin: KeyPin::of_public_key(&public_key),
             is_self_issued: body.issuer() == body.subject(),
             purpose: Purpose::read(body.extensions().map_or(&[], Vec::as_slice)),
+            unsupported_key: unsupported_key(body.subject_public_key_info()),
+            is_version_1: body.version() == Version::V1,
         })
+    }
+
+    /// Whether Go takes it for a CA when it is trusted.
+    pub fn may_sign(&self) -> bool {
+        self.is_version_1 || self.purpose.may_sign_certificates()
     }
 
     /// Reads every certificate in a PEM file. There must be at least one.
@@ -100,6 +122,16 @@ impl Certificate {
     pub fn validity(&self) -> Validity {
         let [high, low, ..] = sha256(&self.der);
         Validity::from_dates(self.not_before, self.not_after, u16::from_be_bytes([high, low]))
+    }
+}
+
+/// Tells a key's kind by its length in bytes.
+fn unsupported_key(key: &SubjectPublicKeyInfoOwned) -> Option<&'static str> {
+    match (key.algorithm.oid, key.subject_public_key.raw_bytes().len()) {
+        (ID_EC_PUBLIC_KEY, 65 | 97) => None,
+        (ID_EC_PUBLIC_KEY, _) => Some("a key on P-521, or on another curve than P-256 and P-384"),
+        (RSA_ENCRYPTION, ..264) => Some("an RSA key of under 2048 bits"),
+        _ => None,
     }
 }
 
@@ -135,6 +167,17 @@ impl CaBundle {
         Self(self.0.iter().chain(new).cloned().collect())
     }
 
+    /// These CAs, and each intermediate CA in `all` that they have signed, directly or through another.
+    pub fn with_intermediates_from(mut self, all: &Self) -> Self {
+        loop {
+            let signed = all.only(|ca| ca.purpose.may_sign_certificates() && self.issuer_of(ca).is_some());
+            match self.with(signed.as_ref()) {
+                more if more.0.len() > self.0.len() => self = more,
+                _ => return self,
+            }
+        }
+    }
+
     /// The CA whose key signed `certificate`.
     /// Names are not compared, since a new CA often has the name of the old.
     pub fn issuer_of(&self, certificate: &Certificate) -> Option<&Certificate> {
@@ -160,6 +203,8 @@ impl CaBundle {
                     UnparsedPublicKey::new(algorithm, key).verify(&body, signed.signature.raw_bytes())
                 };
                 ALGORITHMS.iter().any(|algorithm| is_by(*algorithm).is_ok())
+                    || (signed.signature_algorithm.value() == &*EcdsaP256Sha512.signature_alg_id()
+                        && EcdsaP256Sha512.verify_signature(key, &body, signed.signature.raw_bytes()).is_ok())
             })
         })
     }

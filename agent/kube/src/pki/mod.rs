@@ -2,6 +2,7 @@
 
 mod certificate;
 mod certified_key;
+mod ecdsa_sha512;
 mod key;
 mod p256;
 pub mod pem;
@@ -15,6 +16,7 @@ mod token_account;
 
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use certified_key::CertifiedKey;
+pub use ecdsa_sha512::EcdsaP256Sha512;
 pub use key::{FileKeys, KeyProvider, PrivateKey};
 pub use pin::{KeyPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
@@ -39,7 +41,7 @@ pub enum PkiError {
     #[error("its private key is encrypted, which is not supported; decrypt it with `openssl pkey`")]
     EncryptedKey,
     #[error(
-        "its private key is damaged or not supported; supported are RSA of 2048 to 4096 bits, \
+        "its private key is damaged, or of a kind such as P-521 or RSA-1024 that is not supported; supported are RSA of 2048 to 4096 bits, \
          ECDSA on the named curves P-256 and P-384, and Ed25519"
     )]
     UnsupportedKey,

@@ -18,11 +18,13 @@ pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, PkiError> {
     let text = crate::text::decode(bytes)?;
     // Files that were joined with `cat` keep their byte-order marks, and may lack a last line break.
     let text = Zeroizing::new(text.replace('\u{feff}', "").replace("----------", "-----\n-----"));
-    let lines: Vec<_> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
-    if lines.iter().any(|line| line.contains("BEGIN ENCRYPTED PRIVATE KEY") || line.contains("4,ENCRYPTED")) {
+    if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("4,ENCRYPTED") {
         return Err(PkiError::EncryptedKey);
     }
-    let tidy = Zeroizing::new(lines.join("\n"));
+    let mut tidy = Zeroizing::new(String::with_capacity(text.len() + 1));
+    for line in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
+        tidy.extend([line, "\n"]);
+    }
     <(SectionKind, Vec<u8>)>::pem_slice_iter(tidy.as_bytes())
         .map(|block| {
             block.map(|(kind, der)| Block { kind, der: der.into() }).map_err(|_| PkiError::BrokenPem)

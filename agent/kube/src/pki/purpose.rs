@@ -40,6 +40,8 @@ enum Encoding {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Purpose {
     pub alt_names: AltNames,
+    /// Whether its basic constraints say CA:TRUE.
+    pub is_ca: bool,
     /// Each is `None` where its extension is absent, which allows every usage.
     key_usage: Option<KeyUsage>,
     extended_key_usage: Option<Vec<ObjectIdentifier>>,
@@ -113,11 +115,24 @@ impl Purpose {
         }
         Self {
             alt_names,
+            is_ca: entries(oid::ID_CE_BASIC_CONSTRAINTS).is_some_and(|fields| {
+                fields.first().is_some_and(|ca| ca.tag() == Tag::Boolean && ca.value() != [0])
+            }),
             key_usage: value(oid::ID_CE_KEY_USAGE)
                 .map(|der| KeyUsage::from_der(der).unwrap_or(KeyUsage(None.into()))),
             extended_key_usage: entries(oid::ID_CE_EXT_KEY_USAGE)
                 .map(|usages| usages.into_iter().filter_map(|usage| usage.decode_as().ok()).collect()),
         }
+    }
+
+    /// Whether it is a CA whose key usage, if it has one, includes `keyCertSign`.
+    pub fn may_sign_certificates(&self) -> bool {
+        self.is_ca && self.key_usage.is_none_or(|bits| bits.0.contains(KeyUsages::KeyCertSign))
+    }
+
+    /// Whether it lists `anyExtendedKeyUsage`.
+    pub fn has_any_extended_usage(&self) -> bool {
+        self.extended_key_usage.iter().flatten().any(|id| *id == oid::ANY_EXTENDED_KEY_USAGE)
     }
 
     /// Whether the certificate may be used for `usage`.

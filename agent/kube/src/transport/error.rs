@@ -1,10 +1,11 @@
 //! How connecting to a server fails, and the remedy for each way.
 
 use std::io;
+use std::time::Duration;
 
-use super::tls::VerifyError;
 use super::tunnel::TunnelError;
 use super::url::{Address, Host, ProxyUrl, UrlError};
+use super::verify::VerifyError;
 use crate::problem::{Problem, Reason};
 
 /// Why no verified connection to a server could be made.
@@ -67,6 +68,11 @@ impl DialError {
             Self::Lookup { .. } => {
                 (Reason::ServerUnreachable, "check the name, and this box's link and DNS settings")
             }
+            Self::Handshake { cause, .. } if is_handshake_failure_alert(cause) => (
+                Reason::ServerUnreachable,
+                "the server has no algorithm in common with keylet, as when its key is on P-521: give it a key of \
+                 RSA with 2048 bits or more, ECDSA on P-256 or P-384, or Ed25519",
+            ),
             Self::Connect { .. } | Self::Handshake { .. } => (
                 Reason::ServerUnreachable,
                 "check the address and port, that the API server is up, and this box's link and any firewall between",
@@ -88,6 +94,15 @@ impl DialError {
                 VerifyError::Node => {
                     (Reason::ServerUntrusted, "check the address, and who controls the way to it")
                 }
+                VerifyError::UnsupportedKey(_) => (
+                    Reason::ServerUntrusted,
+                    "give the server a key of RSA with 2048 bits or more, ECDSA on P-256 or P-384, or Ed25519",
+                ),
+                VerifyError::NotCa | VerifyError::Unsupported(_) => (
+                    Reason::ServerUntrusted,
+                    "issue the chain again without that, or trust the server's own certificate in place of its CA, \
+                     with --ca-file or `certificate-authority`",
+                ),
                 VerifyError::UnknownCa | VerifyError::Other(_) => (
                     Reason::ServerUntrusted,
                     "check the address and the CA; if the cluster's CA has changed, put the new one in the bootstrap \
@@ -97,4 +112,13 @@ impl DialError {
         };
         Problem::new(reason, self, remedy)
     }
+}
+
+pub(super) fn timed_out(limit: Duration) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs()))
+}
+
+fn is_handshake_failure_alert(error: &io::Error) -> bool {
+    let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
+    matches!(inner, Some(rustls::Error::AlertReceived(rustls::AlertDescription::HandshakeFailure)))
 }

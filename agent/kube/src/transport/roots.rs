@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use keylet_core::limits;
+use keylet_platform::deadline_disk::DeadlineDisk;
 use keylet_platform::disk::{Disk, RealDisk};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -27,8 +28,9 @@ pub fn system() -> RootCertStore {
         .iter()
         .flat_map(std::env::split_paths)
         .flat_map(|dir| RealDisk.list(&dir).unwrap_or_default().into_iter().map(move |name| dir.join(name)));
+    let disk = DeadlineDisk::default();
     let mut roots = RootCertStore::empty();
-    for bytes in bundle.into_iter().chain(loose).flat_map(|path| RealDisk.read(&path, limits::FILE_BYTES)) {
+    for bytes in bundle.into_iter().chain(loose).flat_map(|path| disk.read(&path, limits::FILE_BYTES)) {
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&bytes).flatten());
     }
     // An operator who chose the CAs did not choose these.

@@ -1,43 +1,21 @@
-//! The TLS handshake, and the verifier of servers' certificates.
-//!
-//! The chain and the name are checked in full, but against a time that allows for a box whose clock is wrong.
+//! The TLS handshake.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use keylet_core::time::ClusterTime;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{
-    ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name,
-};
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
+use keylet_platform::reserve::Priority;
+use keylet_platform::thread;
+use rustls::client::{ResolvesClientCert, Resumption};
+use rustls::crypto::{self, CryptoProvider};
+use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{ClientConfig, RootCertStore, SignatureScheme};
 
 use super::url::Host;
+use super::verify::{Verifier, VerifyError, unix};
 use super::{Stream, Trust, roots};
-use crate::calendar::timestamp;
 use crate::clock::Clock;
-use crate::pki::{CaBundle, Certificate, CertifiedKey};
-
-/// Why a server's certificate was rejected.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum VerifyError {
-    #[error("its certificate is not signed by a CA that this box trusts")]
-    UnknownCa,
-    #[error("{0}")]
-    WrongName(String),
-    #[error("its certificate is a node's (O=system:nodes), so this is a node posing as the API server")]
-    Node,
-    #[error("its certificate ended {}, and the cluster's time is known to be {} or later", timestamp(*ended), timestamp(*known))]
-    Ended { ended: i64, known: i64 },
-    #[error("its certificate ended {}, and this box's clock says {}", timestamp(*ended), timestamp(*clock))]
-    EndedByOurClock { ended: i64, clock: i64 },
-    #[error("its certificate cannot be verified: {0}")]
-    Other(String),
-}
+use crate::pki::CertifiedKey;
 
 /// Why a TLS handshake failed.
 pub enum HandshakeError {
@@ -66,10 +44,13 @@ pub async fn handshake(
     let (roots, bundle) = match trust {
         Trust::Roots(bundle) => {
             let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(bundle.certificates().iter().map(|ca| ca.der.clone()));
+            // webpki takes any anchor for a CA. Go asks whether it is one.
+            let cas = bundle.certificates().iter().filter(|ca| ca.may_sign());
+            roots.add_parsable_certificates(cas.map(|ca| ca.der.clone()));
             (Some(roots), Some(bundle.clone()))
         }
-        Trust::System => (Some(smol::unblock(roots::system).await), None),
+        // The connection is open already, so this does not wait for a thread.
+        Trust::System => (Some(thread::unblock(Priority::Renewal, roots::system).await), None),
         Trust::SkipVerify => (None, None),
     };
     let algorithms = provider.signature_verification_algorithms;
@@ -87,13 +68,13 @@ pub async fn handshake(
     let mut config = builder.with_client_cert_resolver(resolver.clone());
     config.resumption = Resumption::disabled();
     let connected =
-        futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.0).await;
+        futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.io).await;
     match (connected, verifier.outcome.get().cloned().transpose()) {
         (_, Err(verify_error)) => Err(HandshakeError::Untrusted(verify_error)),
         (Err(error), _) => Err(HandshakeError::Io(error)),
         (Ok(tls), Ok(verified_until)) => {
             let client_ca_names = resolver.ca_names.get().cloned().unwrap_or_default();
-            Ok((Stream::new(tls), Peer { verified_until, client_ca_names }))
+            Ok((Stream { io: Box::new(tls), meter: stream.meter }, Peer { verified_until, client_ca_names }))
         }
     }
 }
@@ -131,156 +112,9 @@ impl ResolvesClientCert for ClientCertResolver {
     }
 }
 
-/// Verifies one server's certificate, and keeps the result, since rustls's error has no room for it.
-#[derive(Debug)]
-struct Verifier {
-    /// `None` to verify nothing.
-    roots: Option<RootCertStore>,
-    bundle: Option<CaBundle>,
-    algorithms: WebPkiSupportedAlgorithms,
-    clock: Clock,
-    outcome: OnceLock<Result<ClusterTime, VerifyError>>,
-}
-
-impl Verifier {
-    fn verify_chain(
-        &self,
-        roots: &RootCertStore,
-        leaf_der: &CertificateDer,
-        intermediates: &[CertificateDer],
-        name: &ServerName,
-    ) -> Result<ClusterTime, VerifyError> {
-        let leaf = Certificate::from_der(leaf_der).map_err(|error| VerifyError::Other(error.to_string()))?;
-        let parsed = ParsedCertificate::try_from(leaf_der).map_err(|error| self.explain(error))?;
-        let time = |start| self.clock.with(|clock, local| clock.verification_time(local, start));
-        let verify_at = |at| {
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                roots,
-                intermediates,
-                unix(at),
-                self.algorithms.all,
-            )
-        };
-        if self.bundle.as_ref().is_some_and(|bundle| bundle.certificates().contains(&leaf)) {
-            // A self-signed server that is its own CA: Go accepts it, webpki does not.
-            if time(leaf.not_before) > leaf.not_after {
-                return Err(self.ended(leaf.not_after));
-            }
-        } else if let Err(mut error) = verify_at(time(ClusterTime(0))) {
-            // "Not valid yet" comes before any signature is checked, so it proves nothing: verify again.
-            let starts =
-                intermediates.iter().flat_map(|der| Certificate::from_der(der)).map(|ca| ca.not_before);
-            let start = starts.fold(leaf.not_before, ClusterTime::max);
-            if start > time(ClusterTime(0)) {
-                match verify_at(start) {
-                    Ok(()) => return self.verify_identity(&leaf, &parsed, name),
-                    Err(later) => error = later,
-                }
-            }
-            return Err(self.explain(error));
-        }
-        self.verify_identity(&leaf, &parsed, name)
-    }
-
-    fn verify_identity(
-        &self,
-        leaf: &Certificate,
-        parsed: &ParsedCertificate,
-        name: &ServerName,
-    ) -> Result<ClusterTime, VerifyError> {
-        // The cluster's CA also signs kubelets' serving certificates, for names that a node picks.
-        if leaf.subject.organizations.iter().any(|group| group == "system:nodes") {
-            return Err(VerifyError::Node);
-        }
-        verify_server_name(parsed, name).map(|()| leaf.not_after).map_err(|error| self.explain(error))
-    }
-
-    fn explain(&self, error: rustls::Error) -> VerifyError {
-        let rustls::Error::InvalidCertificate(error) = error else {
-            return VerifyError::Other(error.to_string());
-        };
-        match error {
-            CertificateError::UnknownIssuer | CertificateError::BadSignature => VerifyError::UnknownCa,
-            CertificateError::NotValidForNameContext { .. } => VerifyError::WrongName(format!("its {error}")),
-            CertificateError::ExpiredContext { not_after, .. } => {
-                self.ended(ClusterTime(0) + Duration::from_secs(not_after.as_secs()))
-            }
-            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
-            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => VerifyError::Other(
-                "its signature algorithm is not supported; supported are RSA of 2048 bits or more, ECDSA on P-256 and \
-                 P-384, and Ed25519, and never SHA-1"
-                    .to_owned(),
-            ),
-            // A release build prints the outer variant without its contents.
-            CertificateError::Other(inner) => VerifyError::Other(inner.to_string()),
-            error => VerifyError::Other(error.to_string()),
-        }
-    }
-
-    fn ended(&self, ended: ClusterTime) -> VerifyError {
-        let (now, floor) = self.clock.with(|clock, local| (clock.now(local), clock.floor()));
-        match floor.max(now.confirmed.then_some(now.cluster)).filter(|known| *known > ended) {
-            Some(known) => VerifyError::Ended { ended: ended.seconds(), known: known.seconds() },
-            None => VerifyError::EndedByOurClock {
-                ended: ended.seconds(),
-                clock: self.clock.local().wall.seconds(),
-            },
-        }
-    }
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer,
-        intermediates: &[CertificateDer],
-        name: &ServerName,
-        _ocsp: &[u8],
-        _now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(roots) = &self.roots {
-            let outcome = self.verify_chain(roots, leaf, intermediates, name);
-            let is_trusted = outcome.is_ok();
-            // A handshake has one certificate message, so this is the only outcome.
-            let _ = self.outcome.set(outcome);
-            if !is_trusted {
-                return Err(CertificateError::ApplicationVerificationFailure.into());
-            }
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
-}
-
 /// rustls's own provider would panic on 32-bit musl from 2038.
 impl TimeProvider for Clock {
     fn current_time(&self) -> Option<UnixTime> {
         Some(unix(self.now().cluster))
     }
-}
-
-fn unix(time: ClusterTime) -> UnixTime {
-    UnixTime::since_unix_epoch(time.since(ClusterTime(0)))
 }

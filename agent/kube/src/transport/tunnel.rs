@@ -87,10 +87,10 @@ async fn socks(stream: &mut Stream, proxy: &ProxyUrl, target: &Address) -> Resul
         [5, 1..=255, ..] => return Err(TunnelError::Socks("it failed")),
         _ => return Err(TunnelError::NotSocks),
     };
-    Ok(stream.0.read_exact(&mut [0; 257][..bound_length + 2]).await?)
+    Ok(stream.io.read_exact(&mut [0; 257][..bound_length + 2]).await?)
 }
 
 async fn receive<const N: usize>(stream: &mut Stream) -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    stream.0.read_exact(&mut bytes).await.map(|()| bytes)
+    stream.io.read_exact(&mut bytes).await.map(|()| bytes)
 }

@@ -1,8 +1,10 @@
 //! Parses YAML into a tree, within limits that hold after aliases are expanded.
 
+use std::cell::Cell;
+
 use base64::Engine;
 use keylet_core::limits;
-use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
+use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
 use zeroize::Zeroizing;
 
 use super::{Data, Value};
@@ -20,37 +22,89 @@ pub enum SyntaxError {
     #[error("line {0}: with its aliases expanded it is over the limit of {nodes} values or {mib} MiB",
         nodes = limits::DOCUMENT_NODES, mib = limits::DOCUMENT_TEXT_BYTES >> 20)]
     TooLarge(usize),
+    #[error("line {0}: one pair of brackets is over the limit of {max} punctuation marks", max = limits::DOCUMENT_LOOKAHEAD)]
+    TooLong(usize),
 }
 
 /// Reads the first document, as kubectl does. An empty file is null.
 pub fn parse(bytes: &[u8]) -> Result<Value, SyntaxError> {
     let mut text = text::decode(bytes)?;
-    let mut result = parse_text(&text);
-    // Inside brackets kubectl ignores indentation, and so people put the closing one under its key.
-    for _ in 0..limits::DOCUMENT_REINDENTS.min(limits::FILE_BYTES / text.len().max(1)) {
-        let Err(SyntaxError::Malformed { line, cause }) = &result else { break };
-        if !matches!(cause.as_str(), "invalid indentation" | "invalid indentation in flow construct") {
-            break;
-        }
-        let start = text.split_inclusive('\n').take(line.saturating_sub(1)).map(str::len).sum();
-        text = Zeroizing::new(
-            [&text[..start], &" ".repeat(2 * limits::DOCUMENT_DEPTH), &text[start..]].concat(),
-        );
-        result = parse_text(&text);
+    if let Some(start) =
+        text.find(|c: char| !c.is_ascii_whitespace()).filter(|at| text[*at..].starts_with('{'))
+    {
+        // After this marker the braces of a JSON document cannot be a key, so the parser need not look past them.
+        text = Zeroizing::new([&text[..start].replace([' ', '\t'], ""), "--- ", &text[start..]].concat());
     }
-    result
+    let mut repairs_left = limits::DOCUMENT_REPAIRS.min(limits::FILE_BYTES / text.len().max(1));
+    loop {
+        let error = match parse_text(&text) {
+            Ok(result) => return result,
+            Err(error) => error,
+        };
+        match repaired(&text, &error).filter(|_| repairs_left > 0) {
+            Some(next) => (text, repairs_left) = (Zeroizing::new(next), repairs_left - 1),
+            None => return Err(malformed(error.marker().line(), error.info())),
+        }
+    }
 }
 
-fn parse_text(text: &str) -> Result<Value, SyntaxError> {
-    let mut builder = Builder::default();
-    for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|error| malformed(error.marker().line(), error.info()))?;
+/// `text` without the cause of `error`, if that is something that kubectl reads although YAML 1.2 forbids it.
+fn repaired(text: &str, error: &ScanError) -> Option<String> {
+    let line_start =
+        text.split_inclusive('\n').take(error.marker().line().saturating_sub(1)).map(str::len).sum();
+    let (column, _) = text[line_start..].char_indices().nth(error.marker().col())?;
+    let (at, indent) = (line_start + column, " ".repeat(2 * limits::DOCUMENT_DEPTH));
+    let replace =
+        |from: usize, length: usize, with: &str| Some([&text[..from], with, &text[from + length..]].concat());
+    match error.info() {
+        // Inside brackets and quotes kubectl ignores indentation, so people put the closing one under its key.
+        "invalid indentation" | "invalid indentation in flow construct" => replace(line_start, 0, &indent),
+        "invalid indentation in quoted scalar" => {
+            let mut line_starts = text[at..].match_indices('\n').map(|(end, _)| at + end + 1);
+            replace(line_starts.find(|start| !text[*start..].starts_with(&indent))?, 0, &indent)
+        }
+        "comments must be separated from other tokens by whitespace" => {
+            replace(at + text[at..].find('#')?, 0, " ")
+        }
+        "while parsing a quoted scalar, found unknown escape character" => {
+            let mut rest = text[at..].char_indices();
+            loop {
+                let (escape, _) = rest.find(|(_, c)| *c == '\\')?;
+                if rest.next()?.1 == '\'' {
+                    return replace(at + escape, 1, "");
+                }
+            }
+        }
+        _ => None,
+    }
+}
+
+/// The outer error is the parser's, and the inner one is keylet's own.
+fn parse_text(text: &str) -> Result<Result<Value, SyntaxError>, ScanError> {
+    let (mut builder, lookahead, mut line) = (Builder::default(), Cell::new(0), 1);
+    let is_within_limit = || lookahead.get() <= limits::DOCUMENT_LOOKAHEAD;
+    let characters = text.chars().take_while(|c| {
+        lookahead.set(
+            lookahead.get()
+                + usize::from(matches!(c, ',' | ':' | '?' | '[' | '{' | '&' | '*' | '!' | '"' | '\'')),
+        );
+        is_within_limit()
+    });
+    for event in Parser::new_from_iter(characters) {
+        if !is_within_limit() {
+            return Ok(Err(SyntaxError::TooLong(line)));
+        }
+        let (event, span) = event?;
         if event == Event::DocumentEnd {
             break;
         }
-        builder.take(event, span.start.line())?;
+        line = span.start.line();
+        lookahead.set(0);
+        if let Err(error) = builder.take(event, line) {
+            return Ok(Err(error));
+        }
     }
-    Ok(builder.root)
+    Ok(Ok(builder.root))
 }
 
 #[derive(Default)]
@@ -152,8 +206,8 @@ fn scalar(text: String, style: ScalarStyle, tag: Option<&Tag>, line: usize) -> R
         // Python writes bytes so.
         Some("binary") => {
             let bytes = base64::prelude::BASE64_STANDARD.decode(text.replace(char::is_whitespace, "")).ok();
-            let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            text.map(Data::Text).ok_or_else(|| malformed(line, "a !!binary value must be text in base64"))
+            let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            text.map(Data::Text).ok_or_else(|| malformed(line, "a !!binary value must be in base64"))
         }
         Some("null") => Ok(Data::Null),
         Some("str") => Ok(Data::Text(text)),

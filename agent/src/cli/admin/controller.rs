@@ -42,6 +42,10 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
         match reloader.run(&runner.credentials, reloads).or(controllers).await {}
     };
     // If the queue is full, a reload is coming anyway.
-    smol::block_on(daemon::until_stopped(Box::pin(work), || reload.try_send(()).unwrap_or_default()))?;
+    smol::block_on(daemon::until_stopped(
+        Box::pin(work),
+        || reload.try_send(()).unwrap_or_default(),
+        || false,
+    ))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -135,7 +135,9 @@ fn forgotten_message(
     };
     let renewal = match kind {
         IdentityKind::Node => "can renew itself",
-        _ => "can renew once the name is enrolled again. A box that is still in service must join again",
+        _ => {
+            "can renew once the name is enrolled again. A box that is still in service needs `keylet reset`, and must join again"
+        }
     };
     format!(
         "{name} is forgotten, {state}.\nThis undoes any retirement: until it expires ({}), the old certificate can \

@@ -20,7 +20,8 @@ use keylet_kube::retry::Retry;
 use keylet_kube::transport::{Dialer, Stream};
 use keylet_kube::warnings::Warnings;
 use keylet_platform::disk::{self, RealDisk};
-use keylet_platform::{account, socket};
+use keylet_platform::reserve::Priority;
+use keylet_platform::{account, socket, thread};
 use smol::future::FutureExt;
 use smol::net::TcpStream;
 use smol::net::unix::UnixStream;
@@ -28,6 +29,7 @@ use smol::net::unix::UnixStream;
 use self::rules::Caller;
 use self::upstream::Upstream;
 use crate::settings::{Listen, LocalProxy};
+use crate::system::System;
 
 /// The proxy's listening socket.
 pub enum Listener {
@@ -39,16 +41,17 @@ pub enum Listener {
 pub async fn run(
     config: LocalProxy,
     credentials: Rc<CredentialSource>,
-    dialer: Dialer,
+    system: &System,
     warnings: &Warnings,
 ) -> Infallible {
     let warning = warnings.register();
-    let mut retry = Retry::new(&dialer.clock, limits::RETRY_FIRST, limits::REREAD_MAX);
+    let mut retry = Retry::new(system.clock(), limits::RETRY_FIRST, limits::REREAD_MAX);
     loop {
-        let bound = Listener::bind(&config);
+        let config = config.clone();
+        let bound = system.unblock(move || Listener::bind(&config)).await;
         warning.set(bound.as_ref().err().cloned());
         if let Ok(listener) = bound {
-            return listener.serve(credentials, dialer).await;
+            return listener.serve(credentials, system.dialer.clone()).await;
         }
         retry.back_off(None).await;
     }
@@ -90,7 +93,9 @@ impl Listener {
             let (stream, caller) = self.accept().await?;
             Ok(session::serve(stream, caller, upstream.clone()).boxed_local())
         };
-        super::serve_clients(limits::PROXY_CLIENTS, accept).or(upstream.close_idle_connections()).await
+        super::serve_clients(limits::PROXY_CLIENTS, Priority::ProxyClient, accept)
+            .or(upstream.close_idle_connections())
+            .await
     }
 
     /// Returns smol's streams, because they shut down their sending side when closed and a bare `Async` does not.
@@ -105,7 +110,7 @@ impl Listener {
                 stream.get_ref().set_nodelay(true)?;
                 let duplicate = stream.get_ref().try_clone()?;
                 let is_allowed = *allow_any_user
-                    || smol::unblock(move || socket::tcp_peer(&duplicate))
+                    || thread::unblock(Priority::Task, move || socket::tcp_peer(&duplicate))
                         .await
                         .is_some_and(|user| user == 0 || user == account::user_id());
                 Ok((

@@ -77,8 +77,8 @@ async fn disconnected<T>(peer: &mut Reader<Stream>) -> Result<T, HttpError> {
 /// Joins two connections after an upgrade, until the server ends its side.
 pub async fn splice(client: &mut Reader<Stream>, server: &mut Reader<Stream>) -> io::Result<()> {
     let (early_up, early_down) = (client.waiting().to_vec(), server.waiting().to_vec());
-    let (from_client, to_client) = smol::io::split(&mut client.stream.0);
-    let (from_server, to_server) = smol::io::split(&mut server.stream.0);
+    let (from_client, to_client) = smol::io::split(&mut client.stream.io);
+    let (from_server, to_server) = smol::io::split(&mut server.stream.io);
     let up = async {
         copy_and_close(early_up.chain(from_client), to_server).await?;
         // A client may end its side and go on reading.

@@ -35,9 +35,9 @@ pub async fn serve(stream: Stream, caller: Caller, upstream: Rc<Upstream>) {
     }
     // Closing with input unread would reset the connection, and the client would lose the last reply.
     let linger = async {
-        client.stream.0.close().await?;
+        client.stream.io.close().await?;
         smol::io::copy(
-            smol::io::AsyncReadExt::take(&mut client.stream.0, limits::REPLY_BYTES as u64),
+            smol::io::AsyncReadExt::take(&mut client.stream.io, limits::REPLY_BYTES as u64),
             smol::io::sink(),
         )
         .await

@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::convert::Infallible;
 use std::io::Write;
 use std::rc::Rc;
+use std::time::Duration;
 
 use event_listener::Event;
 use keylet_core::limits;
 use keylet_kube::api::ApiError;
-use keylet_kube::clock::with_timeout;
 use keylet_kube::credential_source::{ActiveCredential, CredentialSource};
 use keylet_kube::transport::http::{Framing, Head, HttpError, Reader, RequestLine, StatusLine};
 use keylet_kube::transport::{Connection, Dialer, Stream};
+use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
 use super::error_reply::ErrorReply;
@@ -92,7 +93,8 @@ impl Upstream {
         request: &Request,
         client: &mut Reader<Stream>,
     ) -> Result<Response, ApiError> {
-        let mut pooled = self.take_from_pool(active).await;
+        let is_safe = request.is_safe_to_repeat();
+        let mut pooled = self.take_from_pool(active, is_safe).await;
         loop {
             let was_pooled = pooled.is_some();
             let mut connection = match pooled.take() {
@@ -104,13 +106,15 @@ impl Upstream {
                     .await?
                 }
             };
-            let head = match exchange(&mut connection.reader, active, request, client).await {
-                // The server closed the pooled connection just as it was reused. Only a read is safe to repeat.
-                Err(ApiError::Http(HttpError::Closed | HttpError::Io(_)))
-                    if was_pooled
-                        && request.is_complete
-                        && matches!(request.head.start.method.as_str(), "GET" | "HEAD") =>
-                {
+            let may_repeat = was_pooled && is_safe;
+            let timeout =
+                if may_repeat { limits::KEPT_CONNECTION_TIMEOUT } else { limits::PROXY_REPLY_TIMEOUT };
+            let head = match exchange(&mut connection, timeout, active, request, client).await {
+                // The server closed the pooled connection just as it was reused.
+                Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) if may_repeat => continue,
+                // A NAT may have forgotten it, and with it all the others.
+                Err(ApiError::Silence(_)) if may_repeat => {
+                    self.pool.borrow_mut().clear();
                     continue;
                 }
                 head => head?,
@@ -127,9 +131,12 @@ impl Upstream {
     }
 
     /// Takes a connection from the pool. One opened with another credential has the wrong certificate, and is closed.
-    async fn take_from_pool(&self, active: &Rc<ActiveCredential>) -> Option<Connection> {
+    ///
+    /// A request that cannot be repeated does not risk one that has been idle.
+    async fn take_from_pool(&self, active: &Rc<ActiveCredential>, is_safe: bool) -> Option<Connection> {
         loop {
-            let (owner, mut connection) = self.pool.borrow_mut().pop()?;
+            let (owner, mut connection) =
+                self.pool.borrow_mut().pop_if(|(_, newest)| is_safe || !newest.has_been_idle())?;
             if Rc::ptr_eq(&owner, active) && connection.is_reusable().await {
                 return Some(connection);
             }
@@ -137,12 +144,23 @@ impl Upstream {
     }
 }
 
+impl Request {
+    /// Whether it only reads. A GET that upgrades the connection may run a command in a pod.
+    fn is_safe_to_repeat(&self) -> bool {
+        let is_read = matches!(self.head.start.method.as_str(), "GET" | "HEAD");
+        is_read && self.is_complete && rules::upgrade(&self.head.fields).is_none()
+    }
+}
+
+/// Sends `request`, and waits for the head of the reply for `timeout`, or longer on a slow link.
 async fn exchange(
-    server: &mut Reader<Stream>,
+    connection: &mut Connection,
+    timeout: Duration,
     active: &ActiveCredential,
     request: &Request,
     client: &mut Reader<Stream>,
 ) -> Result<Head<StatusLine>, ApiError> {
+    let server = &mut connection.reader;
     let is_chunked = !request.is_complete && request.framing == Framing::Chunked;
     let mut start = write_head(active, request);
     relay::append(&mut start, &request.body, is_chunked);
@@ -152,11 +170,12 @@ async fn exchange(
         relay::body(client, server, std::mem::take(&mut *start), is_chunked).await
     };
     // A server that refuses a request may stop reading it, and its reply is the better explanation.
-    let timeout = if sent.is_ok() { limits::PROXY_REPLY_TIMEOUT } else { limits::RETRY_FIRST };
-    match (with_timeout(timeout, server.response()).await, sent) {
-        (Some(Ok(head)), _) => Ok(head),
-        (_, Err(error)) | (Some(Err(error)), _) => Err(error.into()),
-        (None, Ok(())) => Err(ApiError::Silence(timeout)),
+    let stalled = connection.stalled(if sent.is_ok() { timeout } else { limits::RETRY_FIRST });
+    let reply = async { Ok(connection.reader.response().await) }.or(async { Err(stalled.await) }).await;
+    match (reply, sent) {
+        (Ok(Ok(head)), _) => Ok(head),
+        (_, Err(error)) | (Ok(Err(error)), _) => Err(error.into()),
+        (Err(waited), Ok(())) => Err(ApiError::Silence(waited)),
     }
 }
 

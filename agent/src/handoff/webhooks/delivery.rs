@@ -74,16 +74,14 @@ pub async fn deliver(
         env!("CARGO_PKG_VERSION"),
         body.len()
     );
+    let meter = reader.stream.meter.clone();
     let exchange = async {
         reader.stream.send(request.as_bytes()).await.map_err(HttpError::Io)?;
         reader.response().await
     };
     let see_logs = "see the receiver's logs";
-    let reply = dialer
-        .clock
-        .timeout(limits::REQUEST_TIMEOUT, exchange)
-        .await
-        .ok_or_else(|| failed(&"it did not answer", see_logs))?;
+    let reply = meter.unless_stalled(&dialer.clock, limits::REQUEST_TIMEOUT, exchange).await;
+    let reply = reply.map_err(|_| failed(&"it did not answer", see_logs))?;
     let head = reply.map_err(|error| failed(&error, see_logs))?;
     match head.start.code {
         200..300 => Ok(()),

@@ -17,7 +17,6 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_kube::observable::Observable;
 use keylet_kube::retry::Retry;
-use keylet_kube::transport::Dialer;
 use keylet_kube::warnings::{WarningSlot, Warnings};
 use smol::future::FutureExt;
 
@@ -26,6 +25,7 @@ use self::state::{DeliveryState, QueuedEvent};
 pub use self::state_file::delivery_state_dir;
 use crate::settings::Webhook;
 use crate::status::{SharedStatus, Topic};
+use crate::system::System;
 
 /// Turns changes of `status` into events, and delivers them to `webhook`. A failure is a warning, and is retried.
 pub async fn run(
@@ -33,13 +33,13 @@ pub async fn run(
     state_dir: &Path,
     status: &SharedStatus,
     warnings: &Warnings,
-    dialer: Dialer,
+    system: &System,
 ) -> Infallible {
     let file = state_file::path(state_dir, &webhook);
     let sender =
-        Sender { webhook, file, status, dialer, queue: RefCell::default(), queued: Observable::default() };
+        Sender { webhook, file, status, system, queue: RefCell::default(), queued: Observable::default() };
     let file = sender.file.clone();
-    let state = smol::unblock(move || state_file::load(&file)).await;
+    let state = system.unblock(move || state_file::load(&file)).await;
     sender.queue_events(state).or(sender.send_events(&warnings.register())).await
 }
 
@@ -49,7 +49,7 @@ struct Sender<'a> {
     /// Where the receiver's [`DeliveryState`] is stored.
     file: PathBuf,
     status: &'a SharedStatus,
-    dialer: Dialer,
+    system: &'a System,
     /// Oldest first. An event stays here while it is being sent.
     queue: RefCell<VecDeque<Rc<QueuedEvent>>>,
     /// Touched when an event is added.
@@ -58,7 +58,7 @@ struct Sender<'a> {
 
 impl Sender<'_> {
     async fn queue_events(&self, mut state: DeliveryState) -> Infallible {
-        let (clock, mut changes) = (&self.dialer.clock, self.status.subscribe(&[Topic::Identity]));
+        let (clock, mut changes) = (&self.system.dialer.clock, self.status.subscribe(&[Topic::Identity]));
         loop {
             let (identity, now) = (self.status.identity(), clock.now());
             while let Some(event) = identity.as_ref().and_then(|identity| state.next_event(identity, now)) {
@@ -84,7 +84,7 @@ impl Sender<'_> {
     }
 
     async fn send_events(&self, warning: &WarningSlot) -> Infallible {
-        let mut retry = Retry::new(&self.dialer.clock, limits::RETRY_FIRST, limits::RETRY_MAX);
+        let mut retry = Retry::new(&self.system.dialer.clock, limits::RETRY_FIRST, limits::RETRY_MAX);
         let (mut seen, mut changes) = (None, self.status.subscribe(&[Topic::Network, Topic::Settings]));
         loop {
             let oldest = self.queue.borrow().front().cloned();
@@ -93,8 +93,13 @@ impl Sender<'_> {
                 continue;
             };
             let tunnel = self.status.settings().service_tunnel.clone();
-            let delivery =
-                delivery::deliver(&self.webhook, &event.body, &identity, tunnel.as_ref(), &self.dialer);
+            let delivery = delivery::deliver(
+                &self.webhook,
+                &event.body,
+                &identity,
+                tunnel.as_ref(),
+                &self.system.dialer,
+            );
             let error = Box::pin(delivery).await.err();
             warning.set(error.as_ref().map(|error| error.problem.clone()));
             let Some(error) = error.filter(|error| !error.is_permanent) else {
@@ -103,7 +108,7 @@ impl Sender<'_> {
                 continue;
             };
             retry.failed(error.retry_after);
-            self.dialer.clock.sleep(limits::RETRY_MIN).await;
+            self.system.dialer.clock.sleep(limits::RETRY_MIN).await;
             // A new event, link or setting cuts the back-off short, but not a pause that the receiver asked for.
             let changed = async {
                 changes.next().await;
@@ -119,6 +124,6 @@ impl Sender<'_> {
         self.queue.borrow_mut().retain(|other| !Rc::ptr_eq(other, &event));
         let (file, state) = (self.file.clone(), event.state_after.clone());
         // If this fails, the event is merely sent once more after a restart.
-        let _ = smol::unblock(move || state_file::save(&file, &state)).await;
+        let _ = self.system.unblock(move || state_file::save(&file, &state)).await;
     }
 }

@@ -62,6 +62,9 @@ fn refuse(
     request: &Request,
     certificate: Option<&Certificate>,
 ) -> Option<Response> {
+    if cluster.incident.has(Hazard::Overloaded) {
+        return Some(Response::status(503, "overloaded"));
+    }
     if cluster.hits(Hazard::ServerErrors) {
         return Some(Response::status(cluster.random.u16(500..=504), "try again"));
     }

@@ -149,6 +149,15 @@ impl Cluster {
         Duration::from_millis(self.random.u64(5..400))
     }
 
+    /// What a slow link adds to a round trip that carries `bytes`: 3 s, 2 KB/s, and now and then a retransmission.
+    pub fn slow_link_delay(&mut self, bytes: usize) -> Duration {
+        if !self.incident.has(Hazard::SlowLink) {
+            return Duration::ZERO;
+        }
+        let retransmission = if self.random.u8(..5) == 0 { 9000 } else { 0 };
+        Duration::from_millis(3000 + bytes as u64 / 2 + retransmission)
+    }
+
     /// See [`Incident::hits`].
     pub fn hits(&mut self, hazard: Hazard) -> bool {
         self.incident.hits(hazard, &mut self.random)

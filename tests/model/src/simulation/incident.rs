@@ -21,9 +21,13 @@ pub enum Hazard {
     ServerDown,
     /// The cluster publishes only a CA that does not verify its servers.
     WrongCaPublished,
+    /// A round trip of 3 s at 2 KB/s, with loss.
+    SlowLink,
     LostRequests,
     LostReplies,
     ServerErrors,
+    /// Every request gets 503.
+    Overloaded,
     Throttling,
     /// Every credential gets 401.
     Unauthorized,
@@ -52,20 +56,31 @@ pub enum Hazard {
     /// Replies carry a `Date` that is ahead.
     WrongDate,
     DiskFaults,
+    /// Calls to the disk do not return until the incident ends.
+    StuckDisk,
     CrashLoop,
 }
 
 /// These may last longer than a certificate.
 #[rustfmt::skip]
-const LASTING: [Hazard; 21] = [
+const LASTING: [Hazard; 22] = [
     Outage, LostRequests, LostReplies, ServerErrors, Throttling, Unauthorized, SlowApproval, SlowSigner,
     BrokenWatches, SilentWatches, ShortLives, PowerCuts, PoweredOff, Suspends, ClockSteps, Reloads,
-    LinkFlaps, Rotations, Rebuild, ServerDown, WrongCaPublished,
+    LinkFlaps, Rotations, Rebuild, ServerDown, WrongCaPublished, SlowLink,
 ];
 
 /// These make the store work at every retry, so they end within hours.
-const BRIEF: [Hazard; 8] =
-    [Denial, EagerCleaner, EndingCa, WrongSigner, UnusableCertificates, WrongDate, DiskFaults, CrashLoop];
+const BRIEF: [Hazard; 9] = [
+    Denial,
+    EagerCleaner,
+    EndingCa,
+    WrongSigner,
+    UnusableCertificates,
+    WrongDate,
+    DiskFaults,
+    StuckDisk,
+    CrashLoop,
+];
 
 /// The hazards that are active, and when they end.
 #[derive(Clone, Debug)]

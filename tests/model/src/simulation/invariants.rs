@@ -45,6 +45,10 @@ pub enum Violation {
     TokenExpired,
     /// Likewise, it could not recover although the cluster offers that.
     RecoveryNotSetUp,
+    /// Its disk is stuck and its certificate is due, but it does not say that renewal is held up.
+    HiddenStall,
+    /// Its link is slow and nothing else is wrong, but it does not get back its Node or check in.
+    TooImpatient,
     /// It has not reported a newly published CA by its next check-in.
     CaNotAdopted,
 }

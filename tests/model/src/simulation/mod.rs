@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use self::incident::{YEAR, random_span};
+use self::incident::{Hazard, YEAR, random_span};
 pub use self::invariants::Violation;
 use self::world::World;
 use crate::fixtures::EPOCH;
@@ -112,7 +112,23 @@ pub fn run(seed: u64, bug: Option<Bug>, traces: bool) -> Result<Stats, Violation
     while world.now() < EPOCH + YEAR * 10 {
         let was_refused = world.incident()?;
         world.recover(was_refused)?;
+        match world.random.u8(..16) {
+            0 => world.return_on_a_slow_link()?,
+            1 => world.renew_on_a_stuck_disk()?,
+            _ => {}
+        }
         world.calm()?;
     }
     Ok(world.stats)
+}
+
+/// How many requests and connections one box tries in a day in which a renewal is due and its server is useless.
+///
+/// The server either refuses connections or answers every request with an error, as the seed has it.
+pub fn attempts_in_a_day_of_failures(seed: u64) -> Result<u64, Violation> {
+    let mut world = World::new(YEAR, None, Rng::with_seed(seed));
+    world.config.has_two_servers = false;
+    world.supply_token();
+    world.recover(false)?;
+    world.fail_for_a_day(if seed.is_multiple_of(2) { Hazard::Outage } else { Hazard::Overloaded })
 }

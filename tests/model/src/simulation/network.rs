@@ -9,11 +9,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use keylet_core::limits;
-use keylet_core::route::Destination;
 use keylet_core::time::ClusterTime;
 use keylet_kube::clock::Clock;
 use keylet_kube::pki::{Certificate, CertifiedKey};
-use keylet_kube::transport::{Connecting, Connector, DialError, Endpoint, Peer, Stream, VerifyError};
+use keylet_kube::transport::{Connecting, Connector, DialError, Endpoint, Peer, Stream, Target, VerifyError};
 use smol::future::FutureExt;
 use smol::io::{AsyncRead, AsyncWrite};
 
@@ -21,6 +20,9 @@ use super::api_server;
 use super::cluster::Cluster;
 use super::incident::Hazard;
 use super::time::{Timer, VirtualTime};
+
+/// What a TLS handshake with RSA certificates takes, both ways.
+const HANDSHAKE_BYTES: usize = 4000;
 
 /// Connects one run of the daemon to the model cluster.
 pub struct ModelNetwork {
@@ -43,12 +45,7 @@ struct ModelStream {
 }
 
 impl Connector for ModelNetwork {
-    fn connect<'a>(
-        &'a self,
-        _: Destination,
-        endpoint: &'a Endpoint,
-        pair: Option<&'a CertifiedKey>,
-    ) -> Connecting<'a> {
+    fn connect<'a>(&'a self, Target { endpoint, pair, .. }: Target<'a>) -> Connecting<'a> {
         let (delay, result) = self.handshake(endpoint, pair);
         Box::pin(async move {
             self.clock.sleep(delay).await;
@@ -68,6 +65,8 @@ impl ModelNetwork {
     ) -> (Duration, Result<(Stream, Peer), DialError>) {
         let (mut cluster, address) = (self.cluster.borrow_mut(), endpoint.server.address.clone());
         let (server, latency) = (address.host.to_string(), cluster.latency());
+        // TCP and TLS take a round trip each.
+        let latency = latency + cluster.slow_link_delay(HANDSHAKE_BYTES) + cluster.slow_link_delay(0);
         let dates = Cluster::server_certificate_dates(self.time.truth());
         let judged_at = self.clock.with(|clock, local| clock.verification_time(local, dates.start));
         let error = if !cluster.is_reachable(&server) {
@@ -127,7 +126,8 @@ impl AsyncWrite for ModelStream {
         let mut cluster = cluster.borrow_mut();
         let latency = cluster.latency();
         for (sent, piece) in self.exchange(request, &mut cluster) {
-            let arrival = self.time.timer(sent + latency);
+            let bytes = request.len() + piece.as_ref().map_or(0, Vec::len);
+            let arrival = self.time.timer(sent + latency + cluster.slow_link_delay(bytes));
             self.incoming.push_back((arrival, piece));
         }
         Poll::Ready(Ok(request.len()))

@@ -23,10 +23,11 @@ use keylet_kube::pki::{FileKeys, KeyProvider, PkiError, PrivateKey};
 use keylet_kube::transport::Dialer;
 use keylet_platform::machine::{Description, Serial};
 use smol::channel::{self, Receiver, Sender};
-use smol::future::{self, FutureExt};
+use smol::future::{self, BoxedLocal, FutureExt};
 
 use super::cluster::Cluster;
 use super::files::{self, BoxConfig};
+use super::incident::Hazard;
 use super::network::ModelNetwork;
 use crate::disk::{Entry, ModelDisk};
 use crate::fixtures;
@@ -73,6 +74,7 @@ impl Process {
     ) -> Self {
         let time = cluster.borrow().time.clone();
         let clock = Clock::new(Arc::new(time.clone()));
+        let stuck = cluster.clone();
         let system = System {
             dialer: Dialer::new(
                 clock.clone(),
@@ -81,7 +83,8 @@ impl Process {
             disk: disk.clone(),
             keys: Arc::new(SeededKeys(Mutex::new(random))),
             machine: Arc::new(ModelMachine { boot_id: boots.to_string() }),
-            blocking: BlockingMode::Inline,
+            blocking: BlockingMode::Inline(Rc::new(move || wait_for_disk(&stuck.borrow()))),
+            stall_warning: None,
         };
         let options = Options {
             config: Some(files::CONFIG.into()),
@@ -129,6 +132,11 @@ impl Process {
         self.status.identity()
     }
 
+    /// Whether the daemon says that its renewal is held up.
+    pub fn shows_stall(&self) -> bool {
+        self.status.stall().is_some()
+    }
+
     pub fn extra_identity(&self) -> Option<IdentityStatus> {
         self.extras.extras().first().map(|extra| extra.status.clone())
     }
@@ -166,6 +174,14 @@ async fn keep_extra_certificate(
     let (state_dir, warning) = (Path::new(fixtures::STATE_DIR), publisher.warnings().register());
     let manager = ExtraCertificateManager::start(&entry, state_dir, &system, &status, warning).await;
     manager.run(&status, publisher.extra(&entry.output.dir), &Observable::default()).await
+}
+
+/// Holds a call to the disk up for as long as that is stuck.
+fn wait_for_disk(cluster: &Cluster) -> BoxedLocal<()> {
+    if !cluster.incident.has(Hazard::StuckDisk) {
+        return Box::pin(async {});
+    }
+    Box::pin(cluster.time.timer(cluster.incident.end))
 }
 
 fn parse(settings: &str) -> Settings {

@@ -1,5 +1,7 @@
 //! What happens to the box: an incident, a recovery that must be quick, and a calm period in which nothing may lapse.
 
+use std::time::Duration;
+
 use keylet::system::Notification;
 use keylet_core::time::ClusterTime;
 
@@ -51,6 +53,59 @@ impl World {
             self.with_process(|process| process.notify(Notification::Network));
         }
         Ok(incident.has_any(&REFUSALS))
+    }
+
+    /// Runs `hazards` alone for `length`, without any suspend.
+    fn endure(&mut self, hazards: &[Hazard], length: Duration) -> Checked {
+        log::info!("only {hazards:?}, for {length:?}");
+        let end = self.now() + length;
+        self.cluster.borrow_mut().incident = Incident { hazards: hazards.to_vec(), end: end + SECOND };
+        self.run_until(end)
+    }
+
+    /// Ends what [`World::endure`] began, and requires a recovery.
+    fn relieve(&mut self) -> Checked {
+        self.cluster.borrow_mut().incident = Incident::none();
+        self.recover(false)
+    }
+
+    /// After an outage the link is slow. The box must renew over it, check in, and get its Node back for good.
+    pub fn return_on_a_slow_link(&mut self) -> Checked {
+        self.set_busy(true);
+        self.endure(&[Hazard::Outage], MINUTE * 3)?;
+        let before = self.stats.promotions;
+        self.checker.rotation_ordered();
+        self.with_process(Process::rotate);
+        self.endure(&[Hazard::SlowLink], MINUTE * 15)?;
+        let current = self.identity().and_then(|status| status.current.clone());
+        let has_reported =
+            current.is_some_and(|current| self.reported("end") == current.validity.not_after.seconds());
+        let is_ready = self.cluster.borrow().node.as_ref().is_some_and(|node| node.is_ready(self.now()));
+        require(self.stats.promotions > before && has_reported, Violation::TooImpatient)?;
+        require(is_ready || !self.config.keeps_node(), Violation::TooImpatient)?;
+        self.set_busy(false);
+        self.relieve()
+    }
+
+    /// The disk gets stuck as a renewal is asked for. The box must say so.
+    pub fn renew_on_a_stuck_disk(&mut self) -> Checked {
+        self.checker.rotation_ordered();
+        self.with_process(Process::rotate);
+        self.endure(&[Hazard::StuckDisk], MINUTE)?;
+        require(self.process.as_ref().is_some_and(Process::shows_stall), Violation::HiddenStall)?;
+        self.relieve()
+    }
+
+    /// Runs a day in which the link is up and `hazard` makes the server useless. Returns the attempts made in it.
+    pub fn fail_for_a_day(&mut self, hazard: Hazard) -> Result<u64, Violation> {
+        self.set_busy(true);
+        self.run_until(self.now() + MINUTE)?;
+        self.checker.rotation_ordered();
+        self.with_process(Process::rotate);
+        let before = self.stats.attempts;
+        self.endure(&[hazard], DAY)?;
+        let attempts = self.stats.attempts - before;
+        self.relieve().map(|()| attempts)
     }
 
     /// Does what `hazard` does at one stroke. Only a server that is down lasts beyond `end`.

@@ -97,8 +97,10 @@ fn an_enrolled_box_prints_every_released_member_metric_and_event() {
         let daemon = device.daemon();
         plane.approve(&pending(plane, &device, "issued"));
         device.wait_for_status("one certificate issued, one waiting, and a warning", |status| {
-            status["certificates"][0]["state"] == "valid"
-                && status["certificates"][1]["problem"]["reason"] == "ApprovalPending"
+            // They are listed in the order in which their tasks started.
+            let certificates = || status["certificates"].as_array().into_iter().flatten();
+            certificates().any(|one| one["state"] == "valid")
+                && certificates().any(|one| one["problem"]["reason"] == "ApprovalPending")
                 && status["lastContact"].is_string()
                 && device::reported(status, "HookFailed").is_some()
         });
