@@ -25,6 +25,8 @@ pub fn fetch() -> Result<()> {
     Kubernetes::get(Version::NEWEST)?;
     Kubernetes::get(Version::OLDEST)?;
     tools::openssl()?;
+    tools::socat()?;
+    tools::strace()?;
     tools::promtool()?;
     tools::tinyproxy()?;
     tools::openssh("sshd")?;

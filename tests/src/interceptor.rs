@@ -29,6 +29,8 @@ pub enum Action {
     Close(Vec<u8>),
     /// Send these bytes and then nothing, for as long as the client waits.
     Stall(Vec<u8>),
+    /// Send these bytes, and then a space every three seconds.
+    Drip(Vec<u8>),
     /// Send the first bytes, then the second over and over.
     Endless(Vec<u8>, Vec<u8>),
     /// Switch protocols, and send back whatever comes.
@@ -191,6 +193,13 @@ impl Shared {
                 Action::Stall(bytes) => {
                     client.send(&bytes)?;
                     return io::copy(&mut client.0, &mut io::sink()).map(drop);
+                }
+                Action::Drip(start) => {
+                    client.send(&start)?;
+                    loop {
+                        std::thread::sleep(std::time::Duration::from_secs(3));
+                        client.send(b" ")?;
+                    }
                 }
                 Action::Endless(start, piece) => {
                     client.send(&start)?;

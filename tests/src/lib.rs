@@ -4,7 +4,8 @@
 //! ```text
 //! the cluster     control_plane (etcd, API server, controller manager), tools (their binaries)
 //! the box         device (keylet and its files), sandbox (namespaces), client (programs that use keylet)
-//! in between      relay (TCP faults), interceptor (HTTP requests), tunnel (CONNECT and SOCKS5)
+//! in between      link (delay and loss), relay (TCP faults), interceptor (HTTP requests),
+//!                 tunnel (CONNECT and SOCKS5)
 //! other servers   receiver (webhooks)
 //! utilities       clock, http, kubeconfig, listener, pki, process, scratch, tls, wait
 //! ```
@@ -19,6 +20,7 @@ pub mod device;
 pub mod http;
 pub mod interceptor;
 pub mod kubeconfig;
+pub mod link;
 pub mod listener;
 pub mod pki;
 pub mod process;

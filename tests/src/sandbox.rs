@@ -80,6 +80,17 @@ impl Sandbox {
         self.sh(r#"mount --bind "$1" "$2""#, &[&file.to_string_lossy(), path]);
     }
 
+    /// Mounts a file system on `directory` that never answers, as an NFS server that has gone does not.
+    /// Dropping the result ends the waiting calls with an error.
+    pub fn mount_dead(&self, directory: &str) -> Process {
+        let script = r#"mkdir -p "$1"; exec 3<>/dev/fuse
+            mount -i --no-canonicalize -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead "$1"
+            echo mounted >&2; exec sleep 86400"#;
+        let server = Process::start(self.command("sh").args(["-euc", script, "sh", directory]));
+        server.wait_for_log("mounted");
+        server
+    }
+
     /// Lets every user inside reach `directories`, though they lie in a private home directory.
     /// The rest of that home directory disappears from the sandbox.
     pub fn share(&self, directories: &[&Path]) {

@@ -34,7 +34,7 @@ impl RecoverySetup {
         own: &IdentityStatus,
     ) -> Result<(), TaskError> {
         let Some(token) = recovery_token::get(client).await? else { return Ok(()) };
-        let registered = record::get(client, &identity.name).await?.and_then(|record| record.recovery_key);
+        let registered = record::recovery_key(client, &identity.name).await?;
         let is_registered =
             |key: &PrivateKey| registered.is_some() && RecoveryKey::of(key).ok() == registered;
         let mut recovery = match &own.recovery {

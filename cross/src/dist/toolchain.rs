@@ -72,9 +72,10 @@ impl Toolchain {
         ]);
         cargo.args((variant == Variant::Box).then_some("--no-default-features"));
         cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
-        // A panic in another crate names its cause. Only keylet's own also pay for a file and a line.
+        // A panic in another crate names its cause. Only keylet's own also pay for the name of a file.
         cargo.args([
             "-Zprofile-rustflags",
+            r#"--config=profile.release.rustflags=["-Zlocation-detail=file"]"#,
             r#"--config=profile.release.package."*".rustflags=["-Zlocation-detail=none"]"#,
         ]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
@@ -86,7 +87,7 @@ impl Toolchain {
         // Only the last step gets the script, so that both variants share their compiled dependencies.
         let script = script.display();
         cargo.arg(format!(
-            r#"--config=profile.release.package.keylet.rustflags=["-Clink-arg=-Wl,-T,{script}"]"#
+            r#"--config=profile.release.package.keylet.rustflags=["-Zlocation-detail=file","-Clink-arg=-Wl,-T,{script}"]"#
         ));
         let messages = shell::read_json(&mut cargo)?;
 

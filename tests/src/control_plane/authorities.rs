@@ -36,7 +36,8 @@ impl ControlPlane {
 }
 
 pub(super) fn serving_pair(ca: &Authority, options: &Options) -> CertifiedKey {
-    let mut template = Template::server(&["localhost", "127.0.0.1", "::1", "kubernetes.default.svc"]);
+    let mut template =
+        Template::server(&["localhost", "127.0.0.1", "::1", "kubernetes.default.svc", "198.51.100.1"]);
     template.names.extend(options.serving_names.iter().cloned());
     template.validity = options.serving_validity.clone();
     ca.issue_for(&template, Key::generate(options.key_type))

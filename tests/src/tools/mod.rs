@@ -107,6 +107,14 @@ pub fn openssl() -> Result<PathBuf> {
     program("openssl", "openssl")
 }
 
+pub fn socat() -> Result<PathBuf> {
+    program("socat", "socat")
+}
+
+pub fn strace() -> Result<PathBuf> {
+    program("strace", "strace")
+}
+
 /// `name` from the system, else from the conda-forge package `package`.
 pub fn program(name: &str, package: &str) -> Result<PathBuf> {
     if let Some(path) = installed(name) {

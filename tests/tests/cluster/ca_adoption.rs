@@ -263,3 +263,40 @@ fn a_refusal_of_cluster_info_is_reported_until_the_next_read() {
         device::reported(&scene.device.status(), "TrustNotAdopted").is_some()
     });
 }
+
+#[test]
+fn a_box_that_trusts_forty_cas_checks_in() {
+    let fixture = Fixture::with("keylet-trust");
+    let _daemon = fixture.start();
+    let more: String = (0..39).map(|number| Authority::new(&format!("ca-{number}")).pem()).collect();
+
+    fixture.publish(&(fixture.old.clone() + &more));
+
+    wait::until("forty CAs in the check-in", || {
+        fixture.check_in()["ca"].to_string().split(',').count() == 40
+    });
+}
+
+#[test]
+fn joining_again_with_another_bundle_of_the_same_cluster_keeps_the_token() {
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    device.join(plane, &plane.endpoint(), &plane.token(), &["--keep-token"]).success();
+    let both = device.write("both.crt", plane.ca.pem() + &Authority::new("next").pem());
+
+    // Under its old name it would be joined already, and request nothing.
+    let name = format!("{}-b", device.name);
+    device
+        .run(&[
+            "join",
+            &plane.endpoint(),
+            "--token",
+            &plane.token(),
+            "--ca-file",
+            &both,
+            "--node-name",
+            &name,
+        ])
+        .success();
+
+    assert!(device.state_dir().join("kept-token.kubeconfig").exists());
+}

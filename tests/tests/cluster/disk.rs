@@ -206,3 +206,34 @@ fn a_state_directory_removed_under_the_daemon_is_restored_and_still_locked() {
     wait::until("the kubeconfig", || device.kubeconfig().exists());
     assert_kubectl_works(plane, &device);
 }
+
+#[test]
+fn state_on_an_overlay_gets_a_warning_if_its_upper_layer_is_in_memory() {
+    const MOUNT: &str = r#"mkdir lower ram state; mount -t tmpfs ram ram; mkdir ram/upper ram/work
+        mount -t overlay overlay -o "lowerdir=$PWD/lower,upperdir=$PWD/ram/upper,workdir=$PWD/ram/work" state"#;
+    // After an initramfs has made the overlay, its layers are out of reach.
+    for afterwards in ["", "umount --lazy ram"] {
+        let sandbox = Sandbox::on_this_network();
+        let device = sandbox.device();
+        sandbox.sh(&format!("cd \"$1\"; {MOUNT}; {afterwards}"), &[&device.path("")]);
+        let _daemon = device.daemon();
+        device.wait_for_reason("VolatileState");
+    }
+}
+
+#[test]
+fn a_file_system_without_links_or_modes_is_refused_before_a_csr() {
+    let (plane, strace) = (control_planes::kubeadm(), keylet_tests::tools::strace().unwrap());
+    // FAT answers these calls so.
+    for (calls, cause) in [("?symlink,symlinkat", "symbolic links"), ("fchmod", "private")] {
+        let mut device = Device::default();
+        let (trace, inject) = (format!("--trace={calls}"), format!("--inject={calls}:error=EPERM"));
+        device.launcher =
+            [strace.to_str().unwrap(), "-f", "-o", "/dev/null", &trace, &inject].map(String::from).into();
+
+        assert_refused(&device.join(plane, &plane.endpoint(), &plane.token(), &[]), &[cause, "exFAT"]);
+
+        assert!(plane.csrs(&device.name).is_empty());
+        assert_eq!(device.status()["state"], "unenrolled");
+    }
+}

@@ -267,7 +267,9 @@ fn in_a_pod_the_service_account_is_used_and_followed() {
     sandbox.sh(script, &[&device.path("volume"), "/var/run/secrets/kubernetes.io/serviceaccount"]);
 
     assert_both_see(&first, &device, &[], "in-cluster");
-    LocalProxy::keylet(&device, &[]).wait_for_user(&mount_token_of("second"));
+    let proxy = LocalProxy::keylet(&device, &[]);
+    proxy.wait_for_user(&mount_token_of("second"));
+    proxy.process.wait_for_log("using the pod's service account");
 }
 
 #[test]
@@ -320,4 +322,59 @@ fn the_limits_are_far_above_real_use_and_enforced() {
     let level = |depth: usize| format!("a{depth}: &a{depth} [{}]\n", format!("*a{}, ", depth - 1).repeat(10));
     assert_unusable(format!("a0: &a0 [x]\n{}{good}", (1..12).map(level).collect::<String>()), &["bad.yaml"]);
     assert_unusable(format!("deep: {}\n{good}", "[".repeat(200_000)), &["bad.yaml"]);
+}
+
+#[test]
+fn an_odd_member_that_kubectl_passes_over_is_passed_over() {
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    let token = plane.token();
+    let good = plane.kubeconfig().token(&token);
+    let yaml = ["!!binary /w==", "'a\nb\nc'", "\"a\n\nb\"", r#""\\ \'""#, "[a]#note", "'a'#note"];
+    let members = [
+        good.clone().token("not a token").user("tokenFile", device.write("token", &token)),
+        Kubeconfig::new(&plane.url(), "")
+            .cluster("insecure-skip-tls-verify", true)
+            .cluster("tls-server-name", "a b")
+            .token(&token),
+    ];
+    for text in yaml
+        .map(|value| format!("{good}later: {value}\n"))
+        .into_iter()
+        .chain(members.map(|one| one.to_string()))
+    {
+        assert_read_alike(&token_user(&token), &device, &text, text.rsplit("later").next().unwrap());
+    }
+}
+
+#[test]
+fn a_large_file_takes_a_small_multiple_of_its_size_or_is_refused() {
+    let (plane, mut device) = (control_planes::kubeadm(), Device::default());
+    let token = plane.token();
+    let good = device.write("good", plane.kubeconfig().token(&token).to_string());
+    let mut whole =
+        process::run(plane.kubectl(good).args(["config", "view", "--raw", "-o", "json"])).success().json();
+    let others =
+        (0..15_000).map(|number| json!({"name": format!("u{number}"), "user": {"token": "x".repeat(200)}}));
+    whole["users"].as_array_mut().unwrap().extend(others);
+    // An allocation past this limit would end keylet with a signal.
+    device.launcher = vec!["prlimit".into(), format!("--data={}", 64 << 20)];
+    let read = |text: String| device.run(&["credential", "--kubeconfig", &device.write("large", text)]);
+
+    read(whole.to_string()).success().mentions(&[&token]);
+    let zeros = "0,".repeat(2_000_000);
+    for text in [
+        format!("{{\"a\": [{zeros}0]}}"),
+        format!("[[{zeros}0]]"),
+        format!("a:\n- [{zeros}0]"),
+        "- 0\n".repeat(1_000_000),
+    ] {
+        assert_refused(&read(text), &["limit"]);
+    }
+    device.write("state/state.json", format!("{{\"later\": [{zeros}0]}}"));
+    device.run(&["status"]).exits(1).mentions(&["state.json"]);
+    device.configure(&format!(
+        "outputs:\n{}",
+        (0..257).map(|number| format!("- dir: o{number}\n")).collect::<String>()
+    ));
+    assert_refused(&device.run(&["config", "check"]), &["outputs", "limit"]);
 }

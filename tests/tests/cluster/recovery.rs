@@ -181,3 +181,23 @@ fn a_copy_of_the_disk_does_not_recover_until_it_is_adopted() {
     device.wait_for_state("valid");
     assert_eq!(stored(device)["hardware"]["serial"], "bb22");
 }
+
+#[test]
+fn rotating_the_recovery_key_fails_if_the_new_key_is_lost_before_it_is_registered() {
+    let plane = managed();
+    let (interceptor, device) = (Interceptor::start(plane), joined(plane, &[]));
+    device.configure(&format!("servers: [{}]", interceptor.url()));
+    let _daemon = start_with_recovery_key(&device);
+    device.wait_for_status("the interceptor", |status| status["server"] == interceptor.url());
+    let before = stored(&device);
+    interceptor.set_rule(|seen| match seen.creates_csr() && seen.request.text().contains("recovery-key") {
+        true => Action::Reply(status_reply(403, "not now")),
+        false => Action::Forward,
+    });
+    let rotate = device.spawn(&["rotate", "--recovery-key"]);
+    rotate.wait_for_log("not now");
+
+    device.write("state/recovery.json", before.to_string());
+
+    assert_refused(&rotate.finish(), &["lost"]);
+}

@@ -1,8 +1,8 @@
-//! Listing and writing the boxes' records. A box only reads its own, with [`keylet_kube::api::record`].
+//! Reading and writing the boxes' records. A box only reads its own, with [`keylet_kube::api::record`].
 
 use keylet_kube::api::record::{LABEL, RecordObject};
-pub use keylet_kube::api::record::{NAMESPACE, PATH, Record, get};
-use keylet_kube::api::{ApiError, Client, ObjectMeta, list_watch};
+pub use keylet_kube::api::record::{NAMESPACE, PATH, Record};
+use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, list_watch};
 use keylet_kube::identity::{IdentityKind, NodeName};
 use serde::Serialize;
 
@@ -44,6 +44,13 @@ struct Data<'a> {
 struct InitialData {
     format: &'static str,
     identity: String,
+}
+
+/// Gets the record of a name. `None` if there is none.
+pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Record>, ApiError> {
+    let kept =
+        client.get_filtered(&format!("{PATH}/{name}"), RecordObject::SHAPE, RecordObject::MAX_BYTES).await?;
+    Ok(kept.map(|kept| list_watch::decode_with_maps::<RecordObject>(&kept)).transpose()?.map(Record::from))
 }
 
 /// Every record, sorted by name.

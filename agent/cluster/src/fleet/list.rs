@@ -113,7 +113,7 @@ pub async fn list(client: &mut AdminClient) -> Result<BoxList, Problem> {
 impl BoxStatus {
     /// `None` if the Lease has no check-in.
     fn new(lease: Lease, record: Option<Record>, now: i64) -> Option<Self> {
-        let check_in = lease.check_in?;
+        let check_in = lease.check_in()?;
         // A real kubelet's heartbeat says nothing of a keylet on the same machine.
         let heartbeat =
             lease.renewed.filter(|_| lease.holder.is_some_and(|holder| holder.starts_with("keylet-")));

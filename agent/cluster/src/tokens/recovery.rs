@@ -177,7 +177,7 @@ pub(super) async fn holders(client: &mut AdminClient) -> Result<Vec<(String, Opt
     let mut held = vec![None; records.all.len()];
     for lease in lease::list(client).await? {
         if let Some(at) = records.index_of(&lease) {
-            held[at] = lease.check_in.filter(|it| !it.is_unreadable()).and_then(|it| it.recovery_token);
+            held[at] = lease.check_in().filter(|it| !it.is_unreadable()).and_then(|it| it.recovery_token);
         }
     }
     let can_recover =

@@ -75,9 +75,9 @@ fn split_boxes(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Ve
     let mut boxes: Vec<_> = leases
         .into_iter()
         .map(|lease| ObservedBox {
+            check_in: lease.check_in(),
             name: lease.name,
             is_node: lease.namespace == Namespace::Nodes,
-            check_in: lease.check_in,
         })
         .collect();
     for (index, record) in records.all.into_iter().enumerate() {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{ApiError, Client, Filtered};
 use crate::calendar::parse_timestamp;
 use crate::identity::{IdentityKind, NodeName};
-use crate::json::Shape;
+use crate::json::{self, Shape};
 use crate::pki::RecoveryKey;
 
 /// The namespace of the records.
@@ -48,7 +48,27 @@ pub struct RecordObject {
     data: Data,
 }
 
-/// Not an `ObjectMeta`, whose maps a box would need for this alone.
+/// The part of a record's ConfigMap that its box reads.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct OwnRecord {
+    metadata: OwnMetadata,
+    data: OwnData,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct OwnMetadata {
+    labels: Labels,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct OwnData {
+    format: Option<String>,
+    recovery_key: Option<String>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
@@ -112,9 +132,7 @@ impl Filtered for RecordObject {
 impl From<RecordObject> for Record {
     fn from(RecordObject { metadata, data }: RecordObject) -> Self {
         let recovery_key = data.recovery_key.as_deref().map(str::parse).transpose();
-        let is_understood = metadata.labels.record.is_some()
-            && matches!(data.format.as_deref(), None | Some("1"))
-            && recovery_key.is_ok();
+        let is_understood = is_known_format(&metadata.labels, data.format.as_deref()) && recovery_key.is_ok();
         Self {
             name: metadata.name,
             kind: data.identity.parse().ok().filter(|_| is_understood),
@@ -132,9 +150,17 @@ impl From<RecordObject> for Record {
     }
 }
 
-/// Gets the record of a name. `None` if there is none.
-pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Record>, ApiError> {
-    Ok(client.get::<RecordObject>(&format!("{PATH}/{name}")).await?.map(Record::from))
+fn is_known_format(labels: &Labels, format: Option<&str>) -> bool {
+    labels.record.is_some() && matches!(format, None | Some("1"))
+}
+
+/// Gets [`Record::recovery_key`] alone, which is all that a box needs of its record.
+pub async fn recovery_key(client: &mut Client, name: &NodeName) -> Result<Option<RecoveryKey>, ApiError> {
+    let kept =
+        client.get_filtered(&format!("{PATH}/{name}"), RecordObject::SHAPE, RecordObject::MAX_BYTES).await?;
+    let OwnRecord { metadata, data } = kept.map(|kept| json::decode(&kept)).transpose()?.unwrap_or_default();
+    let key = data.recovery_key.filter(|_| is_known_format(&metadata.labels, data.format.as_deref()));
+    Ok(key.and_then(|key| key.parse().ok()))
 }
 
 #[cfg(test)]

@@ -43,11 +43,13 @@ impl Meter {
     /// Waits for a period of `timeout` in which next to nothing arrives, or for [`limits::TRANSFER_MAX`].
     /// Returns how long it has waited.
     pub async fn stalled(&self, clock: &Clock, timeout: Duration) -> Duration {
-        let (period, mut waited) = (timeout + self.0.allowance.get(), Duration::ZERO);
+        let (allowance, mut waited) = (self.0.allowance.get(), Duration::ZERO);
         loop {
             let before = self.0.received.get();
-            clock.sleep(period).await;
-            waited += period;
+            // A cancelled timer may still wake the process once. In two parts, that is never later than `timeout`.
+            clock.sleep(timeout).await;
+            clock.sleep(allowance).await;
+            waited += timeout + allowance;
             let arrived = self.0.received.get().wrapping_sub(before);
             if arrived < limits::PROGRESS_BYTES || waited >= limits::TRANSFER_MAX {
                 return waited;
@@ -66,7 +68,7 @@ mod tests {
     use super::*;
     use crate::clock::TimeSource;
 
-    /// Each sleep ends at the next poll, and its length is noted.
+    /// Each sleep ends at the next poll, and its length is added up.
     #[derive(Default)]
     struct Sleeps(Mutex<Duration>);
 
@@ -76,7 +78,7 @@ mod tests {
         }
 
         fn sleep(&self, span: Duration) -> BoxedLocal<()> {
-            *self.0.lock().unwrap() = span;
+            *self.0.lock().unwrap() += span;
             future::yield_now().boxed_local()
         }
 
@@ -102,7 +104,9 @@ mod tests {
             meter.allow_for(Duration::from_secs(setup_seconds));
             let receive = async {
                 loop {
-                    meter.count(sleeps.0.lock().unwrap().as_secs() as usize * bytes_a_second);
+                    meter.count(
+                        std::mem::take(&mut *sleeps.0.lock().unwrap()).as_secs() as usize * bytes_a_second,
+                    );
                     future::yield_now().await;
                 }
             };

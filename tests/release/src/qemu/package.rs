@@ -165,7 +165,9 @@ fn hook_out_of_memory_dies_alone(guest: &mut Guest) {
     guest.rotate();
     guest.until("grep '^oom_kill [1-9]' /sys/fs/cgroup/system.slice/keylet.service/memory.events");
     guest.wait_for_reason("HookFailed");
-    guest.configure("");
+    // `systemctl reload` would start a shell in the unit, beside a hook that is tried again and again.
+    guest.write("/etc/keylet/config.yaml", "644", "outputs: []\n");
+    guest.until("! keylet status | grep hook");
     guest.rotate();
     assert_eq!(guest.service("MainPID"), pid);
 }

@@ -37,8 +37,17 @@ pub struct Lease {
     pub holder: Option<String>,
     /// `spec.renewTime`.
     pub renewed: Option<ClusterTime>,
-    pub check_in: Option<CheckIn>,
     pub rotation: Option<Rotation>,
+    /// The texts of the two annotations that make up the check-in. A box never parses them.
+    check_in: Option<String>,
+    problem: Option<String>,
+}
+
+impl Lease {
+    /// What the box last reported.
+    pub fn check_in(&self) -> Option<CheckIn> {
+        Some(CheckIn::from_annotation(self.check_in.as_ref()?, self.problem.clone()))
+    }
 }
 
 /// Gets a node's Lease. `None` if there is none.
@@ -173,7 +182,8 @@ impl From<LeaseObject> for Lease {
             version: metadata.resource_version,
             holder: spec.holder_identity,
             renewed: spec.renew_time.as_deref().and_then(parse_timestamp).map(ClusterTime::from_seconds),
-            check_in: annotations.check_in.map(|text| CheckIn::from_annotation(&text, annotations.problem)),
+            check_in: annotations.check_in,
+            problem: annotations.problem,
             rotation: annotations.rotate.and_then(|text| Rotation::from_annotation(text.as_bytes())),
         }
     }

@@ -1,0 +1,122 @@
+//! A real IP link with delay, a rate and loss, between two network namespaces of the test's own.
+//!
+//! The kernel's TCP runs over it, so handshakes, headers and retransmissions all count. socat joins each side's TUN
+//! device to a Unix socket, and threads here carry the packets from one to the other.
+
+use std::net::SocketAddr;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::{Process, Sandbox, Scratch, tools};
+
+/// The server as the box reaches it. Every test cluster's serving certificate has this address.
+pub const SERVER: &str = "198.51.100.1:443";
+/// What a modem buffers. Packets beyond it are dropped.
+const QUEUE_BYTES: f64 = 32_000.0;
+
+/// How a [`Link`] carries packets, in each direction.
+#[derive(Clone, Copy, Debug)]
+pub struct Quality {
+    pub round_trip: Duration,
+    pub bytes_per_second: f64,
+    /// The share of packets that is lost, from 0 to 1.
+    pub loss: f64,
+}
+
+impl Quality {
+    pub const FAST: Quality = Quality { round_trip: Duration::ZERO, bytes_per_second: 1e8, loss: 0.0 };
+    pub const DOWN: Quality = Quality { loss: 1.0, ..Quality::FAST };
+    /// The slowest that keylet promises to work on, as on satellite, NB-IoT or throttled 2G.
+    pub const REFERENCE: Quality =
+        Quality { round_trip: Duration::from_secs(3), bytes_per_second: 2000.0, loss: 0.05 };
+}
+
+/// A link from a box's network namespace to one server.
+pub struct Link {
+    /// Where the box runs.
+    pub sandbox: Sandbox,
+    shared: Arc<Shared>,
+    _relays: Vec<Process>,
+    _far_side: Sandbox,
+    _sockets: Scratch,
+}
+
+struct Shared {
+    quality: Mutex<Quality>,
+    /// The IP bytes that the box and the server have sent, lost packets included.
+    sent: [AtomicUsize; 2],
+}
+
+impl Link {
+    /// A [`Quality::FAST`] link on which [`SERVER`] leads to `server`.
+    pub fn to(server: SocketAddr) -> Link {
+        let (sides, sockets) = ([Sandbox::offline(), Sandbox::offline()], Scratch::new("link"));
+        let shared = Arc::new(Shared { quality: Quality::FAST.into(), sent: Default::default() });
+        let (socat, path) =
+            (tools::socat().expect("socat"), |name: &str| sockets.join(name).display().to_string());
+        let start = |mut command: Command, from: String, to: String, ready: &str| {
+            let relay = Process::start(command.args(["-d", "-d", &from, &to]));
+            relay.wait_for_log(ready);
+            relay
+        };
+        let mut relays = Vec::new();
+        for (side, address) in ["198.51.100.2", "198.51.100.1"].into_iter().enumerate() {
+            let (sent, received) = (path(&format!("from-{side}")), path(&format!("to-{side}")));
+            let socket = UnixDatagram::bind(&sent).expect("a socket");
+            let (weak, to) = (Arc::downgrade(&shared), sockets.join(format!("to-{}", 1 - side)));
+            thread::spawn(move || carry(&socket, to, &weak, side));
+            let device = format!("TUN:{address}/24,iff-no-pi,iff-up");
+            let socket = format!("UNIX-SENDTO:{sent},bind={received}");
+            relays.push(start(sides[side].command(&socat), device, socket, "starting data transfer"));
+        }
+        let exit = path("server");
+        let (outside, inside) =
+            (format!("UNIX-LISTEN:{exit},fork"), "TCP4-LISTEN:443,nodelay,fork".to_owned());
+        relays.push(start(Command::new(&socat), outside, format!("TCP:{server},nodelay"), "listening on"));
+        relays.push(start(sides[1].command(&socat), inside, format!("UNIX:{exit}"), "listening on"));
+        let [sandbox, far_side] = sides;
+        Link { sandbox, shared, _relays: relays, _far_side: far_side, _sockets: sockets }
+    }
+
+    pub fn set(&self, quality: Quality) {
+        *self.shared.quality.lock().unwrap() = quality;
+    }
+
+    /// The bytes of IP that the box has sent so far.
+    pub fn sent_by_box(&self) -> usize {
+        self.shared.sent[0].load(Ordering::Relaxed)
+    }
+}
+
+/// Carries the packets that `side` sends to the socket `to`, until the link is dropped.
+fn carry(socket: &UnixDatagram, to: PathBuf, shared: &Weak<Shared>, side: usize) {
+    let (in_flight, arriving) = mpsc::channel::<(Instant, Vec<u8>)>();
+    let out = socket.try_clone().expect("a socket");
+    thread::spawn(move || {
+        for (arrival, packet) in arriving {
+            thread::sleep(arrival.saturating_duration_since(Instant::now()));
+            let _ = out.send_to(&packet, &to);
+        }
+    });
+    socket.set_read_timeout(Some(Duration::from_secs(1))).expect("a timeout");
+    let (mut random, mut free_at, mut packet) =
+        (fastrand::Rng::with_seed(side as u64), Instant::now(), [0; 2048]);
+    loop {
+        let received = socket.recv(&mut packet);
+        let Some(shared) = shared.upgrade() else { return };
+        // IPv6's router solicitations are not keylet's.
+        let Some(length) = received.ok().filter(|_| packet[0] >> 4 == 4) else { continue };
+        shared.sent[side].fetch_add(length, Ordering::Relaxed);
+        let (quality, now) = (*shared.quality.lock().unwrap(), Instant::now());
+        let queued = free_at.saturating_duration_since(now).as_secs_f64() * quality.bytes_per_second;
+        if random.f64() >= quality.loss && queued < QUEUE_BYTES {
+            free_at = free_at.max(now) + Duration::from_secs_f64(length as f64 / quality.bytes_per_second);
+            let _ = in_flight.send((free_at + quality.round_trip / 2, packet[..length].to_vec()));
+        }
+    }
+}
