@@ -5,7 +5,6 @@
 
 use std::net::SocketAddr;
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak, mpsc};
@@ -64,15 +63,17 @@ impl Link {
             relay.wait_for_log(ready);
             relay
         };
+        let ends = [0, 1].map(|side| UnixDatagram::bind(path(&format!("link-{side}"))).expect("a socket"));
+        let end = |side: usize| ends[side].try_clone().expect("a socket");
         let mut relays = Vec::new();
         for (side, address) in ["198.51.100.2", "198.51.100.1"].into_iter().enumerate() {
-            let (sent, received) = (path(&format!("from-{side}")), path(&format!("to-{side}")));
-            let socket = UnixDatagram::bind(&sent).expect("a socket");
-            let (weak, to) = (Arc::downgrade(&shared), sockets.join(format!("to-{}", 1 - side)));
-            thread::spawn(move || carry(&socket, to, &weak, side));
             let device = format!("TUN:{address}/24,iff-no-pi,iff-up");
-            let socket = format!("UNIX-SENDTO:{sent},bind={received}");
+            let (link, own) = (path(&format!("link-{side}")), path(&format!("socat-{side}")));
+            let socket = format!("UNIX-SENDTO:{link},bind={own}");
             relays.push(start(sides[side].command(&socat), device, socket, "starting data transfer"));
+            ends[side].connect(own).expect("socat's socket");
+            let (from, to, shared) = (end(side), end(1 - side), Arc::downgrade(&shared));
+            thread::spawn(move || carry(&from, to, &shared, side));
         }
         let exit = path("server");
         let (outside, inside) =
@@ -93,14 +94,13 @@ impl Link {
     }
 }
 
-/// Carries the packets that `side` sends to the socket `to`, until the link is dropped.
-fn carry(socket: &UnixDatagram, to: PathBuf, shared: &Weak<Shared>, side: usize) {
+/// Carries the packets that `side` sends to the other side, until the link is dropped.
+fn carry(socket: &UnixDatagram, to: UnixDatagram, shared: &Weak<Shared>, side: usize) {
     let (in_flight, arriving) = mpsc::channel::<(Instant, Vec<u8>)>();
-    let out = socket.try_clone().expect("a socket");
     thread::spawn(move || {
         for (arrival, packet) in arriving {
             thread::sleep(arrival.saturating_duration_since(Instant::now()));
-            let _ = out.send_to(&packet, &to);
+            let _ = to.send(&packet);
         }
     });
     socket.set_read_timeout(Some(Duration::from_secs(1))).expect("a timeout");

@@ -100,7 +100,13 @@ impl CertificateManager {
         {
             self.lifecycle = new_lifecycle(&config, &identity, self.system.clock().random());
             self.identity = identity;
-        } else if config != *self.config {
+        } else if config == *self.config {
+            return;
+        } else if config.is_reordering_of(&self.config) {
+            // Another server has become the active one. Starting over would let two failing servers undo each back-off.
+            (self.config, self.identity.active_endpoint) = (Rc::new(config), identity.active_endpoint);
+            return;
+        } else {
             if (ManagerConfig { fallbacks: self.config.fallbacks.clone(), ..config.clone() }) == *self.config
             {
                 self.lifecycle.fallbacks_changed(self.now(), config.fallbacks.len());
@@ -108,8 +114,6 @@ impl CertificateManager {
                 self.lifecycle.reloaded(self.now(), config.policy, config.fallbacks.len());
             }
             self.identity.active_endpoint = identity.active_endpoint;
-        } else {
-            return;
         }
         self.config = Rc::new(config);
         self.running.take_if(|running| !self.lifecycle.awaits(running.id));
@@ -225,7 +229,7 @@ impl CertificateManager {
             self.submitted_at = Some(now.boot);
         }
         // A session of an earlier configuration may hold a fallback credential that has been replaced.
-        let is_current = Rc::ptr_eq(&runner.config, &self.config) || action == Action::Prove;
+        let is_current = runner.config.is_reordering_of(&self.config) || action == Action::Prove;
         (self.identity, self.session) = (runner.identity, Some(runner.session).filter(|_| is_current));
         self.lifecycle.handle(now, id, outcome);
     }

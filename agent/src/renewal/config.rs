@@ -48,6 +48,20 @@ pub struct CurrentIdentity {
 }
 
 impl ManagerConfig {
+    /// Whether it differs from `other` in nothing but the order in which endpoints are tried.
+    pub(super) fn is_reordering_of(&self, other: &Self) -> bool {
+        let mut reordered = self.clone();
+        let own =
+            reordered.fallbacks.iter_mut().map(|one| &mut one.endpoints).chain([&mut reordered.endpoints]);
+        let others = other.fallbacks.iter().map(|one| &one.endpoints).chain([&other.endpoints]);
+        for (own, others) in own.zip(others) {
+            if own.len() == others.len() && own.iter().all(|endpoint| others.contains(endpoint)) {
+                own.clone_from(others);
+            }
+        }
+        reordered == *other && (self.preferred_endpoints == 0 || self.endpoints == other.endpoints)
+    }
+
     /// The fallback credential that `auth` stands for, if it stands for one.
     pub(super) fn fallback(&self, auth: Option<Auth>) -> Option<&FallbackCredential> {
         if let Some(Auth::Fallback(index)) = auth { self.fallbacks.get(index) } else { None }

@@ -138,7 +138,9 @@ impl NodeReporter {
                     } else {
                         ReportSchedule::succeeded
                     };
-                    succeeded(&mut state.schedule, now, settings.heartbeat);
+                    // The interval counts from the sending, or a slow link would stretch it.
+                    let sent_at = state.last_heartbeat.map_or(now, |(at, _)| at);
+                    succeeded(&mut state.schedule, sent_at, settings.heartbeat);
                     state.failing_since = None;
                     self.contact.record(now);
                     self.failure_warning.set(None);

@@ -75,5 +75,5 @@ fn each_planted_bug_is_caught_by_its_check() {
 fn a_day_of_failures_costs_a_bounded_number_of_attempts() {
     let attempts: Vec<_> = (0..12).map(|seed| attempts_in_a_day_of_failures(seed).unwrap()).collect();
     println!("{attempts:?}");
-    assert!(attempts.iter().all(|count| (300..=3000).contains(count)), "{attempts:?}");
+    assert!(attempts.iter().all(|count| (300..=1500).contains(count)), "{attempts:?}");
 }

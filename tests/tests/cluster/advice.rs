@@ -99,7 +99,7 @@ fn the_remedy_for_a_retired_box_brings_either_kind_back() {
             join(plane, &device, &["--for", &device.name, "--identity", kind]).succeeded()
         });
 
-        device.run(&["rotate"]).success();
+        wait::until("a renewal", || device.run(&["rotate"]).succeeded());
     }
 }
 

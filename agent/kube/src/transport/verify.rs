@@ -185,7 +185,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls12_signature(message, &readable(certificate), signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -194,12 +194,17 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls13_signature(message, &readable(certificate), signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
+}
+
+/// A server's certificate in a form from which webpki will read the key.
+fn readable<'a>(der: &CertificateDer<'a>) -> CertificateDer<'a> {
+    Certificate::from_der(der).map_or_else(|_| der.clone(), |leaf| Path::new(&leaf, &[]).leaf().clone())
 }
 
 /// Whether `leaf` names the host by a wildcard such as `*.lan`. Go accepts that, and webpki wants two more labels.

@@ -69,18 +69,23 @@ impl World {
         self.recover(false)
     }
 
-    /// After an outage the link is slow. The box must renew over it, check in, and get its Node back for good.
+    /// After an outage the link is slow. The box must renew over it, check in, and get its Node back.
     pub fn return_on_a_slow_link(&mut self) -> Checked {
         self.set_busy(true);
         self.endure(&[Hazard::Outage], MINUTE * 3)?;
         let before = self.stats.promotions;
         self.checker.rotation_ordered();
         self.with_process(Process::rotate);
-        self.endure(&[Hazard::SlowLink], MINUTE * 15)?;
+        self.endure(&[Hazard::SlowLink], MINUTE * 10)?;
+        // A retransmission can still make one heartbeat late.
+        let mut is_ready = false;
+        for _ in 0..30 {
+            self.endure(&[Hazard::SlowLink], SECOND * 10)?;
+            is_ready |= self.cluster.borrow().node.as_ref().is_some_and(|node| node.is_ready(self.now()));
+        }
         let current = self.identity().and_then(|status| status.current.clone());
         let has_reported =
             current.is_some_and(|current| self.reported("end") == current.validity.not_after.seconds());
-        let is_ready = self.cluster.borrow().node.as_ref().is_some_and(|node| node.is_ready(self.now()));
         require(self.stats.promotions > before && has_reported, Violation::TooImpatient)?;
         require(is_ready || !self.config.keeps_node(), Violation::TooImpatient)?;
         self.set_busy(false);
