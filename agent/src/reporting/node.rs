@@ -192,9 +192,7 @@ impl NodeReporter {
         let machine = state.machine.insert(machine).clone();
         let (now, holder) = (clock.now().boot, self.holder_identity(&machine));
         // After a suspend the Node is as stale as after an outage, though no request has failed.
-        if state.last_heartbeat.is_none_or(|(at, _)| now.since(at) >= limits::LEASE_DURATION) {
-            (state.resync_at, state.ready_since) = (None, None);
-        }
+        state.resync_if_lapsed(now);
         if state.resync_at.is_some_and(|at| at > now) {
             let heartbeat = lease::beat(
                 client,
@@ -208,12 +206,12 @@ impl NodeReporter {
                 check_in.check_in_soon();
             }
             state.resync_at.take_if(|_| !reply.is_still_held);
+            // On a slow link a heartbeat that left in time can arrive too late.
+            state.resync_if_lapsed(clock.now().boot);
         }
         let mut sent_at = now;
         if state.resync_at.is_none_or(|at| at <= now) {
-            self.resync(state, client, desired, (&machine, &holder), check_in).await?;
-            // On a slow link this takes as long as a Lease lasts, and its last write counts as a heartbeat.
-            sent_at = clock.now().boot;
+            sent_at = self.resync(state, client, desired, (&machine, &holder), check_in).await?;
         }
         state.last_heartbeat = Some((sent_at, state.renew_time(clock)));
         state.events.send(client, &desired.name).await;
@@ -221,6 +219,9 @@ impl NodeReporter {
     }
 
     /// Takes the Lease and writes the whole Node, unless either is somebody else's.
+    ///
+    /// Returns when the Node's status was sent, which counts as a heartbeat. On a slow link the earlier requests
+    /// take as long as a Lease lasts.
     async fn resync(
         &self,
         state: &mut NodeState,
@@ -228,7 +229,7 @@ impl NodeReporter {
         desired: &DesiredNode,
         (machine, holder): (&Description, &str),
         check_in: &mut CheckInReporter,
-    ) -> Result<(), NodeError> {
+    ) -> Result<BootTime, NodeError> {
         let (clock, name) = (self.system.clock(), &desired.name);
         let existing = node::get(client, name).await?;
         if existing.as_ref().is_some_and(|node| !node.is_keylets()) {
@@ -250,10 +251,12 @@ impl NodeReporter {
         };
         // The Node is kept with or without the server's version.
         let version = node::version_to_report(client).await.ok().flatten();
+        let mut sent_at = clock.now().boot;
         let (node, resync_after) = match existing {
             Some(existing) => {
                 let version = version.as_deref().unwrap_or(&existing.kubelet_version);
                 node::relabel(client, desired, machine, &existing).await?;
+                sent_at = clock.now().boot;
                 (node::post_status(client, desired, machine, version, times).await?, limits::NODE_RESYNC)
             }
             None => {
@@ -265,7 +268,7 @@ impl NodeReporter {
         };
         state.resync_at = Some(now.boot + resync_after);
         self.set_warnings(&node, desired);
-        Ok(())
+        Ok(sent_at)
     }
 
     fn set_warnings(&self, node: &ObservedNode, desired: &DesiredNode) {
@@ -340,6 +343,13 @@ impl NodeState {
             self.send_soon();
         }
         desired
+    }
+
+    /// Asks for a full update if Kubernetes may have gone a Lease's duration without a heartbeat by `now`.
+    fn resync_if_lapsed(&mut self, now: BootTime) {
+        if self.last_heartbeat.is_none_or(|(sent_at, _)| now.since(sent_at) >= limits::LEASE_DURATION) {
+            (self.resync_at, self.ready_since) = (None, None);
+        }
     }
 
     /// Brings the next write forward, unless writes are failing: each failure changes the box's problem.
