@@ -114,6 +114,11 @@ impl Failure {
         matches!(self, Self::Status { code, .. } if code == status)
     }
 
+    /// The pause that the server asked for.
+    pub fn retry_after(self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { retry_after } else { None }
+    }
+
     /// Whether to fail over to the next configured API server.
     pub fn is_worth_another_server(self) -> bool {
         matches!(self, Self::Network | Self::Status { code: 300..=399 | 401 | 500.., .. })

@@ -27,7 +27,7 @@ enum Entry {
     Metrics(PathBuf),
 }
 
-/// Keeps one task running for each entry. `check` is fired when the server refuses a client of the proxy.
+/// Keeps one task running for each entry. `check` is fired when a request of the proxy's or for a token fails.
 pub(super) async fn run(
     publisher: &StatusPublisher,
     reports: &ReportBuilder,
@@ -61,7 +61,7 @@ pub(super) async fn run(
         }),
         Entry::Token(entry) => Box::pin(async move {
             let system = writing(&entry.file);
-            tokens::run(entry, &system, status, warnings.register()).await
+            tokens::run(entry, &system, status, check, warnings.register()).await
         }),
         Entry::Webhook(entry) => webhooks::run(entry, state_dir, status, warnings, system).boxed_local(),
         Entry::Proxy(config) => proxy::run(config, for_proxy.clone(), system, warnings).boxed_local(),

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use keylet_core::limits;
+use keylet_core::protocol::Failure;
 use keylet_core::schedule::token_renewal;
 use keylet_core::time::{BootTime, ClusterTime};
 use keylet_kube::api::Client;
@@ -22,6 +23,7 @@ use keylet_platform::disk::{self, Disk};
 use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
+use crate::manager::Trigger;
 use crate::settings::{TokenFile, app_needed};
 use crate::status::{SharedStatus, Topic};
 use crate::system::System;
@@ -35,15 +37,18 @@ struct Lifetime {
 /// Why a token was not renewed.
 struct RenewError {
     problem: Problem,
-    /// The pause that the server asked for.
-    retry_after: Option<Duration>,
+    /// How the request failed, if it was the request that did.
+    failure: Option<Failure>,
 }
 
 /// Keeps the token of one entry of `tokens`, for ever. `warning` shows why that fails.
+///
+/// `check` is fired when the server may be down, so that the identity manager fails over.
 pub async fn run(
     entry: TokenFile,
     system: &System,
     status: &SharedStatus,
+    check: &Trigger,
     warning: Rc<WarningSlot>,
 ) -> Infallible {
     let clock = system.clock();
@@ -95,7 +100,10 @@ pub async fn run(
                 // Each attempt costs a handshake on a metered link, so only the first minutes have quick retries.
                 let is_urgent = renew_at.is_some_and(|at| clock.now().cluster.since(at) < limits::RETRY_MAX);
                 retry.set_max_delay(if is_urgent { limits::TOKEN_RETRY_MAX } else { limits::RETRY_MAX });
-                retry.failed(error.retry_after);
+                retry.failed(error.failure.and_then(Failure::retry_after));
+                if error.failure.is_some_and(Failure::is_worth_another_server) {
+                    check.fire();
+                }
                 warning.set(Some(error.problem));
             }
         }
@@ -133,12 +141,12 @@ fn requester(entry: &TokenFile, system: &System, status: &SharedStatus) -> Optio
 async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> Result<Lifetime, RenewError> {
     let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
         let message = format_args!("cannot renew the token in {}: {cause}", entry.file.display());
-        RenewError { problem: Problem::new(Reason::TokenRequestFailed, message, remedy), retry_after: None }
+        RenewError { problem: Problem::new(Reason::TokenRequestFailed, message, remedy), failure: None }
     };
     let identity =
         requester.login.credential.pair.as_ref().and_then(|pair| Identity::held_by(&pair.leaf().subject));
     if identity.is_some_and(|identity| identity.kind == IdentityKind::Node) {
-        return Err(RenewError { problem: app_needed(&entry.file), retry_after: None });
+        return Err(RenewError { problem: app_needed(&entry.file), failure: None });
     }
     let unwritable = |error: io::Error| {
         failed(&error, "keylet's user must be able to write there, and be in the entry's group")
@@ -153,7 +161,7 @@ async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> R
                       serviceaccounts/token for it, and any admission policy";
         let is_refusal = [403, 404, 422].into_iter().any(|code| error.is_status(code));
         let remedy = if is_refusal { remedy } else { &problem.remedy };
-        RenewError { retry_after: error.retry_after(), ..failed(&problem.message, remedy) }
+        RenewError { failure: Some(error.failure()), ..failed(&problem.message, remedy) }
     })?;
     let lifetime = lifetime_of(token.expose().as_bytes(), &entry.request).ok_or_else(|| {
         failed(&"the reply is not the token that was asked for", "see the API server's logs")

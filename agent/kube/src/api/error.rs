@@ -42,7 +42,7 @@ impl ApiError {
 
     /// The pause that the server asked for, if it did.
     pub fn retry_after(&self) -> Option<Duration> {
-        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
+        self.failure().retry_after()
     }
 
     /// Whether the server answered with this HTTP status.
