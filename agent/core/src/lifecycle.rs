@@ -328,7 +328,8 @@ impl<E: Clone> Lifecycle<E> {
             return (!(is_renewal_planned && self.renewal_duplicates_check()))
                 .then(|| self.check(Auth::Own, at));
         }
-        let has_no_credential = is_confirmed_expired(&validity, now) && !is_renewal_planned;
+        // A wrong `Date` may have caused this, and a candidate that breaks the handshake brings no other.
+        let has_no_credential = is_confirmed_expired(&validity, now) && self.csr_auth(now).is_none();
         let awaits_first_answer = self.policy.proof == Proof::Contents && !self.has_server_answered;
         let at =
             if self.has_server_answered { self.checks.paused_at + limits::TIME_RECHECK } else { now.boot };
@@ -419,7 +420,11 @@ impl<E: Clone> Lifecycle<E> {
         let cap = self.retry_cap(now);
         match outcome {
             Outcome::Failed(failure, error) => {
-                self.checks.retry(now, cap, RenewalBlocker::Failed(action, failure, error))
+                self.checks.retry(now, cap, RenewalBlocker::Failed(action, failure, error));
+                if matches!(failure, Failure::Status { code: 500.., .. }) {
+                    let earliest = now.boot + limits::RECHECK_AFTER_SERVER_ERROR.min(cap);
+                    self.checks.ready_at = self.checks.ready_at.max(earliest);
+                }
             }
             Outcome::DoneElsewhere(error) => self.checks.retry(now, cap, RenewalBlocker::Elsewhere(error)),
             Outcome::Done | Outcome::Csr(_) => {

@@ -27,6 +27,9 @@ pub const RETRY_MAX_ATTENDED: Duration = seconds(4);
 pub const RETRY_MAX_NEAR_EXPIRY: Duration = seconds(2);
 /// The shortest wait before a failed step is retried, however often a link flaps or a file changes.
 pub const RETRY_MIN: Duration = Duration::from_millis(250);
+/// The shortest wait after a check that got a 5xx. A server that fails only now and then resets the back-off with
+/// each success, while each failure of another request asks for a new check.
+pub const RECHECK_AFTER_SERVER_ERROR: Duration = seconds(5);
 /// The longest `Retry-After` that is obeyed, so that a server cannot silence a box for good.
 pub const RETRY_AFTER_MAX: Duration = seconds(600);
 /// The first wait before a refused CSR is replaced. Each replacement costs a key on flash and an object in
