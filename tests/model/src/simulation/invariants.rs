@@ -9,7 +9,7 @@ use keylet_core::time::ClusterTime;
 use keylet_kube::pki::Certificate;
 
 use super::cluster::Cluster;
-use super::incident::{MINUTE, SECOND};
+use super::incident::{Hazard, MINUTE, SECOND};
 
 /// One for each `limits::RENEWAL_GAP`, and one at the edge.
 const NEW_CSRS_A_MINUTE: usize = 13;
@@ -17,6 +17,8 @@ const NEW_CSRS_A_MINUTE: usize = 13;
 const ATTEMPTS_A_MINUTE: usize = 105;
 /// `Date` is cut to the second and takes time to arrive, and so does a proof.
 const SLACK: Duration = Duration::from_secs(4);
+/// The same where a reply can take a slow round trip and a retransmission.
+const SLOW_LINK_SLACK: Duration = Duration::from_secs(17);
 
 /// A promise that the box has broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,7 +143,8 @@ impl InvariantChecker {
         };
         let Some(new) = status.leaf().filter(is_newer) else { return Ok(false) };
         let old_worked = self.promoted.replace(new.clone()).is_some_and(|old| cluster.accepts(&old, now));
-        require(!old_worked || cluster.accepts(new, now - SLACK - SECOND), Violation::BadReplacement)?;
+        let slack = if cluster.incident.has(Hazard::SlowLink) { SLOW_LINK_SLACK } else { SLACK };
+        require(!old_worked || cluster.accepts(new, now - slack - SECOND), Violation::BadReplacement)?;
         self.excuses_renewal &= self.key_is_from_incident || is_in_incident;
         Ok(true)
     }
