@@ -43,8 +43,17 @@ pub fn parse(bytes: &[u8]) -> Result<Value, SyntaxError> {
         };
         match repaired(&text, &error).filter(|_| repairs_left > 0) {
             Some(next) => (text, repairs_left) = (Zeroizing::new(next), repairs_left - 1),
-            None => return Err(malformed(error.marker().line(), error.info())),
+            None => return Err(explain(&text, &error)),
         }
+    }
+}
+
+/// The parser's error, or the likelier cause: text copied from a web page often has no-break spaces.
+fn explain(text: &str, error: &ScanError) -> SyntaxError {
+    let line = error.marker().line();
+    match text.split_inclusive('\n').take(line).position(|line| line.contains(":\u{a0}")) {
+        Some(index) => malformed(index + 1, "a no-break space (U+00A0) follows a colon"),
+        None => malformed(line, error.info()),
     }
 }
 
@@ -261,5 +270,11 @@ mod tests {
     #[test]
     fn a_syntax_error_has_its_line() {
         assert!(matches!(parse(b"a: 1\nb: c: d\n"), Err(SyntaxError::Malformed { line: 2, .. })));
+    }
+
+    #[test]
+    fn a_no_break_space_is_named_on_its_own_line() {
+        let error = parse("a:\u{a0}1\nb: 2\n".as_bytes()).unwrap_err().to_string();
+        assert!(error.starts_with("line 1: ") && error.contains("no-break space"), "{error}");
     }
 }
