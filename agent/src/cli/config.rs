@@ -38,11 +38,10 @@ fn check_against_identity(common: &Common, settings: &Settings) -> Result<(), Pr
         state_dir.become_owner().ok()?;
         Some(state_dir.store().and_then(|store| store.load()).ok()?.identity?.kind)
     };
-    let kinds = stored_kind().map_or(vec![IdentityKind::Node, IdentityKind::Device], |kind| vec![kind]);
-    let conflicts: Vec<_> = kinds.iter().map(|kind| settings.conflicts_with(kind)).collect();
-    let works_for_one = conflicts.iter().any(Vec::is_empty);
-    let mut conflicts: Vec<_> = conflicts.into_iter().flatten().collect();
-    let error = conflicts.pop_if(|_| !works_for_one);
+    let kind = stored_kind();
+    let mut conflicts = settings.conflicts_with(kind.as_ref().unwrap_or(&IdentityKind::Node));
+    let suits_a_device = kind.is_none() && settings.conflicts_with(&IdentityKind::Device).is_empty();
+    let error = conflicts.pop_if(|_| !suits_a_device);
     conflicts.iter().for_each(|conflict| log::warn!("{conflict}"));
     error.map_or(Ok(()), |error| Err(Problem { reason: Reason::BadConfiguration, ..error }))
 }

@@ -116,6 +116,7 @@ fn settings_that_can_never_work_fail_config_check_with_a_remedy() {
         (Device::default(), Device::joined(control_planes::kubeadm()), Device::default());
     join(managed(), &a_device, &["--for", &a_device.name, "--identity", "device"]).success();
 
+    assert_eq!(check(&unenrolled, node).success().stderr, "");
     check(&unenrolled, token).success().mentions(&["`app`"]);
     check(&unenrolled, &format!("{token}\n{node}")).exits(2);
     check(&unenrolled, &format!("{token}\nmetricsFile: t")).exits(2);
