@@ -49,7 +49,7 @@ const BUGS: [PlantedBug; 7] = [
     PlantedBug {
         name: "heartbeats: the Node's status is not written after a suspend",
         file: "agent/src/reporting/node.rs",
-        correct: "now.since(at) >= limits::LEASE_DURATION",
+        correct: "now.since(sent_at) >= limits::LEASE_DURATION",
         wrong: "false",
         violation: "NodeNotReady",
     },
