@@ -118,6 +118,28 @@ fn a_token_follows_its_box_to_another_cluster_with_or_without_a_daemon() {
 }
 
 #[test]
+fn a_token_is_fetched_from_the_next_server_when_nothing_else_notices_that_the_first_is_down() {
+    let plane = &control_planes::private(Options::default());
+    let (first, device, mut daemon) = enrolled_behind_interceptor(plane);
+    apply_the_manual(plane, &device);
+    device.configure(&format!(
+        "checkIn: off\nservers: [{}, https://{}]\ncertificates: [{{app: telemetry, dir: app}}]\n\
+         tokens: [{{serviceAccount: edge/telemetry, app: telemetry, audience: broker, file: token}}]",
+        first.url(),
+        plane.endpoint()
+    ));
+    plane.approve(&pending(plane, &device, "app"));
+    let read = || std::fs::read_to_string(device.path("token")).ok();
+    wait::some("the token", read);
+
+    first.set_rule(|_| Action::Close(Vec::new()));
+    std::fs::remove_file(device.path("token")).unwrap();
+    daemon.signal(process::Signal::HUP);
+
+    wait::some("another token", read);
+}
+
+#[test]
 fn a_node_is_told_that_it_cannot_request_tokens() {
     let device = Device::joined(control_planes::kubeadm());
     device.configure("tokens: [{serviceAccount: default/default, audience: a, file: token}]");

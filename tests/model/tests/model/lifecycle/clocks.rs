@@ -88,3 +88,13 @@ fn one_wild_date_does_not_lock_the_server_out() {
     assert!(clock.verification_time(local(SECOND), EPOCH - DAY) > EPOCH + DAY * 5000);
     assert_eq!(clock.verification_time(local(limits::TIME_RECHECK), EPOCH - DAY), EPOCH);
 }
+
+#[test]
+fn the_time_is_asked_again_when_a_wrong_date_ends_the_certificate_and_the_candidate_gets_no_answer() {
+    let mut script = Script::staged();
+    script.now.cluster = EPOCH + DAY * 101;
+
+    let waited = script.serve(|action| (action != Action::Check(Auth::Anonymous)).then_some(UNREACHABLE));
+
+    assert!(waited <= limits::TIME_RECHECK, "{waited:?}");
+}

@@ -146,3 +146,13 @@ fn an_identity_that_is_not_for_the_api_server_is_never_shown_to_it() {
     script.step(Action::Promote, DONE);
     assert_eq!(script.step(Action::NewKey, DONE), DAY * 50);
 }
+
+#[test]
+fn a_server_that_fails_every_other_check_is_not_asked_each_second() {
+    let mut script = Script::valid(0);
+    for _ in 0..3 {
+        script.lifecycle.request_check(script.now);
+        script.step(Action::Check(OWN), status(503));
+        assert_eq!(script.step(Action::Check(OWN), DONE), limits::RECHECK_AFTER_SERVER_ERROR);
+    }
+}
