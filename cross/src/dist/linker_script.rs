@@ -151,14 +151,18 @@ const CLUSTER: &[&str] = &[
 /// The text of the script for `variant`.
 pub fn text(variant: Variant) -> String {
     let cluster = if variant == Variant::Full { CLUSTER } else { &[] };
-    let (mut sections, mut checks) = (String::new(), String::new());
     let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
-    for (index, pattern) in names.chain(AES_OBJECTS.map(String::from)).enumerate() {
-        sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
-        if variant == Variant::Full {
+    let patterns = names.chain(AES_OBJECTS.map(String::from));
+    let (mut sections, mut checks) = (String::new(), String::new());
+    if variant == Variant::Full {
+        for (index, pattern) in patterns.enumerate() {
             let message = format!("no code matches {pattern}: update {}", file!());
+            sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
             checks += &format!("ASSERT({IS_ARM} || SIZEOF(.text.group{index}) > 0, {message:?});\n");
         }
+    } else {
+        // Only the check needs a section for each pattern, and their headers take 5 KB.
+        sections = format!("    .text.groups : {{ {} }}\n", patterns.collect::<Vec<_>>().join("\n        "));
     }
     format!("{FIXED}\nSECTIONS {{\n{sections}}} INSERT AFTER .text;\n{checks}")
 }
