@@ -15,6 +15,7 @@ use crate::manager::{ExtraCertificateManager, Trigger};
 use crate::metrics;
 use crate::settings::{ExtraCertificate, LocalProxy, Output, Settings, TokenFile, Webhook};
 use crate::status::{ReportBuilder, StatusPublisher, Topic};
+use crate::system::run_tasks;
 
 /// One entry of the settings that has a task. The task runs for as long as the entry is unchanged.
 #[derive(Clone, PartialEq)]
@@ -95,7 +96,7 @@ pub(super) async fn run(
             check.fire();
         }
     };
-    executor.run(follow_identity.or(forward_refusals).or(follow_settings)).await
+    run_tasks(&executor, follow_identity.or(forward_refusals).or(follow_settings)).await
 }
 
 fn entries(settings: &Settings) -> Vec<Entry> {

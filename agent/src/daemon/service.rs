@@ -20,7 +20,7 @@ use crate::manager::{Options, RequestHandler, Trigger};
 use crate::settings::Settings;
 use crate::state_dir::{LockedStore, StateDir};
 use crate::status::SharedStatus;
-use crate::system::KernelNotifier;
+use crate::system::{KernelNotifier, run_tasks};
 use crate::{control, handoff, logging, metrics};
 
 /// Runs the daemon until it is told to stop. It fails only if another keylet has the state directory.
@@ -46,7 +46,7 @@ pub async fn run(state_dir: &StateDir, options: Options, settings: Settings) -> 
             }
         };
         // As a task of its own, so that a busy task beside it cannot keep commands waiting.
-        executor.run(executor.spawn(serve)).await
+        run_tasks(&executor, executor.spawn(serve)).await
     };
     let reload = || started.get().into_iter().for_each(|(reload, _)| reload.fire());
     until_stopped(Box::pin(work), reload, || {

@@ -13,7 +13,7 @@ use crate::reporting::Reporting;
 use crate::settings::Settings;
 use crate::status::{ReportBuilder, SharedStatus, StatusPublisher};
 use crate::store::Store;
-use crate::system::{Notifier, System};
+use crate::system::{Notifier, System, run_tasks};
 
 /// The daemon's tasks, connected and ready to run, without what ties it to a process: signals, locks and the socket.
 ///
@@ -71,6 +71,6 @@ impl Daemon {
                 .spawn(configured_tasks::run(&publisher, &reports, &senders.check, &state_dir).boxed_local()),
             executor.spawn(reporting.run().boxed_local()),
         ];
-        executor.run(smol::future::pending()).await
+        run_tasks(&executor, smol::future::pending()).await
     }
 }

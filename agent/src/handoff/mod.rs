@@ -17,6 +17,8 @@ use smol::LocalExecutor;
 use smol::future::BoxedLocal;
 use smol::lock::Semaphore;
 
+use crate::system::run_tasks;
+
 pub use output_dir::clear as clear_output;
 
 /// Serves each client that `accept` yields in a task of its own, up to `max_clients` at a time.
@@ -47,5 +49,5 @@ pub async fn serve_clients(
             }
         }
     };
-    executor.run(accept_loop).await
+    run_tasks(&executor, accept_loop).await
 }

@@ -2,12 +2,14 @@
 //!
 //! Each is behind a trait, so that the simulation can run the daemon over models of them.
 
+mod executor;
 mod notifier;
 
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub(crate) use executor::run_tasks;
 use keylet_core::limits;
 use keylet_kube::clock::Clock;
 use keylet_kube::pki::{FileKeys, KeyProvider, PkiError, PrivateKey};
