@@ -7,18 +7,28 @@ use keylet_release_tests::{Binaries, Release, Variant};
 use crate::debian;
 use crate::dist::{BuildArgs, Target};
 
+/// The arguments of `cargo xtask budgets`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    build: BuildArgs,
+    /// Leave out the size of the aarch64 binaries, for a release that was built without them
+    #[arg(long)]
+    without_aarch64: bool,
+}
+
 /// Makes sure that the system programs that the checks need are installed.
 pub fn require() -> Result<()> {
     debian::require(&[("mmdebstrap", "mmdebstrap"), ("socat", "socat"), ("ip", "iproute2")])
 }
 
-pub fn run(build: BuildArgs) -> Result<()> {
+pub fn run(Args { build, without_aarch64 }: Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the budgets are those of x86_64: run this on such a machine");
     require()?;
     let dist = build.dist()?;
     let binaries = |variant| Binaries {
         armv7: dist.binary(Target::Armv7, variant),
-        aarch64: dist.binary(Target::Aarch64, variant),
+        aarch64: (!without_aarch64).then(|| dist.binary(Target::Aarch64, variant)),
         x86_64: dist.binary(Target::X86_64, variant),
     };
     keylet_release_tests::budgets(&Release {

@@ -31,7 +31,7 @@ enum Task {
     /// Boot the ARM builds on Debian in QEMU, against a real control plane
     Qemu(qemu::Args),
     /// Check the release's size, memory and idleness, and install its x86_64 package
-    Budgets(dist::BuildArgs),
+    Budgets(budgets::Args),
     /// Plant bugs in a copy of the daemon, and check that the simulation finds each
     PlantedBugs,
     /// Check the licences of the binary's dependencies, and that none is banned
@@ -47,7 +47,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(args),
         Task::Dist(args) => dist::run(args),
         Task::Qemu(args) => qemu::run(args),
-        Task::Budgets(build) => budgets::run(build),
+        Task::Budgets(args) => budgets::run(args),
         Task::PlantedBugs => planted_bugs::run(),
         Task::Deny => deny::run(),
         Task::Fetch => fetch::run(),

@@ -38,7 +38,7 @@ pub struct Release {
 /// The binaries of one build, for each CPU that has a budget.
 pub struct Binaries {
     pub armv7: PathBuf,
-    pub aarch64: PathBuf,
+    pub aarch64: Option<PathBuf>,
     pub x86_64: PathBuf,
 }
 
@@ -56,9 +56,8 @@ pub fn budgets(release: &Release) -> Result<()> {
     for (variant, binaries) in [(Variant::Full, &release.full_build), (Variant::Box, &release.box_build)] {
         let build = variant.name();
         let [armv7, aarch64] = size_budgets(variant);
-        for (cpu, binary, budget) in
-            [("armv7", &binaries.armv7, armv7), ("aarch64", &binaries.aarch64, aarch64)]
-        {
+        let aarch64 = binaries.aarch64.as_ref().map(|binary| ("aarch64", binary, aarch64));
+        for (cpu, binary, budget) in [("armv7", &binaries.armv7, armv7)].into_iter().chain(aarch64) {
             let check = move || step("binary_is_small", || assert_size_in_budget(binary, budget));
             jobs.push(Job::new(format!("{cpu}/{build}"), check));
         }
