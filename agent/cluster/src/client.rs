@@ -11,6 +11,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
 use serde::de::DeserializeOwned;
+use smol::future::FutureExt;
 
 /// A [`Client`] with an administrator's or the controller's credential.
 ///
@@ -55,18 +56,32 @@ impl AdminClient {
         source: &KubeconfigSource,
         command: impl AsyncFnOnce(&mut Self) -> Result<T, AdminError>,
     ) -> Result<T, Problem> {
-        smol::block_on(Box::pin(async {
-            let mut client = Self::connect(source, &Dialer::default()).await?;
-            command(&mut client).await.map_err(|error| match error {
-                AdminError::Api(error) if error.is_status(409) => Problem::new(
-                    Reason::Conflict,
-                    error,
-                    "something else wrote at the same moment: run this again",
-                ),
-                AdminError::Api(error) => explain(&error, &client),
-                AdminError::Other(problem) => problem,
-            })
-        }))
+        // Only the command itself is compiled for each caller.
+        let mut client = Self::connect_blocking(source)?;
+        let result = smol::block_on(command(&mut client).boxed_local());
+        result.map_err(|error| client.explain_command(error))
+    }
+
+    /// As [`AdminClient::connect`], for a command.
+    pub fn connect_blocking(source: &KubeconfigSource) -> Result<Self, Problem> {
+        smol::block_on(Box::pin(Self::connect(source, &Dialer::default())))
+    }
+
+    fn explain_command(&self, error: AdminError) -> Problem {
+        match error {
+            AdminError::Api(error) if error.is_status(409) => Problem::new(
+                Reason::Conflict,
+                error,
+                "something else wrote at the same moment: run this again",
+            ),
+            AdminError::Api(error) => explain(&error, self),
+            AdminError::Other(problem) => problem,
+        }
+    }
+
+    /// A client with the same server and credential, for requests beside this one's.
+    pub fn with_new_connection(&self) -> Self {
+        Self::new(&self.dialer, self.endpoint.clone(), self.credential.clone())
     }
 
     /// The dialer behind this client, for connections to other servers or with other credentials.
@@ -76,7 +91,7 @@ impl AdminClient {
 
     /// Gets one object. `None` if there is none.
     pub async fn get<T: Filtered>(&mut self, path: &str) -> Result<Option<T>, ApiError> {
-        self.get_shaped(path, T::SHAPE, T::MAX_BYTES).await
+        get_object(self, path).await
     }
 
     /// As [`AdminClient::get`], where the caller chooses the members to keep and their limit.
@@ -94,6 +109,14 @@ impl AdminClient {
     pub fn list<'a, T: Filtered>(&'a mut self, path: &'a str, each: impl FnMut(T) + 'a) -> Pending<'a, ()> {
         list_watch::list(&mut self.client, path, each)
     }
+}
+
+/// As [`AdminClient::get`], for code that has only the [`Client`].
+///
+/// [`Client::get`] would decode with a box's JSON library, and so compile each type's decoding a second time.
+pub async fn get_object<T: Filtered>(client: &mut Client, path: &str) -> Result<Option<T>, ApiError> {
+    let kept = client.get_filtered(path, T::SHAPE, T::MAX_BYTES).await?;
+    Ok(kept.map(|kept| decode_with_maps(&kept)).transpose()?)
 }
 
 /// What to tell an administrator about a request of `client` that failed.

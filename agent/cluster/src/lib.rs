@@ -4,14 +4,15 @@
 //!
 //! | Module | What it holds |
 //! |---|---|
-//! | [`controller`] | `keylet controller`: the approver, the bootstrap signer, the token cleaner and `signingkey` |
+//! | [`controller`] | `keylet controller`: the approver, the bootstrap signer, the token cleaner, `signingkey`, and its metrics |
 //! | [`check`] | `keylet cluster check`: which guarantees hold on this cluster |
 //! | [`init`] | `keylet cluster init`, and the RBAC that it applies |
 //! | [`signing_key`] | `keylet signing-key`: rotating the service-account signing key |
 //! | [`trust`] | `keylet trust`: changing the cluster's CA |
 //! | [`tokens`] | `keylet token`: tokens to join with, and the fleet's recovery token |
 //! | [`rollout`] | What `signing_key` and `trust` share, such as the roster of API servers |
-//! | [`fleet`] | `keylet fleet`: listing, rotating, retiring and forgetting boxes |
+//! | [`fleet`] | `keylet fleet`: the inventory, and listing, rotating, retiring and forgetting boxes |
+//! | [`prometheus`] | Prometheus' text format |
 //! | [`reconciler`] | The caches and the retry loop that every controller is built from |
 //! | [`distribution`] | Whether the cluster is k3s, RKE2, k0s or another |
 //! | [`api`] | Typed API objects that a box never uses, one file for each |
@@ -29,6 +30,7 @@ pub mod controller;
 pub mod distribution;
 pub mod fleet;
 pub mod init;
+pub mod prometheus;
 pub mod reconciler;
 pub mod rollout;
 pub mod signing_key;

@@ -1,5 +1,6 @@
 //! IP address ranges in CIDR notation.
 
+use core::fmt::{self, Display};
 use core::net::IpAddr;
 use core::str::FromStr;
 
@@ -19,6 +20,12 @@ impl AddressRange {
             _ => return false,
         };
         shared >= self.prefix
+    }
+}
+
+impl Display for AddressRange {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}/{}", self.start, self.prefix)
     }
 }
 

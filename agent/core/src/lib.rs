@@ -13,7 +13,8 @@
 //!
 //! cluster_time       the box's estimate of the cluster's clock
 //! reporting          when to send a check-in, a heartbeat or an Event
-//! promotion          when a new CA or signing key may be put to use
+//! max_lifetime       how long a certificate to ask for
+//! key_rollout        when a new CA or signing key may be put to use
 //! route              which proxy a connection takes
 //!
 //! time, backoff, address_range, limits          shared by the modules above
@@ -28,6 +29,7 @@ pub mod credentials;
 pub mod key_rollout;
 pub mod lifecycle;
 pub mod limits;
+pub mod max_lifetime;
 pub mod protocol;
 pub mod reporting;
 mod request;

@@ -92,6 +92,8 @@ pub struct Lifecycle<E> {
     request: Option<Request>,
     /// Whether [`Self::renew_now`] was called and that renewal has not ended.
     is_forced: bool,
+    /// Whether the current certificate lasts longer than the cluster allows.
+    is_too_long: bool,
     /// Whether a server has answered since start-up. Until then the time is only a guess.
     has_server_answered: bool,
     renewal: RetryState<E>,
@@ -152,6 +154,7 @@ impl<E: Clone> Lifecycle<E> {
             credentials,
             request,
             is_forced: false,
+            is_too_long: false,
             has_server_answered: false,
             renewal: RetryState::new(seed),
             checks: RetryState::new(seed.rotate_left(16)),
@@ -221,6 +224,11 @@ impl<E: Clone> Lifecycle<E> {
             .blocker
             .take_if(|blocker| !matches!(blocker, RenewalBlocker::Pending | RenewalBlocker::Unsigned));
         self.network_changed(now);
+    }
+
+    /// Makes a renewal due for as long as `is_too_long` holds. Unlike [`Self::renew_now`], it outlasts a denial.
+    pub fn set_too_long(&mut self, is_too_long: bool) {
+        self.is_too_long = is_too_long;
     }
 
     /// Ends the current back-off, because a link or route came up and a retry may now succeed.
@@ -369,7 +377,7 @@ impl<E: Clone> Lifecycle<E> {
     /// rejected.
     fn needs_certificate(&self, now: Now) -> bool {
         let Some(validity) = self.current else { return true };
-        let due = now.cluster >= validity.renew_at(self.policy.renew_after);
+        let due = self.is_too_long || now.cluster >= validity.renew_at(self.policy.renew_after);
         self.is_forced
             || (due && (self.has_server_answered || now.confirmed))
             || (self.credentials.is_rejected() && self.credentials.has_fallback())
@@ -492,7 +500,7 @@ impl<E: Clone> Lifecycle<E> {
     fn on_promoted(&mut self, now: Now, validity: Validity) {
         self.current = Some(validity);
         self.request = None;
-        self.is_forced = false;
+        (self.is_forced, self.is_too_long) = (false, false);
         self.credentials.accepted(Auth::Own);
         self.new_key_backoff.reset();
         self.new_key_at = now.boot + limits::RENEWAL_GAP;

@@ -108,7 +108,8 @@ impl Display for Taint {
     }
 }
 
-fn checked(key: &str, value: &str) -> Result<(String, String), LabelError> {
+/// Validates the key and the value of any label, and returns them without stray spaces.
+pub fn checked(key: &str, value: &str) -> Result<(String, String), LabelError> {
     let is_name = |text: &str| {
         (1..=63).contains(&text.len())
             && text.trim_matches(['-', '_', '.']) == text

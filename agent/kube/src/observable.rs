@@ -37,6 +37,13 @@ impl<T: Clone + PartialEq> Observable<T> {
         self.get()
     }
 
+    /// Waits until the value is another than `old`.
+    pub async fn differs_from(&self, old: &T) {
+        while *self.value.borrow() == *old {
+            self.changed.listen().await;
+        }
+    }
+
     /// Like [`Observable::next`], without copying the value.
     pub async fn changed(&self, seen: &mut Option<u64>) {
         while *seen == Some(self.version.get()) {

@@ -28,7 +28,7 @@ enum Entry {
     Metrics(PathBuf),
 }
 
-/// Keeps one task running for each entry. `check` is fired when a request of the proxy's or for a token fails.
+/// Keeps one task running for each entry. `check` is fired when a request of any of them finds the server down.
 pub(super) async fn run(
     publisher: &StatusPublisher,
     reports: &ReportBuilder,
@@ -58,7 +58,7 @@ pub(super) async fn run(
             let (issued, system) = (Observable::default(), writing(&entry.output.dir));
             let output =
                 outputs::run(entry.output.clone(), entry.is_for_api_server(), &issued, warnings, system);
-            manager.run(status, publisher.extra(&entry.output.dir), &issued).or(output).await
+            manager.run(status, check, publisher.extra(&entry.output.dir), &issued).or(output).await
         }),
         Entry::Token(entry) => Box::pin(async move {
             let system = writing(&entry.file);

@@ -56,6 +56,10 @@ fn log_changes(before: Option<&IdentityStatus>, now: &IdentityStatus) {
         log::warn!("{problem}");
     }
     if now.state == State::Expired && before.is_none_or(|before| before.state != State::Expired) {
-        log::error!("the certificate has expired");
+        // Where certificates are short, this is what any long outage leads to.
+        match now.registration() {
+            Some(_) => log::info!("the certificate has expired, so the box recovers"),
+            None => log::error!("the certificate has expired"),
+        }
     }
 }

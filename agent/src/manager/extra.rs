@@ -19,6 +19,7 @@ use keylet_kube::warnings::WarningSlot;
 use keylet_platform::machine::{self, Serial};
 use smol::future::FutureExt;
 
+use super::Trigger;
 use super::addresses::SteadyAddresses;
 use super::hardware;
 use crate::renewal::{AsyncStore, CertificateManager, CurrentIdentity, FallbackCredential, ManagerConfig};
@@ -72,14 +73,18 @@ impl ExtraCertificateManager {
     }
 
     /// Renews for ever, following the box's identity in `status`. `output` is set to each new certificate.
+    ///
+    /// An entry asks only the server that the box uses. `check` is fired when that may be down, so that the box fails over.
     pub async fn run(
         mut self,
         status: &SharedStatus,
+        check: &Trigger,
         publisher: ExtraPublisher,
         output: &Observable<Option<ClientConfig>>,
     ) -> Infallible {
         let mut changes = status.subscribe(&[Topic::Identity, Topic::Settings, Topic::Network]);
         let (mut addresses_due, mut last_own) = (self.addresses.wake_at(), None);
+        let mut next_check = self.system.clock().local().boot;
         loop {
             self.publish(&publisher, output);
             let changed = async { Some(changes.next().await) };
@@ -88,7 +93,17 @@ impl ExtraCertificateManager {
                 Some(Topic::Settings)
             };
             let step = async {
+                let failures = self.certificate.failures();
                 self.certificate.step().await;
+                let is_servers =
+                    |it: Problem| matches!(it.reason, Reason::ServerUnreachable | Reason::ServerError);
+                let now = self.system.clock().local().boot;
+                let has_failed = self.certificate.failures() > failures;
+                if has_failed && now >= next_check && self.certificate.problem().is_some_and(is_servers) {
+                    // A check asks every server, so it does not follow each of the first quick retries.
+                    next_check = now + limits::TOKEN_RETRY_MAX;
+                    check.fire();
+                }
                 None
             };
             let Some(topic) = changed.or(addresses_timer).or(step).await else { continue };
@@ -169,7 +184,10 @@ impl ExtraCertificateManager {
         if let Some(problem) =
             status.problem.as_ref().filter(|_| before.is_none_or(|old| old.problem != status.problem))
         {
-            log::warn!("{dir}: {problem}");
+            // The box's own want of an identity is logged by itself, as loudly as it deserves.
+            let level =
+                if problem.reason == Reason::TokenNeeded { log::Level::Info } else { log::Level::Warn };
+            log::log!(level, "{dir}: {problem}");
         }
     }
 

@@ -1,7 +1,7 @@
 //! Working out from the inputs which certificate to request, at which servers, and with which credentials.
 
 use keylet_kube::credential::Credential;
-use keylet_kube::identity::{Identity, NodeName};
+use keylet_kube::identity::{Identity, IdentityKind, NodeName};
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{CertificateSpec, KeyPin};
 use keylet_kube::problem::{Problem, Reason};
@@ -94,8 +94,16 @@ impl Plan {
             (inputs.own_recovery(&config), &stored.active_endpoint, may_request)
         {
             let endpoints = of_same_cluster(&config.endpoints, active, &stored.replaced_cas);
-            // Recovery comes last, since a token that works needs no controller.
-            config.fallbacks.extend(recovery_fallbacks(recovery, &identity, &endpoints));
+            // A stock token that works needs no controller, so it comes before recovery. A `--for` token enrols a
+            // name only once, so it comes after.
+            let is_named = |token: &FallbackCredential| {
+                identity.kind != IdentityKind::Node || token.auth_info.intended.kind.is_some()
+            };
+            let first =
+                config.fallbacks.iter().rposition(|token| !is_named(token)).map_or(0, |last| last + 1);
+            for (at, fallback) in (first..).zip(recovery_fallbacks(recovery, &identity, &endpoints)) {
+                config.fallbacks.insert(at, fallback);
+            }
         }
 
         warnings.extend(inputs.warnings.iter().cloned());

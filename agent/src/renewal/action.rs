@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use keylet_core::lifecycle::Proof;
 use keylet_core::limits;
+use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Action, Auth, CsrState, Failure, Outcome};
 use keylet_kube::api::csr::Progress;
 use keylet_kube::credential::Credential;
@@ -91,12 +92,14 @@ impl ActionRunner {
     async fn advance_csr(&mut self, action: Action, auth: Auth) -> ActionResult {
         let (key, config) = (self.pending()?.key.clone(), self.config.clone());
         let (spec, name) = (&config.spec, &config.spec.request_name(&key));
+        let max_lifetime = &self.system.max_lifetime.clone();
         let call = match action {
             Action::Submit(_) => Call::CreateCsr {
                 name,
                 pem: spec.request_pem(&key).map_err(internal_error)?,
                 key: &key,
                 recovery_key: config.fallback(Some(auth)).and_then(|fallback| fallback.recovery_key.as_ref()),
+                max_lifetime,
             },
             Action::Watch { approved, span, .. } => Call::WatchCsr { name, approved, span },
             _ => Call::GetCsr { name },
@@ -106,7 +109,11 @@ impl ActionRunner {
             Some(Progress::Pending) | None => CsrState::Pending,
             Some(Progress::Approved) => CsrState::Approved,
             Some(Progress::Deleted) => CsrState::Deleted,
-            Some(Progress::Denied(why)) => CsrState::Refused(problems::denied(name, &why)),
+            Some(Progress::Denied(why)) => {
+                // The limit may have been set or lowered since it was read.
+                max_lifetime.set(MaxLifetime::Unknown);
+                CsrState::Refused(problems::denied(name, &why))
+            }
             Some(Progress::Failed(why)) => CsrState::Refused(problems::signer_failed(name, spec, &why)),
             Some(Progress::Issued(chain)) => match self.validate_issued(&chain, &key) {
                 Ok(pair) => self.keep_candidate(pair),

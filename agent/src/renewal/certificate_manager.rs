@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use keylet_core::lifecycle::{self, Lifecycle, Stored};
 use keylet_core::limits;
+use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Outcome, RenewalBlocker, State};
 use keylet_core::time::{BootTime, Now};
 use keylet_kube::problem::Problem;
@@ -29,6 +30,8 @@ pub struct CertificateManager {
     running: Option<RunningAction>,
     /// When the last CSR was created.
     submitted_at: Option<BootTime>,
+    /// The cluster's limit at that time. A signer that ignores it then causes no further renewal.
+    submitted_under: MaxLifetime,
     failures: u64,
     last_contact: Option<BootTime>,
 }
@@ -51,6 +54,7 @@ impl CertificateManager {
             session: None,
             running: None,
             submitted_at: None,
+            submitted_under: MaxLifetime::Unknown,
             failures: 0,
             last_contact: None,
         }
@@ -58,7 +62,8 @@ impl CertificateManager {
 
     /// Works until an action has ended or the state has changed with time. Dropping the future loses nothing.
     pub async fn step(&mut self) {
-        let now = self.now();
+        let (now, max_lifetime) = (self.now(), self.system.max_lifetime.get());
+        self.lifecycle.set_too_long(self.must_shorten(max_lifetime, now));
         if let Some((id, action)) = self.lifecycle.next_action(now) {
             self.start(id, action);
         } else if let Some(session) = &mut self.session {
@@ -70,13 +75,17 @@ impl CertificateManager {
             self.system.clock().sleep_until(wake_at).await;
             None
         };
+        let new_limit = async {
+            self.system.max_lifetime.differs_from(&max_lifetime).await;
+            None
+        };
         let action = async {
             match &mut self.running {
                 Some(running) => Some(running.future.as_mut().await),
                 None => future::pending().await,
             }
         };
-        if let Some(result) = action.or(timer).await {
+        if let Some(result) = action.or(timer).or(new_limit).await {
             self.finish(result);
         }
     }
@@ -188,6 +197,17 @@ impl CertificateManager {
         self.system.clock().now()
     }
 
+    /// Whether to replace a certificate that is over the cluster's limit. The box keeps its own until it can recover.
+    fn must_shorten(&self, limit: MaxLifetime, now: Now) -> bool {
+        let can_recover = self.config.fallbacks.iter().any(|fallback| fallback.recovery_key.is_some());
+        let remaining =
+            self.identity.current.as_ref().map(|current| current.validity.not_after.since(now.cluster));
+        limit != self.submitted_under
+            && self.config.spec.is_signed_by_kubernetes()
+            && (can_recover || !self.config.policy.renews_itself)
+            && remaining.is_some_and(|remaining| limit.is_exceeded_by(remaining))
+    }
+
     /// Until then a pending CSR is no problem, since an automatic approver may be about to answer.
     fn approval_grace_end(&self) -> Option<BootTime> {
         self.submitted_at.map(|at| at + limits::APPROVAL_GRACE)
@@ -226,7 +246,10 @@ impl CertificateManager {
             _ => self.last_contact = Some(now.boot),
         }
         if matches!(action, Action::Submit(_)) && matches!(outcome, Outcome::Csr(_)) {
-            self.submitted_at = Some(now.boot);
+            (self.submitted_at, self.submitted_under) = (Some(now.boot), self.system.max_lifetime.get());
+        }
+        if matches!(outcome, Outcome::Csr(CsrState::Refused(_))) {
+            self.submitted_under = MaxLifetime::Unknown;
         }
         // A session of an earlier configuration may hold a fallback credential that has been replaced.
         let is_current = runner.config.is_reordering_of(&self.config) || action == Action::Prove;

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Auth, Failure};
 use keylet_kube::api::csr::{self, Progress};
-use keylet_kube::api::{ApiError, Client};
+use keylet_kube::api::{ApiError, Client, cluster_info};
 use keylet_kube::credential::Credential;
+use keylet_kube::observable::Observable;
 use keylet_kube::pki::{CertificateSpec, PrivateKey, RecoveryClaim, RecoveryProof};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::{ClusterMatch, Dialer, Endpoint};
@@ -45,6 +47,7 @@ pub(super) enum Call<'a> {
         pem: String,
         key: &'a PrivateKey,
         recovery_key: Option<&'a PrivateKey>,
+        max_lifetime: &'a Observable<MaxLifetime>,
     },
     GetCsr {
         name: &'a str,
@@ -162,15 +165,20 @@ impl Session {
             },
             Call::Authenticate { user } => client.authenticate(user).await.map(|()| None),
             Call::GetCsr { name } => Ok(Some(csr::get(client, name).await?.progress)),
-            Call::CreateCsr { name, ref pem, key, recovery_key } => {
-                if recovery_key.is_some() {
-                    // The proof carries the cluster's time, which a box that has been off must learn first.
-                    client.authenticate("").await?;
+            Call::CreateCsr { name, ref pem, key, recovery_key, max_lifetime } => {
+                let mut spec = spec.clone();
+                if spec.is_signed_by_kubernetes() {
+                    // A box that needs a token is new here, or has been away. The reply also has the cluster's
+                    // time, which a recovery proof needs.
+                    if client.credential.pair.is_none() || max_lifetime.get() == MaxLifetime::Unknown {
+                        max_lifetime.set(read_max_lifetime(client).await?);
+                    }
+                    spec.expiration_seconds = max_lifetime.get().cap(spec.expiration_seconds);
                 }
                 let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
                 let now = client.clock().now().cluster.seconds();
                 let proof = recovery_key.and_then(|own| RecoveryProof::sign(own, claim, now).ok());
-                let created = csr::create(client, name, spec, pem, proof.as_ref()).await?;
+                let created = csr::create(client, name, &spec, pem, proof.as_ref()).await?;
                 self.created_version = Some(created.version).filter(|version| !version.is_empty());
                 Ok(Some(created.progress))
             }
@@ -179,5 +187,13 @@ impl Session {
                 csr::watch(client, name, created_version.as_deref(), known, span).await.map(Some)
             }
         }
+    }
+}
+
+/// Reads the cluster's limit on certificates. Where it cannot be read there is taken to be none, and the approver decides.
+async fn read_max_lifetime(client: &mut Client) -> Result<MaxLifetime, ApiError> {
+    match cluster_info::trust_bundle(client).await {
+        Err(ApiError::Status { code: 400 | 402..429, .. } | ApiError::Json(_)) => Ok(MaxLifetime::Unlimited),
+        read => Ok(read?.max_lifetime),
     }
 }

@@ -18,7 +18,10 @@ pub(super) fn approval_pending(name: &str) -> Problem {
     Problem::new(
         Reason::ApprovalPending,
         format_args!("the request {name} is waiting for approval"),
-        format_args!("approve it with `kubectl certificate approve {name}`, or set up automatic approval"),
+        format_args!(
+            "approve it with `kubectl certificate approve {name}`, or set up automatic approval; if `keylet fleet \
+             list` shows this box as waiting, use `keylet fleet add` instead"
+        ),
     )
 }
 

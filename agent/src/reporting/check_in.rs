@@ -167,6 +167,10 @@ impl CheckInReporter {
             other_issuers: Vec::new(),
             recovery_token: own.registration().map(|registration| registration.token.id().to_owned()),
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
+            warnings: problems
+                .take(limits::REPORTED_WARNINGS)
+                .map(|it| it.reason.name().to_owned())
+                .collect(),
         };
         let extras = self.status.extras();
         let leaves = extras.iter().map(|extra| &extra.status).chain([own]).filter_map(IdentityStatus::leaf);

@@ -36,7 +36,7 @@ pub(super) struct CheckInTasks {
 impl CheckInTasks {
     pub fn new(system: &System, warnings: &Warnings, (commands, check): (CommandSender, Trigger)) -> Self {
         Self {
-            cas: CaUpdater::new(system.dialer.clone(), commands.clone()),
+            cas: CaUpdater::new(system, commands.clone()),
             recovery: RecoverySetup { system: system.clone(), commands },
             ca_warning: warnings.register(),
             recovery_warning: warnings.register(),

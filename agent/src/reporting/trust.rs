@@ -1,12 +1,15 @@
 //! Adopting the CAs that the cluster publishes, so that the box follows a change of CA.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
+use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::time::BootTime;
 use keylet_kube::api::{ApiError, Client, cluster_info};
 use keylet_kube::credential::Credential;
 use keylet_kube::kubeconfig::Kubeconfig;
+use keylet_kube::observable::Observable;
 use keylet_kube::pki::CaBundle;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ProxyKind;
@@ -16,11 +19,14 @@ use keylet_platform::disk::RealDisk;
 use super::errors::TaskError;
 use crate::manager::{CommandSender, StoreUpdate};
 use crate::status::IdentityStatus;
+use crate::system::System;
 
 /// Reads the CAs that the cluster publishes, and has the manager store them once they have verified the server.
 pub(super) struct CaUpdater {
     dialer: Dialer,
     commands: CommandSender,
+    /// Set from the same ConfigMap as the CAs.
+    max_lifetime: Rc<Observable<MaxLifetime>>,
     /// When `cluster-info` may be read again. It grows with every token, so it is not read at each check-in.
     cluster_info_due: BootTime,
     /// The CAs that were last read, or why they cannot be used. `None` if the cluster publishes none.
@@ -31,9 +37,10 @@ pub(super) struct CaUpdater {
 }
 
 impl CaUpdater {
-    pub fn new(dialer: Dialer, commands: CommandSender) -> Self {
+    pub fn new(system: &System, commands: CommandSender) -> Self {
         Self {
-            dialer,
+            dialer: system.dialer.clone(),
+            max_lifetime: system.max_lifetime.clone(),
             commands,
             cluster_info_due: BootTime(0),
             published: None,
@@ -94,14 +101,18 @@ impl CaUpdater {
         let bundle = cluster_info::trust_bundle(client).await;
         self.is_stock_cluster = bundle.as_ref().is_err_and(|error| error.is_status(403));
         match bundle {
-            Ok((pem, withdrawn)) => {
-                self.published = Some(CaBundle::from_pem(pem.as_bytes()).map_err(|error| error.to_string()));
-                self.withdrawn = withdrawn;
+            Ok(bundle) => {
+                self.published =
+                    Some(CaBundle::from_pem(bundle.pem.as_bytes()).map_err(|error| error.to_string()));
+                self.withdrawn = bundle.withdrawn;
+                self.max_lifetime.set(bundle.max_lifetime);
                 return Ok(());
             }
             Err(error) if !is_unavailable(&error) => return Err(error),
-            Err(_) if self.dialer.clock.now().boot < self.cluster_info_due => return Ok(()),
-            Err(_) => {}
+            Err(_) => self.max_lifetime.set(MaxLifetime::Unlimited),
+        }
+        if self.dialer.clock.now().boot < self.cluster_info_due {
+            return Ok(());
         }
         // Under kubeadm's RBAC only an anonymous caller may read it; elsewhere only an authenticated one.
         let mut anonymous = Client::new(&self.dialer, client.endpoint.clone(), Credential::default());

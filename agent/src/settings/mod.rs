@@ -185,11 +185,9 @@ fn parse_renew_after(text: &str) -> Result<RenewAfter, &'static str> {
 }
 
 fn parse_expiration(text: &str) -> Result<u32, &'static str> {
-    let seconds = text
-        .replace('_', "")
-        .parse()
-        .ok()
-        .filter(|seconds| (600..=i32::MAX.unsigned_abs()).contains(seconds));
+    let seconds = text.replace('_', "").parse().ok().filter(|seconds| {
+        (keylet_core::limits::LIFETIME_MIN_SECONDS..=i32::MAX.unsigned_abs()).contains(seconds)
+    });
     seconds.ok_or("expected a whole number of seconds from 600, which is Kubernetes' least, to 2147483647")
 }
 

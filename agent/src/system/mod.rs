@@ -11,7 +11,9 @@ use std::sync::Arc;
 
 pub(crate) use executor::run_tasks;
 use keylet_core::limits;
+use keylet_core::max_lifetime::MaxLifetime;
 use keylet_kube::clock::Clock;
+use keylet_kube::observable::Observable;
 use keylet_kube::pki::{FileKeys, KeyProvider, PkiError, PrivateKey};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
@@ -30,6 +32,8 @@ pub use self::notifier::{KernelNotifier, Notification, Notifier};
 pub struct System {
     /// The network, and with it the clock.
     pub dialer: Dialer,
+    /// The cluster's limit on certificates. Like the cluster's time, it is learned from whichever reply has it.
+    pub max_lifetime: Rc<Observable<MaxLifetime>>,
     pub disk: Arc<dyn Disk>,
     pub keys: Arc<dyn KeyProvider>,
     pub machine: Arc<dyn Machine>,
@@ -132,6 +136,7 @@ impl Default for System {
     fn default() -> Self {
         Self {
             dialer: Dialer::default(),
+            max_lifetime: Rc::default(),
             disk: Arc::new(DeadlineDisk::default()),
             keys: Arc::new(FileKeys),
             machine: Arc::new(RealMachine),

@@ -25,6 +25,7 @@ const SHARED: &[&str] = &[
     "*9call_once*",
     "*4Drop4drop*",
     "*9size_hint*",
+    "*5Error6source*",
     "*9to_string*",
     // The daemon calls this to find that it keeps no Node.
     "*12NodeReporter7observe*",
@@ -56,12 +57,18 @@ const SELDOM_RUN: &[&str] = &[
     "*6webpki3crl*",
     "*4aead7aes_gcm*",
     "*16ClientExtensions19read_extension_body*",
+    "*4quic*",
+    // YAML that no kubeconfig has.
+    "*14scan_directive*",
+    "*18fetch_block_scalar*",
+    "*9fetch_tag*",
     // P-256 with SHA-512.
     "*_4p256*",
     "*13crypto_bigint*",
     // A box's own key is ECDSA in PKCS #8, so it never signs with RSA or Ed25519.
     "*3rsa7keypair*",
     "*3pki4sec1*",
+    "*24elem_exp_consttime_inner*",
     "*x25519_sc_*",
     "*_scalarmult_vartime",
     // Features that are off by default.
@@ -71,6 +78,10 @@ const SELDOM_RUN: &[&str] = &[
     "*11exec_plugin3run*",
     "*3jwt*",
     "*8tcp_peer*",
+    "*13address_range*",
+    "*33write_extension_request_attribute*",
+    "*20write_x509_extension*",
+    "*7AppName*",
     "*13dial_loopback*",
     "*7machine8describe*",
     "*7handoff5proxy*",
@@ -97,6 +108,7 @@ const SELDOM_RUN: &[&str] = &[
     "*4pkix4name*",
     // Commands that run in a process of their own.
     "*6doctor*",
+    "*5Stdin*",
     "*3api13access_review*",
     "*12StatusReport*",
     "*7StrRead*6status6report*",
@@ -136,8 +148,12 @@ const CLUSTER: &[&str] = &[
     // Reading lists, objects' metadata and CSRs, and removing from a cache.
     "*3api6object*",
     "*10list_pages*",
-    "*11decode_page*",
     "*16decode_with_maps*",
+    "*10list_watch*8RawValue*",
+    "*7lenient*",
+    "*8der_sort*",
+    "*8csv_core*",
+    "*4yaml5block*",
     "*3api5write*",
     "*3api*7StrRead*",
     "*7StrRead*3api*",
@@ -153,16 +169,13 @@ pub fn text(variant: Variant) -> String {
     let cluster = if variant == Variant::Full { CLUSTER } else { &[] };
     let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
     let patterns = names.chain(AES_OBJECTS.map(String::from));
-    let (mut sections, mut checks) = (String::new(), String::new());
-    if variant == Variant::Full {
-        for (index, pattern) in patterns.enumerate() {
+    let (mut groups, mut checks) = (String::new(), String::new());
+    for (index, pattern) in patterns.enumerate() {
+        groups += &format!("    start{index} = .; {pattern} end{index} = .;\n");
+        if variant == Variant::Full {
             let message = format!("no code matches {pattern}: update {}", file!());
-            sections += &format!("    .text.group{index} : {{ {pattern} }}\n");
-            checks += &format!("ASSERT({IS_ARM} || SIZEOF(.text.group{index}) > 0, {message:?});\n");
+            checks += &format!("ASSERT({IS_ARM} || end{index} > start{index}, {message:?});\n");
         }
-    } else {
-        // Only the check needs a section for each pattern, and their headers take 5 KB.
-        sections = format!("    .text.groups : {{ {} }}\n", patterns.collect::<Vec<_>>().join("\n        "));
     }
-    format!("{FIXED}\nSECTIONS {{\n{sections}}} INSERT AFTER .text;\n{checks}")
+    format!("{FIXED}\nSECTIONS {{ .text.groups : {{\n{groups}}} }} INSERT AFTER .text;\n{checks}")
 }

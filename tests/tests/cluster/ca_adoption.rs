@@ -258,7 +258,8 @@ fn a_refusal_of_cluster_info_is_reported_until_the_next_read() {
     scene.device.configure("");
     scene.publish(&Authority::new("kubernetes").pem());
     let _daemon = scene.start();
-    scene.interceptor.wait_for(2, |seen| seen.request.path.ends_with("keylet-trust"));
+    // The first is read for the enrolment.
+    scene.interceptor.wait_for(3, |seen| seen.request.path.ends_with("keylet-trust"));
     wait::holds("the warning", Duration::from_secs(3), || {
         device::reported(&scene.device.status(), "TrustNotAdopted").is_some()
     });
@@ -272,9 +273,14 @@ fn a_box_that_trusts_forty_cas_checks_in() {
 
     fixture.publish(&(fixture.old.clone() + &more));
 
-    wait::until("forty CAs in the check-in", || {
-        fixture.check_in()["ca"].to_string().split(',').count() == 40
+    wait::until("one CA more than a rollout can have in the check-in", || {
+        fixture.check_in()["ca"].to_string().split(',').count() == 17
     });
+    assert_eq!(
+        std::fs::read_to_string(fixture.device.path("state/ca.crt")).unwrap().matches("BEGIN").count(),
+        40
+    );
+    crate::fleet::wait_for_member(fixture.plane, &fixture.device, |member| member["state"] == "healthy");
 }
 
 #[test]

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::{Kind, Manifest};
 use super::token::{Token, TokenScope};
+use crate::client::get_object;
 
 /// The collection of the accounts.
 pub const ALL: &str = "/api/v1/namespaces/keylet-tokens/serviceaccounts";
@@ -78,7 +79,7 @@ pub fn path(account: &TokenAccount) -> String {
 
 /// Gets the token of this account.
 pub async fn get(client: &mut Client, account: &TokenAccount) -> Result<Option<Token>, ApiError> {
-    Ok(client.get(&path(account)).await?.and_then(ServiceAccount::into_token))
+    Ok(get_object(client, &path(account)).await?.and_then(ServiceAccount::into_token))
 }
 
 /// Every service-account token of keylet's.

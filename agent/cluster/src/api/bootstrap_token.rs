@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::secret::SecretValue;
 pub use super::token::{NAMED_GROUP, NamePattern, RECOVERY_GROUP, Token, TokenScope};
+use crate::client::get_object;
 
 /// The group of kubeadm's tokens, which may enrol a node of any name.
 pub const KUBEADM_GROUP: &str = BootstrapToken::KUBEADM_GROUP;
@@ -115,7 +116,7 @@ pub fn path(id: &str) -> String {
 
 /// Gets the Secret of the token with this id.
 pub async fn get_secret(client: &mut Client, id: &str) -> Result<Option<TokenSecret>, ApiError> {
-    client.get(&path(id)).await
+    get_object(client, &path(id)).await
 }
 
 /// Gets the token with this id.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SYSTEM_NAMESPACE;
 use super::manifest::{Kind, Manifest};
+use crate::client::get_object;
 
 /// The Lease's name, in [`SYSTEM_NAMESPACE`].
 pub const NAME: &str = "keylet-approver";
@@ -61,7 +62,7 @@ pub async fn renew(client: &mut Client) -> Result<(), ApiError> {
 
 /// The last renewal of any controller's Lease. `None` if it does not exist or was never renewed.
 pub async fn read(client: &mut Client, path: &str) -> Result<Option<Renewal>, ApiError> {
-    Ok(client.get(path).await?.and_then(|Lease { spec }| {
+    Ok(get_object(client, path).await?.and_then(|Lease { spec }| {
         let at = parse_timestamp(&spec.renew_time?)?;
         Some(Renewal { at, duration_seconds: spec.lease_duration_seconds })
     }))

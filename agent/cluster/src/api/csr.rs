@@ -1,12 +1,15 @@
 //! CertificateSigningRequests as an approver sees them: reading one that is pending, and approving or denying it.
 
+use std::collections::BTreeMap;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
-use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, Verb};
-use keylet_kube::identity::Identity;
+use keylet_kube::api::list_watch::decode_with_maps;
+use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
+use keylet_kube::identity::{Identity, NodeName};
 use keylet_kube::json::{JsonError, Shape};
-use keylet_kube::pki::{RecoveryProof, Subject, TokenAccount};
+use keylet_kube::pki::{CertificateSpec, RecoveryProof, Subject, TokenAccount, TokenRole};
 use keylet_kube::text::percent_encode;
 use serde::{Deserialize, Serialize};
 
@@ -17,22 +20,32 @@ pub const KEYLET_GROUPS: [&str; 5] =
     [Identity::DEVICES, Identity::COMPONENTS, NAMED_GROUP, RECOVERY_GROUP, TokenAccount::GROUP];
 /// The collection of all CSRs.
 pub const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+/// The same collection, with a selector for the CSRs that [`set_waiting`] has marked.
+pub const WAITING: &str =
+    "/apis/certificates.k8s.io/v1/certificatesigningrequests?labelSelector=keylet/waiting";
 
+/// The label of a CSR that waits for `fleet add`, and the annotation with its box's name.
+const WAITING_KEY: &str = "keylet/waiting";
 const STATUS: Shape = Shape::Members(&[("conditions", Shape::Members(&[("type", Shape::ShortText)]))]);
 const METADATA: Shape = Shape::Members(&[
     ("name", Shape::ShortText),
     ("uid", Shape::ShortText),
     ("resourceVersion", Shape::ShortText),
     ("creationTimestamp", Shape::ShortText),
-    ("annotations", Shape::Members(&[(RecoveryProof::ANNOTATION, Shape::ShortText)])),
+    ("labels", Shape::Members(&[(WAITING_KEY, Shape::ShortText)])),
+    (
+        "annotations",
+        Shape::Members(&[(RecoveryProof::ANNOTATION, Shape::ShortText), (WAITING_KEY, Shape::ShortText)]),
+    ),
 ]);
 /// These are kept whole: a value that was cut short could pass for another.
-const SPEC: [(&str, Shape); 5] = [
+const SPEC: [(&str, Shape); 6] = [
     ("request", Shape::All),
     ("signerName", Shape::All),
     ("username", Shape::All),
     ("groups", Shape::All),
     ("usages", Shape::All),
+    ("expirationSeconds", Shape::All),
 ];
 
 /// A CSR as a list or a watch shows it. It holds nothing that a requester can make large, so too little to decide on.
@@ -56,6 +69,7 @@ pub struct PendingCsr {
     pub user: String,
     pub groups: Vec<String>,
     pub usages: Vec<String>,
+    pub expiration_seconds: Option<u32>,
     /// The certificate request in PEM. It is empty if it is over the size limit.
     pub request: Vec<u8>,
     /// The text of the [`RecoveryProof`] in its annotation.
@@ -70,6 +84,7 @@ struct Spec {
     username: String,
     groups: Option<Vec<String>>,
     usages: Option<Vec<String>>,
+    expiration_seconds: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -81,6 +96,18 @@ struct Status {
 struct ApprovalPatch<'a> {
     metadata: ObjectMeta,
     status: NewStatus<'a>,
+}
+
+#[derive(Serialize)]
+struct WaitingPatch<'a> {
+    metadata: WaitingMetadata<'a>,
+}
+
+#[derive(Serialize)]
+struct WaitingMetadata<'a> {
+    uid: &'a str,
+    labels: BTreeMap<String, Option<String>>,
+    annotations: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Serialize)]
@@ -99,8 +126,15 @@ struct Condition<'a> {
 
 impl Filtered for CsrSummary {
     const SHAPE: Shape<'static> = Shape::Members(&[
-        ("metadata", ObjectMeta::IDENTIFIERS),
-        ("spec", Shape::Members(&[("signerName", Shape::ShortText), ("username", Shape::ShortText)])),
+        ("metadata", METADATA),
+        (
+            "spec",
+            Shape::Members(&[
+                ("signerName", Shape::ShortText),
+                ("username", Shape::ShortText),
+                ("groups", Shape::ItemsWithin(2048, &Shape::ShortText)),
+            ]),
+        ),
         ("status", STATUS),
     ]);
 }
@@ -122,19 +156,49 @@ impl CsrSummary {
         &self.spec.username
     }
 
+    /// The box that sent it, if a box did.
+    pub fn requester(&self) -> Option<Identity> {
+        box_of(self.user(), self.groups())
+    }
+
+    /// Whether the box sent it, or it is named as the box's enrolment or recovery would be. Anyone can choose a name.
+    pub fn may_be_for(&self, name: &NodeName) -> bool {
+        match self.requester() {
+            Some(requester) => requester.name == *name,
+            None => {
+                let stem = self.metadata.name.rsplit_once('-').map(|(stem, _)| stem);
+                stem == Some(&CertificateSpec::request_stem(name.as_str()))
+            }
+        }
+    }
+
     /// Whether it has no condition yet.
     pub fn is_pending(&self) -> bool {
         self.status.conditions.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    /// The name that it waits to enrol, if [`set_waiting`] has marked it.
+    ///
+    /// A requester can mark its own CSR, so that counts only from a `--for` token, which could wait anyway.
+    pub fn waits_as(&self) -> Option<NodeName> {
+        let is_from_named_token = self.groups().iter().any(|group| group == NAMED_GROUP)
+            || TokenAccount::of_user(self.user()).is_some_and(|account| account.role == TokenRole::Named);
+        let is_waiting = is_from_named_token
+            && self.is_pending()
+            && self.metadata.labels.contains_key(WAITING_KEY)
+            && self.metadata.name.len() <= limits::controller::NAME_BYTES;
+        self.metadata.annotations.get(WAITING_KEY).filter(|_| is_waiting)?.parse().ok()
+    }
+
+    fn groups(&self) -> &[String] {
+        self.spec.groups.as_deref().unwrap_or_default()
     }
 }
 
 impl PendingCsr {
     /// The box that sent it, if a box did.
     pub fn requester(&self) -> Option<Identity> {
-        let is_box_group = |group: &&String| group.starts_with("keylet:") || *group == Identity::NODES;
-        let mut organizations: Vec<_> = self.groups.iter().filter(is_box_group).cloned().collect();
-        organizations.sort_unstable();
-        Identity::of(&Subject { common_name: self.user.clone(), organizations })
+        box_of(&self.user, &self.groups)
     }
 
     /// The account of the service-account token that sent it, if one of keylet's did.
@@ -158,9 +222,36 @@ impl PendingCsr {
             user: spec.username,
             groups: spec.groups.unwrap_or_default(),
             usages: spec.usages.unwrap_or_default(),
+            expiration_seconds: spec.expiration_seconds,
             request: BASE64_STANDARD.decode(spec.request.unwrap_or_default()).unwrap_or_default(),
         }
     }
+}
+
+fn box_of(user: &str, groups: &[String]) -> Option<Identity> {
+    let is_box_group = |group: &&String| group.starts_with("keylet:") || *group == Identity::NODES;
+    let mut organizations: Vec<_> = groups.iter().filter(is_box_group).cloned().collect();
+    organizations.sort_unstable();
+    Identity::of(&Subject { common_name: user.to_owned(), organizations })
+}
+
+/// Marks the CSR of this name and UID as waiting for a box's name to be listed, or with `None` removes the mark.
+///
+/// It is no condition, since Kubernetes cleans up a pending CSR only if it has none.
+pub async fn set_waiting(
+    client: &mut Client,
+    (name, uid): (&str, &str),
+    box_name: Option<&NodeName>,
+) -> Result<(), ApiError> {
+    let entry = |value: Option<String>| {
+        let mut map = BTreeMap::new();
+        map.insert(WAITING_KEY.to_owned(), value);
+        map
+    };
+    let (labels, annotations) =
+        (entry(box_name.map(|_| "true".to_owned())), entry(box_name.map(NodeName::to_string)));
+    let patch = WaitingPatch { metadata: WaitingMetadata { uid, labels, annotations } };
+    client.patch(&format!("{PATH}/{}", percent_encode(name)), &patch).await
 }
 
 /// Gets a CSR. `None` if it is gone or no longer pending, or is too large to read even without its request.
@@ -170,10 +261,11 @@ pub async fn get_pending(client: &mut Client, name: &str) -> Result<Option<Pendi
     for spec in [&SPEC, without_request] {
         let members = [("metadata", METADATA), ("spec", Shape::Members(spec)), ("status", STATUS)];
         let csr: CsrSummary =
-            match client.call((Verb::Get, &path, &[]), Shape::Members(&members), limits::CSR_BYTES).await {
+            match client.get_filtered(&path, Shape::Members(&members), limits::CSR_BYTES).await {
                 Err(ApiError::Json(JsonError::TooLarge)) => continue,
-                Err(error) if error.is_status(404) => break,
-                found => found?,
+                Ok(Some(kept)) => decode_with_maps(&kept)?,
+                Ok(None) => break,
+                Err(error) => return Err(error),
             };
         return Ok(csr.is_pending().then(|| PendingCsr::new(csr.metadata, csr.spec)));
     }

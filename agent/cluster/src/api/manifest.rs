@@ -6,6 +6,7 @@ use std::fmt::{self, Display};
 use keylet_kube::api::list_watch::decode_with_maps;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
 use keylet_kube::json::{self, Shape};
+use keylet_kube::yaml;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -38,6 +39,7 @@ pub enum Kind {
     ClusterRole,
     ClusterRoleBinding,
     ConfigMap,
+    Deployment,
     Lease,
     Namespace,
     Role,
@@ -56,6 +58,7 @@ pub enum Body {
     Data { data: BTreeMap<String, String> },
     Role { rules: Vec<PolicyRule> },
     Binding { role_ref: RoleRef, subjects: Vec<Subject> },
+    Spec { spec: yaml::Value },
 }
 
 /// What [`Manifest::apply`] did.
@@ -201,6 +204,7 @@ impl Kind {
             Self::ClusterRole => (RBAC, "clusterroles"),
             Self::ClusterRoleBinding => (RBAC, "clusterrolebindings"),
             Self::ConfigMap => ("v1", "configmaps"),
+            Self::Deployment => ("apps/v1", "deployments"),
             Self::Lease => ("coordination.k8s.io/v1", "leases"),
             Self::Namespace => ("v1", "namespaces"),
             Self::Role => (RBAC, "roles"),

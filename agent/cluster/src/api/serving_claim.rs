@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SYSTEM_NAMESPACE;
 use super::manifest::{Kind, Manifest};
+use crate::client::get_object;
 
 /// A box's claim to one DNS name or address.
 pub struct ServingClaim {
@@ -168,7 +169,7 @@ impl ClaimState {
 
 /// The claim to `name`, if there is one.
 pub async fn get(client: &mut Client, name: &str) -> Result<Option<ServingClaim>, ApiError> {
-    let Some(ClaimObject { metadata, data }) = client.get(&manifest(name).path()).await? else {
+    let Some(ClaimObject { metadata, data }) = get_object(client, &manifest(name).path()).await? else {
         return Ok(None);
     };
     Ok(Some(ServingClaim { metadata, state: ClaimState::parse(&data, now(client)), holder: data.holder }))

@@ -40,6 +40,8 @@ pub struct Token {
 pub struct TokenScope {
     pub names: NamePattern,
     pub kind: IdentityKind,
+    /// Whether a name must also be on the inventory.
+    pub is_listed_only: bool,
 }
 
 /// A box's name with at most one `*`, which matches any text without a dot, so that a box cannot choose a domain.
@@ -49,6 +51,7 @@ pub struct NamePattern(String);
 /// A [`TokenScope`] as it is stored.
 #[derive(Serialize, Deserialize)]
 struct StoredScope {
+    /// 1, or 2 for a listed-only token, on which a controller that knows only 1 must approve nothing.
     #[serde(rename = "v")]
     format: u32,
     #[serde(rename = "for")]
@@ -67,13 +70,15 @@ pub fn bootstrap_group(role: TokenRole) -> &'static str {
 impl TokenScope {
     /// Reads a stored scope. `None` if it is malformed, or of a later format.
     pub(super) fn from_json(text: &str) -> Option<Self> {
-        let stored = json::from_bytes::<StoredScope>(text.as_bytes()).filter(|stored| stored.format == 1)?;
-        Some(Self { names: stored.names.parse().ok()?, kind: stored.identity.parse().ok()? })
+        let stored =
+            json::from_bytes::<StoredScope>(text.as_bytes()).filter(|it| matches!(it.format, 1 | 2))?;
+        let (names, kind) = (stored.names.parse().ok()?, stored.identity.parse().ok()?);
+        Some(Self { names, kind, is_listed_only: stored.format == 2 })
     }
 
     pub(super) fn to_json(&self) -> String {
         json::to_string(&StoredScope {
-            format: 1,
+            format: if self.is_listed_only { 2 } else { 1 },
             names: self.names.to_string(),
             identity: self.kind.to_string(),
         })

@@ -3,7 +3,7 @@
 //! Neither acts on a dry run, so there must be such traces. Kubernetes deletes an issued CSR after an hour or two.
 
 use keylet_core::limits::{check, controller};
-use keylet_kube::api::list_watch::{ListWatch, OnUnreadable};
+use keylet_kube::api::list_watch::{ListWatch, OnUnreadable, decoder};
 use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
 use keylet_kube::calendar::{parse_timestamp, timestamp};
 use keylet_kube::json::Shape;
@@ -124,7 +124,9 @@ pub async fn check_controller(client: &mut AdminClient) -> Result<Finding, ApiEr
 async fn list(client: &mut AdminClient) -> Result<Vec<Progress>, ApiError> {
     let mut all = Vec::new();
     let keep = |csr: Csr| all.extend(Progress::of(csr));
-    ListWatch::of::<Csr>(csr::PATH).list(client, OnUnreadable::Skip, keep).await?;
+    // The approver has seen those that wait for `fleet add`.
+    let path = format!("{}?labelSelector=!keylet/waiting", csr::PATH);
+    ListWatch::of::<Csr>(&path).list(client, OnUnreadable::Skip, decoder(keep)).await?;
     Ok(all)
 }
 

@@ -4,10 +4,9 @@ use keylet_kube::api::lease::Namespace;
 use keylet_kube::identity::IdentityKind;
 
 use super::finding::{Finding, some_of};
-use crate::api::record;
 use crate::client::{AdminClient, AdminError};
 use crate::distribution::Distribution;
-use crate::fleet;
+use crate::fleet::Fleet;
 use crate::tokens::safety;
 
 /// Where there is a supervisor, it holds if none of keylet's tokens and boxes is in a group that reaches it.
@@ -45,10 +44,11 @@ pub async fn check(client: &mut AdminClient) -> Result<Finding, AdminError> {
 
 /// The boxes that are in `system:nodes`. One that joined with a stock token may have a check-in and no record.
 async fn node_identities(client: &mut AdminClient) -> Result<Vec<String>, AdminError> {
-    let records = record::list(client).await?.into_iter().filter(|it| it.kind == Some(IdentityKind::Node));
-    let checked_in =
-        fleet::list(client).await?.items.into_iter().filter(|it| it.namespace == Namespace::Nodes);
-    let mut names: Vec<_> = records.map(|it| it.name).chain(checked_in.map(|it| it.name)).collect();
+    let fleet = Fleet::read(client).await?;
+    let records = fleet.records.iter().filter(|it| it.kind == Some(IdentityKind::Node));
+    let checked_in = fleet.reports.iter().filter(|it| it.namespace == Namespace::Nodes);
+    let mut names: Vec<_> =
+        records.map(|it| it.name.clone()).chain(checked_in.map(|it| it.name.clone())).collect();
     names.sort_unstable();
     names.dedup();
     Ok(names)

@@ -14,6 +14,7 @@ use keylet_kube::api::event::{self, Event};
 use keylet_kube::pki::{TokenRole, sha256};
 use keylet_kube::problem::Problem;
 
+use super::stats::Stats;
 use crate::api::account_token;
 use crate::api::bootstrap_token::{self, Token, TokenSecret};
 use crate::client::{AdminClient, AdminError};
@@ -26,6 +27,9 @@ struct RestrictedToken {
     role: TokenRole,
 }
 
+/// The id of one bootstrap token of each role, if there is any.
+type Samples = [Option<(TokenRole, String)>; 2];
+
 impl CacheEntry for RestrictedToken {
     type Object = TokenSecret;
 
@@ -36,65 +40,50 @@ impl CacheEntry for RestrictedToken {
 }
 
 /// Runs the check for ever.
-pub async fn run(runner: &ControllerRunner) -> Infallible {
-    let tokens = Reflector::new(bootstrap_token::ALL);
-    let mut next_checks = TokenRole::ALL.map(|role| (role, BootTime::default()));
-    let mut next_account_check = BootTime::default();
+pub async fn run(runner: &ControllerRunner, stats: &Stats) -> Infallible {
+    let tokens = Reflector::<RestrictedToken>::new(bootstrap_token::ALL);
+    let (mut next_check, mut checked) = (BootTime::default(), Samples::default());
     let pass = async |client: &mut AdminClient| {
-        check_bootstrap_tokens(client, &tokens, &mut next_checks).await?;
+        let mut samples = Samples::default();
+        tokens.for_each(|name, token| {
+            let sample = &mut samples[usize::from(token.role == TokenRole::Recovery)];
+            sample
+                .get_or_insert_with(|| (token.role, name.rsplit('-').next().unwrap_or_default().to_owned()));
+        });
         let now = client.clock().now().boot;
-        if now >= next_account_check {
-            check_account_tokens(client).await?;
-            next_account_check = now + controller::AUTO_APPROVAL_CHECK;
+        // The first token of a role is checked at once, and so is the deletion of the last.
+        if now >= next_check || samples.iter().zip(&checked).any(|(new, old)| new.is_some() != old.is_some())
+        {
+            let problems = find_problems(client, &samples).await?;
+            stats.is_unsafe.set(Some(!problems.is_empty()));
+            for problem in &problems {
+                report(client, problem).await?;
+            }
+            (next_check, checked) = (now + controller::AUTO_APPROVAL_CHECK, samples);
         }
         Ok(Some(controller::SLEEP_MAX))
     };
     runner.run("approver", &[&tokens], pass).await
 }
 
-/// Checks one bootstrap token of each role that is due.
-async fn check_bootstrap_tokens(
-    client: &mut AdminClient,
-    tokens: &Reflector<RestrictedToken>,
-    next_checks: &mut [(TokenRole, BootTime)],
-) -> Result<(), AdminError> {
-    let mut has_checked = false;
-    for (role, due) in next_checks {
-        let (now, mut sample_id) = (client.clock().now().boot, String::new());
-        tokens.for_each(|name, token| {
-            if sample_id.is_empty() && token.role == *role {
-                sample_id += name.rsplit('-').next().unwrap_or_default();
-            }
-        });
-        if now >= *due && !sample_id.is_empty() {
-            check_token(client, TokenKind::Bootstrap, *role, &sample_id).await?;
-            (*due, has_checked) = (now + controller::AUTO_APPROVAL_CHECK, true);
+/// Checks the `samples` and one service-account token. All of those are in the same groups.
+async fn find_problems(client: &mut AdminClient, samples: &Samples) -> Result<Vec<Problem>, ApiError> {
+    let account = account_token::list_if_allowed(client).await?.into_iter().find_map(|token| token.account);
+    let bootstrap = samples.iter().flatten().map(|(role, id)| (TokenKind::Bootstrap, *role, id));
+    let mut problems = Vec::new();
+    for (kind, role, id) in
+        bootstrap.chain(account.iter().map(|it| (TokenKind::ServiceAccount, it.role, &it.id)))
+    {
+        match safety::ensure_not_auto_approved(client, kind, role, id).await {
+            Ok(()) => {}
+            Err(AdminError::Other(problem)) => problems.push(problem),
+            Err(AdminError::Api(error)) => return Err(error),
         }
     }
-    if has_checked && let Some(problem) = safety::find_unsafe(client).await? {
-        report(client, &problem).await?;
+    if samples.iter().any(Option::is_some) {
+        problems.extend(safety::find_unsafe(client).await?);
     }
-    Ok(())
-}
-
-/// Checks one service-account token. All of them are in the same groups.
-async fn check_account_tokens(client: &mut AdminClient) -> Result<(), AdminError> {
-    match account_token::list_if_allowed(client).await?.into_iter().find_map(|token| token.account) {
-        Some(account) => check_token(client, TokenKind::ServiceAccount, account.role, &account.id).await,
-        None => Ok(()),
-    }
-}
-
-async fn check_token(
-    client: &mut AdminClient,
-    kind: TokenKind,
-    role: TokenRole,
-    id: &str,
-) -> Result<(), AdminError> {
-    match safety::ensure_not_auto_approved(client, kind, role, id).await {
-        Err(AdminError::Other(problem)) => Ok(report(client, &problem).await?),
-        checked => checked,
-    }
+    Ok(problems)
 }
 
 /// Logs `problem` and records it as an Event. All replicas give it the same name, so it is stored once.

@@ -120,16 +120,18 @@ async fn read(client: &mut AdminClient) -> Result<Vec<StoredPolicy>, ApiError> {
     }
 }
 
-/// Adds a name whose record says that it is retired. It lists no records, so their number cannot delay it.
+/// Adds names whose records say that they are retired. It lists no records, so their number cannot delay it.
 ///
 /// Returns `false` if the cluster is too old to have admission policies.
-pub async fn add(client: &mut AdminClient, name: &NodeName) -> Result<bool, ApiError> {
-    let name = name.to_string();
+pub async fn add(client: &mut AdminClient, retired: &[NodeName]) -> Result<bool, ApiError> {
+    let new: Names = retired.iter().map(NodeName::to_string).collect();
     let added = retry_conflicts(client, async |client| {
         let stored = read(client).await?;
         let mut wanted: Vec<_> = stored.iter().map(|policy| policy.names.clone()).collect();
-        place(&mut wanted, [name.as_str()]);
-        for (index, names) in wanted.iter().enumerate().filter(|(_, names)| names.contains(&name)) {
+        place(&mut wanted, new.iter().map(String::as_str));
+        for (index, names) in
+            wanted.iter().enumerate().filter(|(_, names)| names.iter().any(|name| new.contains(name)))
+        {
             write(client, index, stored.get(index), names).await?;
             bind(client, index).await?;
         }

@@ -83,13 +83,14 @@ pub async fn wait_until_enforced(
 }
 
 /// Fails if a policy or binding exempts some writes. The dry run, being one write, cannot show that.
-pub async fn ensure_not_narrowed(client: &mut AdminClient, name: &NodeName) -> Result<(), AdminError> {
+pub async fn ensure_not_narrowed(client: &mut AdminClient, names: &[NodeName]) -> Result<(), AdminError> {
     let narrowed = admission_policy::narrowed(client).await?;
     if narrowed.is_empty() {
         return Ok(());
     }
     let cause = format_args!(
-        "{name} is marked as retired, but retired boxes CAN STILL WRITE whatever these were edited to exempt: {}",
+        "{} is marked as retired, but retired boxes CAN STILL WRITE whatever these were edited to exempt: {}",
+        crate::rollout::readiness::abbreviate(names),
         narrowed.join(", ")
     );
     Err(Problem::new(Reason::NotSafe, cause, "delete those with kubectl, and run this again").into())

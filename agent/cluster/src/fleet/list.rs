@@ -1,212 +1,158 @@
-//! `keylet fleet list`: the state of every box, from its check-in and its record.
+//! `keylet fleet list`: joins the records, the check-ins and the waiting CSRs into one list of boxes.
 
-use keylet_kube::api::lease::{self, CheckIn, Lease, Namespace};
-use keylet_kube::api::record::Record;
-use keylet_kube::calendar::{span, timestamp};
-use keylet_kube::identity::IdentityKind;
-use keylet_kube::problem::Problem;
-use serde::{Serialize, Serializer};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use super::records::{Records, is_of_keylet_box};
-use crate::{AdminClient, explain};
+use keylet_core::limits::fleet::{BOXES, SEARCH_TIMEOUT, WAITING_SHOWN};
+use keylet_kube::api::{ApiError, lease};
+use keylet_kube::identity::NodeName;
+use keylet_kube::problem::{Problem, Reason};
+use serde::Serialize;
 
-/// How late a renewal or a check-in may be before that is a problem: long enough for a retry or two.
-const GRACE_SECONDS: i64 = 600;
+use super::records::{is_on_inventory, owns};
+use super::selector::{Selection, Selector};
+use super::status::{BoxStatus, Report, State};
+use crate::api::csr::{self, CsrSummary};
+use crate::api::record::{self, Record};
+use crate::{AdminClient, AdminError};
 
-/// Every box that has checked in, as `fleet list -o json` prints it.
+/// All that the cluster holds about its boxes.
+#[derive(Default)]
+pub struct Fleet {
+    /// Sorted by name.
+    pub records: Vec<Rc<Record>>,
+    pub reports: Vec<Rc<Report>>,
+    waiting: BTreeSet<String>,
+}
+
+/// The boxes, as `fleet list -o json` prints them.
 #[derive(Serialize)]
 pub struct BoxList {
-    /// The worst [`Health`] is first, and among equals the certificate that expires soonest.
+    /// The most urgent [`State`] is first, and among equals the certificate that expires soonest.
     pub items: Vec<BoxStatus>,
-    /// The boxes in service that have a record but no check-in. A box can remove its own.
-    #[serde(skip)]
-    pub without_check_in: Vec<String>,
+    /// How many names wait to enrol. At most [`WAITING_SHOWN`] of them are in `items`.
+    pub waiting: usize,
 }
 
-/// What the cluster knows of one box that has checked in.
-pub struct BoxStatus {
-    /// The namespace of its Lease.
-    pub namespace: Namespace,
-    pub name: String,
-    pub check_in: CheckIn,
-    /// The time of its last check-in or heartbeat, in Unix seconds.
-    pub last_contact: i64,
-    pub health: Health,
-    pub problem: Option<BoxProblem>,
-    pub is_asked_to_rotate: bool,
-    /// A node that joined with an ordinary bootstrap token may have no record.
-    pub record: Option<Record>,
-}
-
-/// How urgently a box needs attention. The most urgent sorts first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Health {
-    /// Its Lease holds something other than a check-in.
-    Unreadable,
-    /// The last certificate that it reported has expired.
-    Expired,
-    /// It has not renewed when it planned to.
-    Overdue,
-    ReportsProblem,
-    /// It has missed two check-ins, or has dated the last one so that this cannot be told.
-    Silent,
-    Healthy,
-    Retired,
-}
-
-/// What is wrong with a box. Both members may be any text that the box wrote.
-#[derive(Serialize)]
-pub struct BoxProblem {
-    pub reason: String,
-    pub message: String,
-}
-
-/// How a box would get a new certificate if its own expired.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReenrolmentMethod {
-    /// With its recovery key and the fleet's recovery token.
-    Recovery,
-    /// With a bootstrap token that it has kept.
-    Token,
-}
-
-/// The JSON form of a [`BoxStatus`].
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct BoxJson<'a> {
-    name: &'a str,
-    not_after: String,
-    renew_at: String,
-    last_contact: String,
-    way_back: bool,
-    identity: Option<String>,
-    retired: bool,
-    recovery: bool,
-    recoveries: i64,
-    last_recovery: Option<String>,
-    version: &'a str,
-    rotation_requested: bool,
-    problem: Option<&'a BoxProblem>,
-}
-
-/// Lists every box that has checked in.
-pub async fn list(client: &mut AdminClient) -> Result<BoxList, Problem> {
-    let leases = lease::list(client).await.map_err(|error| explain(&error, client))?;
-    let records = Records::list(client).await.map_err(|error| explain(&error, client))?;
-    let now = client.clock().now().cluster.seconds();
-    let mut unmatched: Vec<_> = records.all.iter().map(Some).collect();
-    let status = |lease: Lease| {
-        let record = records.index_of(&lease).map(|index| {
-            unmatched[index] = None;
-            records.all[index].clone()
-        });
-        BoxStatus::new(lease, record, now)
-    };
-    let mut items: Vec<_> = leases.into_iter().filter_map(status).collect();
-    items.sort_unstable_by(|a, b| {
-        (a.health, a.check_in.not_after, &a.name).cmp(&(b.health, b.check_in.not_after, &b.name))
-    });
-    let in_service = unmatched.into_iter().flatten().filter(|it| !it.is_retired && is_of_keylet_box(it));
-    Ok(BoxList { items, without_check_in: in_service.map(|record| record.name.clone()).collect() })
-}
-
-impl BoxStatus {
-    /// `None` if the Lease has no check-in.
-    fn new(lease: Lease, record: Option<Record>, now: i64) -> Option<Self> {
-        let check_in = lease.check_in()?;
-        // A real kubelet's heartbeat says nothing of a keylet on the same machine.
-        let heartbeat =
-            lease.renewed.filter(|_| lease.holder.is_some_and(|holder| holder.starts_with("keylet-")));
-        let last_contact = heartbeat.map_or(0, |time| time.seconds()).max(check_in.at);
-        let is_retired = record.as_ref().is_some_and(|record| record.is_retired);
-        let (health, problem) = assess(&check_in, last_contact, is_retired, now);
-        Some(Self {
-            namespace: lease.namespace,
-            name: lease.name,
-            is_asked_to_rotate: lease.rotation.is_some(),
-            check_in,
-            last_contact,
-            health,
-            problem,
-            record,
-        })
-    }
-
-    /// Its kind of identity, as `--identity` takes it. `None` if its record is missing or damaged.
-    pub fn identity(&self) -> Option<String> {
-        let without_record = (self.namespace == Namespace::Nodes).then_some(&IdentityKind::Node);
-        self.record
-            .as_ref()
-            .map_or(without_record, |record| record.kind.as_ref())
-            .map(IdentityKind::to_string)
-    }
-
-    /// `None` if an expired certificate would need a site visit.
-    pub fn way_back(&self) -> Option<ReenrolmentMethod> {
-        let has_recovery_key = self.record.as_ref().is_some_and(|record| record.recovery_key.is_some());
-        match self.health {
-            Health::Retired => None,
-            _ if has_recovery_key && self.check_in.recovery_token.is_some() => {
-                Some(ReenrolmentMethod::Recovery)
-            }
-            _ => self.check_in.way_back.then_some(ReenrolmentMethod::Token),
+/// Lists the boxes that `selector` matches. Without one, the list has every box, and the waiting ones too.
+pub async fn list(client: &mut AdminClient, selector: Option<&Selector>) -> Result<BoxList, ApiError> {
+    let mut fleet = Fleet::read(client).await?;
+    if selector.is_none() {
+        let clock = client.clock().clone();
+        let keep = |csr: CsrSummary| csr.waits_as().iter().for_each(|name| fleet.add_waiting(name));
+        let listed = clock.timeout(SEARCH_TIMEOUT, client.list(csr::WAITING, keep)).await;
+        if let Err(error) = listed.unwrap_or(Err(ApiError::Silence(SEARCH_TIMEOUT))) {
+            log::warn!("boxes that wait to enrol may be missing, as the CSRs could not be read: {error}");
         }
     }
+    let mut boxes = fleet.boxes(client.clock().now().cluster.seconds());
+    boxes.items.retain(|status| selector.is_none_or(|selector| selector.matches(status.labels())));
+    Ok(boxes)
 }
 
-impl Serialize for BoxStatus {
-    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        let json = BoxJson {
-            name: &self.name,
-            not_after: timestamp(self.check_in.not_after),
-            renew_at: timestamp(self.check_in.renew_at),
-            last_contact: timestamp(self.last_contact),
-            way_back: self.way_back().is_some(),
-            identity: self.identity(),
-            retired: self.health == Health::Retired,
-            recovery: self.way_back() == Some(ReenrolmentMethod::Recovery),
-            recoveries: self.record.as_ref().map_or(0, |record| record.recoveries),
-            last_recovery: self.record.as_ref().and_then(|record| record.recovered).map(timestamp),
-            version: &self.check_in.version,
-            rotation_requested: self.is_asked_to_rotate,
-            problem: self.problem.as_ref(),
-        };
-        json.serialize(output)
+/// The boxes of `selection` that are `eligible`. A name that is not is an error: "no box named NAME `condition`".
+pub async fn select(
+    client: &mut AdminClient,
+    selection: &Selection,
+    eligible: &dyn Fn(&BoxStatus) -> bool,
+    condition: &str,
+) -> Result<Vec<(NodeName, BoxStatus)>, AdminError> {
+    let is_selected = |name: &NodeName, status: &BoxStatus| match selection {
+        Selection::Named(names) => names.contains(name),
+        Selection::Matching(selector) => selector.matches(status.labels()),
+        Selection::All => true,
+    };
+    let all = Fleet::read(client).await?.boxes(client.clock().now().cluster.seconds());
+    let named = all.items.into_iter().filter_map(|status| Some((status.name.parse().ok()?, status)));
+    let boxes: Vec<_> =
+        named.filter(|(name, status)| eligible(status) && is_selected(name, status)).collect();
+    if let Selection::Named(names) = selection
+        && let Some(unknown) = names.iter().find(|name| !boxes.iter().any(|(known, _)| known == *name))
+    {
+        let cause = format_args!("no box named {unknown} {condition}");
+        return Err(Problem::new(Reason::UnknownBox, cause, "see `keylet fleet list`").into());
+    }
+    Ok(boxes)
+}
+
+impl Fleet {
+    /// Reads the records and the check-ins.
+    pub async fn read(client: &mut AdminClient) -> Result<Self, ApiError> {
+        let reports = lease::list(client).await?.into_iter().filter_map(Report::of).map(Rc::new).collect();
+        let records = record::list(client).await?.into_iter().map(Rc::new).collect();
+        Ok(Self { records, reports, waiting: BTreeSet::new() })
+    }
+
+    /// Notes that a CSR waits under `name`, unless the name has a record by now.
+    pub fn add_waiting(&mut self, name: &NodeName) {
+        if self.index_of(name.as_str()).is_none() && self.waiting.len() < BOXES {
+            self.waiting.insert(name.to_string());
+        }
+    }
+
+    /// The state of every box at the time `now`.
+    pub fn boxes(&self, now: i64) -> BoxList {
+        let mut is_matched = vec![false; self.records.len()];
+        let mut items = Vec::with_capacity(self.records.len().max(self.reports.len()));
+        for report in &self.reports {
+            let index = self.index_of(&report.name).filter(|&at| owns(&self.records[at], report.namespace));
+            let record = index.map(|index| {
+                is_matched[index] = true;
+                self.records[index].clone()
+            });
+            items.push(BoxStatus::new(&report.name, record, Some(report.clone()), now));
+        }
+        for (record, is_matched) in self.records.iter().zip(is_matched) {
+            if !is_matched && is_on_inventory(record) {
+                items.push(BoxStatus::new(&record.name, Some(record.clone()), None, now));
+            }
+        }
+        for name in self.waiting.iter().take(WAITING_SHOWN) {
+            items.push(BoxStatus::new(name, None, None, now));
+        }
+        items.sort_unstable_by(|a, b| urgency(a).cmp(&urgency(b)));
+        BoxList { items, waiting: self.waiting.len() }
+    }
+
+    fn index_of(&self, name: &str) -> Option<usize> {
+        self.records.binary_search_by(|record| record.name.as_str().cmp(name)).ok()
     }
 }
 
-/// The health of a box, and the problem to show for it.
-fn assess(check_in: &CheckIn, last_contact: i64, is_retired: bool, now: i64) -> (Health, Option<BoxProblem>) {
-    let problem = |reason: &str, message: &str| BoxProblem { reason: reason.into(), message: message.into() };
-    let since = |time: i64| span((now - time).unsigned_abs());
-    let reported = check_in.problem.as_ref().map(|text| {
-        // A box must not be able to show itself as retired.
-        let may_report = |reason: &str| {
-            reason.bytes().all(|byte| byte.is_ascii_alphanumeric()) && !reason.eq_ignore_ascii_case("Retired")
+fn urgency(status: &BoxStatus) -> (State, Option<i64>, &str) {
+    (status.state, status.report.as_ref().map(|report| report.check_in.not_after), &status.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use keylet_kube::api::lease::Namespace;
+    use keylet_kube::identity::IdentityKind;
+
+    use super::super::status::tests::{NOW, record, report};
+    use super::*;
+
+    fn states(fleet: &Fleet) -> Vec<String> {
+        fleet.boxes(NOW).items.iter().map(|it| format!("{} {}", it.name, it.state.name())).collect()
+    }
+
+    #[test]
+    fn a_node_cannot_report_for_a_device_of_its_name_and_a_kubelet_is_no_box() {
+        let fleet = Fleet {
+            records: vec![record("a", |_| {}), record("kubelet", |it| it.kind = Some(IdentityKind::Node))],
+            reports: vec![report("a", |it| it.namespace = Namespace::Nodes)],
+            ..Fleet::default()
         };
-        let (reason, message) =
-            text.split_once(": ").filter(|(reason, _)| may_report(reason)).unwrap_or(("Unknown", text));
-        problem(reason, message)
-    });
-    if is_retired {
-        (Health::Retired, Some(problem("Retired", "it has been retired")))
-    } else if check_in.is_unreadable() {
-        (Health::Unreadable, Some(problem("Unreadable", "its check-in is not one that keylet wrote")))
-    } else if check_in.not_after <= now {
-        let message =
-            format!("the last certificate that it reported ended {} ago", since(check_in.not_after));
-        (Health::Expired, Some(problem("Expired", &message)))
-    } else if now > check_in.renew_at + GRACE_SECONDS {
-        let message = format!("its renewal was due {} ago", since(check_in.renew_at));
-        (Health::Overdue, reported.or(Some(problem("Overdue", &message))))
-    } else if reported.is_some() {
-        (Health::ReportsProblem, reported)
-    } else if last_contact > now + GRACE_SECONDS {
-        (Health::Silent, Some(problem("Silent", "its last contact is dated in the future")))
-    } else if now > last_contact + 2 * check_in.every_seconds + GRACE_SECONDS {
-        let message = format!("it has not checked in for {}", since(last_contact));
-        (Health::Silent, Some(problem("Silent", &message)))
-    } else {
-        (Health::Healthy, None)
+        assert_eq!(states(&fleet), ["a silent", "a healthy"]);
+    }
+
+    #[test]
+    fn strangers_are_all_counted_but_only_some_are_shown() {
+        let mut fleet =
+            Fleet { records: vec![record("gw-0", |it| it.awaits_enrolment = true)], ..Fleet::default() };
+        for number in (0..500).chain(0..500) {
+            fleet.add_waiting(&format!("gw-{number}").parse().unwrap());
+        }
+        assert_eq!((fleet.boxes(NOW).waiting, states(&fleet).len()), (499, WAITING_SHOWN + 1));
+        assert_eq!(states(&fleet).last().unwrap(), "gw-0 listed");
     }
 }

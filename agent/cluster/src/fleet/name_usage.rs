@@ -1,5 +1,7 @@
 //! Finds out whether a box's name is in use, from the Node and the Leases of that name.
 
+use crate::client::get_object;
+use keylet_kube::api::Pending;
 use keylet_kube::api::lease::Namespace;
 use keylet_kube::api::object::ObjectMeta;
 use keylet_kube::api::{ApiError, Client, Filtered, node};
@@ -43,23 +45,25 @@ struct ReportedExpiry {
 }
 
 /// Reads the Node and both Leases that may have this name.
-pub async fn name_usage(client: &mut Client, name: &NodeName) -> Result<NameUsage, ApiError> {
-    let (has_node, is_kubelet) = match node::get(client, name).await {
-        // Only keylet's own annotations can be too large to keep, and a kubelet writes none.
-        Err(ApiError::Json(JsonError::TooLarge)) => (true, false),
-        node => node?.map_or((false, false), |node| (true, !node.is_keylets())),
-    };
-    let mut usage =
-        NameUsage { is_in_use: has_node, has_used_certificate: has_node, is_kubelet, not_after: None };
-    for namespace in [Namespace::Nodes, Namespace::Fleet] {
-        if let Some(lease) = client.get::<CheckInLease>(&namespace.path_of(name)).await? {
-            let check_in = lease.metadata.annotations.get(CHECK_IN);
-            let expiry = check_in.and_then(|text| json::from_bytes::<ReportedExpiry>(text.as_bytes()));
-            usage.is_in_use = true;
-            // The controller creates a device's Lease, so that one shows nothing until it has a check-in.
-            usage.has_used_certificate |= namespace == Namespace::Nodes || check_in.is_some();
-            usage.not_after = usage.not_after.max(expiry.map(|expiry| expiry.end));
+pub fn name_usage<'a>(client: &'a mut Client, name: &'a NodeName) -> Pending<'a, NameUsage> {
+    Box::pin(async move {
+        let (has_node, is_kubelet) = match node::get(client, name).await {
+            // Only keylet's own annotations can be too large to keep, and a kubelet writes none.
+            Err(ApiError::Json(JsonError::TooLarge)) => (true, false),
+            node => node?.map_or((false, false), |node| (true, !node.is_keylets())),
+        };
+        let mut usage =
+            NameUsage { is_in_use: has_node, has_used_certificate: has_node, is_kubelet, not_after: None };
+        for namespace in [Namespace::Nodes, Namespace::Fleet] {
+            if let Some(lease) = get_object::<CheckInLease>(client, &namespace.path_of(name)).await? {
+                let check_in = lease.metadata.annotations.get(CHECK_IN);
+                let expiry = check_in.and_then(|text| json::from_bytes::<ReportedExpiry>(text.as_bytes()));
+                usage.is_in_use = true;
+                // The controller creates a device's Lease, so that one shows nothing until it has a check-in.
+                usage.has_used_certificate |= namespace == Namespace::Nodes || check_in.is_some();
+                usage.not_after = usage.not_after.max(expiry.map(|expiry| expiry.end));
+            }
         }
-    }
-    Ok(usage)
+        Ok(usage)
+    })
 }

@@ -19,17 +19,24 @@ impl Records {
         Ok(Self { all: record::list(client).await? })
     }
 
-    /// The index in `all` of the record of the box that writes `lease`.
-    ///
-    /// The namespace must match too, so that a node cannot report for a device of the same name.
-    pub fn index_of(&self, lease: &Lease) -> Option<usize> {
-        let index = self.all.binary_search_by(|record| record.name.cmp(&lease.name)).ok()?;
-        self.all[index]
-            .kind
-            .as_ref()
-            .is_none_or(|kind| Namespace::of(kind) == lease.namespace)
-            .then_some(index)
+    /// The record of a name.
+    pub fn get(&self, name: &str) -> Option<&Record> {
+        self.position(name).map(|index| &self.all[index])
     }
+
+    /// The index in `all` of the record of the box that writes `lease`.
+    pub fn index_of(&self, lease: &Lease) -> Option<usize> {
+        self.position(&lease.name).filter(|&index| owns(&self.all[index], lease.namespace))
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        self.all.binary_search_by(|record| record.name.as_str().cmp(name)).ok()
+    }
+}
+
+/// Whether the Lease of a record's name in `namespace` is its box's. A node cannot report for a device of its name.
+pub fn owns(record: &Record, namespace: Namespace) -> bool {
+    record.kind.as_ref().is_none_or(|kind| Namespace::of(kind) == namespace)
 }
 
 /// Fails if `keylet cluster init` has not created the records' namespace. It passes for a user who may not look.
@@ -49,6 +56,11 @@ pub fn is_of_keylet_box(record: &Record) -> bool {
     !record.token.is_empty()
         || record.recovery_key.is_some()
         || record.kind.as_ref().is_some_and(|kind| *kind != IdentityKind::Node)
+}
+
+/// Whether a record is shown as a box even without a check-in.
+pub fn is_on_inventory(record: &Record) -> bool {
+    is_of_keylet_box(record) || record.awaits_enrolment || record.is_retired || record.is_unreadable()
 }
 
 /// The error for a name under which the cluster holds nothing.

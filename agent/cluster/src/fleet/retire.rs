@@ -4,6 +4,7 @@
 //! does it touch what the box can write, and nothing there can make it fail. Every step can be repeated, so a
 //! command that was interrupted is simply run again.
 
+use keylet_core::limits::fleet::SEARCH_TIMEOUT;
 use keylet_core::limits::retirement::DENIAL_TIMEOUT;
 use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
@@ -16,6 +17,7 @@ use super::enforcement::{Enforcement, ensure_not_narrowed, wait_until_enforced};
 use super::name_usage::{NameUsage, name_usage};
 use super::records::{ensure_prepared, is_of_keylet_box, unknown_box};
 use crate::api::csr::{self, CsrSummary};
+use crate::api::issued::SignedCsr;
 use crate::api::record::{self, RESERVED_NAME, Record};
 use crate::api::{grant, serving_claim};
 use crate::reconciler::concerns_one_object;
@@ -26,35 +28,91 @@ const NAME_BYTES: usize = 253;
 
 /// A box that was just retired, with what is needed to say what it can still do.
 pub struct RetiredBox {
+    pub name: NodeName,
     pub kind: IdentityKind,
     /// What the cluster holds under its name. Empty if that could not be read.
     pub usage: NameUsage,
     pub enforcement: Enforcement,
+    record: Record,
 }
 
-/// Ends a box's renewal, recovery and writes. `force` allows a name that is unknown, or is a real kubelet's.
+/// When the last certificate of a box and its apps ends, going by what was issued. Times are Unix seconds.
+#[derive(Debug, PartialEq)]
+pub enum CertificateEnd {
+    /// No box has enrolled under the name since it was listed.
+    NeverEnrolled,
+    At(i64),
+    /// The box may also have certificates from before `unseen_before`, whose ends are not known.
+    AtLeast {
+        end: i64,
+        unseen_before: i64,
+    },
+    Unknown,
+}
+
+impl RetiredBox {
+    /// Whether nothing was seen to refuse its writes.
+    pub fn may_still_write(&self) -> bool {
+        !matches!(self.enforcement, Enforcement::Enforced)
+    }
+
+    /// When it is out everywhere.
+    pub fn end(&self) -> CertificateEnd {
+        match (self.record.not_after, self.record.unseen_before) {
+            (Some(end), None) => CertificateEnd::At(end),
+            (Some(end), Some(unseen_before)) => CertificateEnd::AtLeast { end, unseen_before },
+            _ if self.record.awaits_enrolment && !self.usage.is_in_use => CertificateEnd::NeverEnrolled,
+            _ => CertificateEnd::Unknown,
+        }
+    }
+}
+
+/// Ends the renewal, recovery and writes of boxes. `force` allows a name that is unknown, or is a real kubelet's.
+///
+/// Every name is checked before any is retired.
 pub async fn retire(
     client: &mut AdminClient,
-    name: &NodeName,
+    names: &[NodeName],
     force: bool,
-) -> Result<RetiredBox, AdminError> {
+) -> Result<Vec<RetiredBox>, AdminError> {
     ensure_prepared(client).await?;
-    if name.to_string() == RESERVED_NAME {
-        return Err(unknown_box(name, "see `keylet fleet list`"));
-    }
-    let before = record::get(client, name).await?;
-    if !before.as_ref().is_some_and(|record| record.is_retired) {
-        if !force && !before.as_ref().is_some_and(is_of_keylet_box) {
-            ensure_is_box(client, name, before.as_ref()).await?;
+    let mut unmarked = Vec::new();
+    for name in names {
+        if name.as_str() == RESERVED_NAME {
+            return Err(unknown_box(name, "see `keylet fleet list`"));
         }
-        let now = timestamp(client.clock().now().cluster.seconds());
-        record::mark_retired(client, name, now).await?;
+        let before = record::get(client, name).await?;
+        if !before.as_ref().is_some_and(|record| record.is_retired) {
+            if !force && !before.as_ref().is_some_and(is_of_keylet_box) {
+                ensure_is_box(client, name, before.as_ref()).await?;
+            }
+            unmarked.push(name);
+        }
     }
-    let has_policy = admission_policy::add(client, name).await?;
+    let now = timestamp(client.clock().now().cluster.seconds());
+    for name in unmarked {
+        record::mark_retired(client, name, &now).await?;
+    }
+    let has_policy = admission_policy::add(client, names).await?;
+    let mut retired = Vec::new();
+    for name in names {
+        retired.push(cut_off(client, name, has_policy).await?);
+    }
+    tidy_up(client, &mut retired).await;
+    ensure_not_narrowed(client, names).await?;
+    Ok(retired)
+}
+
+/// Takes away what was granted to a box that is marked as retired, and waits to see a write of it refused.
+async fn cut_off(
+    client: &mut AdminClient,
+    name: &NodeName,
+    has_policy: bool,
+) -> Result<RetiredBox, AdminError> {
     // Read again, since the box may have enrolled or claimed a serving name meanwhile.
     let record = record::get(client, name).await?.unwrap_or_default();
     let identity = Identity { kind: record.kind.clone().unwrap_or_default(), name: name.clone() };
-    // Delete its Role and RoleBinding. Its Lease stays, to show when its certificate ends.
+    // Delete its Role and RoleBinding. Its Lease stays, to show when it was last heard from.
     for path in &grant::check_in_paths(name)[1..] {
         client.delete(path, None).await?;
     }
@@ -64,9 +122,8 @@ pub async fn retire(
     for serving_name in &record.serving {
         serving_claim::release(client, name, serving_name).await?;
     }
-    let usage = tidy_up(client, &identity).await;
-    ensure_not_narrowed(client, name).await?;
-    Ok(RetiredBox { kind: identity.kind, usage, enforcement })
+    let Identity { kind, name } = identity;
+    Ok(RetiredBox { name, kind, usage: NameUsage::default(), enforcement, record })
 }
 
 /// Guards against a typing error, for a name that no record shows to be keylet's.
@@ -96,31 +153,58 @@ async fn ensure_is_box(
 }
 
 /// The steps that the retirement does not depend on, and that a box could delay or fail. Each only warns.
-async fn tidy_up(client: &mut AdminClient, identity: &Identity) -> NameUsage {
+async fn tidy_up(client: &mut AdminClient, retired: &mut [RetiredBox]) {
     if let Err(error) = admission_policy::follow_records(client).await {
         log::warn!("the admission policy was not checked against the other records: {error}");
     }
     let clock = client.clock().clone();
-    let denied = clock.timeout(DENIAL_TIMEOUT, deny_pending(client, identity)).await;
+    let denied = clock.timeout(DENIAL_TIMEOUT, deny_pending(client, retired)).await;
     if let Err(error) = denied.unwrap_or(Err(ApiError::Silence(DENIAL_TIMEOUT))) {
         log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
     }
-    let usage = name_usage(client, &identity.name).await;
-    usage.inspect_err(|error| log::warn!("its Node and Lease cannot be read: {error}")).unwrap_or_default()
+    let noted = clock.timeout(SEARCH_TIMEOUT, note_issued(client, retired)).await;
+    if let Err(error) = noted.unwrap_or(Err(ApiError::Silence(SEARCH_TIMEOUT))) {
+        log::warn!("a certificate from the last hour may end later than is said below: {error}");
+    }
+    for retired in retired {
+        match name_usage(client, &retired.name).await {
+            Ok(usage) => retired.usage = usage,
+            Err(error) => log::warn!("the Node and Lease of {} cannot be read: {error}", retired.name),
+        }
+    }
 }
 
-/// Denies the box's pending CSRs, so that nobody approves one by hand later.
-async fn deny_pending(client: &mut AdminClient, identity: &Identity) -> Result<(), ApiError> {
-    let (name, user, mut pending) = (&identity.name, identity.subject().common_name, Vec::new());
-    let suffix = format!(":{name}");
+/// Takes in the certificates that the controller has not noted yet, from the CSRs that still show them.
+async fn note_issued(client: &mut AdminClient, retired: &mut [RetiredBox]) -> Result<(), ApiError> {
+    let now = client.clock().now().cluster.seconds();
+    let note = |csr: SignedCsr| {
+        let Some(certificate) = csr.certificate() else { return };
+        for RetiredBox { record, .. } in retired.iter_mut().filter(|it| it.name == certificate.box_name) {
+            if certificate.may_follow_unseen(record) {
+                record.unseen_before = Some(now);
+            }
+            record.not_after = record.not_after.max(Some(certificate.not_after));
+        }
+    };
+    client.list(csr::PATH, note).await
+}
+
+/// Denies the boxes' pending CSRs, so that nobody approves one by hand later.
+async fn deny_pending(client: &mut AdminClient, retired: &[RetiredBox]) -> Result<(), ApiError> {
+    let mut pending = Vec::new();
     let keep = |csr: CsrSummary| {
-        if csr.is_pending() && (csr.user() == user || csr.user().ends_with(&suffix)) {
-            pending.push(csr.metadata.name);
+        // A component's box is named by a group, which the summary may have left out.
+        let is_sender = |it: &&RetiredBox| {
+            csr.user().rsplit(':').next() == Some(it.name.as_str())
+                || matches!(it.kind, IdentityKind::Component(_)) && it.kind.to_string() == csr.user()
+        };
+        if csr.is_pending() {
+            pending.extend(retired.iter().filter(is_sender).map(|it| (csr.metadata.name.clone(), &it.name)));
         }
     };
     client.list(csr::PATH, keep).await?;
     let mut outcome = Ok(());
-    for csr_name in pending {
+    for (csr_name, name) in pending {
         // A CSR's name has no limit, and one that the filter has cut short cannot be requested.
         if csr_name.len() > NAME_BYTES {
             outcome = Err(JsonError::TooLarge.into());

@@ -33,8 +33,11 @@ pub fn all(stock_bindings: Vec<Manifest>, with_recovery: bool) -> Vec<Manifest> 
 
 fn box_rights() -> Vec<Manifest> {
     let get_config_maps = |names| [PolicyRule::new(&[Get], CORE, &["configmaps"]).named(names)];
+    let tokens = ["system:bootstrappers", TokenAccount::GROUP].map(Subject::group);
     [
         cluster_role("keylet:renew", &boxes(), &[request_certificates()]),
+        // A box reads the limit on lifetimes there before it has a certificate.
+        role("kube-public", "keylet:max-lifetime", &tokens, &get_config_maps(&["keylet-trust"])),
         role("kube-public", "keylet:trust", &boxes(), &get_config_maps(&["cluster-info", "keylet-trust"])),
         role(
             record::NAMESPACE,
@@ -57,14 +60,16 @@ fn controller_rights() -> Vec<Manifest> {
         RecoveryKey::SIGNER,
     ];
     let cluster_wide = [
-        PolicyRule::new(&[Get, List, Watch], CERTIFICATES, &["certificatesigningrequests"]),
+        PolicyRule::new(&[Get, List, Watch, Patch], CERTIFICATES, &["certificatesigningrequests"]),
         PolicyRule::new(&[Patch], CERTIFICATES, &["certificatesigningrequests/approval"]),
         PolicyRule::new(&[Approve], CERTIFICATES, &["signers"]).named(&signers),
         PolicyRule::new(&[Create], AUTHORIZATION, &["subjectaccessreviews"]),
         PolicyRule::new(&[Get, List, Watch], CORE, &["nodes"]),
     ];
-    let cluster_info =
-        [PolicyRule::new(&[List, Watch, Patch], CORE, &["configmaps"]).named(&["cluster-info"])];
+    let cluster_info = [
+        PolicyRule::new(&[List, Watch, Patch], CORE, &["configmaps"]).named(&["cluster-info"]),
+        PolicyRule::new(&[Get], CORE, &["configmaps"]).named(&["keylet-trust"]),
+    ];
     let api_server_addresses = [
         PolicyRule::new(&[Get], CORE, &["services"]).named(&["kubernetes"]),
         PolicyRule::new(&[Get], DISCOVERY, &["endpointslices"]).named(&["kubernetes"]),
@@ -74,9 +79,9 @@ fn controller_rights() -> Vec<Manifest> {
         PolicyRule::new(&[Patch], COORDINATION, &["leases"]).named(&[controller_lease::NAME]),
     ];
     let fleet = [
-        PolicyRule::new(&[Get, Create, Patch], CORE, &["configmaps"]),
+        PolicyRule::new(&[Get, List, Watch, Create, Patch], CORE, &["configmaps"]),
         // The controller never patches a Lease, but RBAC lets it grant a box only the rights that it has itself.
-        PolicyRule::new(&[Get, Create, Patch], COORDINATION, &["leases"]),
+        PolicyRule::new(&[Get, List, Watch, Create, Patch], COORDINATION, &["leases"]),
         PolicyRule::new(&[Create], RBAC, &["roles", "rolebindings"]),
         PolicyRule::new(&[Create], CORE, &["events"]),
     ];
@@ -84,7 +89,7 @@ fn controller_rights() -> Vec<Manifest> {
         cluster_role(NAME, &subjects, &cluster_wide),
         in_namespace("kube-system", &[PolicyRule::new(&[Get, List, Watch, Delete], CORE, &["secrets"])]),
         in_namespace("kube-public", &cluster_info),
-        in_namespace("kube-node-lease", &[PolicyRule::new(&[Get], COORDINATION, &["leases"])]),
+        in_namespace("kube-node-lease", &[PolicyRule::new(&[Get, List, Watch], COORDINATION, &["leases"])]),
         in_namespace("default", &api_server_addresses),
         in_namespace(SYSTEM_NAMESPACE, &own_objects),
         in_namespace(record::NAMESPACE, &fleet),

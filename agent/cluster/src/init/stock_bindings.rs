@@ -93,18 +93,9 @@ pub async fn manifests(
     // Nobody can have chosen to hide a cluster-info that does not exist yet.
     let has_cluster_info = client.resource_version(cluster_info::PATH).await?.is_some();
     let discovery = if has_cluster_info { by_default } else { Plan::Grant };
-
-    let read_info = PolicyRule::new(&[Verb::Get], api_group::CORE, &["configmaps"]).named(&["cluster-info"]);
-    let [discovery_role, discovery_binding] =
-        role("kube-public", "keylet:discovery", &[Subject::user("system:anonymous")], &[read_info]);
-    let (tokens, nodes) = (STOCK_GROUPS.map(Subject::group), [Subject::group(Identity::NODES)]);
+    let (discovery_role, bindings) = objects();
     let mut all = vec![discovery_role];
-    for (plan, mut binding) in [
-        (discovery, discovery_binding),
-        (by_default, cluster_role_binding(APPROVE_RENEWAL_BINDING, &nodes, APPROVE_RENEWAL)),
-        (joins, cluster_role_binding(APPROVE_JOIN_BINDING, &tokens, APPROVE_JOIN)),
-        (joins, cluster_role_binding("keylet:join", &tokens, BOOTSTRAPPER)),
-    ] {
+    for (plan, mut binding) in [discovery, by_default, joins, joins].into_iter().zip(bindings) {
         let allowed = match plan {
             Plan::Grant => None,
             Plan::Revoke => Some(Vec::new()),
@@ -119,6 +110,36 @@ pub async fn manifests(
         all.push(binding);
     }
     Ok(all)
+}
+
+/// The bindings for a cluster that cannot be asked. Nothing is approved by itself unless `open_joins` says so.
+pub fn offline_manifests(open_joins: Option<bool>) -> Vec<Manifest> {
+    let (discovery_role, [discovery, renewal, mut approve_join, mut join]) = objects();
+    let mut all = vec![discovery_role, discovery];
+    if let Some(is_open) = open_joins {
+        for binding in [&mut approve_join, &mut join] {
+            if let Body::Binding { subjects, .. } = &mut binding.body {
+                subjects.retain(|_| is_open);
+            }
+        }
+        all.extend(is_open.then_some(renewal).into_iter().chain([approve_join, join]));
+    }
+    all
+}
+
+/// The Role for discovery; then, with all their subjects, the bindings for discovery, renewal, approving joins, and joins.
+fn objects() -> (Manifest, [Manifest; 4]) {
+    let read_info = PolicyRule::new(&[Verb::Get], api_group::CORE, &["configmaps"]).named(&["cluster-info"]);
+    let [discovery_role, discovery_binding] =
+        role("kube-public", "keylet:discovery", &[Subject::user("system:anonymous")], &[read_info]);
+    let (tokens, nodes) = (STOCK_GROUPS.map(Subject::group), [Subject::group(Identity::NODES)]);
+    let bindings = [
+        discovery_binding,
+        cluster_role_binding(APPROVE_RENEWAL_BINDING, &nodes, APPROVE_RENEWAL),
+        cluster_role_binding(APPROVE_JOIN_BINDING, &tokens, APPROVE_JOIN),
+        cluster_role_binding("keylet:join", &tokens, BOOTSTRAPPER),
+    ];
+    (discovery_role, bindings)
 }
 
 /// Whether neither kubeadm, nor keylet, nor the owner has let any token submit CSRs.

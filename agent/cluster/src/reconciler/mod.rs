@@ -3,15 +3,17 @@
 //! A controller makes a [`Reflector`] for each collection that it needs, and passes them to
 //! [`ControllerRunner::run`] with its reconcile function.
 
+mod any_reflector;
 mod reflector;
 mod runner;
 
 use std::convert::Infallible;
 use std::time::Duration;
 
+pub use any_reflector::AnyReflector;
 use keylet_core::limits::controller;
 use keylet_kube::api::ApiError;
-pub use reflector::{AnyReflector, CacheEntry, Reflector};
+pub use reflector::{CacheEntry, Reflector};
 pub use runner::ControllerRunner;
 use smol::future::{self, FutureExt};
 

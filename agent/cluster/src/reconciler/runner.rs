@@ -1,6 +1,8 @@
 //! The loop that every controller runs in. It retries failed passes, and follows changes of the credential.
 
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
+use std::rc::Rc;
 use std::time::Duration;
 
 use keylet_core::limits::{self, controller};
@@ -11,7 +13,7 @@ use keylet_kube::retry::Retry;
 use keylet_kube::transport::Dialer;
 use smol::future::{self, FutureExt};
 
-use super::reflector::AnyReflector;
+use super::any_reflector::AnyReflector;
 use super::{LocalBoxFuture, ReconcileResult, run_all};
 use crate::client::{AdminClient, AdminError, explain};
 
@@ -20,6 +22,8 @@ use crate::client::{AdminClient, AdminError, explain};
 pub struct ControllerRunner {
     pub credentials: CredentialSource,
     pub dialer: Dialer,
+    /// For each reflector, whether it has opened its watch and has not failed since.
+    watches: RefCell<Vec<Rc<Cell<bool>>>>,
 }
 
 /// One pass of a controller, behind a trait object so that the loop around it is compiled once.
@@ -48,13 +52,18 @@ enum Attempt {
 }
 
 impl ControllerRunner {
+    /// Whether every controller's caches follow the API server.
+    pub fn is_in_sync(&self) -> bool {
+        self.watches.borrow().iter().all(|is_in_sync| is_in_sync.get())
+    }
+
     /// Keeps `reflectors` current, and calls `reconcile` once all are listed and again after each change.
     ///
     /// `name` starts the controller's lines in the log.
     pub async fn run(
         &self,
         name: &str,
-        reflectors: &[&dyn AnyReflector],
+        reflectors: &[&AnyReflector],
         mut reconcile: impl AsyncFnMut(&mut AdminClient) -> ReconcileResult,
     ) -> Infallible {
         self.run_passes(name, reflectors, &mut reconcile).await
@@ -63,7 +72,7 @@ impl ControllerRunner {
     async fn run_passes(
         &self,
         name: &str,
-        reflectors: &[&dyn AnyReflector],
+        reflectors: &[&AnyReflector],
         reconcile: &mut dyn Pass,
     ) -> Infallible {
         let changes = Observable::default();
@@ -74,25 +83,34 @@ impl ControllerRunner {
                 Ok(None)
             }
         };
-        let following = run_all(reflectors.iter().map(|reflector| self.follow(name, *reflector, &changes)));
-        Box::pin(self.repeat(name, &changes, &mut once_synced)).or(following).await
+        let following = run_all(reflectors.iter().map(|reflector| self.follow(name, reflector, &changes)));
+        Box::pin(self.repeat(name, &changes, &mut once_synced, &|| {})).or(following).await
     }
 
     fn follow<'a>(
         &'a self,
         name: &'a str,
-        reflector: &'a dyn AnyReflector,
+        reflector: &'a AnyReflector,
         changes: &'a Observable<()>,
     ) -> LocalBoxFuture<'a, Infallible> {
+        let is_in_sync = Rc::new(Cell::new(false));
+        self.watches.borrow_mut().push(is_in_sync.clone());
         Box::pin(async move {
             let never = Observable::default();
-            let mut pass = async |client: &mut AdminClient| reflector.list_and_watch(client, changes).await;
-            self.repeat(name, &never, &mut pass).await
+            let mut pass =
+                async |client: &mut AdminClient| reflector.list_and_watch(client, changes, &is_in_sync).await;
+            self.repeat(name, &never, &mut pass, &|| is_in_sync.set(false)).await
         })
     }
 
     /// Runs `pass` for ever: when it asks to be run again, when `trigger` changes, and with back-off after a failure.
-    async fn repeat(&self, name: &str, trigger: &Observable<()>, pass: &mut dyn Pass) -> Infallible {
+    async fn repeat(
+        &self,
+        name: &str,
+        trigger: &Observable<()>,
+        pass: &mut dyn Pass,
+        on_failure: &dyn Fn(),
+    ) -> Infallible {
         let clock = &self.dialer.clock;
         let mut retry = Retry::new(clock, limits::RETRY_MIN, controller::RETRY_MAX);
         let (mut client, mut reported, mut seen) = (None, None, None);
@@ -100,6 +118,7 @@ impl ControllerRunner {
         loop {
             match self.attempt(pass, &mut client).await {
                 Attempt::Failed { problem, retry_after } => {
+                    on_failure();
                     report_once(name, problem, &mut reported);
                     retry.back_off(retry_after).await;
                 }

@@ -7,6 +7,7 @@ use keylet_kube::problem::Problem;
 use keylet_kube::retry::Retry;
 use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
+use smol::future::FutureExt;
 
 use super::readiness::abbreviate;
 use super::roster::Roster;
@@ -33,7 +34,16 @@ impl Target<'_> {
         &self,
         command: impl AsyncFn(&mut AdminClient) -> Result<T, AdminError>,
     ) -> Result<T, Problem> {
-        smol::block_on(Box::pin(self.connect_and_run(&command)))
+        let (mut client, mut attempts) = (self.connect()?, 1);
+        loop {
+            match smol::block_on(command(&mut client).boxed_local()) {
+                Err(AdminError::Api(error)) if error.is_status(409) && attempts < CONFLICT_ATTEMPTS => {
+                    attempts += 1
+                }
+                result => return result.map_err(|error| to_problem(error, &client)),
+            }
+            smol::block_on(client.clock().sleep(limits::RETRY_MIN));
+        }
     }
 
     /// Runs `status` until its verdict is safe, or until it fails in a way that waiting cannot mend.
@@ -58,24 +68,13 @@ impl Target<'_> {
     }
 
     /// Reads the kubeconfig each time, since its CAs and credential change in the course of a rollout.
-    async fn connect_and_run<T>(
-        &self,
-        command: &impl AsyncFn(&mut AdminClient) -> Result<T, AdminError>,
-    ) -> Result<T, Problem> {
-        let mut client = AdminClient::connect(&self.kubeconfig, &Dialer::default()).await?;
+    fn connect(&self) -> Result<AdminClient, Problem> {
+        let mut client = AdminClient::connect_blocking(&self.kubeconfig)?;
         if !self.new_roster.is_empty() {
-            Roster::store(&mut client, self.new_roster).await.map_err(|error| to_problem(error, &client))?;
+            let stored = smol::block_on(Box::pin(Roster::store(&mut client, self.new_roster)));
+            stored.map_err(|error| to_problem(error, &client))?;
         }
-        let mut attempts = 1;
-        loop {
-            match command(&mut client).await {
-                Err(AdminError::Api(error)) if error.is_status(409) && attempts < CONFLICT_ATTEMPTS => {
-                    attempts += 1
-                }
-                result => return result.map_err(|error| to_problem(error, &client)),
-            }
-            client.clock().sleep(limits::RETRY_MIN).await;
-        }
+        Ok(client)
     }
 }
 

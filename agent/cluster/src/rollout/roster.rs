@@ -15,6 +15,7 @@ use super::readiness::{Readiness, abbreviate};
 use super::stored::{self, DataObject, FORMAT, damaged};
 use crate::api::SYSTEM_NAMESPACE;
 use crate::api::manifest::{Kind, Manifest};
+use crate::client::get_object;
 use crate::{AdminClient, AdminError};
 
 const NAME: &str = "api-servers";
@@ -131,7 +132,7 @@ impl Roster {
 
 impl RosterData {
     async fn get(client: &mut Client) -> Result<Self, AdminError> {
-        Ok(client.get::<DataObject<Self>>(PATH).await?.unwrap_or_default().data)
+        Ok(get_object::<DataObject<Self>>(client, PATH).await?.unwrap_or_default().data)
     }
 
     /// A server that is named twice counts once.

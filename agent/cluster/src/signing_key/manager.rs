@@ -5,7 +5,8 @@
 
 use keylet_core::key_rollout::VerifierState;
 use keylet_core::limits::rollout::{MANAGER_FIRST_WAIT, MANAGER_POLL, MANAGER_WAIT};
-use keylet_kube::api::{ApiError, Filtered, ObjectMeta};
+use keylet_kube::api::Pending;
+use keylet_kube::api::{Filtered, ObjectMeta};
 use keylet_kube::json::Shape;
 use serde::{Deserialize, Serialize};
 
@@ -92,47 +93,49 @@ impl ManagerKey {
 }
 
 /// Has the controller manager sign a token for an account without rights, and deletes that again.
-pub async fn ask(client: &mut AdminClient) -> Result<ManagerKey, ApiError> {
-    let account = Manifest::new(Kind::ServiceAccount, Some(SYSTEM_NAMESPACE), PROBE_ACCOUNT);
-    let was_seen = match client.get::<Account>(&account.path()).await? {
-        Some(found) => found.metadata.annotations.contains_key(SEEN),
-        None => account.apply(client).await.map(|_| false)?,
-    };
-    let mut secret = Manifest::new(Kind::Secret, Some(SYSTEM_NAMESPACE), PROBE_ACCOUNT)
-        .with_body(SecretType { r#type: "kubernetes.io/service-account-token" });
-    secret.metadata.annotations.insert("kubernetes.io/service-account.name".into(), PROBE_ACCOUNT.into());
-    // A token that an interrupted command left says nothing of the present.
-    client.delete(&secret.path(), None).await?;
-    let clock = client.clock().clone();
-    let deadline = clock.now().boot + if was_seen { MANAGER_WAIT } else { MANAGER_FIRST_WAIT };
-    let token = loop {
-        match client.get::<TokenSecret>(&secret.path()).await? {
-            Some(found) if !found.data.token.is_empty() => break Some(found.data.token.text()),
-            Some(_) if clock.now().boot >= deadline => break None,
-            Some(_) => {}
-            None if clock.now().boot >= deadline + MANAGER_WAIT => break None,
-            // Another command may be probing too. A Secret that it makes from now on serves as well.
-            None => drop(client.create(&secret.collection(), &secret).await?),
-        }
-        clock.sleep(MANAGER_POLL).await;
-    };
-    client.delete(&secret.path(), None).await?;
-    Ok(match token {
-        Some(token) => {
-            if !was_seen {
-                let annotations = [(SEEN.to_owned(), "seen".to_owned())].into();
-                let metadata = ObjectMeta { annotations, ..ObjectMeta::default() };
-                client.patch(&account.path(), &Account { metadata }).await?;
+pub fn ask<'a>(client: &'a mut AdminClient) -> Pending<'a, ManagerKey> {
+    Box::pin(async move {
+        let account = Manifest::new(Kind::ServiceAccount, Some(SYSTEM_NAMESPACE), PROBE_ACCOUNT);
+        let was_seen = match client.get::<Account>(&account.path()).await? {
+            Some(found) => found.metadata.annotations.contains_key(SEEN),
+            None => account.apply(client).await.map(|_| false)?,
+        };
+        let mut secret = Manifest::new(Kind::Secret, Some(SYSTEM_NAMESPACE), PROBE_ACCOUNT)
+            .with_body(SecretType { r#type: "kubernetes.io/service-account-token" });
+        secret.metadata.annotations.insert("kubernetes.io/service-account.name".into(), PROBE_ACCOUNT.into());
+        // A token that an interrupted command left says nothing of the present.
+        client.delete(&secret.path(), None).await?;
+        let clock = client.clock().clone();
+        let deadline = clock.now().boot + if was_seen { MANAGER_WAIT } else { MANAGER_FIRST_WAIT };
+        let token = loop {
+            match client.get::<TokenSecret>(&secret.path()).await? {
+                Some(found) if !found.data.token.is_empty() => break Some(found.data.token.text()),
+                Some(_) if clock.now().boot >= deadline => break None,
+                Some(_) => {}
+                None if clock.now().boot >= deadline + MANAGER_WAIT => break None,
+                // Another command may be probing too. A Secret that it makes from now on serves as well.
+                None => drop(client.create(&secret.collection(), &secret).await?),
             }
-            public_key::signer_id(&token).map_or(ManagerKey::Unknown, ManagerKey::Signs)
-        }
-        None if was_seen => ManagerKey::Unknown,
-        None => {
-            log::warn!(
-                "kube-controller-manager has never signed a token when asked to, so its key is not checked"
-            );
-            ManagerKey::Absent
-        }
+            clock.sleep(MANAGER_POLL).await;
+        };
+        client.delete(&secret.path(), None).await?;
+        Ok(match token {
+            Some(token) => {
+                if !was_seen {
+                    let annotations = [(SEEN.to_owned(), "seen".to_owned())].into();
+                    let metadata = ObjectMeta { annotations, ..ObjectMeta::default() };
+                    client.patch(&account.path(), &Account { metadata }).await?;
+                }
+                public_key::signer_id(&token).map_or(ManagerKey::Unknown, ManagerKey::Signs)
+            }
+            None if was_seen => ManagerKey::Unknown,
+            None => {
+                log::warn!(
+                    "kube-controller-manager has never signed a token when asked to, so its key is not checked"
+                );
+                ManagerKey::Absent
+            }
+        })
     })
 }
 

@@ -83,7 +83,7 @@ pub fn client_for(server: &ServerUrl, client: &AdminClient) -> AdminClient {
 pub async fn ask_all(client: &AdminClient, roster: &Roster, query: Query) -> AllServerKeys {
     let mut answers = Vec::new();
     for url in &roster.servers {
-        answers.push((url.clone(), Box::pin(ask(&mut client_for(url, client), query)).await));
+        answers.push((url.clone(), ask(&mut client_for(url, client), query).await));
     }
     answers
 }

@@ -99,7 +99,7 @@ impl JoinInstructions {
     /// A bootstrap kubeconfig. A named token's scope goes into an extension, which keylet reads on the box.
     pub fn kubeconfig(&self, token: &EnrolmentToken, scope: Option<&TokenScope>) -> Secret {
         let plain = write::kubeconfig(&self.endpoint, None, &User::Token(token));
-        let Some(TokenScope { names, kind }) = scope else { return plain };
+        let Some(TokenScope { names, kind, .. }) = scope else { return plain };
         let mut extension = format!(
             "\n    extensions:\n    - name: keylet\n      extension:\n        identity: {}\n",
             Quoted(&kind.to_string())

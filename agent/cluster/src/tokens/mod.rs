@@ -142,7 +142,9 @@ async fn warn_if_taken(client: &mut AdminClient, scope: &TokenScope) -> Result<(
     let usage = fleet::name_usage(client, &name).await?;
     if usage.is_kubelet {
         log::warn!("the name {name} is in use by a kubelet, and will not be enrolled: choose another");
-    } else if usage.is_in_use || record::get(client, &name).await?.is_some() {
+    } else if usage.is_in_use
+        || record::get(client, &name).await?.is_some_and(|it| it.is_retired || !it.awaits_enrolment)
+    {
         log::warn!(
             "the name {name} is in use, and is not enrolled again before `keylet fleet forget {name}`"
         );

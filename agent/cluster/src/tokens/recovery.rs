@@ -181,7 +181,7 @@ pub(super) async fn holders(client: &mut AdminClient) -> Result<Vec<(String, Opt
         }
     }
     let can_recover =
-        |record: &Record| !record.is_retired && (record.recovery_key.is_some() || record.kind.is_none());
+        |record: &Record| !record.is_retired && (record.recovery_key.is_some() || record.is_unreadable());
     let pairs = records.all.into_iter().zip(held).filter(|(record, _)| can_recover(record));
     Ok(pairs.map(|(record, held)| (record.name, held)).collect())
 }

@@ -83,7 +83,7 @@ fn split_boxes(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Ve
     for (index, record) in records.all.into_iter().enumerate() {
         if record.is_retired {
             skipped.push(record.name);
-        } else if checked_in.binary_search(&index).is_err() {
+        } else if !record.awaits_enrolment && checked_in.binary_search(&index).is_err() {
             let is_node = record.kind == Some(IdentityKind::Node);
             boxes.push(ObservedBox { name: record.name, is_node, check_in: None });
         }

@@ -22,8 +22,7 @@ pub const NODE_ADDRESS_BYTES: u16 = 18 * 1024;
 pub const CSRS_PER_TURN: usize = 8;
 /// The largest ConfigMap that is read, as JSON. A ConfigMap holds 1 MiB, and JSON adds quotes and escapes.
 pub const CONFIG_MAP_BYTES: usize = 2 * MIB;
-/// The most objects that one reflector caches: twice the largest measured fleet. More wait until there is
-/// room.
+/// The most objects that one reflector caches, unless it holds the fleet. More wait until there is room.
 pub const REFLECTOR_ENTRIES: usize = 10_000;
 /// The longest object name that is handled, which is Kubernetes' limit for most kinds. A CSR may have a
 /// longer name, and is then ignored.
@@ -65,3 +64,7 @@ pub const UNSEEN_CERTIFICATE_LIFETIME: Duration = seconds(365 * 86_400);
 pub const AWAITED_CERTIFICATES: usize = 16;
 /// The most serving names and addresses that a box may have given up while their certificates are still valid.
 pub const FORMER_SERVING_NAMES: usize = 64;
+/// How many clients of `--listen` are served at once.
+pub const HTTP_CLIENTS: usize = 32;
+/// How long one of them has to send its request and read the reply. It is Prometheus' default for a scrape.
+pub const HTTP_TIMEOUT: Duration = seconds(10);

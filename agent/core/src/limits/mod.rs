@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod controller;
+pub mod fleet;
 pub mod retirement;
 pub mod rollout;
 
@@ -16,6 +17,8 @@ const fn seconds(count: u64) -> Duration {
 
 // Retries and renewal.
 
+/// The least `expirationSeconds` that the API server accepts in a CSR.
+pub const LIFETIME_MIN_SECONDS: u32 = 600;
 /// The first wait after a failure. It is short because most failures are brief.
 pub const RETRY_FIRST: Duration = seconds(1);
 /// The longest wait between retries. It is short enough to retry while a link is up for only ten minutes, and
@@ -72,6 +75,8 @@ pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 
 /// The shortest time between two reports to the cluster, however fast things change.
 pub const REPORT_GAP: Duration = seconds(2);
+/// The most warnings that a check-in names beside its problem. With more, it might not fit in `MESSAGE_BYTES`.
+pub const REPORTED_WARNINGS: usize = 4;
 /// The smallest correction of the cluster's time that counts as a clock step or drift, rather than a slow
 /// link.
 pub const CLOCK_JUMP: Duration = seconds(60);

@@ -216,44 +216,58 @@ impl Client {
     }
 
     /// Sends a request, and returns the reply with its body unread. Any status but 2xx is an error.
-    pub async fn send(&mut self, verb: Verb, path: &str, body: &[u8]) -> Result<Reply<'_>, ApiError> {
-        let (request, method) = (self.request(verb, path, body), verb.method());
-        let exchanged = self.exchange(&request).await;
-        if !matches!(
-            exchanged,
-            Err(ApiError::Dial(_)) | Ok((_, Head { start: StatusLine { code: ..500, .. }, .. }))
-        ) {
-            self.dialer.prefer_another_address();
-        }
-        let (mut connection, head) = exchanged?;
-        let (code, framing) = (head.start.code, head.framing(method)?);
-        log::debug!("{method} {}{path}: {code}", self.endpoint.server);
-        connection.note_reply(&head);
-        connection.reader.begin_body(framing);
-        let is_success = (200..300).contains(&code);
-        // After a failure, a balancer gets the chance to pick another server.
-        let is_reusable = head.keeps_alive()
-            && framing != Framing::UntilClose
-            && (is_success || matches!(code, 403 | 404 | 409));
-        let is_json =
-            head.fields.get("content-type").is_some_and(|kind| kind.starts_with("application/json"));
-        let bytes_left =
-            if self.reads_untrusted_objects { limits::controller::REPLY_BYTES } else { limits::REPLY_BYTES };
-        let reply =
-            Reply { is_json, connection, return_to: is_reusable.then_some(&mut self.connection), bytes_left };
-        if is_success {
-            return Ok(reply);
-        }
-        let retry_after =
-            head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
-        // A failure's body need not be JSON. The status line's reason then serves as the message.
-        let status = reply.failure_message().await;
-        let mut message =
-            status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
-        if let Some(token) = &self.credential.token {
-            message = message.replace(token.expose(), "<token>");
-        }
-        Err(ApiError::Status { code, message, retry_after })
+    pub fn send<'a: 'b, 'b>(
+        &'a mut self,
+        verb: Verb,
+        path: &'b str,
+        body: &'b [u8],
+    ) -> Pending<'b, Reply<'a>> {
+        Box::pin(async move {
+            let (request, method) = (self.request(verb, path, body), verb.method());
+            let exchanged = self.exchange(&request).await;
+            if !matches!(
+                exchanged,
+                Err(ApiError::Dial(_)) | Ok((_, Head { start: StatusLine { code: ..500, .. }, .. }))
+            ) {
+                self.dialer.prefer_another_address();
+            }
+            let (mut connection, head) = exchanged?;
+            let (code, framing) = (head.start.code, head.framing(method)?);
+            log::debug!("{method} {}{path}: {code}", self.endpoint.server);
+            connection.note_reply(&head);
+            connection.reader.begin_body(framing);
+            let is_success = (200..300).contains(&code);
+            // After a failure, a balancer gets the chance to pick another server.
+            let is_reusable = head.keeps_alive()
+                && framing != Framing::UntilClose
+                && (is_success || matches!(code, 403 | 404 | 409));
+            let is_json =
+                head.fields.get("content-type").is_some_and(|kind| kind.starts_with("application/json"));
+            let bytes_left = if self.reads_untrusted_objects {
+                limits::controller::REPLY_BYTES
+            } else {
+                limits::REPLY_BYTES
+            };
+            let reply = Reply {
+                is_json,
+                connection,
+                return_to: is_reusable.then_some(&mut self.connection),
+                bytes_left,
+            };
+            if is_success {
+                return Ok(reply);
+            }
+            let retry_after =
+                head.fields.get("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
+            // A failure's body need not be JSON. The status line's reason then serves as the message.
+            let status = reply.failure_message().await;
+            let mut message =
+                status.unwrap_or_else(|| head.start.reason.chars().take(limits::MESSAGE_BYTES).collect());
+            if let Some(token) = &self.credential.token {
+                message = message.replace(token.expose(), "<token>");
+            }
+            Err(ApiError::Status { code, message, retry_after })
+        })
     }
 
     /// Sends `request` on the kept connection, or else on a new one.

@@ -1,6 +1,7 @@
 //! The ConfigMaps from which a box learns the cluster's CAs: `cluster-info`, and the small `keylet-trust`.
 
 use keylet_core::limits;
+use keylet_core::max_lifetime::MaxLifetime;
 use serde::Deserialize;
 
 use super::{ApiError, Client, Verb};
@@ -8,6 +9,10 @@ use crate::json::{self, Filter, Shape, lenient};
 
 /// The path of `cluster-info`.
 pub const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+/// The path of `keylet-trust`.
+pub const TRUST_PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
+/// The annotation of `keylet-trust` that limits the lifetime of boxes' certificates. It is in seconds; 0 is no limit.
+pub const MAX_LIFETIME: &str = "keylet/max-lifetime";
 /// The annotation in which `keylet trust` keeps the progress of a change of CA.
 pub const ROLLOUT: &str = "keylet/rollout";
 
@@ -17,6 +22,15 @@ pub struct ClusterInfo {
     pub kubeconfig: Option<String>,
     /// The signature of `kubeconfig` by the bootstrap token that was asked about.
     pub signature: Option<String>,
+}
+
+/// What a box reads of `keylet-trust`.
+pub struct TrustBundle {
+    /// The CAs, in PEM.
+    pub pem: String,
+    /// The short pins of the CAs that `trust remove` withdrew, with commas between them.
+    pub withdrawn: String,
+    pub max_lifetime: MaxLifetime,
 }
 
 #[derive(Deserialize)]
@@ -36,10 +50,12 @@ struct TrustMetadata {
     annotations: Option<TrustAnnotations>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct TrustAnnotations {
     #[serde(rename = "keylet/rollout")]
     rollout: Option<String>,
+    #[serde(rename = "keylet/max-lifetime")]
+    max_lifetime: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,16 +84,24 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
     Ok(ClusterInfo { kubeconfig: member("kubeconfig"), signature: member(&signature_key) })
 }
 
-/// Gets `keylet-trust`: the CAs in PEM, and the comma-separated short pins of those that `trust remove`
-/// withdrew.
-pub async fn trust_bundle(client: &mut Client) -> Result<(String, String), ApiError> {
-    const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-trust";
+/// Gets `keylet-trust`.
+pub async fn trust_bundle(client: &mut Client) -> Result<TrustBundle, ApiError> {
+    const ANNOTATIONS: Shape = Shape::Members(&[(ROLLOUT, Shape::All), (MAX_LIFETIME, Shape::ShortText)]);
     const SHAPE: Shape = Shape::Members(&[
-        ("metadata", Shape::Members(&[("annotations", Shape::Members(&[(ROLLOUT, Shape::All)]))])),
+        ("metadata", Shape::Members(&[("annotations", ANNOTATIONS)])),
         ("data", Shape::Members(&[("ca.crt", Shape::All)])),
     ]);
-    let map: TrustConfigMap = client.call((Verb::Get, PATH, &[]), SHAPE, limits::DISCOVERY_BYTES).await?;
-    let rollout = map.metadata.and_then(|metadata| metadata.annotations?.rollout);
+    let map: TrustConfigMap =
+        client.call((Verb::Get, TRUST_PATH, &[]), SHAPE, limits::DISCOVERY_BYTES).await?;
+    let TrustAnnotations { rollout, max_lifetime } =
+        map.metadata.and_then(|metadata| metadata.annotations).unwrap_or_default();
     let removed = rollout.and_then(|text| json::from_bytes::<Rollout>(text.as_bytes())?.removed);
-    Ok((map.data.and_then(|data| data.ca).unwrap_or_default(), removed.unwrap_or_default()))
+    let seconds = max_lifetime
+        .and_then(|text| text.parse().ok())
+        .filter(|seconds| *seconds >= limits::LIFETIME_MIN_SECONDS);
+    Ok(TrustBundle {
+        pem: map.data.and_then(|data| data.ca).unwrap_or_default(),
+        withdrawn: removed.unwrap_or_default(),
+        max_lifetime: seconds.map_or(MaxLifetime::Unlimited, MaxLifetime::Seconds),
+    })
 }

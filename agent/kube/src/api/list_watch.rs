@@ -5,6 +5,7 @@ use std::time::Duration;
 use keylet_core::limits;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use super::client::Reply;
 use super::{ApiError, Client, Filtered, Pending, Verb};
@@ -74,13 +75,13 @@ pub enum EventType {
     Error,
 }
 
-/// Passes on the objects of one page, and returns its metadata. It hides their type, so that the paging is compiled once.
-type PageDecoder<'a> = Box<dyn FnMut(&[u8]) -> Result<ListMeta, JsonError> + 'a>;
+/// Decodes one object of a list and passes it on. It hides the object's type, so that the paging is compiled once.
+pub type ObjectDecoder<'a> = Box<dyn FnMut(&[u8]) -> Result<(), JsonError> + 'a>;
 
 #[derive(Deserialize)]
-struct Page<T> {
+struct Page {
     metadata: Option<ListMeta>,
-    items: Option<Vec<T>>,
+    items: Option<Vec<Box<RawValue>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -97,17 +98,12 @@ pub fn list<'a, T: Filtered>(
     path: &'a str,
     each: impl FnMut(T) + 'a,
 ) -> Pending<'a, ()> {
-    ListWatch::of::<T>(path).list_all(client, page_decoder(each))
+    ListWatch::of::<T>(path).list_all(client, decoder(each))
 }
 
-fn page_decoder<'a, T: DeserializeOwned>(mut each: impl FnMut(T) + 'a) -> PageDecoder<'a> {
-    Box::new(move |kept| decode_page(kept, &mut each))
-}
-
-fn decode_page<T: DeserializeOwned>(kept: &[u8], each: &mut dyn FnMut(T)) -> Result<ListMeta, JsonError> {
-    let page: Page<T> = decode_with_maps(kept)?;
-    page.items.into_iter().flatten().for_each(each);
-    Ok(page.metadata.unwrap_or_default())
+/// The decoder that passes each object to `each`.
+pub fn decoder<'a, T: DeserializeOwned>(mut each: impl FnMut(T) + 'a) -> ObjectDecoder<'a> {
+    Box::new(move |kept| decode_with_maps(kept).map(&mut each))
 }
 
 /// Decodes what the JSON filter has kept, with serde_json. Unlike serde-json-core, it reads any map.
@@ -123,25 +119,25 @@ impl<'a> ListWatch<'a> {
         Self { path, shape: T::SHAPE, max_object_bytes: T::MAX_BYTES }
     }
 
-    /// Passes each object to `each`, and returns the resourceVersion from which a watch can continue.
-    pub async fn list<T: DeserializeOwned>(
-        self,
-        client: &mut Client,
-        on_unreadable: OnUnreadable,
-        each: impl FnMut(T),
-    ) -> Result<String, ApiError> {
-        self.list_pages(client, on_unreadable, page_decoder(each)).await
+    fn list_all(self, client: &'a mut Client, decode: ObjectDecoder<'a>) -> Pending<'a, ()> {
+        Box::pin(async move { self.list(client, OnUnreadable::Fail, decode).await.map(drop) })
     }
 
-    fn list_all(self, client: &'a mut Client, decode: PageDecoder<'a>) -> Pending<'a, ()> {
-        Box::pin(async move { self.list_pages(client, OnUnreadable::Fail, decode).await.map(drop) })
+    /// Passes each object to `decode`, and returns the resourceVersion from which a watch can continue.
+    pub fn list(
+        self,
+        client: &'a mut Client,
+        on_unreadable: OnUnreadable,
+        decode: ObjectDecoder<'a>,
+    ) -> Pending<'a, String> {
+        Box::pin(self.list_pages(client, on_unreadable, decode))
     }
 
     async fn list_pages(
         self,
         client: &mut Client,
         on_unreadable: OnUnreadable,
-        mut decode: PageDecoder<'_>,
+        mut decode: ObjectDecoder<'_>,
     ) -> Result<String, ApiError> {
         const METADATA: Shape =
             Shape::Members(&[("continue", Shape::All), ("resourceVersion", Shape::ShortText)]);
@@ -163,7 +159,7 @@ impl<'a> ListWatch<'a> {
             let mut filter = Filter::new(shape, &mut kept).skipping(client.reads_untrusted_objects);
             let fetched = Box::pin(client.fetch(Verb::Get, &path, &[], &mut filter)).await;
             let has_begun = !filter.is_untouched();
-            let metadata = match fetched.and_then(|()| Ok(decode(filter.finish()?)?)) {
+            let page: Page = match fetched.and_then(|()| Ok(decode_with_maps(filter.finish()?)?)) {
                 Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected) | ApiError::Silence(_))
                     if has_begun && page_size > 1 =>
                 {
@@ -176,8 +172,17 @@ impl<'a> ListWatch<'a> {
                     page_size = 0;
                     continue;
                 }
-                metadata => metadata?,
+                page => page?,
             };
+            for object in page.items.iter().flatten() {
+                match decode(object.get().as_bytes()) {
+                    Err(_) if on_unreadable == OnUnreadable::Skip => {
+                        log::warn!("an object in {} cannot be decoded, and is passed over", self.path);
+                    }
+                    decoded => decoded?,
+                }
+            }
+            let metadata = page.metadata.unwrap_or_default();
             if page_size == 0 {
                 log::warn!("an object in {} is too large to read, and is passed over", self.path);
             }

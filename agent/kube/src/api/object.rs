@@ -36,7 +36,7 @@ pub struct ObjectMeta {
 }
 
 /// An object of any resource, of which only [`ObjectMeta::IDENTIFIERS`] is read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PartialObjectMetadata {
     pub metadata: ObjectMeta,

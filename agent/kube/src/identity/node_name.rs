@@ -42,6 +42,11 @@ impl From<NameError> for Problem {
 }
 
 impl NodeName {
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     /// The name of the box that `subject` belongs to, if any.
     pub fn of(subject: &Subject) -> Option<Self> {
         let of_node = subject.common_name.strip_prefix(NODE_PREFIX).and_then(|name| name.parse().ok());

@@ -39,6 +39,11 @@ impl CertificateSpec {
         [Self::NODE_SIGNER, Self::CLIENT_SIGNER].contains(&self.signer.as_str())
     }
 
+    /// Whether the cluster's own CA signs it, so that the cluster's limit on lifetimes applies.
+    pub fn is_signed_by_kubernetes(&self) -> bool {
+        self.signer.starts_with("kubernetes.io/")
+    }
+
     /// Whether the two are equal but for their lifetimes.
     pub fn asks_the_same(&self, other: &Self) -> bool {
         Self { expiration_seconds: other.expiration_seconds, ..self.clone() } == *other
@@ -51,9 +56,14 @@ impl CertificateSpec {
         asked.extend(self.alt_names.dns.iter().map(|name| format!("\n{name}")));
         asked.extend(self.alt_names.addresses.iter().map(|address| format!("\n{address}")));
         let hash = sha256(asked.as_bytes());
-        let who = self.subject.common_name.rsplit(':').next().unwrap_or_default().chars();
+        format!("{}-{}", Self::request_stem(&self.subject.common_name), crate::text::hex(&hash[..8]))
+    }
+
+    /// The name of a user's CSRs, up to its last `-`.
+    pub fn request_stem(user: &str) -> String {
+        let who = user.rsplit(':').next().unwrap_or_default().chars();
         let who: String = who.filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
-        format!("keylet-{}-{}", who.to_ascii_lowercase(), crate::text::hex(&hash[..8]))
+        format!("keylet-{}", who.to_ascii_lowercase())
     }
 
     /// Makes the PKCS #10 request, signed by `key`.

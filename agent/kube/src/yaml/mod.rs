@@ -1,5 +1,6 @@
 //! A tree for the YAML that people write: kubeconfigs and configuration. YAML includes JSON.
 
+mod block;
 mod json;
 mod parser;
 

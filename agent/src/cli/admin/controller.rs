@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use keylet_cluster::controller::{self, ApprovalPolicy, ControllerName};
+use keylet_cluster::controller::{self, ControllerFlags, ListenAddress};
 use keylet_cluster::reconciler::ControllerRunner;
 use keylet_kube::credential_source::KubeconfigReloader;
 use keylet_kube::problem::Problem;
@@ -16,12 +16,8 @@ use crate::daemon;
 pub struct Args {
     #[command(flatten)]
     admin: AdminArgs,
-    /// Which to run
-    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
-    #[arg(default_value = "bootstrapsigner,tokencleaner,approver")]
-    controllers: Vec<ControllerName>,
     #[command(flatten)]
-    policy: ApprovalPolicy,
+    flags: ControllerFlags,
     /// Refused: each restart would undo a later change to the stored roster
     #[arg(long, hide = true)]
     api_server: Vec<String>,
@@ -33,12 +29,13 @@ pub fn run(args: Args) -> Result<ExitCode, Problem> {
         let remedy = "give --api-server to `keylet signing-key rotate`, which stores it";
         return Err(crate::cli::usage("the controller takes the API servers from the stored roster", remedy));
     }
+    let listener = args.flags.listen.map(ListenAddress::bind).transpose()?;
     let (reload, reloads) = smol::channel::bounded(1);
     let runner = ControllerRunner::default();
     let work = async {
         let reloader = KubeconfigReloader::start(args.admin.source(), &runner.credentials).await?;
         keylet_platform::systemd::ready();
-        let controllers = controller::run(&runner, &args.controllers, &args.policy);
+        let controllers = controller::run(&runner, &args.flags, listener);
         match reloader.run(&runner.credentials, reloads).or(controllers).await {}
     };
     // If the queue is full, a reload is coming anyway.

@@ -11,10 +11,15 @@ pub mod signing_key;
 pub mod token;
 pub mod trust;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use keylet_core::limits::rollout::BUNDLE_BYTES;
 use keylet_kube::kubeconfig::KubeconfigSource;
+use keylet_kube::pki::PkiError;
+use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
+use keylet_platform::disk::{Disk, RealDisk};
+use zeroize::Zeroizing;
 
 // The flags that choose an administrator's kubeconfig.
 #[derive(clap::Args)]
@@ -69,4 +74,14 @@ pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> String {
         format!("{}\n", cells.trim_end())
     };
     lines.iter().map(aligned).collect()
+}
+
+/// Reads a file of certificates or keys with `parse`.
+fn read_pem<T>(file: &Path, parse: fn(&[u8]) -> Result<T, PkiError>) -> Result<T, Problem> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        let message = format_args!("{}: {cause}", file.display());
+        Problem::new(Reason::BadCredentialFile, message, "name a readable PEM file")
+    };
+    let pem = Zeroizing::new(RealDisk.read(file, BUNDLE_BYTES).map_err(|error| unusable(&error))?);
+    parse(&pem).map_err(|error| unusable(&error))
 }

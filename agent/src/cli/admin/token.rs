@@ -69,6 +69,9 @@ struct Create {
     /// Enrol as node, device, or a component's user
     #[arg(long, value_name = "KIND", requires = "names")]
     identity: Option<IdentityKind>,
+    /// Enrol only names on the inventory; any other waits for `keylet fleet add`
+    #[arg(long, requires = "names")]
+    listed_only: bool,
     /// Print the whole line to run on the box
     #[arg(long)]
     print_join_command: bool,
@@ -99,6 +102,8 @@ struct TokenItem<'a> {
     #[serde(rename = "for")]
     names: Option<String>,
     identity: Option<String>,
+    #[serde(rename = "listedOnly")]
+    is_listed_only: bool,
     /// `None` for a bootstrap token.
     #[serde(rename = "serviceAccount")]
     account: Option<String>,
@@ -174,10 +179,11 @@ impl Create {
             None if self.groups.is_empty() && authenticates => KUBEADM_GROUP.to_owned(),
             None => groups.join(","),
         };
-        let scope = self
-            .names
-            .clone()
-            .map(|names| TokenScope { names, kind: self.identity.clone().unwrap_or_default() });
+        let scope = self.names.clone().map(|names| TokenScope {
+            names,
+            kind: self.identity.clone().unwrap_or_default(),
+            is_listed_only: self.listed_only,
+        });
         let description = self.description.clone().unwrap_or_default();
         Ok(Token { signs, authenticates, groups, description, scope, ..Token::default() })
     }
@@ -255,19 +261,23 @@ impl<'a> TokenItem<'a> {
             description: &token.description,
             names: token.scope.as_ref().map(|scope| scope.names.to_string()),
             identity: token.scope.as_ref().map(|scope| scope.kind.to_string()),
+            is_listed_only: token.scope.as_ref().is_some_and(|scope| scope.is_listed_only),
             account: token.account.as_ref().map(ToString::to_string),
         }
     }
 }
 
 fn table(tokens: &[Token], now: i64) -> String {
+    let scope = |scope: &TokenScope| {
+        format!("{} ({}{})", scope.names, scope.kind, if scope.is_listed_only { ", listed only" } else { "" })
+    };
     let row = |token: &Token| {
         let left = |end: i64| if end > now { span(end.abs_diff(now)) } else { "expired".to_owned() };
         vec![
             token.id.clone(),
             token.expires.map_or("forever".to_owned(), left),
             usages(token).join(","),
-            token.scope.as_ref().map(|scope| format!("{} ({})", scope.names, scope.kind)).unwrap_or_default(),
+            token.scope.as_ref().map(scope).unwrap_or_default(),
             token.groups.clone(),
             token.description.clone(),
         ]

@@ -1,16 +1,14 @@
 //! `keylet trust`: its arguments and its output.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use keylet_cluster::trust::{self, CaStatus, CheckOptions};
-use keylet_core::limits::rollout::BUNDLE_BYTES;
 use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{Certificate, CertifiedKey, PkiError};
-use keylet_kube::problem::{Problem, Reason};
-use keylet_platform::disk::{Disk, RealDisk};
-use zeroize::Zeroizing;
+use keylet_kube::pki::{Certificate, CertifiedKey};
+use keylet_kube::problem::Problem;
 
+use super::read_pem;
 use super::rollout::{ClusterArgs, StatusArgs, section};
 
 // The arguments of `keylet trust`.
@@ -90,15 +88,6 @@ fn ca_table(cas: &[CaStatus]) -> String {
     };
     let header = ["PIN", "ROLE", "SUBJECT", "EXPIRES", "TRUSTED BY", "ISSUER OF", "SERVERS"];
     section(&header, cas.iter().map(row).collect())
-}
-
-fn read_pem<T>(file: &Path, parse: fn(&[u8]) -> Result<T, PkiError>) -> Result<T, Problem> {
-    let unusable = |cause: &dyn std::fmt::Display| {
-        let message = format_args!("{}: {cause}", file.display());
-        Problem::new(Reason::BadCredentialFile, message, "name a readable PEM file")
-    };
-    let pem = Zeroizing::new(RealDisk.read(file, BUNDLE_BYTES).map_err(|error| unusable(&error))?);
-    parse(&pem).map_err(|error| unusable(&error))
 }
 
 /// The hex digits of a whole or shortened pin.

@@ -51,6 +51,8 @@ pub struct Cluster {
     pub node: Option<Node>,
     /// Requests and failed connections since the world last looked.
     pub attempts: usize,
+    /// Those of them that read or update the Node.
+    pub node_updates: usize,
     /// The name of the CSR for the box's own certificate that was created since the world last looked.
     pub new_csr: Option<String>,
 }
@@ -102,6 +104,7 @@ impl Cluster {
             lease: None,
             node: None,
             attempts: 0,
+            node_updates: 0,
             new_csr: None,
         }
     }

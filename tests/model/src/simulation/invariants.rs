@@ -15,6 +15,8 @@ use super::incident::{Hazard, MINUTE, SECOND};
 const NEW_CSRS_A_MINUTE: usize = 13;
 /// That many renewals, of eight requests each, and a check.
 const ATTEMPTS_A_MINUTE: usize = 105;
+/// One update of the Node, of five requests, for each of those renewals. A step of the clock causes one too.
+const NODE_UPDATES_A_MINUTE: usize = 65;
 /// `Date` is cut to the second and takes time to arrive, and so does a proof.
 const SLACK: Duration = Duration::from_secs(4);
 /// The same where a reply can take a slow round trip and a retransmission.
@@ -76,6 +78,7 @@ pub struct InvariantChecker {
     last_csr: Option<String>,
     new_csrs: LastMinute,
     attempts: LastMinute,
+    node_updates: LastMinute,
 }
 
 /// The times of the events of the last minute.
@@ -98,6 +101,7 @@ impl InvariantChecker {
     pub fn started(&mut self, on_disk: Option<&Certificate>, cluster: &Cluster) -> Checked {
         // Attempts are counted for each process, but CSRs across them all.
         self.attempts.0.clear();
+        self.node_updates.0.clear();
         // A promotion that reported a failure may have reached the disk, so a newer certificate is right too.
         let number = |certificate: Option<&Certificate>| cluster.issue_number(certificate?);
         require(number(on_disk) >= number(self.promoted.as_ref()), Violation::LostIdentity)
@@ -111,10 +115,10 @@ impl InvariantChecker {
 
     /// Checks the requests that the cluster has had since the last call.
     pub fn check_requests(&mut self, cluster: &mut Cluster, now: ClusterTime) -> Checked {
-        require(
-            self.attempts.add(std::mem::take(&mut cluster.attempts), now) <= ATTEMPTS_A_MINUTE,
-            Violation::Spinning,
-        )?;
+        let node_updates = std::mem::take(&mut cluster.node_updates);
+        let others = std::mem::take(&mut cluster.attempts) - node_updates;
+        require(self.attempts.add(others, now) <= ATTEMPTS_A_MINUTE, Violation::Spinning)?;
+        require(self.node_updates.add(node_updates, now) <= NODE_UPDATES_A_MINUTE, Violation::Spinning)?;
         let Some(name) = cluster.new_csr.take() else { return Ok(()) };
         let is_new = self.last_csr.replace(name.clone()) != Some(name);
         require(self.new_csrs.add(is_new.into(), now) <= NEW_CSRS_A_MINUTE, Violation::TooManyRequests)?;

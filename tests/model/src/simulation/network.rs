@@ -105,6 +105,9 @@ impl ModelStream {
     fn exchange(&self, request: &[u8], cluster: &mut Cluster) -> Vec<(ClusterTime, Option<Vec<u8>>)> {
         let now = self.time.truth();
         cluster.attempts += 1;
+        let line = String::from_utf8_lossy(request.split(|&byte| byte == b'\r').next().unwrap_or_default());
+        cluster.node_updates +=
+            usize::from(["/nodes", "/events", "/version"].iter().any(|it| line.contains(it)));
         if !cluster.is_reachable(&self.server) || cluster.hits(Hazard::LostRequests) {
             return if cluster.random.bool() { vec![(now, None)] } else { Vec::new() };
         }

@@ -76,6 +76,7 @@ impl Process {
         let clock = Clock::new(Arc::new(time.clone()));
         let stuck = cluster.clone();
         let system = System {
+            max_lifetime: Default::default(),
             dialer: Dialer::new(
                 clock.clone(),
                 Rc::new(ModelNetwork { cluster: cluster.clone(), time, clock }),
@@ -100,7 +101,13 @@ impl Process {
         let store = Arc::new(fixtures::store(disk));
         let daemon = Daemon::new(store, system.clone(), Box::new(notifier), options, parse(&config.text()));
         let (status, senders, extras) = (daemon.status(), daemon.senders(), StatusPublisher::default());
-        let extra = keep_extra_certificate(config.extra_certificate, system, status.clone(), extras.clone());
+        let extra = keep_extra_certificate(
+            config.extra_certificate,
+            system,
+            status.clone(),
+            daemon.senders(),
+            extras.clone(),
+        );
         Self {
             senders,
             status,
@@ -167,13 +174,14 @@ async fn keep_extra_certificate(
     entry: Option<&str>,
     system: System,
     status: SharedStatus,
+    senders: Senders,
     publisher: StatusPublisher,
 ) -> Infallible {
     let Some(entry) = entry else { return future::pending().await };
     let entry = parse(&format!("certificates: [{entry}]")).certificates.remove(0);
     let (state_dir, warning) = (Path::new(fixtures::STATE_DIR), publisher.warnings().register());
     let manager = ExtraCertificateManager::start(&entry, state_dir, &system, &status, warning).await;
-    manager.run(&status, publisher.extra(&entry.output.dir), &Observable::default()).await
+    manager.run(&status, &senders.check, publisher.extra(&entry.output.dir), &Observable::default()).await
 }
 
 /// Holds a call to the disk up for as long as that is stuck.

@@ -95,12 +95,17 @@ fn write_hostile_objects(plane: &ControlPlane) {
 }
 
 fn every_box_is_one_row(plane: &ControlPlane) {
-    let list =
-        admin(plane, &["fleet", "list", "-o", "json"]).success().mentions(&["no check-in: hidden"]).json();
+    let list = admin(plane, &["fleet", "list", "-o", "json"]).success().json();
     let row = |item: &Value| json!([item["name"], item["problem"]["reason"]]);
     assert_eq!(
         list["items"].as_array().unwrap().iter().map(row).collect::<Value>(),
-        json!([["sensor", "Unreadable"], ["thief", "Unknown"], ["ahead", "Silent"], ["sound", null]])
+        json!([
+            ["sensor", "Unreadable"],
+            ["thief", "Unknown"],
+            ["hidden", "Silent"],
+            ["ahead", "Silent"],
+            ["sound", null]
+        ])
     );
 }
 

@@ -205,7 +205,7 @@ fn of_two_boxes_that_were_off_past_both_expiries_the_retired_one_does_not_come_b
         admin(plane, &["token", "delete", &token]).success();
         crate::support::switch_off(device, daemon);
     }
-    admin(plane, &["fleet", "retire", &retired.name]).success().mentions(&["it last reported"]);
+    admin(plane, &["fleet", "retire", &retired.name]).success().mentions(&["its apps ends at"]);
     let old = [&kept, &retired].map(Device::wait_for_certificate);
     wait::until("both to expire", || old.iter().all(|old| clock::now() > old.validity.end));
 

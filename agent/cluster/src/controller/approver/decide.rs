@@ -8,7 +8,7 @@ use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof, TokenRole};
 use super::denial::{Denial, require};
 use super::parsed_csr::{ParsedCsr, RequestKind};
 use crate::api::csr::PendingCsr;
-use crate::api::record::{RESERVED_NAME, Record, RecordUpdate};
+use crate::api::record::{Entry, RESERVED_NAME, Record, RecordUpdate};
 use crate::api::token::Token;
 use crate::fleet::NameUsage;
 
@@ -19,8 +19,20 @@ pub struct ClusterState {
     /// The Node and the Leases under the box's name. They are read only for an enrolment.
     pub usage: NameUsage,
     pub record: Option<Record>,
+    /// The longest certificate that the cluster allows, in seconds.
+    pub max_lifetime: Option<u32>,
     /// Unix seconds.
     pub now: i64,
+}
+
+/// What is done with a CSR that is not denied.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Approve(Approval),
+    /// It stays pending until its name is on the inventory.
+    AwaitListing,
+    /// It is for another approver.
+    LeavePending,
 }
 
 /// A decision to approve, with what is to be written before the approval. Writing that twice is harmless.
@@ -39,22 +51,21 @@ impl Approval {
     }
 }
 
-/// Decides on a CSR. `None` leaves it pending, for another approver.
+/// Decides on a CSR.
 ///
 /// A serving certificate must then also pass [`super::serving::needs_claim`] for each of its names.
-pub fn decide(
-    csr: &PendingCsr,
-    parsed: &ParsedCsr,
-    state: &ClusterState,
-) -> Result<Option<Approval>, Denial> {
+pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result<Verdict, Denial> {
     let record = state.record.as_ref();
     if record.is_some_and(|record| record.is_retired) {
         return Err(Denial::Retired(parsed.identity.name.clone()));
     }
     let enrolled = check_enrolled(&parsed.identity, record);
-    let approval = match &parsed.kind {
-        RequestKind::StockNodeClient => return Ok(None),
-        RequestKind::Enrolment { .. } => enrol(parsed, state),
+    let mut approval = match &parsed.kind {
+        RequestKind::StockNodeClient => return Ok(Verdict::LeavePending),
+        RequestKind::Enrolment { .. } => match enrol(parsed, state)? {
+            Some(approval) => Ok(approval),
+            None => return Ok(Verdict::AwaitListing),
+        },
         RequestKind::Recovery { .. } => enrolled.and_then(|()| recover(csr, parsed, state)),
         RequestKind::RecoveryKeyRegistration => {
             enrolled.and_then(|()| register_recovery_key(csr, parsed, record))
@@ -62,18 +73,26 @@ pub fn decide(
         RequestKind::Renewal => enrolled.map(|()| Approval::new("renewal")),
         RequestKind::App => enrolled.map(|()| Approval::new("an app's identity")),
         RequestKind::Serving => enrolled.map(|()| Approval::new("a serving certificate")),
-    };
-    approval.map(Some)
+    }?;
+    if let Some(limit) = state.max_lifetime.filter(|_| parsed.kind.has_limited_lifetime()) {
+        require(csr.expiration_seconds.is_some_and(|asked| asked <= limit), Denial::LifetimeTooLong(limit))?;
+    }
+    if record.is_some_and(|record| record.awaits_enrolment) {
+        // The box may have a certificate already, as when the inventory was restored. Its first key is then unknown.
+        let mut update =
+            approval.record_update.unwrap_or_default().and(Entry::Identity, &parsed.identity.kind);
+        update.entries.entry(Entry::EnrolledKey).or_default();
+        approval.record_update = Some(update);
+    }
+    Ok(Verdict::Approve(approval))
 }
 
 /// Checks that the record is of this kind of identity. A node that joined with a stock token has none.
 fn check_enrolled(identity: &Identity, record: Option<&Record>) -> Result<(), Denial> {
     require(identity.name.to_string() != RESERVED_NAME, Denial::ReservedName)?;
-    match record.map(|record| &record.kind) {
-        None => require(identity.kind == IdentityKind::Node, Denial::NoRecord),
-        Some(None) => Err(Denial::UnreadableRecord(identity.name.clone())),
-        Some(Some(kind)) => require(*kind == identity.kind, Denial::OtherKind),
-    }
+    let Some(record) = record else { return require(identity.kind == IdentityKind::Node, Denial::NoRecord) };
+    require(!record.is_unreadable(), Denial::UnreadableRecord(identity.name.clone()))?;
+    require(record.kind.as_ref().is_none_or(|kind| *kind == identity.kind), Denial::OtherKind)
 }
 
 /// The token is checked again: the API server accepts one for some seconds after its expiry, and a CSR may
@@ -84,16 +103,21 @@ fn valid_token(state: &ClusterState, role: TokenRole) -> Result<&Token, Denial> 
     state.token.as_ref().filter(is_valid).ok_or(Denial::TokenNotValid)
 }
 
-fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
+/// `None` if the name must first be put on the inventory.
+fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Option<Approval>, Denial> {
     let (name, key) = (&parsed.identity.name, parsed.request.pin().to_string());
     let token = valid_token(state, TokenRole::Named)?;
     let scope = token.scope.as_ref().ok_or(Denial::TokenWithoutScope)?;
     require(scope.names.matches(name) && name.to_string() != RESERVED_NAME, Denial::TokenForOtherName)?;
     require(scope.kind == parsed.identity.kind, Denial::TokenForOtherKind(scope.kind.clone()))?;
+    let enrolled = RecordUpdate::of(Entry::Token, &token.id).and(Entry::EnrolledKey, &key);
     let record_update = match &state.record {
-        None if !state.usage.is_in_use => {
-            Some(RecordUpdate::Enrolled { token: token.id.clone(), enrolled_key: key })
-        }
+        None if scope.is_listed_only => return Ok(None),
+        None if !state.usage.is_in_use => Some(enrolled),
+        Some(record) if record.awaits_enrolment && !state.usage.is_in_use => match &record.kind {
+            Some(kind) if *kind != scope.kind => return Err(Denial::ListedAsOtherKind(kind.clone())),
+            _ => Some(enrolled),
+        },
         // The same key may ask again, since the approval or the CSR may have been lost. That ends once the
         // box has used a certificate, so that a copy of its first key is worth nothing later.
         Some(record)
@@ -107,7 +131,7 @@ fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
         _ if state.usage.is_kubelet => return Err(Denial::NameOfKubelet(name.clone())),
         _ => return Err(Denial::NameInUse(name.clone())),
     };
-    Ok(Approval { record_update, ..Approval::new("enrolment") })
+    Ok(Some(Approval { record_update, ..Approval::new("enrolment") }))
 }
 
 fn recover(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
@@ -115,10 +139,10 @@ fn recover(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result
     let record = state.record.as_ref().ok_or(Denial::NoRecoveryKey)?;
     check_proof(csr, parsed, record.recovery_key.as_ref().ok_or(Denial::NoRecoveryKey)?)?;
     let key = parsed.request.pin().to_string();
-    let record_update = (record.recovered_key != key).then(|| RecordUpdate::Recovered {
-        recovered_key: key,
-        recovered: timestamp(state.now),
-        recoveries: record.recoveries.saturating_add(1).to_string(),
+    let record_update = (record.recovered_key != key).then(|| {
+        RecordUpdate::of(Entry::RecoveredKey, key)
+            .and(Entry::Recovered, timestamp(state.now))
+            .and(Entry::Recoveries, record.recoveries.saturating_add(1))
     });
     Ok(Approval { summary: "recovery", record_update, event: Some("Recovered") })
 }
@@ -143,7 +167,7 @@ fn register_recovery_key(
         record.is_none_or(|record| record.token.is_empty() || record.created <= csr.created),
         Denial::OlderThanEnrolment,
     )?;
-    let record_update = Some(RecordUpdate::RecoveryKey { recovery_key: key.to_string() });
+    let record_update = Some(RecordUpdate::of(Entry::RecoveryKey, key));
     Ok(Approval { summary, record_update, event: Some(event) })
 }
 

@@ -38,6 +38,12 @@ pub enum Denial {
     #[error("{0} is outside the controller's --serving-ip-ranges")]
     AddressNotAllowed(IpAddr),
 
+    #[error(
+        "this cluster allows certificates of at most {0} s; keylet 0.2.0 and later ask for that by themselves, and \
+         an earlier one needs `expirationSeconds: {0}`"
+    )]
+    LifetimeTooLong(u32),
+
     // What the box's record shows.
     #[error("{0} is retired")]
     Retired(NodeName),
@@ -59,6 +65,8 @@ pub enum Denial {
     TokenForOtherName,
     #[error("the token is for --identity {0}")]
     TokenForOtherKind(IdentityKind),
+    #[error("the inventory lists this name as {0}, and the token is for another identity")]
+    ListedAsOtherKind(IdentityKind),
     #[error("the name {0} is in use by a kubelet; choose another")]
     NameOfKubelet(NodeName),
     #[error("the name {0} is in use; `keylet fleet forget {0}` frees it")]
@@ -93,6 +101,33 @@ pub enum Denial {
     TooManyFormerNames,
     #[error("{name} belongs to {owner}")]
     NameOfOtherBox { name: String, owner: NodeName },
+}
+
+impl Denial {
+    /// The group of denials that it is counted in, which is the `reason` of a metric.
+    pub fn reason(&self) -> &'static str {
+        use Denial::*;
+        match self {
+            Request(_) | SubjectIsNoBox | WrongSigner | WrongUsages(_) | ClientWithAltNames
+            | AltNameCount => "BadRequest",
+            RequesterIsNoBox | SubjectIsNotOwn | AppOfAnotherBox | AppNotAllowed | DnsNameNotAllowed(_)
+            | AddressNotAllowed(_) | ReservedName => "NotAllowed",
+            LifetimeTooLong(_) => "LifetimeTooLong",
+            Retired(_) => "Retired",
+            NoRecord | UnreadableRecord(_) | OtherKind | ListedAsOtherKind(_) => "RecordMismatch",
+            UnnamedToken | TokenNotValid | TokenWithoutScope | TokenForOtherName | TokenForOtherKind(_) => {
+                "WrongToken"
+            }
+            NameOfKubelet(_) | NameInUse(_) => "NameInUse",
+            Recovery(_) | NoRecoveryKey | NoProof | WrongProof | ProofForOtherTime | OtherRecoveryKey(_)
+            | OlderThanEnrolment => "RecoveryNotProven",
+            NameOfApiServer(_)
+            | NameClaimed { .. }
+            | NameStillCertified { .. }
+            | TooManyFormerNames
+            | NameOfOtherBox { .. } => "ServingNameInUse",
+        }
+    }
 }
 
 /// Denies for the reason `otherwise`, unless `condition` holds.

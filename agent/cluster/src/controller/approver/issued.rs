@@ -14,6 +14,7 @@ use serde::Deserialize;
 use super::serving::names_of;
 use super::submitted_request::SubmittedRequest;
 use crate::api::{csr, serving_claim};
+use crate::client::get_object;
 use crate::reconciler::{CacheEntry, Reflector};
 
 /// The UID of a serving CSR that has its certificate.
@@ -73,7 +74,7 @@ pub async fn note_new(client: &mut Client, issued: &Reflector<Issued>) -> Result
 
 async fn note(client: &mut Client, csr_name: &str) -> Result<(), ApiError> {
     let path = format!("{}/{}", csr::PATH, percent_encode(csr_name));
-    let Some(csr) = client.get::<IssuedCsr>(&path).await? else { return Ok(()) };
+    let Some(csr) = get_object::<IssuedCsr>(client, &path).await? else { return Ok(()) };
     let Some((node, names, not_after)) = csr.parse() else { return Ok(()) };
     for name in names {
         if let Some(claim) = serving_claim::get(client, &name).await?.filter(|claim| claim.holder == node) {

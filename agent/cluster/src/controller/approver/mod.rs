@@ -21,18 +21,19 @@ use std::time::Duration;
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
-use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::identity::{Identity, IdentityKind, NodeName};
 use keylet_kube::pki::sha256;
 use keylet_kube::retry::Retry;
 use keylet_kube::warnings::WarningSlot;
 
-use self::decide::{Approval, ClusterState};
+use self::decide::{Approval, ClusterState, Verdict};
 use self::denial::Denial;
 use self::parsed_csr::{ParsedCsr, RequestKind};
 pub use self::policy::ApprovalPolicy;
 use self::serving::ServingNames;
+use super::stats::Stats;
 use crate::api::csr::{self, CsrSummary, PendingCsr};
-use crate::api::{account_token, bootstrap_token, grant, record};
+use crate::api::{account_token, bootstrap_token, grant, max_lifetime, record};
 use crate::client::{AdminClient, AdminError, explain};
 use crate::fleet;
 use crate::reconciler::{
@@ -41,6 +42,7 @@ use crate::reconciler::{
 
 struct Approver<'a> {
     policy: &'a ApprovalPolicy,
+    stats: &'a Stats,
     csrs: &'a Reflector<QueuedCsr>,
     /// `None` if the policy allows no serving certificates.
     serving_names: Option<ServingNames<'a>>,
@@ -52,10 +54,12 @@ struct Approver<'a> {
     warning: WarningSlot,
 }
 
-/// A pending CSR to one of the approver's signers.
+/// A pending CSR to one of the approver's signers. Those that wait for `fleet add` take no room here.
 #[derive(PartialEq)]
-struct QueuedCsr {
+pub struct QueuedCsr {
     resource_version: String,
+    /// Unix seconds.
+    pub created: Option<i64>,
     /// A hash of the requester's user name.
     requester: u64,
 }
@@ -66,9 +70,11 @@ impl CacheEntry for QueuedCsr {
     fn from_object(csr: CsrSummary) -> Option<Self> {
         let is_wanted = parsed_csr::SIGNERS.contains(&csr.signer())
             && csr.is_pending()
+            && csr.waits_as().is_none()
             && csr.metadata.name.len() <= controller::NAME_BYTES;
         let requester = short_hash(csr.user().as_bytes());
-        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version, requester })
+        let created = csr.metadata.created();
+        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version, created, requester })
     }
 
     fn creator(&self) -> u64 {
@@ -76,17 +82,22 @@ impl CacheEntry for QueuedCsr {
     }
 }
 
-/// Runs the controller for ever.
-pub async fn run(runner: &ControllerRunner, policy: &ApprovalPolicy) -> Infallible {
-    let csrs = Reflector::new(csr::PATH);
+/// Runs the controller for ever. `csrs` is an empty cache of all CSRs, which becomes its queue.
+pub async fn run(
+    runner: &ControllerRunner,
+    policy: &ApprovalPolicy,
+    csrs: &Reflector<QueuedCsr>,
+    stats: &Stats,
+) -> Infallible {
     let nodes = policy.covers_serving().then(|| Reflector::new("/api/v1/nodes"));
-    let mut reflectors: Vec<&dyn AnyReflector> = vec![&csrs];
-    reflectors.extend(nodes.iter().map(|nodes| nodes as &dyn AnyReflector));
+    let mut reflectors: Vec<&AnyReflector> = vec![csrs];
+    reflectors.extend(nodes.iter().map(|nodes| nodes as &AnyReflector));
     let issued = policy.covers_serving().then(issued::reflector);
-    reflectors.extend(issued.iter().map(|issued| issued as &dyn AnyReflector));
+    reflectors.extend(issued.iter().map(|issued| issued as &AnyReflector));
     let mut approver = Approver {
         policy,
-        csrs: &csrs,
+        stats,
+        csrs,
         serving_names: nodes.as_ref().map(|nodes| ServingNames::new(policy, nodes)),
         issued: issued.as_ref(),
         failed: Vec::new(),
@@ -132,7 +143,7 @@ impl Approver<'_> {
         if let Some(issued) = self.issued {
             Box::pin(issued::note_new(client, issued)).await?;
         }
-        if self.csrs.has_changed() || self.issued.is_some_and(Reflector::has_changed) {
+        if self.csrs.has_changed() || self.issued.is_some_and(|cache| cache.has_changed()) {
             return Ok(Some(Duration::ZERO));
         }
         Ok(self.retry.due().map(|due| due.since(client.clock().now().boot)))
@@ -141,24 +152,47 @@ impl Approver<'_> {
     /// Approves or denies one CSR, or leaves it pending.
     async fn handle(&mut self, client: &mut AdminClient, name: &str) -> Result<(), AdminError> {
         let Some(csr) = csr::get_pending(client, name).await? else { return Ok(()) };
-        let parsed = match ParsedCsr::parse(&csr, self.policy) {
+        if let Err(denial) = self.approve_if_allowed(client, &csr).await? {
+            csr::deny(client, &csr, &denial.to_string()).await?;
+            log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
+            self.stats.count_decision("denied", denial.reason());
+        }
+        Ok(())
+    }
+
+    /// Does all that a CSR calls for, except to deny it.
+    async fn approve_if_allowed(
+        &mut self,
+        client: &mut AdminClient,
+        csr: &PendingCsr,
+    ) -> Result<Result<(), Denial>, AdminError> {
+        let parsed = match ParsedCsr::parse(csr, self.policy) {
             Ok(Some(parsed)) => parsed,
-            Ok(None) => return deny_if_retired(client, &csr).await,
-            Err(denial) => return deny(client, &csr, &denial).await,
+            Ok(None) => return check_not_retired(client, csr).await,
+            Err(denial) => return Ok(Err(denial)),
         };
-        let state = read_state(client, &csr, &parsed).await?;
-        let approval = match decide::decide(&csr, &parsed, &state) {
-            Ok(Some(approval)) => approval,
-            Ok(None) if csr.requester().as_ref() == Some(&parsed.identity) => return Ok(()),
-            Ok(None) => return deny_if_retired(client, &csr).await,
-            Err(denial) => return deny(client, &csr, &denial).await,
+        let state = read_state(client, csr, &parsed).await?;
+        let approval = match decide::decide(csr, &parsed, &state) {
+            Ok(Verdict::Approve(approval)) => approval,
+            Ok(Verdict::AwaitListing) => {
+                mark_waiting(client, csr, &parsed.identity.name).await?;
+                self.stats.count_decision("waiting", "NotListed");
+                return Ok(Ok(()));
+            }
+            Ok(Verdict::LeavePending) if csr.requester().as_ref() == Some(&parsed.identity) => {
+                return Ok(Ok(()));
+            }
+            Ok(Verdict::LeavePending) => return check_not_retired(client, csr).await,
+            Err(denial) => return Ok(Err(denial)),
         };
         if let (RequestKind::Serving, Some(serving_names)) = (&parsed.kind, &mut self.serving_names)
             && let Err(denial) = serving_names.claim(client, &csr.uid, &parsed, state.record.as_ref()).await?
         {
-            return deny(client, &csr, &denial).await;
+            return Ok(Err(denial));
         }
-        approve(client, &csr, &parsed, &state, approval).await
+        approve(client, csr, &parsed, &state, approval).await?;
+        self.stats.count_decision("approved", parsed.kind.reason());
+        Ok(Ok(()))
     }
 }
 
@@ -166,7 +200,7 @@ async fn read_state(
     client: &mut AdminClient,
     csr: &PendingCsr,
     parsed: &ParsedCsr,
-) -> Result<ClusterState, ApiError> {
+) -> Result<ClusterState, AdminError> {
     let name = &parsed.identity.name;
     let token = match &parsed.kind {
         RequestKind::Enrolment { token_id } | RequestKind::Recovery { token_id } => {
@@ -177,14 +211,24 @@ async fn read_state(
         }
         _ => None,
     };
-    // The Lease is read before the record. Another replica writes them in the other order, so whoever sees
-    // its Lease sees its record too.
-    let usage = match parsed.kind {
-        RequestKind::Enrolment { .. } => fleet::name_usage(client, name).await?,
-        _ => Default::default(),
-    };
-    let record = record::get(client, name).await?;
-    Ok(ClusterState { token, usage, record, now: client.clock().now().cluster.seconds() })
+    let now = client.clock().now().cluster.seconds();
+    let mut state = ClusterState { token, usage: Default::default(), record: None, max_lifetime: None, now };
+    if let RequestKind::Enrolment { .. } = parsed.kind {
+        // A name that must wait costs no further request.
+        let scope = state.token.as_ref().and_then(|token| token.scope.as_ref());
+        if scope.is_some_and(|scope| scope.is_listed_only) && record::get(client, name).await?.is_none() {
+            return Ok(state);
+        }
+        // The Lease is read before the record. Another replica writes them in the other order, so whoever sees
+        // its Lease sees its record too.
+        state.usage = fleet::name_usage(client, name).await?;
+    }
+    if parsed.kind.has_limited_lifetime() {
+        state.max_lifetime = max_lifetime::get(client).await?;
+    }
+    state.record = record::get(client, name).await?;
+    state.now = client.clock().now().cluster.seconds();
+    Ok(state)
 }
 
 /// Writes all that goes with an approval, and then the approval itself.
@@ -196,13 +240,16 @@ async fn approve(
     approval: Approval,
 ) -> Result<(), AdminError> {
     let (name, kind) = (&parsed.identity.name, &parsed.identity.kind);
+    let is_enrolment = matches!(parsed.kind, RequestKind::Enrolment { .. });
+    // A box that is in service under a listed name gets this chance only until its record has been written.
+    if !is_enrolment && state.record.as_ref().is_some_and(|record| record.awaits_enrolment) {
+        allow_check_ins(client, &parsed.identity).await?;
+    }
     if let Some(update) = &approval.record_update {
         record::write(client, name, kind, state.record.as_ref(), update).await?;
     }
-    if matches!(parsed.kind, RequestKind::Enrolment { .. }) && *kind != IdentityKind::Node {
-        for manifest in grant::check_in_objects(&parsed.identity) {
-            client.create(&manifest.collection(), &manifest).await?;
-        }
+    if is_enrolment {
+        allow_check_ins(client, &parsed.identity).await?;
     }
     let message = format!("{} for {name}", approval.summary);
     if let Some(reason) = approval.event {
@@ -221,20 +268,37 @@ async fn approve(
     Ok(())
 }
 
-/// Denies a CSR that would be left to other approvers if a retired box sent it, whatever it asks for.
-async fn deny_if_retired(client: &mut AdminClient, csr: &PendingCsr) -> Result<(), AdminError> {
-    match csr.requester() {
-        Some(Identity { name, .. }) if record::get(client, &name).await?.is_some_and(|it| it.is_retired) => {
-            deny(client, csr, &Denial::Retired(name)).await
+async fn allow_check_ins(client: &mut AdminClient, identity: &Identity) -> Result<(), ApiError> {
+    if identity.kind != IdentityKind::Node {
+        for manifest in grant::check_in_objects(identity) {
+            client.create(&manifest.collection(), &manifest).await?;
         }
-        _ => Ok(()),
     }
+    Ok(())
 }
 
-async fn deny(client: &mut AdminClient, csr: &PendingCsr, denial: &Denial) -> Result<(), AdminError> {
-    csr::deny(client, csr, &denial.to_string()).await?;
-    log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
+/// Takes a CSR out of the queue, until [`super::waiting`] sees its name on the inventory.
+async fn mark_waiting(client: &mut AdminClient, csr: &PendingCsr, name: &NodeName) -> Result<(), ApiError> {
+    csr::set_waiting(client, (&csr.name, &csr.uid), Some(name)).await?;
+    // The name may have been listed before the mark could be seen.
+    if record::get(client, name).await?.is_some() {
+        return csr::set_waiting(client, (&csr.name, &csr.uid), None).await;
+    }
+    log::info!("approver: {} of {} waits: {name} is not on the inventory", csr.name, csr.user);
     Ok(())
+}
+
+/// A CSR that would be left to other approvers is denied if a retired box sent it, whatever it asks for.
+async fn check_not_retired(
+    client: &mut AdminClient,
+    csr: &PendingCsr,
+) -> Result<Result<(), Denial>, AdminError> {
+    Ok(match csr.requester() {
+        Some(Identity { name, .. }) if record::get(client, &name).await?.is_some_and(|it| it.is_retired) => {
+            Err(Denial::Retired(name))
+        }
+        _ => Ok(()),
+    })
 }
 
 fn short_hash(bytes: &[u8]) -> u64 {

@@ -44,6 +44,25 @@ pub enum RequestKind {
     StockNodeClient,
 }
 
+impl RequestKind {
+    /// Its name as the `reason` of a metric.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Enrolment { .. } => "Enrolment",
+            Self::Recovery { .. } => "Recovery",
+            Self::RecoveryKeyRegistration => "RecoveryKey",
+            Self::Renewal | Self::StockNodeClient => "Renewal",
+            Self::App => "App",
+            Self::Serving => "Serving",
+        }
+    }
+
+    /// Whether `--max-lifetime` applies to it. A serving certificate is exempt, since a real kubelet gives no lifetime.
+    pub fn has_limited_lifetime(&self) -> bool {
+        matches!(self, Self::Enrolment { .. } | Self::Recovery { .. } | Self::Renewal | Self::App)
+    }
+}
+
 impl ParsedCsr {
     /// `None` for a CSR that is no concern of keylet's, and is left pending.
     pub fn parse(csr: &PendingCsr, policy: &ApprovalPolicy) -> Result<Option<Self>, Denial> {

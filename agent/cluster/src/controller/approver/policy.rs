@@ -25,6 +25,19 @@ pub struct ApprovalPolicy {
 pub struct DnsSuffix(String);
 
 impl ApprovalPolicy {
+    /// Adds the flags that give this policy to a command line.
+    pub fn append_args(&self, args: &mut Vec<String>) {
+        for app in &self.allowed_apps {
+            args.push(format!("--allowed-apps={app}"));
+        }
+        for range in &self.serving_ip_ranges {
+            args.push(format!("--serving-ip-ranges={range}"));
+        }
+        for DnsSuffix(suffix) in &self.serving_dns_suffixes {
+            args.push(format!("--serving-dns-suffixes={}", suffix.get(1..).unwrap_or(".")));
+        }
+    }
+
     /// Whether any serving name or address is allowed. If not, serving CSRs are left to another approver.
     pub fn covers_serving(&self) -> bool {
         !self.serving_ip_ranges.is_empty() || !self.serving_dns_suffixes.is_empty()

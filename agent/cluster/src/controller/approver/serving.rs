@@ -17,7 +17,7 @@ use super::api_server_names::{self, RosterCheck, canonical};
 use super::denial::Denial;
 use super::parsed_csr::ParsedCsr;
 use super::policy::ApprovalPolicy;
-use crate::api::record::{self, Record, RecordUpdate};
+use crate::api::record::{self, Entry, Record, RecordUpdate};
 use crate::api::serving_claim::{self, ServingClaim};
 use crate::client::{AdminClient, AdminError};
 use crate::fleet;
@@ -149,7 +149,7 @@ impl<'a> ServingNames<'a> {
             }
         }
         if held != listed {
-            let update = RecordUpdate::Serving { serving: listed.join(",") };
+            let update = RecordUpdate::of(Entry::Serving, listed.join(","));
             record::write(client, requester, &parsed.identity.kind, record, &update).await?;
         }
         for (name, claim) in claims {

@@ -18,6 +18,7 @@ fn pins(list: &str) -> Vec<String> {
 fn cluster(changes: &[Change]) -> Observations {
     let url: ServerUrl = "https://api:6443".parse().unwrap();
     let check_in = CheckIn {
+        warnings: Vec::new(),
         at: PUBLISHED_AT,
         every_seconds: 60,
         not_after: 9000,

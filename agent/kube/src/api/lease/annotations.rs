@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use keylet_core::limits;
 use keylet_core::time::ClusterTime;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ pub(super) const PROBLEM: &str = "keylet/problem";
 pub(super) const ROTATE: &str = "keylet/rotate";
 
 /// What a box reports about itself. Times are Unix seconds.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CheckIn {
     /// When the box wrote this.
     pub at: i64,
@@ -37,6 +38,8 @@ pub struct CheckIn {
     pub recovery_token: Option<String>,
     /// Its current problem, as `Reason: message`. This has an annotation of its own.
     pub problem: Option<String>,
+    /// The reasons of a few warnings that it has beside `problem`.
+    pub warnings: Vec<String>,
 }
 
 /// An administrator's request that a box renew its certificate.
@@ -74,6 +77,8 @@ struct CheckInJson {
     also: Option<String>,
     #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
     rt: Option<String>,
+    #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    warn: Option<String>,
 }
 
 /// A [`Rotation`] as it is written.
@@ -113,6 +118,7 @@ impl CheckIn {
             other_issuers: list(read.also),
             recovery_token: read.rt,
             problem,
+            warnings: list(read.warn),
         }
     }
 
@@ -125,10 +131,12 @@ impl CheckIn {
             renew: Some(self.renew_at),
             back: Some(self.way_back.into()),
             agent: Some(self.version.clone()),
-            ca: Some(self.trusts.join(",")),
+            // With more, the check-in would be too long to be read. One more than any bundle shows that it differs.
+            ca: Some(self.trusts[..self.trusts.len().min(limits::rollout::CAS + 1)].join(",")),
             by: self.issuer.clone(),
             also: Some(self.other_issuers.join(",")).filter(|pins| !pins.is_empty()),
             rt: self.recovery_token.clone(),
+            warn: Some(self.warnings.join(",")).filter(|reasons| !reasons.is_empty()),
         })
     }
 }
@@ -164,6 +172,28 @@ mod tests {
         let CheckIn { at, every_seconds, not_after, renew_at, other_issuers, .. } = read(most);
         assert_eq!([at, every_seconds, not_after, renew_at], [1, 2, 3, 4]);
         assert_eq!(other_issuers, ["b", "c"]);
+    }
+
+    #[test]
+    fn the_check_in_of_a_box_that_trusts_many_cas_is_short_enough_to_be_read() {
+        let (pin, time) = ("0123456789ab".to_owned(), 1 << 32);
+        let longest =
+            crate::problem::Reason::ALL.iter().map(|reason| reason.name()).max_by_key(|name| name.len());
+        let check_in = CheckIn {
+            at: time,
+            every_seconds: 86_400,
+            not_after: time,
+            renew_at: time,
+            version: "10.10.10".to_owned(),
+            trusts: vec![pin.clone(); 150],
+            issuer: Some(pin.clone()),
+            other_issuers: vec![pin],
+            recovery_token: Some("abcdef".to_owned()),
+            warnings: vec![longest.unwrap().to_owned(); limits::REPORTED_WARNINGS],
+            ..CheckIn::default()
+        };
+        let escaped = json::to_string(&check_in.to_annotation());
+        assert!(escaped.len() <= limits::MESSAGE_BYTES, "{}", escaped.len());
     }
 
     #[test]

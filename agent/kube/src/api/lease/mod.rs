@@ -11,6 +11,7 @@ use keylet_core::time::ClusterTime;
 
 pub use self::annotations::{CheckIn, Rotation};
 pub use self::heartbeat::{HeartbeatReply, beat};
+pub use self::wire::ListedLease;
 use self::wire::{AnnotationsPatch, EmptyEntry, LeaseObject, LeasePatch, MetadataPatch, SpecPatch};
 use super::{ApiError, Client, Verb, list_watch};
 use crate::calendar::{parse_timestamp, precise_timestamp};
@@ -59,7 +60,7 @@ pub async fn get(client: &mut Client, name: &NodeName) -> Result<Option<Lease>, 
 pub async fn list(client: &mut Client) -> Result<Vec<Lease>, ApiError> {
     let mut leases = Vec::new();
     for namespace in [Namespace::Nodes, Namespace::Fleet] {
-        let keep = |object: LeaseObject| {
+        let keep = |object: ListedLease| {
             leases.extend(Some(Lease::from(object)).filter(|lease| lease.check_in.is_some()))
         };
         list_watch::list(client, &namespace.path(), keep).await?;
@@ -169,6 +170,12 @@ impl Namespace {
     /// The path of one box's Lease.
     pub fn path_of(self, name: &NodeName) -> String {
         format!("{}/{name}", self.path())
+    }
+}
+
+impl From<ListedLease> for Lease {
+    fn from(listed: ListedLease) -> Self {
+        LeaseObject::from(listed).into()
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::annotations::{CHECK_IN, PROBLEM, ROTATE};
-use crate::api::Filtered;
+use crate::api::{Filtered, ObjectMeta};
 use crate::json::Shape;
 
 /// The members that keylet reads of a Lease.
@@ -12,6 +12,14 @@ use crate::json::Shape;
 pub struct LeaseObject {
     pub metadata: Metadata,
     pub spec: Spec,
+}
+
+/// The same members as the cluster commands and the controller read them, with the metadata of any object.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ListedLease {
+    metadata: ObjectMeta,
+    spec: Spec,
 }
 
 /// What is read of a Lease's `metadata`.
@@ -64,6 +72,25 @@ impl Filtered for LeaseObject {
         ),
         ("spec", Shape::Members(&[("holderIdentity", Shape::ShortText), ("renewTime", Shape::ShortText)])),
     ]);
+}
+
+impl Filtered for ListedLease {
+    const SHAPE: Shape<'static> = LeaseObject::SHAPE;
+}
+
+impl AsRef<ObjectMeta> for ListedLease {
+    fn as_ref(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+}
+
+impl From<ListedLease> for LeaseObject {
+    fn from(ListedLease { metadata, spec }: ListedLease) -> Self {
+        let ObjectMeta { name, namespace, resource_version, mut annotations, .. } = metadata;
+        let [check_in, problem, rotate] = [CHECK_IN, PROBLEM, ROTATE].map(|key| annotations.remove(key));
+        let annotations = Some(Annotations { check_in, problem, rotate });
+        Self { metadata: Metadata { name, namespace, resource_version, annotations }, spec }
+    }
 }
 
 /// A merge patch of a Lease, or a new Lease. A member that is `None` is not sent.

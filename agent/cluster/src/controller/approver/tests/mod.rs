@@ -2,6 +2,10 @@
 //!
 //! Each table starts from a CSR that is approved. A row changes it or the cluster, and gives the decision.
 
+mod governance;
+mod recovery;
+mod serving;
+
 use std::sync::LazyLock;
 
 use keylet_core::limits::{self, controller};
@@ -12,7 +16,7 @@ use keylet_kube::pki::{
     RecoveryProof, Subject, TokenAccount, TokenRole,
 };
 
-use super::decide::{Approval, ClusterState, decide};
+use super::decide::{Approval, ClusterState, Verdict, decide};
 use super::denial::Denial::{self, *};
 use super::parsed_csr::ParsedCsr;
 use super::policy::ApprovalPolicy;
@@ -20,18 +24,18 @@ use super::serving::{NameUser, check_free};
 use super::submitted_request::RequestError;
 use crate::api::bootstrap_token::{KUBEADM_GROUP, NAMED_GROUP, RECOVERY_GROUP, Token, TokenScope};
 use crate::api::csr::PendingCsr;
-use crate::api::record::{RESERVED_NAME, Record, RecordUpdate};
+use crate::api::record::{Entry, RESERVED_NAME, Record, RecordUpdate};
 
 const NOW: i64 = 1_800_000_000;
 const SKEW: i64 = controller::PROOF_SKEW.as_secs() as i64;
 const TOKEN_ID: &str = "abcdef";
-const LEFT_PENDING: Decision = Ok(None);
+const LEFT_PENDING: Decision = Ok(Verdict::LeavePending);
 
 /// The key of every request.
 static KEY: LazyLock<PrivateKey> = LazyLock::new(|| FileKeys.generate().unwrap());
 static RECOVERY_KEY: LazyLock<PrivateKey> = LazyLock::new(|| FileKeys.generate().unwrap());
 
-type Decision = Result<Option<Approval>, Denial>;
+type Decision = Result<Verdict, Denial>;
 /// What is special about a case, the change that makes it so, and the expected decision.
 type Row = (&'static str, fn(&mut Case), Decision);
 
@@ -56,7 +60,13 @@ impl Case {
             ..PendingCsr::default()
         };
         let record = Record { kind: Some(kind), token: TOKEN_ID.into(), created: NOW, ..Record::default() };
-        let state = ClusterState { token: None, usage: Default::default(), record: Some(record), now: NOW };
+        let state = ClusterState {
+            token: None,
+            usage: Default::default(),
+            record: Some(record),
+            max_lifetime: None,
+            now: NOW,
+        };
         Self { csr, spec, policy: ApprovalPolicy::default(), state }
     }
 
@@ -71,7 +81,11 @@ impl Case {
     fn enrolment() -> Self {
         let mut case = Self::device_renewal();
         case.send_with_token(NAMED_GROUP);
-        case.token().scope = Some(TokenScope { names: "gw-*".parse().unwrap(), kind: IdentityKind::Device });
+        case.token().scope = Some(TokenScope {
+            names: "gw-*".parse().unwrap(),
+            kind: IdentityKind::Device,
+            is_listed_only: false,
+        });
         case.state.record = None;
         case
     }
@@ -187,11 +201,11 @@ fn check(start: fn() -> Case, rows: &[Row]) {
 }
 
 fn approved(summary: &'static str) -> Decision {
-    Ok(Some(Approval { summary, record_update: None, event: None }))
+    Ok(Verdict::Approve(Approval { summary, record_update: None, event: None }))
 }
 
 fn recorded(summary: &'static str, update: RecordUpdate, event: Option<&'static str>) -> Decision {
-    Ok(Some(Approval { summary, record_update: Some(update), event }))
+    Ok(Verdict::Approve(Approval { summary, record_update: Some(update), event }))
 }
 
 fn gw1() -> NodeName {
@@ -213,7 +227,7 @@ fn strings(list: &[&str]) -> Vec<String> {
 #[test]
 fn enrolment() {
     let enrolled = || {
-        let update = RecordUpdate::Enrolled { token: TOKEN_ID.into(), enrolled_key: KEY.pin().to_string() };
+        let update = RecordUpdate::of(Entry::Token, TOKEN_ID).and(Entry::EnrolledKey, KEY.pin());
         recorded("enrolment", update, None)
     };
     check(
@@ -352,143 +366,6 @@ fn apps() {
                 Err(RequesterIsNoBox),
             ),
             ("a person asks", |c| c.send_as("alice", "admins"), LEFT_PENDING),
-        ],
-    );
-}
-
-#[test]
-fn serving() {
-    check(
-        Case::serving,
-        &[
-            ("its own name and an allowed address", |_| {}, approved("a serving certificate")),
-            ("no serving policy", |c| c.policy = ApprovalPolicy::default(), LEFT_PENDING),
-            ("a person asks", |c| c.send_as("alice", "admins"), LEFT_PENDING),
-            ("client usage", |c| c.csr.usages.push("client auth".into()), Err(WrongUsages("server auth"))),
-            ("no names", |c| c.spec.alt_names = Default::default(), Err(AltNameCount)),
-            (
-                "too many names",
-                |c| c.spec.alt_names.addresses = vec![[10, 8, 0, 1].into(); limits::ALT_NAMES],
-                Err(AltNameCount),
-            ),
-            (
-                "another box's name",
-                |c| c.spec.alt_names.dns.push("gw-2.edge.example".into()),
-                Err(DnsNameNotAllowed("gw-2.edge.example".into())),
-            ),
-            (
-                "an address outside the ranges",
-                |c| c.spec.alt_names.addresses.push([10, 9, 0, 1].into()),
-                Err(AddressNotAllowed([10, 9, 0, 1].into())),
-            ),
-            (
-                "a device asks",
-                |c| {
-                    c.send_as("keylet:device:gw-1", Identity::DEVICES);
-                    c.ask_for_device("gw-1");
-                },
-                Err(WrongSigner),
-            ),
-            ("a device's record", |c| c.record().kind = Some(IdentityKind::Device), Err(OtherKind)),
-        ],
-    );
-}
-
-#[test]
-fn a_serving_name_must_be_free_or_the_requesters_own() {
-    let (name, gw2) = (|| "10.8.0.1".to_owned(), || "gw-2".parse().unwrap());
-    let claim = |holder: &str| NameUser::Claim { holder: holder.into(), config_map: "serving-1".into() };
-    for (user, expected) in [
-        (NameUser::Nobody, Ok(())),
-        (claim("gw-1"), Ok(())),
-        (
-            NameUser::Certificate { holder: "gw-2".into(), until: NOW, config_map: "serving-1".into() },
-            Err(NameStillCertified {
-                name: name(),
-                holder: "gw-2".into(),
-                until: timestamp(NOW),
-                config_map: "serving-1".into(),
-            }),
-        ),
-        (
-            claim("gw-2"),
-            Err(NameClaimed { name: name(), holder: "gw-2".into(), config_map: "serving-1".into() }),
-        ),
-        (NameUser::ApiServer, Err(NameOfApiServer(name()))),
-        (NameUser::OtherBox(gw2()), Err(NameOfOtherBox { name: name(), owner: gw2() })),
-    ] {
-        assert_eq!(check_free(&gw1(), &name(), user), expected);
-    }
-}
-
-#[test]
-fn recovery() {
-    let recovered = |count: &str| {
-        let (recovered_key, recovered) = (KEY.pin().to_string(), timestamp(NOW));
-        let update = RecordUpdate::Recovered { recovered_key, recovered, recoveries: count.into() };
-        recorded("recovery", update, Some("Recovered"))
-    };
-    check(
-        Case::recovery,
-        &[
-            ("the first", |_| {}, recovered("1")),
-            ("the third", |c| c.record().recoveries = 2, recovered("3")),
-            (
-                "the same key again",
-                |c| c.record().recovered_key = KEY.pin().to_string(),
-                Ok(Some(Approval { summary: "recovery", record_update: None, event: Some("Recovered") })),
-            ),
-            ("a deleted token", |c| c.state.token = None, Err(TokenNotValid)),
-            ("a token that left the group", |c| c.token().groups = NAMED_GROUP.into(), Err(TokenNotValid)),
-            ("no record", |c| c.state.record = None, Err(NoRecord)),
-            ("a record of another kind", |c| c.record().kind = Some(component()), Err(OtherKind)),
-            ("no registered key", |c| c.record().recovery_key = None, Err(NoRecoveryKey)),
-            ("no proof", |c| c.csr.proof = None, Err(NoProof)),
-            ("a malformed proof", |c| c.csr.proof = Some("v1".into()), Err(Recovery(RecoveryError::Proof))),
-            ("a proof by another key", |c| c.prove(&KEY, NOW), Err(WrongProof)),
-            ("a proof for another box", |c| c.ask_for_device("gw-2"), Err(WrongProof)),
-            ("the oldest proof", |c| c.prove(&RECOVERY_KEY, NOW - SKEW), recovered("1")),
-            ("an older proof", |c| c.prove(&RECOVERY_KEY, NOW - SKEW - 1), Err(ProofForOtherTime)),
-            ("a proof from the future", |c| c.prove(&RECOVERY_KEY, NOW + SKEW + 1), Err(ProofForOtherTime)),
-        ],
-    );
-}
-
-#[test]
-fn recovery_key_registration() {
-    let registered = |event| {
-        let update = RecordUpdate::RecoveryKey { recovery_key: RecoveryKey::of(&KEY).unwrap().to_string() };
-        recorded("a recovery key", update, Some(event))
-    };
-    let occupied = |cause: Denial| Err(OtherRecoveryKey(cause.into()));
-    check(
-        Case::registration,
-        &[
-            ("the first key", |_| {}, registered("RecoveryKeyRegistered")),
-            ("the same key again", |c| c.register(&KEY), approved("a recovery key")),
-            ("from before the enrolment", |c| c.csr.created = NOW - 1, Err(OlderThanEnrolment)),
-            (
-                "from before a record that no enrolment made",
-                |c| {
-                    c.csr.created = NOW - 1;
-                    c.record().token.clear();
-                },
-                registered("RecoveryKeyRegistered"),
-            ),
-            ("no record", |c| c.state.record = None, Err(NoRecord)),
-            ("for another box", |c| c.ask_for_device("gw-2"), Err(SubjectIsNotOwn)),
-            ("the recovery token asks", |c| c.send_with_token(RECOVERY_GROUP), Err(WrongSigner)),
-            ("a person asks", |c| c.send_as("alice", "admins"), Err(RequesterIsNoBox)),
-        ],
-    );
-    check(
-        Case::key_replacement,
-        &[
-            ("with a proof by the old key", |_| {}, registered("RecoveryKeyReplaced")),
-            ("no proof", |c| c.csr.proof = None, occupied(NoProof)),
-            ("a proof by the new key", |c| c.prove(&KEY, NOW), occupied(WrongProof)),
-            ("the proof of a recovery", |c| c.csr.proof = Case::recovery().csr.proof, occupied(WrongProof)),
-            ("an old proof", |c| c.prove(&RECOVERY_KEY, NOW - SKEW - 1), occupied(ProofForOtherTime)),
         ],
     );
 }

@@ -1,0 +1,225 @@
+//! `keylet fleet add`: puts names on the inventory. Every name is checked before any record is written.
+
+use std::collections::BTreeSet;
+
+use keylet_core::limits::fleet::LABELS;
+use keylet_kube::api::lease::{ListedLease, Namespace};
+use keylet_kube::calendar::timestamp;
+use keylet_kube::identity::{IdentityKind, NodeName};
+
+use super::records::{Records, ensure_prepared};
+use super::retire::retire;
+use super::writes::{RecordWrite, write_all};
+use crate::api::record::{Entry, Labels, RESERVED_NAME, Record, RecordUpdate};
+use crate::{AdminClient, AdminError};
+
+/// What an administrator says of one box.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listing {
+    pub name: NodeName,
+    /// `None` leaves it as it is, or to the token that the box enrols with.
+    pub kind: Option<IdentityKind>,
+    /// Labels to set. Any others that the box has stay.
+    pub labels: Labels,
+    /// `false` lifts no retirement.
+    pub is_retired: bool,
+    /// Its row, if it is from a spreadsheet.
+    pub row: Option<u64>,
+}
+
+/// What `fleet add` would do.
+#[derive(Default)]
+pub struct AddPlan {
+    writes: Vec<RecordWrite>,
+    /// The names that are to be retired. Retiring one again completes a run that was interrupted.
+    to_retire: Vec<NodeName>,
+    pub added: usize,
+    pub changed: usize,
+    pub unchanged: usize,
+    pub newly_retired: Vec<NodeName>,
+    /// The names that are retired, though their listings do not say so.
+    pub still_retired: Vec<NodeName>,
+    /// Why some listings cannot be followed. A plan with any must not be applied.
+    pub errors: Vec<String>,
+}
+
+impl AddPlan {
+    /// Compares `listings`, which must have no name twice, with what the cluster holds.
+    pub async fn new(client: &mut AdminClient, listings: Vec<Listing>) -> Result<Self, AdminError> {
+        ensure_prepared(client).await?;
+        let (records, mut nodes) = (Records::list(client).await?, BTreeSet::new());
+        let keep = |lease: ListedLease| _ = nodes.insert(lease.as_ref().name.clone());
+        client.list(&Namespace::Nodes.path(), keep).await?;
+        let (mut plan, now) = (Self::default(), timestamp(client.clock().now().cluster.seconds()));
+        for listing in listings {
+            let name = listing.name.as_str();
+            let (record, is_node) = (records.get(name), nodes.contains(name));
+            plan.include(listing, record, is_node, &now);
+        }
+        Ok(plan)
+    }
+
+    /// The number of records that [`AddPlan::apply`] writes.
+    pub fn writes(&self) -> usize {
+        self.writes.len()
+    }
+
+    /// Writes the records, and then retires those that are to be. `on_progress` is told how many are written.
+    pub async fn apply(
+        &self,
+        client: &mut AdminClient,
+        on_progress: &dyn Fn(usize),
+    ) -> Result<(), AdminError> {
+        write_all(client, &self.writes, on_progress).await?;
+        if !self.to_retire.is_empty() {
+            for retired in retire(client, &self.to_retire, false).await? {
+                if retired.may_still_write() && self.newly_retired.contains(&retired.name) {
+                    log::warn!("{0} may still write: see `keylet fleet retire {0}`", retired.name);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `is_node` says that a node has a Lease under this name.
+    fn include(&mut self, listing: Listing, record: Option<&Record>, is_node: bool, now: &str) {
+        let update = match update_for(&listing, record, is_node, now) {
+            Ok(update) => update,
+            Err(cause) => {
+                let row = listing.row.map(|row| format!("row {row}: ")).unwrap_or_default();
+                return self.errors.push(format!("{row}{} {cause}", listing.name));
+            }
+        };
+        let (name, was_retired) = (listing.name, record.is_some_and(|record| record.is_retired));
+        let is_changed = update != RecordUpdate::default();
+        match (listing.is_retired, was_retired) {
+            (true, false) => self.newly_retired.push(name.clone()),
+            (false, true) => self.still_retired.push(name.clone()),
+            _ => {}
+        }
+        match record {
+            None => self.added += 1,
+            Some(_) if is_changed || (listing.is_retired && !was_retired) => self.changed += 1,
+            Some(_) => self.unchanged += 1,
+        }
+        self.to_retire.extend(listing.is_retired.then(|| name.clone()));
+        if is_changed {
+            // A new identity must not land on a box that has enrolled meanwhile. Labels may.
+            let is_guarded = !update.entries.is_empty();
+            let version = record.map(|it| if is_guarded { it.version.clone() } else { String::new() });
+            self.writes.push(RecordWrite { name, version, update });
+        }
+    }
+}
+
+/// What must be written for `listing`, or why it cannot be, in words that follow the name.
+fn update_for(
+    listing: &Listing,
+    record: Option<&Record>,
+    is_node: bool,
+    now: &str,
+) -> Result<RecordUpdate, String> {
+    if listing.name.as_str() == RESERVED_NAME {
+        return Err("is a name that Kubernetes keeps for itself".to_owned());
+    }
+    let mut update = RecordUpdate::default();
+    let listed_as = record.and_then(|record| record.kind.as_ref());
+    let enrolled_as = match record {
+        Some(record) if !record.awaits_enrolment => listed_as,
+        _ => is_node.then_some(&IdentityKind::Node),
+    };
+    match (&listing.kind, enrolled_as) {
+        (Some(_), _) if record.is_some_and(Record::is_unreadable) => {
+            return Err("has a record that cannot be understood; see `keylet fleet show`".to_owned());
+        }
+        (Some(wanted), Some(kind)) if wanted != kind => {
+            return Err(format!(
+                "has enrolled as a {kind}, and cannot become a {wanted}; `keylet fleet forget` frees the name"
+            ));
+        }
+        (wanted, kind) => {
+            if let Some(kind) = wanted.as_ref().or(kind).filter(|kind| Some(*kind) != listed_as) {
+                update = update.and(Entry::Identity, kind);
+            }
+        }
+    }
+    if record.is_none() {
+        update = update.and(Entry::Listed, now);
+        // Such a name is never open to enrolment, even for a moment. A node's is left to the checks of `retire`.
+        if listing.is_retired && !is_node {
+            update = update.and(Entry::Retired, now);
+        }
+    }
+    let old = |key: &String| record.and_then(|record| record.labels.get(key));
+    let mut count = record.map_or(0, |record| record.labels.len());
+    for (key, value) in listing.labels.iter().filter(|(key, value)| old(key) != Some(value)) {
+        count += usize::from(old(key).is_none());
+        update.labels.insert(key.clone(), Some(value.clone()));
+    }
+    if count > LABELS && !update.labels.is_empty() {
+        return Err(format!("would have {count} labels, and the most is {LABELS}"));
+    }
+    Ok(update)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::status::tests::record;
+    use super::*;
+
+    fn listing(kind: Option<IdentityKind>) -> Listing {
+        Listing { name: "a".parse().unwrap(), kind, labels: Labels::new(), is_retired: false, row: Some(7) }
+    }
+
+    fn planned(listing: Listing, record: Option<&Record>, is_node: bool) -> AddPlan {
+        let mut plan = AddPlan::default();
+        plan.include(listing, record, is_node, "now");
+        plan
+    }
+
+    #[test]
+    fn an_identity_changes_only_before_enrolment() {
+        let (node, device) = (Some(IdentityKind::Node), Some(IdentityKind::Device));
+        let listed = record("a", |it| (it.awaits_enrolment, it.version) = (true, "5".to_owned()));
+        let write = planned(listing(node.clone()), Some(&listed), false).writes.remove(0);
+        assert_eq!(
+            (write.version.as_deref(), write.update),
+            (Some("5"), RecordUpdate::of(Entry::Identity, "node"))
+        );
+
+        let (enrolled, damaged) = (record("a", |_| {}), record("a", |it| it.kind = None));
+        for (kind, record, is_node) in
+            [(&node, Some(&*enrolled), false), (&device, None, true), (&device, Some(&*damaged), false)]
+        {
+            let plan = planned(listing(kind.clone()), record, is_node);
+            assert!(
+                plan.writes.is_empty() && plan.errors[0].starts_with("row 7: a has "),
+                "{:?}",
+                plan.errors
+            );
+        }
+        for kind in [None, device] {
+            let plan = planned(listing(kind), Some(&enrolled), false);
+            assert_eq!((plan.unchanged, plan.writes()), (1, 0));
+        }
+    }
+
+    #[test]
+    fn a_retirement_is_never_lifted_and_a_restored_one_leaves_no_gap() {
+        let plan = planned(listing(None), Some(&record("a", |it| it.is_retired = true)), false);
+        assert_eq!((plan.still_retired.len(), plan.writes()), (1, 0));
+        let plan = planned(Listing { is_retired: true, ..listing(None) }, None, false);
+        assert_eq!(plan.writes[0].update, RecordUpdate::of(Entry::Listed, "now").and(Entry::Retired, "now"));
+        assert_eq!(plan.to_retire.len(), 1);
+    }
+
+    #[test]
+    fn a_box_gets_no_more_than_the_most_labels() {
+        let labels =
+            |range: std::ops::Range<usize>| range.map(|n| (format!("k{n}"), String::new())).collect();
+        let record = record("a", |it| it.labels = labels(0..LABELS));
+        let errors =
+            |range| planned(Listing { labels: labels(range), ..listing(None) }, Some(&record), false).errors;
+        assert_eq!((errors(0..LABELS).len(), errors(1..LABELS + 1).len()), (0, 1));
+    }
+}
