@@ -54,13 +54,13 @@ fn check_in(device: &Device) -> Value {
 }
 
 #[test]
-fn a_pinned_join_ends_on_the_reference_link_with_600_tokens_in_cluster_info() {
+fn a_pinned_join_ends_on_the_reference_link_with_800_tokens_in_cluster_info() {
     let plane = control_planes::kubeadm();
     let interceptor = Interceptor::start(plane);
     interceptor.set_rule(|seen| match seen.request.path.contains("cluster-info") {
         true => Action::Edit(Box::new(|reply| {
             let mut info = reply.json();
-            (0..600).for_each(|id| info["data"][format!("jws-kubeconfig-{id:06}")] = json!("x".repeat(85)));
+            (0..800).for_each(|id| info["data"][format!("jws-kubeconfig-{id:06}")] = json!("x".repeat(85)));
             reply.with_body(info.to_string())
         })),
         false => Action::Forward,

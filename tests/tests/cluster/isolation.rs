@@ -62,6 +62,19 @@ fn a_fifo_in_the_place_of_any_followed_file_is_reported_and_passed_over() {
 }
 
 #[test]
+fn a_stuck_file_that_describes_the_node_delays_no_renewal() {
+    let sandbox = Sandbox::on_this_network();
+    let device = joined_in(&sandbox);
+    let _writer = replace_with_fifo(&device, "os-release");
+    sandbox.sh(r#"mount --bind "$1" /etc/os-release"#, &[&device.path("os-release")]);
+    device.configure("node: {register: true}");
+
+    let _daemon = device.daemon();
+
+    assert_keeps_rotating(&device);
+}
+
+#[test]
 fn a_dead_mount_under_any_input_or_output_is_reported_and_delays_nothing() {
     let sandbox = Sandbox::on_this_network();
     let device = joined_in(&sandbox);

@@ -140,6 +140,21 @@ fn a_token_is_fetched_from_the_next_server_when_nothing_else_notices_that_the_fi
 }
 
 #[test]
+fn an_apps_certificate_is_requested_from_the_next_server_when_nothing_else_notices_that_the_first_is_down() {
+    let plane = &control_planes::private(Options::default());
+    let (first, device, _daemon) = enrolled_behind_interceptor(plane);
+    let servers = format!("servers: [{}, {}]", first.url(), plane.url());
+    device.configure(&format!("checkIn: off\n{servers}\ncertificates: [{{app: telemetry, dir: app}}]"));
+    let request = pending(plane, &device, "app");
+
+    first.set_rule(|_| Action::Close(Vec::new()));
+    device.wait_for_status("the failover", |status| status["server"] == plane.url());
+    plane.approve(&request);
+
+    wait::until("the certificate", || Path::new(&device.path("app/tls.crt")).exists());
+}
+
+#[test]
 fn a_node_is_told_that_it_cannot_request_tokens() {
     let device = Device::joined(control_planes::kubeadm());
     device.configure("tokens: [{serviceAccount: default/default, audience: a, file: token}]");
