@@ -28,6 +28,9 @@ pub fn fetch() -> Result<()> {
     tools::socat()?;
     tools::strace()?;
     tools::promtool()?;
+    tools::prometheus()?;
+    tools::mosquitto("mosquitto")?;
+    tools::mosquitto("mosquitto_pub")?;
     tools::tinyproxy()?;
     tools::openssh("sshd")?;
     tools::python_with_kubernetes_client()?;

@@ -13,6 +13,7 @@
 //! The rig sees keylet only from outside and does not link it. Setting up returns errors that carry a remedy;
 //! everything after that panics, as an assertion would. Internal: no stable API.
 
+pub mod broker;
 pub mod client;
 pub mod clock;
 pub mod control_plane;
@@ -24,6 +25,7 @@ pub mod link;
 pub mod listener;
 pub mod pki;
 pub mod process;
+pub mod prometheus;
 pub mod receiver;
 pub mod relay;
 pub mod sandbox;

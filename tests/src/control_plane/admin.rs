@@ -80,13 +80,15 @@ impl ControlPlane {
         self.admin(Message::request("DELETE", path));
     }
 
-    /// The requests for the node `name`, oldest first.
+    /// The requests for the node or device `name`, oldest first.
     pub fn csrs(&self, name: &str) -> Vec<Csr> {
-        let subject = format!("CN=system:node:{name}");
+        let subjects = [format!("CN=system:node:{name}"), format!("CN=keylet:device:{name}")];
         let Value::Array(items) = self.get(CSRS)["items"].take() else { return Vec::new() };
         let mut found: Vec<_> = items.into_iter().map(Csr).collect();
         found.retain(|csr| {
-            pki::request_subject(&csr.request()).split(',').any(|component| component == subject)
+            pki::request_subject(&csr.request())
+                .split(',')
+                .any(|component| subjects.iter().any(|subject| component == subject))
         });
         found.sort_by_key(|csr| csr.0["metadata"]["creationTimestamp"].to_string());
         found

@@ -11,6 +11,10 @@ pub fn promtool() -> Result<PathBuf> {
     unpacked("promtool", &["promtool", "prometheus"])
 }
 
+pub fn prometheus() -> Result<PathBuf> {
+    unpacked("prometheus", &["prometheus"])
+}
+
 pub fn tinyproxy() -> Result<PathBuf> {
     unpacked("tinyproxy", &["tinyproxy-bin"])
 }

@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 pub use cache::{cache_dir, cached};
 pub use conda::conda_environment;
-pub use debian::{promtool, tinyproxy};
+pub use debian::{prometheus, promtool, tinyproxy};
 pub use keylet::{build_keylet, cargo, keylet, workspace};
 pub use released::{RELEASES, Release};
 
@@ -105,6 +105,11 @@ pub fn openssh(name: &str) -> Result<PathBuf> {
 
 pub fn openssl() -> Result<PathBuf> {
     program("openssl", "openssl")
+}
+
+/// `mosquitto` or `mosquitto_pub`.
+pub fn mosquitto(name: &str) -> Result<PathBuf> {
+    program(name, "mosquitto")
 }
 
 pub fn socat() -> Result<PathBuf> {

@@ -37,10 +37,6 @@ fn device_with_certificate(server: keylet_tests::kubeconfig::Kubeconfig, issuer:
     device
 }
 
-fn promtool() -> Command {
-    Command::new(tools::promtool().unwrap())
-}
-
 #[test]
 fn a_healthy_box_passes_every_step_and_nothing_changes() {
     let plane = control_planes::kubeadm();
@@ -165,31 +161,4 @@ fn promtool_accepts_the_metrics_and_the_file_follows_a_rotation() {
             .arg(device.path(file));
         process::run(&mut check).success();
     }
-}
-
-#[test]
-fn the_example_alerts_fire_before_and_after_the_expiry() {
-    let rules = tools::workspace().join("cross/package/root/usr/share/doc/keylet/examples/alerts.yaml");
-    process::run(promtool().args(["check", "rules"]).arg(&rules)).success();
-    let firing = |at: &str, alert: &str, count: u32| {
-        format!(
-            "  - {{eval_time: {at}, expr: 'count(ALERTS{{alertname=\"{alert}\",alertstate=\"firing\"}}) or vector(0)', exp_samples: [{{value: {count}}}]}}\n"
-        )
-    };
-    let cases = [
-        firing("30m", "KeyletRenewalOverdue", 0),
-        firing("3h", "KeyletRenewalOverdue", 1),
-        firing("3h", "KeyletCertificateExpired", 0),
-        firing("5h", "KeyletCertificateExpired", 1),
-        firing("3h", "KeyletProblem", 1),
-    ];
-    let test = format!(
-        "rule_files: [{rules:?}]\ntests:\n- interval: 1m\n  input_series:\n  \
-         - {{series: keylet_certificate_renewal_timestamp_seconds, values: 3600+0x400}}\n  \
-         - {{series: keylet_certificate_expiry_timestamp_seconds, values: 14400+0x400}}\n  \
-         - {{series: 'keylet_problem{{severity=\"problem\"}}', values: 1+0x400}}\n  promql_expr_test:\n{}",
-        cases.concat()
-    );
-    let device = Device::default();
-    process::run(promtool().args(["test", "rules", &device.write("test.yaml", test)])).success();
 }

@@ -7,6 +7,7 @@ mod control_planes;
 mod support;
 
 mod advice;
+mod alerts;
 mod bad_input;
 mod bad_links;
 mod ca_adoption;

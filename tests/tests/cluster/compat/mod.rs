@@ -5,6 +5,7 @@
 mod command_line;
 mod compare;
 mod control_socket;
+mod governance;
 mod help;
 mod mixed_fleet;
 mod reports;

@@ -33,6 +33,7 @@ pub struct Request {
     pub subject: Subject,
     pub signer: &'static str,
     pub usages: Vec<&'static str>,
+    pub expiration_seconds: Option<i64>,
     pub key: Key,
     pub params: CertificateParams,
     pub proof: Option<String>,
@@ -127,6 +128,7 @@ impl Request {
             key: Key::generate(),
             params,
             proof: None,
+            expiration_seconds: None,
             trailer: String::new(),
             foreign: None,
         }
@@ -178,7 +180,7 @@ impl Request {
         if let Some(proof) = &self.proof {
             metadata["annotations"] = json!({"keylet/recovery-proof": proof});
         }
-        let spec = json!({"request": pki::base64(self.foreign.clone().unwrap_or_else(|| self.pem())), "signerName": self.signer, "usages": self.usages});
+        let spec = json!({"request": pki::base64(self.foreign.clone().unwrap_or_else(|| self.pem())), "signerName": self.signer, "usages": self.usages, "expirationSeconds": self.expiration_seconds});
         by.send(plane, Message::request("POST", CSRS).with_json(&json!({"metadata": metadata, "spec": spec})))
     }
 

@@ -1,14 +1,20 @@
-//! The cluster side: `cluster init`, `token`, `controller`, and `fleet retire` and `forget`.
+//! The cluster side: `cluster init`, `token`, `controller`, and the inventory and retirement in `fleet`.
 
 mod approver;
 mod check;
 mod csr_builder;
 mod distributions;
+mod gitops;
+mod governance;
 mod hostile_box;
 mod init;
+mod inventory;
+mod listen;
+mod max_lifetime;
 mod never_widens;
 mod recovery;
 mod resilience;
+mod routine_recovery;
 mod tokens;
 
 use std::path::Path;

@@ -19,3 +19,17 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "keylet has been held up by {{ $labels.reason }} for an hour. Run keylet status."
+  - alert: KeyletWarning
+    expr: keylet_problem{severity="warning"} == 1
+    for: 6h
+    labels: {severity: warning}
+    annotations:
+      summary: "keylet has warned of {{ $labels.reason }} for six hours. Run keylet status."
+  # The file of metricsFile stays as it is when the daemon dies. So this needs `keylet status -o prometheus`
+  # to be scraped, or node_exporter to run with --collector.systemd.
+  - alert: KeyletNotRunning
+    expr: keylet_running == 0 or node_systemd_unit_state{name="keylet.service", state="active"} == 0
+    for: 10m
+    labels: {severity: critical}
+    annotations:
+      summary: "The keylet daemon is not running, so nothing is renewed. Run systemctl status keylet."
