@@ -19,7 +19,13 @@ pub struct Args {
 
 /// Makes sure that the system programs that the checks need are installed.
 pub fn require() -> Result<()> {
-    debian::require(&[("mmdebstrap", "mmdebstrap"), ("socat", "socat"), ("ip", "iproute2")])
+    debian::require(&[
+        ("mmdebstrap", "mmdebstrap"),
+        ("socat", "socat"),
+        ("ip", "iproute2"),
+        ("skopeo", "skopeo"),
+        ("umoci", "umoci"),
+    ])
 }
 
 pub fn run(Args { build, without_aarch64 }: Args) -> Result<()> {
@@ -35,6 +41,7 @@ pub fn run(Args { build, without_aarch64 }: Args) -> Result<()> {
         full_build: binaries(Variant::Full),
         box_build: binaries(Variant::Box),
         amd64_package: dist.deb("amd64"),
+        image: dist.image(),
         amd64_root: debian::root("amd64")?,
     })
 }

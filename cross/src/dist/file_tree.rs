@@ -52,6 +52,11 @@ impl FileTree {
 
     /// A gzipped tar with everything below the directory `top`, dated `epoch`.
     pub fn tar_gz(&self, top: &str, epoch: u64) -> Result<Vec<u8>> {
+        Ok(gzip(&self.tar(top, epoch)?)?)
+    }
+
+    /// The same tar, not compressed.
+    pub fn tar(&self, top: &str, epoch: u64) -> Result<Vec<u8>> {
         let mut archive = tar::Builder::new(Vec::new());
         let mut append = |path: &Path, kind, mode, contents: &[u8]| {
             let mut header = tar::Header::new_gnu();
@@ -69,7 +74,7 @@ impl FileTree {
         for (path, file) in &self.files {
             append(path, tar::EntryType::Regular, file.mode, &file.contents)?;
         }
-        Ok(gzip(&archive.into_inner()?)?)
+        Ok(archive.into_inner()?)
     }
 
     fn directories(&self) -> BTreeSet<&Path> {

@@ -1,9 +1,10 @@
-//! `cargo xtask dist`: builds static binaries, tarballs and Debian packages into target/dist.
+//! `cargo xtask dist`: builds static binaries, tarballs, Debian packages and a container image into target/dist.
 
 mod deb;
 mod file_tree;
 mod licences;
 mod linker_script;
+mod oci;
 mod target;
 mod toolchain;
 
@@ -88,6 +89,10 @@ impl Dist {
         self.0.join(format!("keylet_{VERSION}_{architecture}.deb"))
     }
 
+    pub fn image(&self) -> PathBuf {
+        self.0.join(format!("keylet-{VERSION}.oci.tar"))
+    }
+
     fn of(checkout: &Path) -> Dist {
         Dist(checkout.join("target/dist"))
     }
@@ -113,13 +118,13 @@ impl Dist {
         files.add("usr/share/doc/keylet/copyright", read(&checkout.join("LICENSE"))?);
         files.add("usr/share/doc/keylet/install.md", read(&checkout.join("docs/install.md"))?);
         let notices = licences::notices(&full_build.crates, &toolchain.runtime_licences())?;
-        files.add("usr/share/doc/keylet/third-party-licences", notices);
+        files.add("usr/share/doc/keylet/third-party-licences", notices.as_str());
 
         let dist = Dist::of(checkout);
         if dist.0.exists() {
             fs::remove_dir_all(&dist.0)?;
         }
-        let mut sums = Vec::new();
+        let (mut sums, mut platforms) = (Vec::new(), Vec::new());
         let mut write = |path: PathBuf, contents: &[u8]| -> Result<()> {
             sums.push(format!("{}  {}\n", pki::sha256(contents), path.strip_prefix(&dist.0)?.display()));
             fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
@@ -137,6 +142,16 @@ impl Dist {
                 let package = deb::package(&files, &sources.join("debian"), architecture, epoch)?;
                 write(dist.deb(architecture), &package)?;
             }
+            if let Some(architecture) = target.image_architecture() {
+                let mut root = FileTree::default();
+                root.add_program("usr/bin/keylet", full_build.binaries[&target].as_slice());
+                root.add("usr/share/doc/keylet/copyright", read(&checkout.join("LICENSE"))?);
+                root.add("usr/share/doc/keylet/third-party-licences", notices.as_str());
+                platforms.push(oci::Platform { architecture, root });
+            }
+        }
+        if !platforms.is_empty() {
+            write(dist.image(), &oci::archive(&platforms, epoch)?)?;
         }
         fs::write(dist.sums(), sums.concat())?;
         Ok(dist)

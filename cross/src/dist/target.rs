@@ -22,6 +22,11 @@ impl Target {
         }
     }
 
+    /// Its name in the controller's image, if it is in that.
+    pub fn image_architecture(self) -> Option<&'static str> {
+        self.debian_architecture().filter(|_| self != Self::Armv6)
+    }
+
     /// Raspberry Pi OS installs `armhf` packages on ARMv6 boards, so that name gets the ARMv6 build.
     pub fn debian_architecture(self) -> Option<&'static str> {
         match self {

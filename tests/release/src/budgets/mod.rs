@@ -4,6 +4,7 @@
 mod box_build;
 mod growth;
 mod idle;
+mod image;
 mod package;
 
 use std::path::{Path, PathBuf};
@@ -31,6 +32,8 @@ pub struct Release {
     pub full_build: Binaries,
     pub box_build: Binaries,
     pub amd64_package: PathBuf,
+    /// The controller's image.
+    pub image: PathBuf,
     /// An unpacked Debian system, which is copied and not changed.
     pub amd64_root: PathBuf,
 }
@@ -49,6 +52,7 @@ pub fn budgets(release: &Release) -> Result<()> {
         Job::new("x86_64/package", || {
             step("installs_and_joins", || package::installs_and_joins(release, plane))
         }),
+        Job::new("x86_64/image", || image::run(release)),
         Job::new("x86_64/box/commands", || {
             box_build::run(&release.box_build.x86_64, &release.full_build.x86_64)
         }),
