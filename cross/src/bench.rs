@@ -11,11 +11,13 @@ use crate::dist::{BuildArgs, Target};
 use crate::{budgets, debian, qemu, shell};
 
 const FLEETS: [usize; 2] = [50, 500];
+const INVENTORIES: [usize; 2] = [1000, 10_000];
+const RECOVERING: usize = 200;
 
 /// The arguments of `cargo xtask bench`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to measure [default: all, which takes about 20 minutes]
+    /// What to measure [default: all, which takes about 30 minutes]
     parts: Vec<Part>,
     #[command(flatten)]
     build: BuildArgs,
@@ -34,6 +36,10 @@ enum Part {
     Idle,
     /// 50 and 500 agents at once
     Fleet,
+    /// fleet add, fleet list and a scrape, with 1,000 and 10,000 boxes
+    Inventory,
+    /// 200 agents that recover at once
+    Recovery,
     /// keylet controller with a large fleet
     Controller,
     /// Memory on arm64 and armhf, in QEMU
@@ -54,6 +60,8 @@ pub fn run(args: Args) -> Result<()> {
             Part::Proxy => bench.proxy(),
             Part::Idle => bench.idle(&peers()?)?,
             Part::Fleet => FLEETS.into_iter().try_for_each(|boxes| bench.fleet(boxes))?,
+            Part::Inventory => INVENTORIES.into_iter().try_for_each(|boxes| bench.inventory(boxes))?,
+            Part::Recovery => bench.recovery(RECOVERING)?,
             Part::Controller => {
                 println!();
                 let example = ["run", "--quiet", "--package=keylet-tests", "--example=controller_scale"];

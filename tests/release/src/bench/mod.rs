@@ -4,6 +4,7 @@
 mod enrolment;
 mod fleet;
 mod idle;
+mod inventory;
 mod kubelet;
 mod proxy;
 mod reload;
@@ -61,6 +62,14 @@ impl Bench {
 
     pub fn fleet(&self, boxes: usize) -> Result<()> {
         fleet::measure(&self.keylet, boxes)
+    }
+
+    pub fn inventory(&self, boxes: usize) -> Result<()> {
+        inventory::measure(&self.keylet, boxes)
+    }
+
+    pub fn recovery(&self, boxes: usize) -> Result<()> {
+        inventory::measure_recovery(&self.keylet, boxes)
     }
 
     /// `keylet ARGUMENTS` on `device`.
