@@ -12,7 +12,7 @@ use keylet_tests::tools;
 use crate::shell;
 
 const SWITCH: &str = "KEYLET_PLANTED_BUG";
-const SEEDS: &str = "0..60";
+const SEEDS: &str = "0..130";
 
 /// One expression of the daemon, and a wrong one to put in its place.
 struct PlantedBug {
