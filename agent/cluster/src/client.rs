@@ -1,9 +1,11 @@
 //! The API client of the cluster commands and the controllers, and how their failures are explained.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use keylet_kube::api::list_watch::{self, decode_with_maps};
 use keylet_kube::api::{ApiError, Client, Filtered, Pending};
+use keylet_kube::clock::Clock;
 use keylet_kube::credential::Credential;
 use keylet_kube::json::Shape;
 use keylet_kube::kubeconfig::KubeconfigSource;
@@ -117,6 +119,11 @@ impl AdminClient {
 pub async fn get_object<T: Filtered>(client: &mut Client, path: &str) -> Result<Option<T>, ApiError> {
     let kept = client.get_filtered(path, T::SHAPE, T::MAX_BYTES).await?;
     Ok(kept.map(|kept| decode_with_maps(&kept)).transpose()?)
+}
+
+/// The result of `requests`, or [`ApiError::Silence`] if they take longer than `limit` in all.
+pub async fn within<T>(clock: &Clock, limit: Duration, requests: Pending<'_, T>) -> Result<T, ApiError> {
+    clock.timeout(limit, requests).await.unwrap_or(Err(ApiError::Silence(limit)))
 }
 
 /// What to tell an administrator about a request of `client` that failed.

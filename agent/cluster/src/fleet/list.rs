@@ -14,6 +14,7 @@ use super::selector::{Selection, Selector};
 use super::status::{BoxStatus, Report, State};
 use crate::api::csr::{self, CsrSummary};
 use crate::api::record::{self, Record};
+use crate::client::within;
 use crate::{AdminClient, AdminError};
 
 /// All that the cluster holds about its boxes.
@@ -40,8 +41,7 @@ pub async fn list(client: &mut AdminClient, selector: Option<&Selector>) -> Resu
     if selector.is_none() {
         let clock = client.clock().clone();
         let keep = |csr: CsrSummary| csr.waits_as().iter().for_each(|name| fleet.add_waiting(name));
-        let listed = clock.timeout(SEARCH_TIMEOUT, client.list(csr::WAITING, keep)).await;
-        if let Err(error) = listed.unwrap_or(Err(ApiError::Silence(SEARCH_TIMEOUT))) {
+        if let Err(error) = within(&clock, SEARCH_TIMEOUT, client.list(csr::WAITING, keep)).await {
             log::warn!("boxes that wait to enrol may be missing, as the CSRs could not be read: {error}");
         }
     }

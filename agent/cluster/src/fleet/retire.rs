@@ -20,6 +20,7 @@ use crate::api::csr::{self, CsrSummary};
 use crate::api::issued::SignedCsr;
 use crate::api::record::{self, RESERVED_NAME, Record};
 use crate::api::{grant, serving_claim};
+use crate::client::within;
 use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, AdminError};
 
@@ -158,12 +159,10 @@ async fn tidy_up(client: &mut AdminClient, retired: &mut [RetiredBox]) {
         log::warn!("the admission policy was not checked against the other records: {error}");
     }
     let clock = client.clock().clone();
-    let denied = clock.timeout(DENIAL_TIMEOUT, deny_pending(client, retired)).await;
-    if let Err(error) = denied.unwrap_or(Err(ApiError::Silence(DENIAL_TIMEOUT))) {
+    if let Err(error) = within(&clock, DENIAL_TIMEOUT, Box::pin(deny_pending(client, retired))).await {
         log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
     }
-    let noted = clock.timeout(SEARCH_TIMEOUT, note_issued(client, retired)).await;
-    if let Err(error) = noted.unwrap_or(Err(ApiError::Silence(SEARCH_TIMEOUT))) {
+    if let Err(error) = within(&clock, SEARCH_TIMEOUT, Box::pin(note_issued(client, retired))).await {
         log::warn!("a certificate from the last hour may end later than is said below: {error}");
     }
     for retired in retired {

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use keylet_core::limits::fleet::{ITEMS_SHOWN, SEARCH_TIMEOUT};
+use keylet_kube::api::Pending;
 use keylet_kube::api::lease::{ListedLease, Namespace};
-use keylet_kube::api::{ApiError, Pending};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::NodeName;
 use serde::Serialize;
@@ -15,6 +15,7 @@ use super::status::{BoxStatus, Report};
 use crate::api::csr::{self, CsrSummary};
 use crate::api::event::{self, Event};
 use crate::api::record;
+use crate::client::within;
 use crate::{AdminClient, AdminError};
 
 /// One box, as `fleet show -o json` prints it: its members in `fleet list`, and more. Times are in RFC 3339.
@@ -58,8 +59,7 @@ pub async fn show(client: &mut AdminClient, name: &NodeName) -> Result<BoxDetail
     }
     let (clock, mut pending_csrs, mut events) = (client.clock().clone(), Vec::new(), Vec::new());
     let search = async |what: &str, reading: Pending<'_, ()>| {
-        let read = clock.timeout(SEARCH_TIMEOUT, reading).await;
-        if let Err(error) = read.unwrap_or(Err(ApiError::Silence(SEARCH_TIMEOUT))) {
+        if let Err(error) = within(&clock, SEARCH_TIMEOUT, reading).await {
             log::warn!("its {what} may not all be shown: {error}");
         }
     };

@@ -14,6 +14,7 @@ use keylet_kube::observable::Observable;
 use serde_json::value::RawValue;
 
 use super::{LocalBoxFuture, ReconcileResult};
+use crate::client::within;
 
 /// A cache with entries of any one type, as the runner drives it.
 pub struct AnyReflector {
@@ -125,8 +126,8 @@ impl AnyReflector {
                 None => self.list(client).await.inspect(|_| changes.notify())?,
             };
             let (clock, limit) = (client.clock().clone(), controller::WATCH_SPAN + limits::WATCH_SLACK);
-            let watched = clock.timeout(limit, self.watch(client, version, changes, is_in_sync)).await;
-            let next = match watched.unwrap_or(Err(ApiError::Silence(limit))) {
+            let watch = Box::pin(self.watch(client, version, changes, is_in_sync));
+            let next = match within(&clock, limit, watch).await {
                 Err(error) if error.is_status(410) => None,
                 watched => watched?,
             };
