@@ -15,6 +15,7 @@
 //!             thread          calls that may block
 //! machine     clock           the boot and wall clocks, and timers on them
 //!             machine         serial numbers, host name and system information
+//!             tpm             keys in a TPM 2.0
 //! ```
 //!
 //! The API is internal to keylet and may change in any release.
@@ -32,5 +33,6 @@ pub mod reserve;
 pub mod socket;
 pub mod systemd;
 pub mod thread;
+pub mod tpm;
 mod volatile;
 pub mod watch;

@@ -3,7 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use futures_lite::StreamExt;
 
@@ -58,4 +60,13 @@ pub fn hide_argument(secret: &str) -> io::Result<()> {
         end += 1;
     }
     Ok(())
+}
+
+/// The path of this program, without the ` (deleted)` that the kernel appends after a package upgrade.
+pub fn own_path() -> &'static Path {
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+        let path = std::env::current_exe().unwrap_or_else(|_| "keylet".into());
+        path.to_string_lossy().trim_end_matches(" (deleted)").into()
+    });
+    &PATH
 }

@@ -25,7 +25,7 @@ const STUCK_RETRY: Duration = Duration::from_secs(30);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static IS_EXHAUSTED: AtomicBool = AtomicBool::new(false);
 static MISSED_DEADLINES: AtomicUsize = AtomicUsize::new(0);
-static STUCK_CALLS: Mutex<Vec<StuckCall>> = Mutex::new(Vec::new());
+static STUCK_CALLS: Mutex<Vec<(PathBuf, LateCall)>> = Mutex::new(Vec::new());
 
 /// A call whose result goes to a [`JobResult`]. It has no type parameter, so what runs it is compiled once.
 pub type Job = Box<dyn FnOnce() + Send>;
@@ -34,8 +34,7 @@ pub type Job = Box<dyn FnOnce() + Send>;
 pub struct JobResult<T>(Arc<Mutex<Option<T>>>);
 
 /// A call that has missed its deadline.
-struct StuckCall {
-    path: PathBuf,
+struct LateCall {
     since: Instant,
     /// It cannot be upgraded once the call has returned.
     is_running: Weak<()>,
@@ -92,10 +91,36 @@ pub fn with_deadline<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let (job, result) = job(work);
-    if ends_in_time(path, job) {
-        return result.take();
+    if is_stuck(path) {
+        return Err(missed_deadline());
     }
-    Err(missed_deadline())
+    run_with_deadline(job).map_err(|late| late.blame(path))?;
+    result.take()
+}
+
+/// As [`with_deadline`] for each of `paths` in turn, but they share a thread and a deadline until one is stuck.
+pub fn each_with_deadline<T: Send + 'static>(
+    paths: &[PathBuf],
+    work: impl Fn(&Path) -> T + Clone + Send + 'static,
+) -> Vec<io::Result<T>> {
+    let mut results = Vec::new();
+    while results.len() < paths.len() {
+        let batch: Vec<_> =
+            paths[results.len()..].iter().take_while(|path| !is_stuck(path)).cloned().collect();
+        let values = Arc::new(Mutex::new(Vec::new()));
+        let (wanted, work) = (Arc::downgrade(&values), work.clone());
+        let ended = run_with_deadline(Box::new(move || {
+            for value in batch.iter().map(|path| work(path)) {
+                let Some(values) = wanted.upgrade() else { return };
+                lock(&values).push(value);
+            }
+        }));
+        results.extend(lock(&values).drain(..).map(Ok));
+        if let Some(stuck) = paths.get(results.len()) {
+            results.push(Err(ended.map_or_else(|late| late.blame(stuck), |()| missed_deadline())));
+        }
+    }
+    results
 }
 
 /// How many calls of [`with_deadline`] have failed with `TimedOut` so far.
@@ -127,27 +152,28 @@ pub(crate) fn start(job: Job) -> Result<EventListener, Job> {
     lock(&waiting).take().map_or(Ok(listener), Err)
 }
 
-fn ends_in_time(path: &Path, job: Job) -> bool {
-    if is_stuck(path) {
-        return false;
-    }
+fn run_with_deadline(job: Job) -> Result<(), LateCall> {
     let token = Arc::new(());
-    let call = StuckCall { path: path.to_owned(), since: Instant::now(), is_running: Arc::downgrade(&token) };
-    match start(Box::new(move || drop((job(), token)))).map(|done| done.wait_timeout(DEADLINE)) {
-        Ok(Some(())) => {}
-        Ok(None) => {
-            lock(&STUCK_CALLS).push(call);
-            return false;
-        }
+    let call = LateCall { since: Instant::now(), is_running: Arc::downgrade(&token) };
+    match start(Box::new(move || drop((job(), token)))) {
+        Ok(done) => done.wait_timeout(DEADLINE).ok_or(call)?,
         Err(job) => job(),
     }
-    true
+    Ok(())
+}
+
+impl LateCall {
+    /// Records that the call is stuck on `path`, and returns the error for that.
+    fn blame(self, path: &Path) -> io::Error {
+        lock(&STUCK_CALLS).push((path.to_owned(), self));
+        missed_deadline()
+    }
 }
 
 fn is_stuck(path: &Path) -> bool {
     let mut calls = lock(&STUCK_CALLS);
-    calls.retain(|call| call.is_running.strong_count() > 0);
-    let mut starts = calls.iter().filter(|call| call.path == path).map(|call| call.since);
+    calls.retain(|(_, call)| call.is_running.strong_count() > 0);
+    let mut starts = calls.iter().filter(|(stuck, _)| stuck == path).map(|(_, call)| call.since);
     let Some(first) = starts.next() else { return false };
     let last = starts.next_back().unwrap_or(first);
     last.elapsed() < STUCK_RETRY + (last - first) * 3
@@ -183,5 +209,23 @@ mod tests {
             with_deadline(stuck, || Ok(())).is_ok()
         });
         assert!(works_again);
+    }
+
+    #[test]
+    fn paths_share_a_thread_and_one_that_is_stuck_fails_alone() {
+        let (paths, gate) = (["/a", "/b", "/dead", "/c"].map(PathBuf::from), Arc::new(Mutex::new(())));
+        let (_closed, waiting) = (lock(&gate), gate.clone());
+        let work = move |path: &Path| {
+            drop((path == Path::new("/dead")).then(|| lock(&waiting)));
+            std::thread::current().id()
+        };
+        // The second time it is known to be stuck.
+        for _ in 0..2 {
+            let threads =
+                Vec::from_iter(each_with_deadline(&paths, work.clone()).into_iter().map(Result::ok));
+            assert_eq!(Vec::from_iter(threads.iter().map(Option::is_some)), [true, true, false, true]);
+            assert_eq!(threads[0], threads[1]);
+        }
+        assert_eq!(lock(&STUCK_CALLS).iter().filter(|(path, _)| *path == paths[2]).count(), 1);
     }
 }

@@ -133,13 +133,13 @@ impl InotifyState {
     fn follow(&mut self, paths: &[PathBuf]) -> io::Result<()> {
         let before = std::mem::take(&mut self.interests);
         let mut result = Ok(());
-        for path in paths {
-            let mut walk = Walk { watches: self.inotify.watches(), interests: Vec::new(), has_raced: false };
-            let owned = path.clone();
-            // Each step looks a name up, which never ends on a dead mount.
-            let walked = crate::thread::with_deadline(path, move || {
-                Ok((std::path::absolute(owned).and_then(|path| walk.watch_along(&path)), walk))
-            });
+        let watches = self.inotify.watches();
+        // Each step looks a name up, which never ends on a dead mount.
+        let walks = crate::thread::each_with_deadline(paths, move |path| {
+            let mut walk = Walk { watches: watches.clone(), interests: Vec::new(), has_raced: false };
+            (std::path::absolute(path).and_then(|path| walk.watch_along(&path)), walk)
+        });
+        for walked in walks {
             result = result.and(walked.and_then(|(result, walk)| {
                 self.interests.extend(walk.interests);
                 self.changed |= walk.has_raced;
