@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use keylet_core::protocol::Auth;
 use keylet_core::route::Destination;
+use keylet_kube::api::record::{self, RecordState};
 use keylet_kube::api::{ApiError, Client, access_review};
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::clock::local_time;
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::AuthInfo;
-use keylet_kube::pki::BootstrapToken;
+use keylet_kube::pki::{BootstrapToken, EndorsementKey, KeyStore, PrivateKey};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{self, DialStage, Dialer, Endpoint, ResolvedRoute};
 
@@ -40,7 +41,14 @@ pub async fn examine(
 ) -> Result<(), Problem> {
     let system = System::default();
     let (dialer, state) = (&system.dialer, async { read_state(store?, &inputs, &system).await }.await);
-    let (inputs, config, current) = step(report, "state directory", state)?;
+    let has_no_name = state.as_ref().is_err_and(|problem| problem.reason == Reason::InvalidName);
+    let (inputs, config, current) =
+        step(report, if has_no_name { "name" } else { "state directory" }, state)?;
+
+    let key = current.as_ref().map(|current| current.pair.key()).filter(|key| key.store() == KeyStore::Tpm);
+    if key.is_some() || config.key_store == KeyStore::Tpm {
+        step(report, "TPM", try_tpm(key, &system).await.map(|found| ((), found)))?;
+    }
 
     for webhook in &inputs.settings.webhooks {
         let route = route_of(webhook, &inputs.settings, config.endpoints.first());
@@ -71,13 +79,45 @@ pub async fn examine(
         current.filter(|current| !current.validity.has_ended(now.cluster) || config.fallbacks.is_empty());
     let mut client =
         step(report, "authentication", authenticate(dialer, endpoint, current.as_ref(), &config).await)?;
+    let identity = Identity::of(&config.spec.subject);
     // An access review tells what the stock approver would do, but not what keylet's controller would.
-    let by_controller = Identity::of(&config.spec.subject).is_some_and(|own| own.kind != IdentityKind::Node)
+    let by_controller = identity.as_ref().is_some_and(|own| own.kind != IdentityKind::Node)
         || (current.is_none()
             && config.fallbacks.iter().any(|fallback| {
                 fallback.recovery_key.is_some() || fallback.auth_info.intended != Default::default()
             }));
-    step(report, "permission to renew", may_renew(&mut client, current.is_some(), by_controller).await)
+    let permission = async {
+        if let Some(identity) = identity.filter(|_| current.is_some()) {
+            check_record(&mut client, &identity).await?;
+        }
+        may_renew(&mut client, current.is_some(), by_controller).await
+    };
+    step(report, "permission to renew", permission.await)
+}
+
+/// Fails for a box that is retired or whose record is lost. Access reviews show neither.
+async fn check_record(client: &mut Client, identity: &Identity) -> Result<(), Problem> {
+    match record::state(client, &identity.name).await {
+        Ok(RecordState::Retired) => Err(problems::retired(Reason::Forbidden, "renew")),
+        Ok(RecordState::Missing) if identity.kind != IdentityKind::Node => {
+            Err(problems::no_record(&identity.name))
+        }
+        // Without `cluster init` there are no records, and no box may read one.
+        Ok(_) | Err(ApiError::Status { code: 403, .. }) => Ok(()),
+        Err(error) => Err(error.to_problem(&client.endpoint.server)),
+    }
+}
+
+/// Signs with the box's `key`, or with a new one that is not kept, and reads the endorsement key.
+async fn try_tpm(key: Option<&PrivateKey>, system: &System) -> Result<String, Problem> {
+    let (key, which) = match key {
+        Some(key) => (key.clone(), "the box's key"),
+        None => (system.generate_key(KeyStore::Tpm).await?, "a new key"),
+    };
+    key.check().await?;
+    let ek =
+        EndorsementKey::all()?.first().map_or("cannot be read".to_owned(), |ek| format!("is {}", ek.pin()));
+    Ok(format!("{} signs with {which}; its endorsement key {ek}", keylet_platform::tpm::device().display()))
 }
 
 fn route_of(
@@ -223,7 +263,11 @@ async fn may_renew(
         ("create", approval, &approving, "has no automatic approval, so each request waits for a person"),
     ] {
         if by_controller && !subresource.is_empty() {
-            return Ok(((), "it may ask, and `keylet controller` decides".to_owned()));
+            return Ok((
+                (),
+                "it may ask, and `keylet controller` decides; `keylet status` shows if it is waiting"
+                    .to_owned(),
+            ));
         }
         let is_allowed = access_review::may_on_csrs(client, verb, subresource).await;
         if !is_allowed.map_err(|error| error.to_problem(&client.endpoint.server))? {

@@ -8,7 +8,7 @@ use core::time::Duration;
 use crate::limits;
 use crate::time::{BootTime, ClusterTime, LocalTime, Now};
 
-/// How far a `Date` header may lag: it is truncated to the second, and takes a while to arrive.
+/// How far a `Date` header may lag on a quick link: it is truncated to the second, and takes a while to arrive.
 const DATE_ERROR: Duration = Duration::from_secs(2);
 
 /// Converts readings of the local clocks into the cluster's time, which it learns from the API server.
@@ -48,11 +48,11 @@ impl ClusterClock {
         self.floor = floor;
     }
 
-    /// Learns the time from the `Date` header of a verified server's reply.
-    pub fn observe_date(&mut self, local: LocalTime, date: ClusterTime) {
+    /// Learns the time from the `Date` header of a verified server's reply, which may have been under way for `delay`.
+    pub fn observe_date(&mut self, local: LocalTime, date: ClusterTime, delay: Duration) {
         // Keep an estimate that agrees with `date`: it is more precise, and deadlines then do not shift.
         let estimate = self.now(local).cluster;
-        let cluster = if (date..date + DATE_ERROR).contains(&estimate) {
+        let cluster = if (date..date + DATE_ERROR + delay).contains(&estimate) {
             estimate
         } else {
             date + Duration::from_millis(500)
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn a_learned_time_ignores_steps_of_the_wall_clock() {
         let mut clock = ClusterClock::default();
-        clock.observe_date(local(10, 0), at(7000));
+        clock.observe_date(local(10, 0), at(7000), Duration::ZERO);
         for wall in [0, 7100, 9_000_000_000] {
             assert_eq!(clock.now(local(110, wall)).cluster.seconds(), 7100);
         }
@@ -122,11 +122,21 @@ mod tests {
     }
 
     #[test]
+    fn a_reply_that_was_slow_to_arrive_does_not_set_the_time_back() {
+        for (delay, expected) in [(20, 7020), (1, 7000)] {
+            let mut clock = ClusterClock::default();
+            clock.observe_date(local(0, 0), at(7000), Duration::ZERO);
+            clock.observe_date(local(20, 0), at(7000), Duration::from_secs(delay));
+            assert_eq!(clock.now(local(20, 0)).cluster.seconds(), expected);
+        }
+    }
+
+    #[test]
     fn a_certificate_gives_the_time_only_without_a_date() {
         let mut clock = ClusterClock::default();
         clock.observe_issued(local(0, 999_999), at(1000), at(5000));
         assert_eq!(clock.now(local(0, 999_999)).cluster, at(1300));
-        clock.observe_date(local(0, 0), at(2000));
+        clock.observe_date(local(0, 0), at(2000), Duration::ZERO);
         clock.observe_issued(local(0, 0), at(1000), at(5000));
         assert_eq!(clock.now(local(0, 0)).cluster.seconds(), 2000);
     }
@@ -137,7 +147,7 @@ mod tests {
         assert_eq!(clock.verification_time(local(0, 0), at(100)), at(100));
         clock.set_floor(Some(at(500)));
         assert_eq!(clock.verification_time(local(0, 0), at(100)), at(500));
-        clock.observe_date(local(0, 0), at(200));
+        clock.observe_date(local(0, 0), at(200), Duration::ZERO);
         assert_eq!(clock.verification_time(local(0, 0), at(100)), at(500));
     }
 }

@@ -17,7 +17,7 @@ pub struct Credentials {
     rejections: Option<Rejections>,
 }
 
-/// The 401s that the certificate has got since it was last accepted.
+/// The 401s that the certificate has got since it was last accepted. A key that is lost counts the same.
 #[derive(Clone, Copy, Debug)]
 struct Rejections {
     first: BootTime,
@@ -74,7 +74,9 @@ impl Credentials {
     /// Records a failed request, and moves to the next credential if this one may be the cause.
     pub fn failed(&mut self, now: BootTime, auth: Auth, failure: Failure) {
         // A bad credential can also show as a broken handshake, or as an error from a load balancer.
-        let try_next = failure.is_worth_another_server() || failure.is(403) || failure == Failure::Credential;
+        let try_next = failure.is_worth_another_server()
+            || failure.is(403)
+            || matches!(failure, Failure::Credential | Failure::KeyLost);
         match auth {
             Auth::Fallback(index) if try_next => self.index = index + 1,
             // A check of the certificate that fails while a fallback is being tried must not restart the
@@ -82,7 +84,7 @@ impl Credentials {
             Auth::Own if try_next && self.index >= self.fallbacks => self.index = 0,
             _ => {}
         }
-        if auth == Auth::Own && failure.is(401) {
+        if auth == Auth::Own && (failure.is(401) || failure == Failure::KeyLost) {
             let seen = self.rejections.get_or_insert(Rejections { first: now, last: now, count: 0 });
             seen.last = now;
             seen.count = seen.count.saturating_add(1);
@@ -110,6 +112,17 @@ mod tests {
         assert!(!rejected_at(&[0, 1, 2, 9]).is_rejected());
         assert!(!rejected_at(&[0, 100]).is_rejected());
         assert!(rejected_at(&[0, 1, 10]).is_rejected());
+    }
+
+    #[test]
+    fn a_lost_key_leads_to_a_fallback_and_an_absent_tpm_does_not() {
+        for (failure, expected) in [(Failure::KeyLost, Auth::Fallback(0)), (Failure::Credential, Auth::Own)] {
+            let mut credentials = rejected_at(&[]);
+            for second in [0, 5, 10] {
+                credentials.failed(BootTime::from_seconds(second), Auth::Own, failure);
+            }
+            assert_eq!(credentials.choose(true), Some(expected));
+        }
     }
 
     #[test]

@@ -92,8 +92,8 @@ pub struct Lifecycle<E> {
     request: Option<Request>,
     /// Whether [`Self::renew_now`] was called and that renewal has not ended.
     is_forced: bool,
-    /// Whether the current certificate lasts longer than the cluster allows.
-    is_too_long: bool,
+    /// Whether the current certificate lasts longer than the cluster allows, or its key is in the wrong store.
+    is_unfit: bool,
     /// Whether a server has answered since start-up. Until then the time is only a guess.
     has_server_answered: bool,
     renewal: RetryState<E>,
@@ -154,7 +154,7 @@ impl<E: Clone> Lifecycle<E> {
             credentials,
             request,
             is_forced: false,
-            is_too_long: false,
+            is_unfit: false,
             has_server_answered: false,
             renewal: RetryState::new(seed),
             checks: RetryState::new(seed.rotate_left(16)),
@@ -226,9 +226,9 @@ impl<E: Clone> Lifecycle<E> {
         self.network_changed(now);
     }
 
-    /// Makes a renewal due for as long as `is_too_long` holds. Unlike [`Self::renew_now`], it outlasts a denial.
-    pub fn set_too_long(&mut self, is_too_long: bool) {
-        self.is_too_long = is_too_long;
+    /// Makes a renewal due for as long as `is_unfit` holds. Unlike [`Self::renew_now`], it outlasts a denial.
+    pub fn set_unfit(&mut self, is_unfit: bool) {
+        self.is_unfit = is_unfit;
     }
 
     /// Ends the current back-off, because a link or route came up and a retry may now succeed.
@@ -377,10 +377,13 @@ impl<E: Clone> Lifecycle<E> {
     /// rejected.
     fn needs_certificate(&self, now: Now) -> bool {
         let Some(validity) = self.current else { return true };
-        let due = self.is_too_long || now.cluster >= validity.renew_at(self.policy.renew_after);
-        self.is_forced
-            || (due && (self.has_server_answered || now.confirmed))
-            || (self.credentials.is_rejected() && self.credentials.has_fallback())
+        let due = self.is_unfit || now.cluster >= validity.renew_at(self.policy.renew_after);
+        self.is_forced || (due && (self.has_server_answered || now.confirmed)) || self.is_recovering()
+    }
+
+    /// Whether the current certificate is rejected, and a fallback credential can ask for another.
+    fn is_recovering(&self) -> bool {
+        self.credentials.is_rejected() && self.credentials.has_fallback()
     }
 
     /// The credential that would authenticate a CSR now.
@@ -391,14 +394,14 @@ impl<E: Clone> Lifecycle<E> {
 
     /// Whether to discard a candidate because it has expired or is about to.
     ///
-    /// One that expires before it could be renewed must not replace a longer-lived certificate if that is the
-    /// box's only credential.
+    /// One that expires before it could be renewed must not replace a longer-lived certificate that works. A
+    /// fallback credential is no safeguard, since it may have expired unnoticed.
     fn is_stale(&self, candidate: &Validity, now: Now) -> bool {
         let expires_soon = now.confirmed && candidate.has_ended(now.cluster + limits::RENEWAL_GAP * 2);
         let current_lasts_longer =
             self.current.is_some_and(|current| current.not_after > candidate.not_after);
         is_confirmed_expired(candidate, now)
-            || (expires_soon && current_lasts_longer && !self.credentials.has_fallback())
+            || (expires_soon && current_lasts_longer && !self.is_recovering())
     }
 
     fn has_candidate(&self) -> bool {
@@ -500,7 +503,7 @@ impl<E: Clone> Lifecycle<E> {
     fn on_promoted(&mut self, now: Now, validity: Validity) {
         self.current = Some(validity);
         self.request = None;
-        (self.is_forced, self.is_too_long) = (false, false);
+        (self.is_forced, self.is_unfit) = (false, false);
         self.credentials.accepted(Auth::Own);
         self.new_key_backoff.reset();
         self.new_key_at = now.boot + limits::RENEWAL_GAP;

@@ -99,6 +99,8 @@ pub enum Failure {
     Status { code: u16, retry_after: Option<Duration> },
     /// The credential could not be obtained, as when an exec plugin fails.
     Credential,
+    /// The certificate's key can no longer sign, as when its TPM has been cleared.
+    KeyLost,
     /// A local file could not be read or written.
     Disk,
 }
@@ -157,7 +159,7 @@ pub enum State {
     Renewing,
     /// The certificate has expired.
     Expired,
-    /// The certificate has not expired, but the API server keeps answering it with 401.
+    /// The certificate has not expired, but the API server keeps answering it with 401, or its key is lost.
     Rejected,
 }
 

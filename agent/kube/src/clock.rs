@@ -1,6 +1,7 @@
 //! Time as one process sees it: the machine's clocks, timers, and what it has learned of the cluster's time.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -29,13 +30,20 @@ pub trait TimeSource: Send + Sync {
 pub struct Clock {
     source: Arc<dyn TimeSource>,
     cluster: Arc<Mutex<ClusterClock>>,
-    jumped: Arc<Event>,
+    jumps: Arc<Jumps>,
+}
+
+/// The counter behind [`Clock::jumps`], and those who wait for it to change.
+#[derive(Default)]
+struct Jumps {
+    count: AtomicU32,
+    event: Event,
 }
 
 impl Clock {
     /// A clock that knows nothing of the cluster's time yet.
     pub fn new(source: Arc<dyn TimeSource>) -> Self {
-        Self { source, cluster: Arc::default(), jumped: Arc::default() }
+        Self { source, cluster: Arc::default(), jumps: Arc::default() }
     }
 
     /// The boot time, and the best estimate of the cluster's time.
@@ -53,18 +61,27 @@ impl Clock {
         act(&mut self.cluster.lock().unwrap_or_else(PoisonError::into_inner), self.local())
     }
 
-    /// Learns the cluster's time from the `Date` of a verified server's reply.
-    pub fn observe_date(&self, date: ClusterTime) {
+    /// Learns the cluster's time from the `Date` of a verified server's reply, which may have been under way for `delay`.
+    pub fn observe_date(&self, date: ClusterTime, delay: Duration) {
         let before = self.now();
-        self.with(|clock, local| clock.observe_date(local, date));
+        self.with(|clock, local| clock.observe_date(local, date, delay));
         if self.now().has_jumped_since(before) {
-            self.jumped.notify(usize::MAX);
+            self.jumps.count.fetch_add(1, Ordering::SeqCst);
+            self.jumps.event.notify(usize::MAX);
         }
     }
 
-    /// Waits until a reply changes the cluster's time by so much that timers must be set again.
-    pub async fn jumped(&self) {
-        self.jumped.listen().await;
+    /// How often a reply has changed the cluster's time by so much that timers must be set again.
+    pub fn jumps(&self) -> u32 {
+        self.jumps.count.load(Ordering::SeqCst)
+    }
+
+    /// Waits until [`Self::jumps`] differs from `seen`, so that a jump just before the call is not missed.
+    pub async fn jumped_since(&self, seen: u32) {
+        let next = self.jumps.event.listen();
+        if self.jumps() == seen {
+            next.await;
+        }
     }
 
     /// Waits for `span`.

@@ -36,6 +36,7 @@ pub mod problem;
 mod protobuf;
 pub mod retry;
 pub mod secret;
+pub mod template;
 pub mod text;
 pub mod transport;
 pub mod warnings;

@@ -1,7 +1,9 @@
 //! What keylet tells an operator when something is wrong: a reason to script against, a cause, a remedy.
 
 use std::fmt::{self, Display};
+use std::io::ErrorKind;
 
+use keylet_platform::tpm::TpmError;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::calendar::parse_timestamp;
@@ -38,9 +40,10 @@ reasons! {
     StateUnreadable, StateUnwritable, StateDamaged, VolatileState, RenewalStalled,
     BadCredentialFile, BadConfiguration, InvalidName, NameChanged, HardwareChanged,
     PluginFailed, OutputFailed, HookFailed, ProxyFailed,
-    TokenRequestFailed, WebhookFailed, TrustNotAdopted, RecoveryUnavailable,
-    CheckInFailed, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer,
+    TokenRequestFailed, VolumeFailed, WebhookFailed, TrustNotAdopted, RecoveryUnavailable,
+    CheckInFailed, NoRecord, NodeTaken, NodeFailed, PodRangeUsed, TaintsDiffer,
     UnknownBox, NotFound, Conflict, NotSafe,
+    TpmUnavailable, TpmBusy, TpmLocked, TpmKeyLost, TpmFailed, KeyInTpm,
     NotRunning, Busy, SystemError,
 }
 
@@ -48,7 +51,7 @@ impl Reason {
     /// Whether a warning belongs in the check-in.
     /// Those left out are not faults, or are about the check-in itself.
     pub fn is_worth_reporting(self) -> bool {
-        !matches!(self, Self::NameChanged | Self::PodRangeUsed | Self::CheckInFailed)
+        !matches!(self, Self::NameChanged | Self::PodRangeUsed | Self::CheckInFailed | Self::NoRecord)
     }
 
     /// Whether the problem may go away by itself, so that a command should keep trying.
@@ -62,6 +65,8 @@ impl Reason {
                 | Self::NotSigned
                 | Self::CandidateRejected
                 | Self::CertificateRejected
+                | Self::TpmUnavailable
+                | Self::TpmBusy
         )
     }
 }
@@ -91,12 +96,53 @@ impl Problem {
         Self::new(Reason::SystemError, format_args!("cannot {doing}: {error}"), remedy)
     }
 
+    /// The problem of something that would hand the box's own key to another program, where that key is in a TPM.
+    pub fn key_in_tpm(what: impl Display) -> Self {
+        Self::new(
+            Reason::KeyInTpm,
+            format_args!("{what} cannot hand out this box's key, since it is in the TPM"),
+            "give the program `localProxy`, an app identity in `certificates`, or an entry of `tokens`",
+        )
+    }
+
     /// Whether `other` is the same but for timestamps in its message, as when one failure recurs.
     pub fn repeats(&self, other: &Self) -> bool {
         let words = |problem: &Self| -> String {
             problem.message.split([' ', ',']).filter(|word| parse_timestamp(word).is_none()).collect()
         };
         self.reason == other.reason && self.remedy == other.remedy && words(self) == words(other)
+    }
+}
+
+impl From<TpmError> for Problem {
+    fn from(error: TpmError) -> Self {
+        let (reason, remedy) = match error {
+            TpmError::Unavailable { cause: ErrorKind::PermissionDenied, .. } => (
+                Reason::TpmUnavailable,
+                "give the device to the group tss, and put keylet's user in that group",
+            ),
+            TpmError::Unavailable { .. } | TpmError::NotStarted => (
+                Reason::TpmUnavailable,
+                "check `tpmDevice`, the TPM's driver, and that the firmware enables it; a running keylet keeps trying",
+            ),
+            TpmError::Busy => {
+                (Reason::TpmBusy, "if this lasts, have every program use the TPM through /dev/tpmrm0")
+            }
+            TpmError::Locked | TpmError::ParentLacksNoDa => (
+                Reason::TpmLocked,
+                "leave the endorsement hierarchy without a password; if the owner's has one, put a storage key with \
+                 noDA and no password at 0x81000001; see /usr/share/doc/keylet/manual/tpm.md",
+            ),
+            TpmError::KeyLost => (
+                Reason::TpmKeyLost,
+                "a box that is listed with `fleet add --tpm-ek` enrols again by itself on its own board; any other needs \
+                 `keylet fleet forget` and a new token",
+            ),
+            TpmError::Refused { .. } | TpmError::BadReply => {
+                (Reason::TpmFailed, "check that `tpmDevice` is a TPM 2.0; `tpm2_rc_decode` explains a code")
+            }
+        };
+        Self::new(reason, error, remedy)
     }
 }
 

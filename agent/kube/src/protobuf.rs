@@ -34,6 +34,8 @@ pub struct Decoder {
     /// The wanted string that is being read.
     text: Vec<u8>,
     has_object: bool,
+    /// Whether a long string is reported in pieces, and not cut.
+    in_pieces: bool,
 }
 
 /// What the next byte is part of.
@@ -60,7 +62,21 @@ impl Decoder {
     /// A decoder that reports the string fields at the paths `wanted`.
     pub fn new(wanted: &'static [&'static FieldPath]) -> Self {
         let (path, ends, text) = Default::default();
-        Self { wanted, state: State::Magic, position: 0, path, ends, text, has_object: false }
+        Self {
+            wanted,
+            state: State::Magic,
+            position: 0,
+            path,
+            ends,
+            text,
+            has_object: false,
+            in_pieces: false,
+        }
+    }
+
+    /// Has every string reported whole, in as many pieces of [`limits::MESSAGE_BYTES`] as that takes.
+    pub fn in_pieces(self) -> Self {
+        Self { in_pieces: true, ..self }
     }
 
     /// Reads the next piece of the input.
@@ -73,6 +89,10 @@ impl Decoder {
         on_field: &mut dyn FnMut(&FieldPath, &[u8]),
     ) -> Result<(), ProtobufError> {
         for byte in input {
+            if self.in_pieces && self.text.len() == limits::MESSAGE_BYTES {
+                on_field(self.path_in_object(), &self.text);
+                self.text.clear();
+            }
             self.state = self.next_state(*byte)?;
             while self.ends.last() == Some(&self.position) {
                 if ![State::WantedString, BETWEEN_FIELDS].contains(&self.state) {

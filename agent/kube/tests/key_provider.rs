@@ -43,7 +43,11 @@ fn requests_proofs_and_handshakes_are_signed_without_the_bytes_of_the_key() {
     public.verify(&request.info.to_der().unwrap(), request.signature.raw_bytes()).unwrap();
 
     let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
-    assert!(RecoveryKey::of(&key).unwrap().has_signed(claim, &RecoveryProof::sign(&key, claim, 7).unwrap()));
+    assert!(
+        RecoveryKey::of(&key)
+            .unwrap()
+            .has_signed(claim, &smol::block_on(RecoveryProof::sign(&key, claim, 7)).unwrap())
+    );
 
     let certificate = rcgen::CertificateParams::default().self_signed(&provider.0).unwrap();
     let pair = CertifiedKey::new(vec![Certificate::from_der(certificate.der()).unwrap()], key).unwrap();

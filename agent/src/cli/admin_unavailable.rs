@@ -4,8 +4,8 @@
 //! cluster command needs one more alias in the list below.
 
 pub use self::{
-    unavailable as controller, unavailable as fleet, unavailable as init, unavailable as signing_key,
-    unavailable as token, unavailable as trust,
+    unavailable as controller, unavailable as endpoint, unavailable as fleet, unavailable as init,
+    unavailable as signing_key, unavailable as token, unavailable as trust,
 };
 
 /// The arguments and the entry point that all cluster commands share in the box build.

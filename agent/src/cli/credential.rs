@@ -10,6 +10,7 @@ use keylet_kube::exec_credential::{ExecCredential, ExecCredentialStatus};
 use keylet_kube::exec_plugin::{self, CachedCredential};
 use keylet_kube::json;
 use keylet_kube::kubeconfig::{AuthInfo, KubeconfigSource};
+use keylet_kube::pki::KeyStore;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::disk::RealDisk;
 use zeroize::Zeroizing;
@@ -41,6 +42,9 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
         }
         None => own_certificate(common)?,
     };
+    if credential.pair.as_ref().is_some_and(|pair| pair.key().store() == KeyStore::Tpm) {
+        return Err(Problem::key_in_tpm("`keylet credential`, which a kubeconfig runs for kubectl,"));
+    }
     let now = local_time().wall;
     let end = until.map(|until| WallTime::from_seconds(until) - limits::CREDENTIAL_MARGIN);
     let expiry = end.into_iter().fold(now + limits::CREDENTIAL_LEASE, WallTime::min).max(now);

@@ -263,7 +263,8 @@ impl<'a> JoinInputs<'a> {
                 usage("nothing gives the cluster's CA", "put it in the discovery file, or give --ca-file")
             })?,
         };
-        if matches!(&endpoint.trust, Trust::Roots(bundle) if !pins.is_empty() && bundle.only(|ca| pins.contains(&ca.pin)).is_none())
+        if has_ca
+            && matches!(&endpoint.trust, Trust::Roots(bundle) if !pins.is_empty() && bundle.only(|ca| pins.contains(&ca.pin)).is_none())
         {
             return Err(Problem::new(
                 Reason::ServerUntrusted,

@@ -16,6 +16,7 @@ mod reset;
 mod rotate;
 mod run;
 mod status;
+mod tpm;
 
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
@@ -28,7 +29,7 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::{Printable, hide_secrets};
 use keylet_platform::deadline_disk::DeadlineDisk;
 
-use self::admin::{controller, fleet, init, signing_key, token, trust};
+use self::admin::{controller, endpoint, fleet, init, signing_key, token, trust};
 use crate::manager::Options;
 use crate::settings::{OnHardwareChange, Settings};
 use crate::state_dir::StateDir;
@@ -67,10 +68,13 @@ enum Command {
     /// Renew the certificate now, and wait for the result
     Rotate(rotate::Args),
     /// Test each step of the way to the cluster, and name the first that fails. It changes nothing
-    Doctor,
+    Doctor(doctor::Args),
     /// Work with the configuration file
     #[command(subcommand)]
     Config(config::Command),
+    /// Work with this box's TPM
+    #[command(subcommand)]
+    Tpm(tpm::Command),
     /// Accept that the identity has moved to this hardware
     Adopt,
     /// Forget the identity, as before making an image of this disk
@@ -89,6 +93,8 @@ enum Command {
     Fleet(fleet::Args),
     /// Roll a new cluster CA out to every box
     Trust(trust::Args),
+    /// Move every box to a new address of the API server
+    Endpoint(endpoint::Args),
     /// Rotate the key that signs a cluster's service-account tokens
     SigningKey(signing_key::Args),
 }
@@ -102,6 +108,14 @@ struct SourceArgs {
     /// Use this context of the kubeconfig instead of its current one
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
+}
+
+/// The form in which a command prints its result.
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
 }
 
 /// The definition of the command line, for man pages and completions.
@@ -130,10 +144,12 @@ pub fn main() -> ExitCode {
         Command::Token(args) => return exit(token::run(args)),
         Command::Controller(args) => return exit(controller::run(args)),
         Command::Trust(args) => return exit(trust::run(args)),
+        Command::Endpoint(args) => return exit(endpoint::run(args)),
         Command::SigningKey(args) => return exit(signing_key::run(args)),
         Command::Rotate(args) => rotate::run(&common, &args),
         Command::Config(config::Command::Check) => config::check(&common),
-        Command::Doctor => doctor::run(&common),
+        Command::Tpm(tpm::Command::Identify(args)) => tpm::identify(&common, &args),
+        Command::Doctor(args) => doctor::run(&common, &args),
         Command::Fleet(args) => fleet::run(args),
         Command::Adopt => adopt::run(&common),
         Command::Reset(args) => reset::run(&common, &args),
@@ -148,10 +164,13 @@ fn exit(result: Result<ExitCode, Problem>) -> ExitCode {
 }
 
 impl Common {
+    /// Reads the configuration, and makes its TPM that of this process.
     fn settings(&self) -> Result<Settings, Problem> {
         // No thread may start before root is given up, so only a pipe has a deadline here.
         let disk = DeadlineDisk { own_dirs: vec![PathBuf::new()], pipe_wait: limits::PIPE_WAIT };
-        Settings::load(&disk, self.config.as_deref())
+        let settings = Settings::load(&disk, self.config.as_deref())?;
+        keylet_platform::tpm::set_device(&settings.tpm_device);
+        Ok(settings)
     }
 
     /// The settings, for a command that must work with a broken configuration. They are then the most careful ones.

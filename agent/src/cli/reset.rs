@@ -45,8 +45,12 @@ pub fn run(common: &Common, args: &Args) -> Result<(), Problem> {
     }
     for token in &settings.tokens {
         note(&token.file, disk::remove_if_present(&RealDisk, &token.file));
+        let _ = disk::remove_if_present(&RealDisk, &token.hook_marker());
     }
-    for output in settings.outputs.iter().chain(settings.certificates.iter().map(|extra| &extra.output)) {
+    let extras = settings.certificates.iter().map(|extra| &extra.output);
+    for output in
+        settings.outputs.iter().chain(extras).chain(settings.volumes.iter().map(|volume| &volume.output))
+    {
         note(&output.dir, crate::handoff::clear_output(&output.dir));
     }
     if let Some(failure) = broken.into_iter().chain(failures).next() {

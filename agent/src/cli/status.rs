@@ -113,6 +113,9 @@ fn render(status: &StatusReport) -> String {
     if let Some(identity) = &status.identity {
         row("Identity", &identity.common_name);
     }
+    if status.key_in_tpm {
+        row("Key", &"in the TPM");
+    }
     if let Some(server) = &status.server {
         row("Server", server);
     }
@@ -123,7 +126,9 @@ fn render(status: &StatusReport) -> String {
         }
     }
     if let Some(left) = status.offline_seconds.filter(|_| is_usable(status)) {
+        let is_refused = status.warnings.iter().any(|warning| warning.reason == Reason::CheckInFailed);
         let after = match (status.recovery, status.way_back) {
+            (true, _) if is_refused => "after that it recovers by itself, unless it was retired",
             (true, _) => "after that it recovers by itself",
             (false, true) => "its way back after that is its bootstrap credential, while that lasts",
             (false, false) => "there is no way back after that without a new token",
@@ -146,6 +151,11 @@ fn render(status: &StatusReport) -> String {
             "Certificate",
             &format_args!("{}: {}{}", extra.dir, extra.state.as_str(), until.unwrap_or_default()),
         );
+    }
+    for volume in &status.volumes {
+        let version =
+            volume.version.as_ref().map_or("has not arrived".to_owned(), |it| format!("at version {it}"));
+        row("Volume", &format_args!("{}: {} {version}", volume.dir, volume.object));
     }
     let warnings = status.warnings.iter().map(|warning| ("Warning", warning));
     for (label, problem) in status.problem.iter().map(|problem| ("Problem", problem)).chain(warnings) {

@@ -1,5 +1,6 @@
 //! The messages on the control socket. The two ends may be different releases, so members are only ever added.
 
+use keylet_kube::api::lease::RotationTarget;
 use keylet_kube::credential::Credential;
 use keylet_kube::exec_credential::ExecCredentialStatus;
 use keylet_kube::identity::Identity;
@@ -18,7 +19,7 @@ pub enum Request {
     },
     /// Answered with [`Answer::Environment`].
     Environment,
-    Rotate,
+    Rotate(RotationTarget),
     RotateRecoveryKey,
     Adopt,
     Join(Box<JoinRequest>),
@@ -69,6 +70,8 @@ pub(super) enum ResponseLine<T> {
 pub(super) struct RequestLine {
     command: String,
     wait: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    app: Option<String>,
     cluster: Option<StoredEndpoint>,
     credential: Option<ExecCredentialStatus>,
     node_name: String,
@@ -83,7 +86,8 @@ impl RequestLine {
         match request {
             Request::Status { wait } => Self { wait: *wait, ..command("status") },
             Request::Environment => command("environment"),
-            Request::Rotate => command("rotate"),
+            Request::Rotate(RotationTarget::Own) => command("rotate"),
+            Request::Rotate(target) => Self { app: target.to_app(), ..command("rotateFurther") },
             Request::RotateRecoveryKey => command("rotateRecoveryKey"),
             Request::Adopt => command("adopt"),
             Request::Join(join) => Self {
@@ -103,7 +107,7 @@ impl RequestLine {
         Some(match self.command.as_str() {
             "status" => Request::Status { wait: self.wait },
             "environment" => Request::Environment,
-            "rotate" => Request::Rotate,
+            "rotate" | "rotateFurther" => Request::Rotate(RotationTarget::from_app(self.app.as_deref())?),
             "rotateRecoveryKey" => Request::RotateRecoveryKey,
             "adopt" => Request::Adopt,
             "join" => Request::Join(Box::new(JoinRequest {

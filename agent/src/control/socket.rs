@@ -8,6 +8,7 @@ use std::path::Path;
 
 use async_io::Async;
 use keylet_core::limits;
+use keylet_kube::api::list_watch::decode_raw;
 use keylet_kube::clock::with_timeout;
 use keylet_kube::json;
 use keylet_kube::problem::{Problem, Reason};
@@ -110,7 +111,7 @@ impl Connection {
     ) -> Result<Box<RawValue>, Problem> {
         self.send(json::to_string(&RequestLine::new(request))).await.map_err(connection_lost)?;
         loop {
-            match json::from_bytes(&self.receive().await.map_err(connection_lost)?) {
+            match decode_raw(&self.receive().await.map_err(connection_lost)?).ok() {
                 Some(ResponseLine::Step(text)) => progress.step(text),
                 Some(ResponseLine::Waiting(problem)) => progress.waiting(problem),
                 Some(ResponseLine::Done(result)) => return Ok(result),

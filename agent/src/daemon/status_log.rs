@@ -42,7 +42,7 @@ fn log_changes(before: Option<&IdentityStatus>, now: &IdentityStatus) {
     if let Some(active) =
         now.active_endpoint.as_ref().filter(|active| former.is_some_and(|former| former != *active))
     {
-        log::info!("the identity works at {} with the CAs now in ca.crt, so that is its home", active.server);
+        log::info!("now using the server {}, verified with the CAs in ca.crt", active.server);
     }
     let known: Vec<_> =
         before.iter().flat_map(|before| before.problem.iter().chain(&before.warnings)).collect();

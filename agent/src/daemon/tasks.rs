@@ -57,20 +57,20 @@ impl Daemon {
     /// Runs the identity manager, the reporting to the cluster, and a task for each output, token and so on.
     pub async fn run(self) -> Infallible {
         let Self { manager, senders, publisher, reports, state_dir } = self;
-        let reporting = Reporting::new(
+        let reporting = Reporting::task(
             &reports.system,
             publisher.reader(),
             (publisher.warnings(), publisher.contact_recorder()),
-            (senders.commands, senders.check.clone()),
+            (senders.commands.clone(), senders.check.clone()),
             &state_dir,
         );
         let executor = LocalExecutor::new();
         let _tasks = [
             executor.spawn(manager.run().boxed_local()),
-            executor
-                .spawn(configured_tasks::run(&publisher, &reports, &senders.check, &state_dir).boxed_local()),
-            executor.spawn(reporting.run().boxed_local()),
+            executor.spawn(configured_tasks::run(&publisher, &reports, &senders, &state_dir).boxed_local()),
+            executor.spawn(reporting.boxed_local()),
         ];
-        run_tasks(&executor, smol::future::pending()).await
+        let dialer = &reports.system.dialer;
+        run_tasks(&executor, dialer.spare.close_unused(&dialer.clock)).await
     }
 }

@@ -1,6 +1,7 @@
-//! Passing the box's current certificate on to the outputs and the proxy.
+//! Passing the box's current certificate on to the outputs, the proxy, and the tasks that make requests with it.
 
 use std::convert::Infallible;
+use std::path::Path;
 
 use keylet_kube::clock::Clock;
 use keylet_kube::credential_source::CredentialSource;
@@ -9,6 +10,7 @@ use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 
 use crate::status::{SharedStatus, Topic};
+use crate::system::System;
 
 /// Keeps `outputs` and `proxy` set to the box's certificate and server, or to nothing once it has ended.
 pub async fn follow_identity(
@@ -35,4 +37,16 @@ pub async fn follow_identity(
         }));
         outputs.set(config);
     }
+}
+
+/// The identity to make a request with: that of the entry of `certificates` in `dir`, or else the box's own.
+///
+/// `None` while that is not usable.
+pub(super) fn requester(dir: Option<&Path>, system: &System, status: &SharedStatus) -> Option<ClientConfig> {
+    let (own, now) = (status.identity()?, system.clock().now());
+    let config = match dir {
+        Some(dir) => status.extras().iter().find(|extra| extra.dir == dir)?.status.usable_client_config(now),
+        None => own.usable_client_config(now),
+    };
+    Some(ClientConfig { endpoint: own.active_endpoint.clone()?, ..config? })
 }

@@ -1,10 +1,12 @@
-//! Makes the box's credential available to other programs: output directories, token files, a proxy and webhooks.
+//! Makes the box's credential available to other programs: output directories, token files, volumes, a proxy and webhooks.
 
+mod hook;
 mod identity;
 mod output_dir;
 pub mod outputs;
 pub mod proxy;
 pub mod tokens;
+pub mod volumes;
 pub mod webhooks;
 
 use std::convert::Infallible;

@@ -1,32 +1,36 @@
-//! An output directory, in which all files are replaced in one atomic step.
+//! A directory in which all files are replaced in one atomic step. Outputs and volumes are such directories.
 //!
 //! As in a Secret volume, each file is a link into `..data`, which is a link to a directory that holds one version
-//! of all the files. That directory is called a generation here.
+//! of all the files. That directory is called a generation here. Every call blocks.
 
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use keylet_kube::kubeconfig::write::{self, User};
-use keylet_kube::pki::CertifiedKey;
-use keylet_kube::secret::Secret;
-use keylet_kube::transport::{Endpoint, Trust};
+use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::account;
 use keylet_platform::disk::{self, Disk, RealDisk};
 
+use super::hook::Hook;
+use crate::settings::Output;
+
 const DATA: &str = "..data";
 const GENERATION_PREFIX: &str = "..keylet-";
-/// A marker file that exists from before an update until its hook has succeeded, so a restart cannot skip the hook.
 const HOOK_DUE: &str = "..hook-due";
 
-/// An output's directory, and how its files are to be written.
+/// The directory of an entry, and how its files are to be written.
 #[derive(Clone)]
 pub struct OutputDir {
-    pub path: PathBuf,
-    pub group: Option<u32>,
-    pub has_hook: bool,
-    /// Whether the certificate is for the API server, so that kubeconfigs make sense.
-    pub has_kubeconfigs: bool,
+    path: PathBuf,
+    group: Option<u32>,
+    has_hook: bool,
+}
+
+/// A new version of all the files, which no reader sees before it is committed.
+pub struct Generation {
+    dir: OutputDir,
+    name: String,
 }
 
 /// Removes all that keylet put in `dir`, and nothing else.
@@ -37,134 +41,101 @@ pub fn clear(dir: &Path) -> io::Result<()> {
     {
         let path = dir.join(&name);
         if name.to_string_lossy().starts_with(GENERATION_PREFIX) {
-            std::fs::remove_dir_all(path)?;
-        } else if name == DATA
-            || name == HOOK_DUE
-            || path.read_link().is_ok_and(|target| target.starts_with(DATA))
-        {
+            fs::remove_dir_all(path)?;
+        } else if name == DATA || name == HOOK_DUE || is_file_link(&path) {
             RealDisk.remove(&path)?;
         }
     }
     Ok(())
 }
 
+/// The `onChange` hook of `output`.
+pub fn hook(output: &Output) -> Hook {
+    let (command, path) = (output.on_change.clone(), output.dir.clone());
+    Hook { command, variable: "KEYLET_OUTPUT_DIR", marker: path.join(HOOK_DUE), path }
+}
+
+/// The problem of an `output` that cannot be written.
+pub fn cannot_write(output: &Output, cause: &io::Error) -> Problem {
+    Problem::new(
+        Reason::OutputFailed,
+        format_args!("cannot write the output {}: {cause}", output.dir.display()),
+        "keylet's user must be able to write there and be in the output's group: under systemd, use \
+         the drop-in /usr/share/doc/keylet/examples/outputs.conf",
+    )
+}
+
 impl OutputDir {
-    /// Writes the files for `pair` and `endpoint`, unless they are up to date. Returns whether the hook is due.
-    ///
-    /// `keylet` is the path of this program, and `random` names a new generation. The call blocks.
-    pub fn publish(
-        &self,
-        pair: &CertifiedKey,
-        endpoint: &Endpoint,
-        keylet: &Path,
-        random: u64,
-    ) -> io::Result<bool> {
-        let files = self.contents(pair, endpoint, keylet);
-        let is_stale = !self.is_up_to_date(&files);
-        if is_stale {
-            self.replace_files(&files, random)?;
-        }
-        Ok(self.has_hook && (is_stale || self.path.join(HOOK_DUE).exists()))
-    }
-
-    pub fn hook_done(&self) -> io::Result<()> {
-        disk::remove_if_present(&RealDisk, &self.path.join(HOOK_DUE))
-    }
-
-    fn contents(
-        &self,
-        pair: &CertifiedKey,
-        endpoint: &Endpoint,
-        keylet: &Path,
-    ) -> Vec<(&'static str, Secret)> {
-        let [certificate, key, ca, kubeconfig] =
-            ["tls.crt", "tls.key", "ca.crt", "kubeconfig"].map(|name| self.path.join(name));
-        let plugin = User::Plugin {
-            command: keylet,
-            args: &["credential", "--kubeconfig", &kubeconfig.to_string_lossy()],
+    pub fn of(output: &Output) -> io::Result<Self> {
+        let find = |name: &String| {
+            account::group_id(name).ok_or_else(|| io::Error::other(format!("there is no group `{name}`")))
         };
-        let cas = if let Trust::Roots(bundle) = &endpoint.trust { bundle.to_pem() } else { String::new() };
-        let mut files = vec![
-            ("tls.crt", Secret::new(pair.chain_pem())),
-            ("tls.key", pair.key().to_pem()),
-            ("ca.crt", Secret::new(cas)),
-            (
-                "kubeconfig",
-                write::kubeconfig(endpoint, Some(&ca), &User::Files { certificate: &certificate, key: &key }),
-            ),
-            ("exec.kubeconfig", write::kubeconfig(endpoint, Some(&ca), &plugin)),
-        ];
-        files.retain(|(name, _)| self.has_kubeconfigs || !name.ends_with("kubeconfig"));
-        files
+        let group = output.group.as_ref().map(find).transpose()?;
+        Ok(Self { path: output.dir.clone(), group, has_hook: !output.on_change.is_empty() })
     }
 
-    fn is_up_to_date(&self, files: &[(&str, Secret)]) -> bool {
-        files.iter().all(|(name, text)| {
-            let (path, bytes) = (self.path.join(name), text.expose().as_bytes());
-            let has_permissions = |found: std::fs::Metadata| {
-                found.mode() & 0o777 == self.modes().1 && self.group.is_none_or(|group| group == found.gid())
-            };
-            path.metadata().is_ok_and(has_permissions)
-                && RealDisk
-                    .read(&path, bytes.len())
-                    .is_ok_and(|found| *zeroize::Zeroizing::new(found) == bytes)
+    /// The path of a file in the present generation.
+    pub fn current(&self, name: &str) -> PathBuf {
+        self.path.join(DATA).join(name)
+    }
+
+    /// Whether `file` can be read by the entry's group, and by no other.
+    pub fn has_right_permissions(&self, file: &Path) -> bool {
+        file.metadata().is_ok_and(|found| {
+            found.mode() & 0o777 == self.modes().1 && self.group.is_none_or(|group| group == found.gid())
         })
     }
 
-    fn replace_files(&self, files: &[(&str, Secret)], random: u64) -> io::Result<()> {
-        // Errors that every retry would repeat are checked for first, so that retries write nothing.
+    /// Whether the hook has yet to succeed for the present generation.
+    pub fn is_hook_due(&self) -> bool {
+        self.has_hook && self.path.join(HOOK_DUE).exists()
+    }
+
+    /// Makes the directory, and fails for what would keep these files from being written. A retry then writes nothing.
+    pub fn check(&self, names: &[&str]) -> io::Result<()> {
         if self.group.is_some_and(|group| !account::may_chown_to_group(group)) {
             return Err(io::Error::new(ErrorKind::PermissionDenied, "keylet's user is not in its group"));
         }
         // Anyone may enter the directory. The mode of the generation inside it is what restricts access.
         disk::ensure_dir(&RealDisk, &self.path, 0o755)?;
         RealDisk.check_writable(&self.path)?;
-        if let Some((name, _)) = files
+        match names
             .iter()
-            .find(|(name, _)| self.path.join(name).symlink_metadata().is_ok_and(|found| !found.is_symlink()))
+            .find(|name| self.path.join(name).symlink_metadata().is_ok_and(|it| !it.is_symlink()))
         {
-            return Err(io::Error::new(
+            Some(name) => Err(io::Error::new(
                 ErrorKind::AlreadyExists,
                 format!("it has a {name} that keylet did not make"),
-            ));
+            )),
+            None => Ok(()),
         }
-        let before = RealDisk.read_link(&self.path.join(DATA)).ok();
-        // The last generation stays, for a reader that has just followed the link.
-        for name in RealDisk.list(&self.path)? {
-            if name.to_string_lossy().starts_with(GENERATION_PREFIX)
-                && before.as_deref() != Some(Path::new(&name))
-            {
-                std::fs::remove_dir_all(self.path.join(name))?;
-            }
-        }
-        let name = format!("{GENERATION_PREFIX}{random:016x}");
-        self.write_generation(&self.path.join(&name), files)?;
-        if self.has_hook && !self.path.join(HOOK_DUE).exists() {
-            RealDisk.create(&self.path.join(HOOK_DUE), &[], 0o600)?;
-        }
-        RealDisk.sync_dir(&self.path)?;
-        // New links dangle until `..data` exists, so that even the first files appear together.
-        for (name, _) in files {
-            let (link, target) = (self.path.join(name), Path::new(DATA).join(name));
-            if RealDisk.read_link(&link).ok().as_ref() != Some(&target) {
-                disk::replace_link(&RealDisk, &target, &link)?;
-            }
-        }
-        disk::replace_link(&RealDisk, Path::new(&name), &self.path.join(DATA))
     }
 
-    fn write_generation(&self, dir: &Path, files: &[(&str, Secret)]) -> io::Result<()> {
-        let (dir_mode, file_mode) = self.modes();
-        RealDisk.create_dir(dir, dir_mode)?;
-        // The group is set before the key is written, so that no other group can ever read the key.
-        self.set_group(dir)?;
-        for (name, text) in files {
-            let path = dir.join(name);
-            RealDisk.create(&path, text.expose().as_bytes(), file_mode)?;
-            self.set_group(&path)?;
-            RealDisk.sync_file(&path)?;
+    /// Starts a generation, whose name `random` makes. The present one stays, for a reader that has just followed the link.
+    pub fn begin(&self, random: u64) -> io::Result<Generation> {
+        self.remove_leftovers()?;
+        let name = format!("{GENERATION_PREFIX}{random:016x}");
+        let path = self.path.join(&name);
+        RealDisk.create_dir(&path, self.modes().0)?;
+        // The group is set before a key is written, so that no other group can ever read the key.
+        self.set_group(&path)?;
+        Ok(Generation { dir: self.clone(), name })
+    }
+
+    /// Removes every generation but the present one, and the links to files that it does not have.
+    pub fn remove_leftovers(&self) -> io::Result<()> {
+        let present = RealDisk.read_link(&self.path.join(DATA)).ok();
+        for name in RealDisk.list(&self.path)? {
+            let path = self.path.join(&name);
+            if name.to_string_lossy().starts_with(GENERATION_PREFIX)
+                && present.as_deref() != Some(Path::new(&name))
+            {
+                fs::remove_dir_all(path)?;
+            } else if is_file_link(&path) && path.try_exists().is_ok_and(|exists| !exists) {
+                RealDisk.remove(&path)?;
+            }
         }
-        RealDisk.sync_dir(dir)
+        Ok(())
     }
 
     /// Without a group `lchown` is not called, because the packaged systemd unit forbids that system call.
@@ -176,4 +147,37 @@ impl OutputDir {
     fn modes(&self) -> (u32, u32) {
         if self.group.is_some() { (0o750, 0o640) } else { (0o700, 0o600) }
     }
+}
+
+impl Generation {
+    /// Makes an empty file. The caller syncs it.
+    pub fn create(&self, name: &str) -> io::Result<File> {
+        let path = self.dir.path.join(&self.name).join(name);
+        RealDisk.create(&path, &[], self.dir.modes().1)?;
+        self.dir.set_group(&path)?;
+        File::options().write(true).open(path)
+    }
+
+    /// Makes this the present generation, with a link for each of `names`, and the hook due.
+    pub fn commit(self, names: &[&str]) -> io::Result<()> {
+        let dir = &self.dir.path;
+        RealDisk.sync_dir(&dir.join(&self.name))?;
+        if self.dir.has_hook && !self.dir.is_hook_due() {
+            RealDisk.create(&dir.join(HOOK_DUE), &[], 0o600)?;
+        }
+        // New links dangle until `..data` changes, so that all the files appear together.
+        for name in names {
+            let (link, target) = (dir.join(name), Path::new(DATA).join(name));
+            if RealDisk.read_link(&link).ok().as_ref() != Some(&target) {
+                disk::remove_if_present(&RealDisk, &link)?;
+                RealDisk.symlink(&target, &link)?;
+            }
+        }
+        RealDisk.sync_dir(dir)?;
+        disk::replace_link(&RealDisk, Path::new(&self.name), &dir.join(DATA))
+    }
+}
+
+fn is_file_link(path: &Path) -> bool {
+    path.read_link().is_ok_and(|target| target.starts_with(DATA))
 }

@@ -1,30 +1,26 @@
 //! The task that keeps one output directory up to date and runs its `onChange` hook. Neither blocks other tasks.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
-use std::process::Command;
-use std::sync::LazyLock;
+use std::io::{self, Write};
+use std::path::Path;
 
 use keylet_core::limits;
 use keylet_kube::kubeconfig::ClientConfig;
+use keylet_kube::kubeconfig::write::{self, User};
 use keylet_kube::observable::Observable;
-use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::pki::{CaBundle, CertifiedKey, KeyStore};
 use keylet_kube::retry::Retry;
-use keylet_kube::warnings::{WarningSlot, Warnings};
-use keylet_platform::reserve::Priority;
-use keylet_platform::{account, child};
-use smol::channel::{self, Receiver};
+use keylet_kube::secret::Secret;
+use keylet_kube::transport::Endpoint;
+use keylet_kube::warnings::Warnings;
+use keylet_platform::disk::{Disk, RealDisk};
+use smol::channel;
 use smol::future::FutureExt;
+use zeroize::Zeroizing;
 
-use super::output_dir::OutputDir;
+use super::output_dir::{self, OutputDir};
 use crate::settings::Output;
 use crate::system::System;
-
-/// The path of this program, without the ` (deleted)` that the kernel appends after a package upgrade.
-static KEYLET: LazyLock<PathBuf> = LazyLock::new(|| {
-    let path = std::env::current_exe().unwrap_or_else(|_| "keylet".into());
-    path.to_string_lossy().trim_end_matches(" (deleted)").into()
-});
 
 /// Writes `credential` to `output` whenever it changes, and then runs the hook. A failure of either is a warning,
 /// and is retried.
@@ -45,99 +41,73 @@ pub async fn run(
                 retry.wait().await;
                 credential.get()
             };
-            let published = match credential.next(&mut seen).or(after_retry).await {
-                Some(config) => publish(&output, has_kubeconfigs, config, &system).await,
-                None => Ok(None),
-            };
-            files_warning.set(published.as_ref().err().cloned());
-            match published {
-                Ok(hook_due) => {
+            let config = credential.next(&mut seen).or(after_retry).await;
+            let (entry, random) = (output.clone(), clock.random());
+            let published = match config.and_then(|it| Some((it.login.credential.pair?, it.endpoint))) {
+                Some((pair, _)) if pair.key().store() == KeyStore::Tpm => {
+                    files_warning.set(Some(output.cannot_hold_tpm_key()));
                     retry.succeeded();
-                    if let Some(dir) = hook_due {
-                        let _ = hook_sender.force_send(dir);
+                    continue;
+                }
+                Some((pair, endpoint)) => {
+                    let mut files = contents(&output.dir, &pair, &endpoint);
+                    files.retain(|(name, _)| has_kubeconfigs || !name.ends_with("kubeconfig"));
+                    system.unblock(move || publish(&entry, &files, random)).await
+                }
+                None => Ok(false),
+            };
+            files_warning.set(published.as_ref().err().map(|error| output_dir::cannot_write(&output, error)));
+            match published {
+                Ok(is_hook_due) => {
+                    retry.succeeded();
+                    if is_hook_due {
+                        let _ = hook_sender.try_send(());
                     }
                 }
                 Err(_) => retry.failed(None),
             }
         }
     };
-    write_files.or(run_hooks(&output, hook_receiver, &hook_warning, &system)).await
+    write_files.or(output_dir::hook(&output).run(hook_receiver, hook_warning, &system, &|_| {})).await
 }
 
-/// Writes the files on another thread. Returns the directory if its hook is due.
-async fn publish(
-    output: &Output,
-    has_kubeconfigs: bool,
-    config: ClientConfig,
-    system: &System,
-) -> Result<Option<OutputDir>, Problem> {
-    let (output, random) = (output.clone(), system.clock().random());
-    let published = system.unblock(move || {
-        let failed = |cause: &dyn std::fmt::Display| {
-            Problem::new(
-                Reason::OutputFailed,
-                format_args!("cannot write the output {}: {cause}", output.dir.display()),
-                "keylet's user must be able to write there and be in the output's group: under systemd, use \
-                 the drop-in /usr/share/doc/keylet/examples/outputs.conf",
-            )
-        };
-        let group = output.group.as_ref().map(|name| {
-            account::group_id(name).ok_or_else(|| failed(&format_args!("there is no group `{name}`")))
-        });
-        let dir = OutputDir {
-            path: output.dir.clone(),
-            group: group.transpose()?,
-            has_hook: !output.on_change.is_empty(),
-            has_kubeconfigs,
-        };
-        let Some(pair) = &config.login.credential.pair else { return Ok(None) };
-        let is_hook_due =
-            dir.publish(pair, &config.endpoint, &KEYLET, random).map_err(|error| failed(&error))?;
-        Ok(is_hook_due.then_some(dir))
-    });
-    published.await
-}
-
-/// Runs the hook for each update that arrives in `due`, and again after a failure.
-async fn run_hooks(
-    output: &Output,
-    due: Receiver<OutputDir>,
-    warning: &WarningSlot,
-    system: &System,
-) -> Infallible {
-    let mut retry = Retry::new(system.clock(), limits::RETRY_FIRST, limits::RETRY_MAX);
-    let mut failed = None;
-    loop {
-        let after_retry = async {
-            retry.wait().await;
-            failed.clone()
-        };
-        let Some(dir) = async { due.recv().await.ok() }.or(after_retry).await else { continue };
-        let result = run_hook(output).await;
-        warning.set(result.clone().err());
-        failed = result.is_err().then(|| dir.clone());
-        if result.is_err() {
-            retry.failed(None);
-        } else if due.is_empty() {
-            retry.succeeded();
-            // If the marker file cannot be removed, the hook merely runs once more after a restart.
-            let _ = system.unblock(move || dir.hook_done()).await;
-        }
-    }
-}
-
-async fn run_hook(output: &Output) -> Result<(), Problem> {
-    let Some((program, arguments)) = output.on_change.split_first() else { return Ok(()) };
-    let mut command = Command::new(program);
-    command.args(arguments).env("KEYLET_OUTPUT_DIR", &output.dir);
-    let cause = match child::run(command, Priority::Task, limits::PROGRAM_TIMEOUT, None).await {
-        Ok((status, _)) if status.success() => return Ok(()),
-        Ok((status, _)) => format!("it ended with {status}"),
-        Err(error) => error.to_string(),
+fn contents(dir: &Path, pair: &CertifiedKey, endpoint: &Endpoint) -> Vec<(&'static str, Secret)> {
+    let [certificate, key, ca, kubeconfig] =
+        ["tls.crt", "tls.key", "ca.crt", "kubeconfig"].map(|name| dir.join(name));
+    let plugin = User::Plugin {
+        command: keylet_platform::process::own_path(),
+        args: &["credential", "--kubeconfig", &kubeconfig.to_string_lossy()],
     };
-    Err(Problem::new(
-        Reason::HookFailed,
-        format_args!("the hook {program} of {} failed: {cause}", output.dir.display()),
-        "run it by hand as keylet's user; what it says is in keylet's log, and it is tried again",
-    ))
+    vec![
+        ("tls.crt", Secret::new(pair.chain_pem())),
+        ("tls.key", pair.key().to_pem()),
+        ("ca.crt", Secret::new(endpoint.trust.roots().map(CaBundle::to_pem).unwrap_or_default())),
+        (
+            "kubeconfig",
+            write::kubeconfig(endpoint, Some(&ca), &User::Files { certificate: &certificate, key: &key }),
+        ),
+        ("exec.kubeconfig", write::kubeconfig(endpoint, Some(&ca), &plugin)),
+    ]
+}
+
+/// Writes `files`, unless they are up to date. Returns whether the hook is due. The call blocks.
+fn publish(output: &Output, files: &[(&str, Secret)], random: u64) -> io::Result<bool> {
+    let dir = OutputDir::of(output)?;
+    let is_up_to_date = |(name, text): &(&str, Secret)| {
+        let (path, bytes) = (output.dir.join(name), text.expose().as_bytes());
+        dir.has_right_permissions(&path)
+            && RealDisk.read(&path, bytes.len()).is_ok_and(|found| *Zeroizing::new(found) == bytes)
+    };
+    if files.iter().all(is_up_to_date) {
+        return Ok(dir.is_hook_due());
+    }
+    let names: Vec<_> = files.iter().map(|(name, _)| *name).collect();
+    dir.check(&names)?;
+    let generation = dir.begin(random)?;
+    for (name, text) in files {
+        let mut file = generation.create(name)?;
+        file.write_all(text.expose().as_bytes())?;
+        file.sync_all()?;
+    }
+    generation.commit(&names).map(|()| !output.on_change.is_empty())
 }

@@ -17,12 +17,15 @@ use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::retry::Retry;
 use keylet_kube::transport::ClusterMatch;
-use keylet_kube::warnings::WarningSlot;
+use keylet_kube::warnings::{WarningSlot, Warnings};
 use keylet_platform::account;
 use keylet_platform::disk::{self, Disk};
+use smol::channel::{self, Sender};
 use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
+use super::hook::Hook;
+use super::identity::requester;
 use crate::manager::Trigger;
 use crate::settings::{TokenFile, app_needed};
 use crate::status::{SharedStatus, Topic};
@@ -41,18 +44,36 @@ struct RenewError {
     failure: Option<Failure>,
 }
 
-/// Keeps the token of one entry of `tokens`, for ever. `warning` shows why that fails.
+/// Keeps the token of one entry of `tokens`, for ever, and runs its hook. `request` is the entry's, on this box.
 ///
 /// `check` is fired when the server may be down, so that the identity manager fails over.
 pub async fn run(
-    entry: TokenFile,
+    (entry, request): (&TokenFile, &TokenRequest),
     system: &System,
     status: &SharedStatus,
     check: &Trigger,
-    warning: Rc<WarningSlot>,
+    warnings: &Warnings,
+) -> Infallible {
+    let (command, path, marker) = (entry.on_change.clone(), entry.file.clone(), entry.hook_marker());
+    let (hook_due, due) = channel::bounded(1);
+    let (disk, left) = (system.disk.clone(), marker.clone());
+    if !command.is_empty() && system.unblock(move || disk.metadata(&left).is_ok()).await {
+        let _ = hook_due.try_send(());
+    }
+    let hook = Hook { command, variable: "KEYLET_TOKEN_FILE", path, marker };
+    let renewing = keep_fresh((entry, request), system, status, check, (warnings.register(), hook_due));
+    renewing.or(hook.run(due, warnings.register(), system, &|_| {})).await
+}
+
+async fn keep_fresh(
+    (entry, request): (&TokenFile, &TokenRequest),
+    system: &System,
+    status: &SharedStatus,
+    check: &Trigger,
+    (warning, hook_due): (Rc<WarningSlot>, Sender<()>),
 ) -> Infallible {
     let clock = system.clock();
-    let mut renew_at = stored_renewal_time(&entry, system, status).await;
+    let mut renew_at = stored_renewal_time(entry, request, system, status).await;
     let mut retry = Retry::new(clock, limits::RETRY_FIRST, limits::RETRY_MAX);
     // However short a token's life, two are not requested in quick succession.
     let mut not_before = BootTime(0);
@@ -68,7 +89,7 @@ pub async fn run(
         {
             renew_at = None;
         }
-        let requester = requester(&entry, system, status);
+        let requester = requester(entry.requester_dir.as_deref(), system, status);
         if let Some(ClientConfig { endpoint, .. }) = &requester
             && let Some(former) = last_endpoint.replace(endpoint.clone())
             && former.compare_cluster(endpoint, &[]) != ClusterMatch::Same
@@ -89,12 +110,15 @@ pub async fn run(
             changed.or(clock.sleep_until(due)).await;
             continue;
         };
-        match Box::pin(renew(&entry, requester, system)).await {
+        match Box::pin(renew(entry, request, requester, system)).await {
             Ok(lifetime) => {
                 renew_at = Some(token_renewal(lifetime.issued, lifetime.ends));
                 not_before = clock.now().boot + limits::RENEWAL_GAP;
                 retry.succeeded();
                 warning.set(None);
+                if !entry.on_change.is_empty() {
+                    let _ = hook_due.try_send(());
+                }
             }
             Err(error) => {
                 // Each attempt costs a handshake on a metered link, so only the first minutes have quick retries.
@@ -113,13 +137,14 @@ pub async fn run(
 /// When to renew the token that is in the file at start, if it is the right one. A restart then requests nothing.
 async fn stored_renewal_time(
     entry: &TokenFile,
+    request: &TokenRequest,
     system: &System,
     status: &SharedStatus,
 ) -> Option<ClusterTime> {
-    let (disk, wanted) = (system.disk.clone(), entry.clone());
+    let (disk, wanted, request) = (system.disk.clone(), entry.clone(), request.clone());
     let stored = system.unblock(move || {
         let token = Zeroizing::new(disk.read(&wanted.file, limits::TOKEN_BYTES).ok()?);
-        lifetime_of(&token, &wanted.request).filter(|_| has_right_permissions(&*disk, &wanted))
+        lifetime_of(&token, &request).filter(|_| has_right_permissions(&*disk, &wanted))
     });
     let (stored, certificate) = (stored.await, status.wait_for(|own| own.current.clone()).await);
     // A token from before the box's certificate may be of another cluster.
@@ -128,17 +153,12 @@ async fn stored_renewal_time(
     Some(token_renewal(stored.issued, stored.ends))
 }
 
-/// The identity that requests the token: the box's or an app's. `None` while that is not usable.
-fn requester(entry: &TokenFile, system: &System, status: &SharedStatus) -> Option<ClientConfig> {
-    let (own, now) = (status.identity()?, system.clock().now());
-    let config = match &entry.requester_dir {
-        Some(dir) => status.extras().iter().find(|extra| extra.dir == *dir)?.status.usable_client_config(now),
-        None => own.usable_client_config(now),
-    };
-    Some(ClientConfig { endpoint: own.active_endpoint.clone()?, ..config? })
-}
-
-async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> Result<Lifetime, RenewError> {
+async fn renew(
+    entry: &TokenFile,
+    request: &TokenRequest,
+    requester: ClientConfig,
+    system: &System,
+) -> Result<Lifetime, RenewError> {
     let failed = |cause: &dyn std::fmt::Display, remedy: &str| {
         let message = format_args!("cannot renew the token in {}: {cause}", entry.file.display());
         RenewError { problem: Problem::new(Reason::TokenRequestFailed, message, remedy), failure: None }
@@ -155,7 +175,7 @@ async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> R
     let (disk, wanted) = (system.disk.clone(), entry.clone());
     let group = system.unblock(move || prepare_directory(&*disk, &wanted)).await.map_err(unwritable)?;
     let mut client = Client::new(&system.dialer, requester.endpoint, requester.login.credential);
-    let token = token_request::create(&mut client, &entry.request).await.map_err(|error| {
+    let token = token_request::create(&mut client, request).await.map_err(|error| {
         let problem = error.to_problem(&client.endpoint.server);
         let remedy = "check that the service account exists, that the asking identity may create \
                       serviceaccounts/token for it, and any admission policy";
@@ -163,12 +183,16 @@ async fn renew(entry: &TokenFile, requester: ClientConfig, system: &System) -> R
         let remedy = if is_refusal { remedy } else { &problem.remedy };
         RenewError { failure: Some(error.failure()), ..failed(&problem.message, remedy) }
     })?;
-    let lifetime = lifetime_of(token.expose().as_bytes(), &entry.request).ok_or_else(|| {
+    let lifetime = lifetime_of(token.expose().as_bytes(), request).ok_or_else(|| {
         failed(&"the reply is not the token that was asked for", "see the API server's logs")
     })?;
-    let (disk, file) = (system.disk.clone(), entry.file.clone());
-    let written =
-        system.unblock(move || disk::replace_private_file(&*disk, &file, token.expose().as_bytes(), group));
+    let (disk, entry) = (system.disk.clone(), entry.clone());
+    let written = system.unblock(move || {
+        if !entry.on_change.is_empty() {
+            disk::replace_file(&*disk, &entry.hook_marker(), &[], 0o600)?;
+        }
+        disk::replace_private_file(&*disk, &entry.file, token.expose().as_bytes(), group)
+    });
     written.await.map_err(unwritable)?;
     Ok(lifetime)
 }

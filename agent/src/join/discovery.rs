@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use keylet_core::limits;
-use keylet_kube::api::{ApiError, Client, cluster_info};
+use keylet_kube::api::{ApiError, Client, cluster_info, links};
 use keylet_kube::credential::Credential;
 use keylet_kube::kubeconfig::{Kubeconfig, KubeconfigError};
-use keylet_kube::pki::{BootstrapToken, CaBundle, KeyPin, sha256};
+use keylet_kube::pki::{BootstrapToken, CaBundle, Certificate, KeyPin, sha256};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 use keylet_platform::disk::RealDisk;
@@ -63,17 +63,33 @@ pub async fn discover(
         let mut has_seen_cas = false;
         let checked = async {
             let published = fetch(&mut unverified, proof).await?;
-            let checked = proof.check(&published);
-            has_seen_cas = !matches!(checked, Err(DiscoveryError::Unusable(_)));
-            let (bundle, vouched_for) = checked?;
-            let vouched_for = vouched_for.with_intermediates_from(&bundle);
+            let bundle = proof.read(&published)?;
+            has_seen_cas = true;
             // Only the CAs that the operator vouched for may vouch for the rest of the bundle.
-            let mut verified =
-                Client::new(dialer, endpoint.trusting(Trust::Roots(vouched_for)), Credential::default());
-            if fetch(&mut verified, proof).await? != published {
-                return Err(FetchError::Discovery(DiscoveryError::Changed));
+            let mut cas =
+                proof.vouches_for(&bundle, &published).map(|cas| cas.with_intermediates_from(&bundle));
+            let mut may_follow_links = true;
+            loop {
+                let error = match cas {
+                    None => proof.mismatch(&bundle).into(),
+                    Some(cas) => {
+                        let verified = endpoint.trusting(Trust::Roots(cas));
+                        match confirm(dialer, verified, proof, (&published, &bundle)).await {
+                            Ok(()) => return Ok(bundle),
+                            Err(FetchError::Api(error)) if error.may_need_other_ca() => {
+                                FetchError::Api(error)
+                            }
+                            Err(error) => return Err(error),
+                        }
+                    }
+                };
+                if !std::mem::take(&mut may_follow_links) {
+                    return Err(error);
+                }
+                let ca = Box::pin(linked_ca(dialer, endpoint, proof, &bundle)).await.ok_or(error)?;
+                progress.step(format!("a link certificate leads to the CA {}", ca.pin));
+                cas = Some(ca.into());
             }
-            Ok(bundle)
         };
         let stop = match checked.await {
             Ok(bundle) => return Ok(bundle),
@@ -107,6 +123,36 @@ pub async fn discover(
         TrustProof::K3s { .. } => "the CA matches the token's hash, and the server is verified".to_owned(),
     });
     Ok(bundle)
+}
+
+/// Verifies the server with the CAs of `endpoint`. If `bundle` has further CAs, the server must then publish it again.
+async fn confirm(
+    dialer: &Dialer,
+    endpoint: Endpoint,
+    proof: &TrustProof<'_>,
+    (published, bundle): (&[u8], &CaBundle),
+) -> Result<(), FetchError> {
+    let is_all_vouched_for = proof.vouches_for(bundle, published).as_ref() == Some(bundle);
+    let connection = dialer.dial(&endpoint, None).await.map_err(|error| FetchError::Api(error.into()))?;
+    let mut client = Client::anonymous_over(connection, dialer, endpoint);
+    if !is_all_vouched_for && fetch(&mut client, proof).await? != published {
+        return Err(DiscoveryError::Changed.into());
+    }
+    client.release();
+    Ok(())
+}
+
+/// The server's CA, if link certificates lead to it from an earlier CA that `proof` vouches for.
+async fn linked_ca(
+    dialer: &Dialer,
+    endpoint: &Endpoint,
+    proof: &TrustProof<'_>,
+    published: &CaBundle,
+) -> Option<Certificate> {
+    let served = links::fetch(dialer, &endpoint.trusting(Trust::SkipVerify)).await.ok()?;
+    let all = CaBundle::new([served.links.certificates(), published.certificates()].concat())?;
+    let earlier = endpoint.trusting(Trust::Roots(proof.vouches_for(&all, &[])?));
+    Some(served.follow(dialer, &earlier, &[]).await?.1.ca)
 }
 
 /// Fetches the kubeconfig at `path` from `host`, and returns the server and the CAs that it names.
@@ -176,27 +222,37 @@ async fn fetch(client: &mut Client, proof: &TrustProof<'_>) -> Result<Vec<u8>, F
 }
 
 impl TrustProof<'_> {
-    /// The whole bundle, and those of its CAs that this vouches for.
-    fn check(&self, published: &[u8]) -> Result<(CaBundle, CaBundle), DiscoveryError> {
-        match self {
-            Self::Signed { pins, .. } | Self::Pinned { pins } => {
-                let takes_any = matches!(self, Self::Signed { pins: [], .. });
-                let bundle = read_published("cluster-info", published, |config| config.published_ca());
-                let bundle = bundle.map_err(|error| DiscoveryError::Unusable(error.to_string()))?;
-                let pinned = bundle.only(|ca| takes_any || pins.contains(&ca.pin)).ok_or_else(|| {
-                    let found: Vec<_> = bundle.certificates().iter().map(|ca| ca.pin.to_string()).collect();
-                    DiscoveryError::PinMismatch(found.join(", "))
-                })?;
-                Ok((bundle, pinned))
-            }
+    /// The CAs in what [`fetch`] has returned.
+    fn read(&self, published: &[u8]) -> Result<CaBundle, DiscoveryError> {
+        let bundle = match self {
+            Self::K3s { .. } => CaBundle::from_pem(published).map_err(|error| error.to_string()),
+            _ => read_published("cluster-info", published, |config| config.published_ca())
+                .map_err(|error| error.to_string()),
+        };
+        bundle.map_err(DiscoveryError::Unusable)
+    }
+
+    /// Those CAs of `bundle` that this vouches for. `file` is what the bundle was read from.
+    fn vouches_for(&self, bundle: &CaBundle, file: &[u8]) -> Option<CaBundle> {
+        bundle.only(|ca| match self {
+            Self::Signed { pins: [], .. } => true,
+            Self::Signed { pins, .. } | Self::Pinned { pins } => pins.contains(&ca.pin),
             // k3s hashes the file if it has one certificate, and else the root's DER.
             Self::K3s { hash } => {
-                let bundle = CaBundle::from_pem(published)
-                    .map_err(|error| DiscoveryError::Unusable(error.to_string()))?;
-                let is_whole = sha256(published) == *hash;
-                let hashed = bundle.only(|ca| is_whole || (ca.is_self_issued && sha256(&ca.der) == *hash));
-                Ok((bundle, hashed.ok_or(DiscoveryError::HashMismatch)?))
+                let own_file = CaBundle::from(ca.clone()).to_pem();
+                (!file.is_empty() && sha256(file) == *hash)
+                    || sha256(own_file.as_bytes()) == *hash
+                    || (ca.is_self_issued && sha256(&ca.der) == *hash)
             }
+        })
+    }
+
+    /// The error for a `bundle` of which this vouches for no CA.
+    fn mismatch(&self, bundle: &CaBundle) -> DiscoveryError {
+        let found: Vec<_> = bundle.certificates().iter().map(|ca| ca.pin.to_string()).collect();
+        match self {
+            Self::K3s { .. } => DiscoveryError::HashMismatch,
+            _ => DiscoveryError::PinMismatch(found.join(", ")),
         }
     }
 }

@@ -39,5 +39,5 @@ pub async fn unless_portal(dialer: &Dialer, endpoint: &Endpoint, error: AttemptE
         endpoint.server, problem.message
     );
     let remedy = format_args!("sign in, if this network has a sign-in page; otherwise {}", problem.remedy);
-    AttemptError::Transient(Problem::new(problem.reason, cause, remedy), None)
+    AttemptError::Portal(Problem::new(problem.reason, cause, remedy))
 }

@@ -17,6 +17,8 @@ pub enum AttemptError {
     Silent,
     /// Show the problem and try again, after the pause that the server asked for, if it did.
     Transient(Problem, Option<Duration>),
+    /// Something other than an API server has answered. Show the problem and try again.
+    Portal(Problem),
     /// Give up.
     Final(Problem),
 }
@@ -38,11 +40,19 @@ pub async fn retry_with_progress<T>(
     mut attempt: impl AsyncFnMut() -> Result<T, AttemptError>,
 ) -> Result<T, Problem> {
     let mut retry = Retry::new(clock, limits::RETRY_MIN, limits::RETRY_MAX_ATTENDED);
+    let mut has_met_portal = false;
     loop {
         let retry_after = match attempt().await {
             Ok(value) => return Ok(value),
+            // The portal may have given way in the middle of this attempt, after making it fail.
+            Err(AttemptError::Final(_)) if std::mem::take(&mut has_met_portal) => None,
             Err(AttemptError::Final(problem)) => return Err(problem),
             Err(AttemptError::Silent) => None,
+            Err(AttemptError::Portal(problem)) => {
+                has_met_portal = true;
+                progress.waiting(problem);
+                None
+            }
             Err(AttemptError::Transient(problem, retry_after)) => {
                 progress.waiting(problem);
                 retry_after

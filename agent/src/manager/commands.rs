@@ -1,6 +1,10 @@
 //! The channels by which other tasks ask something of the identity manager.
 
+use std::path::PathBuf;
+use std::rc::Rc;
+
 use keylet_core::limits;
+use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use smol::channel::{self, Receiver, Sender};
 use smol::future;
@@ -32,7 +36,11 @@ pub struct Trigger(Sender<()>);
 
 /// Sends commands to the identity manager, which performs one at a time.
 #[derive(Clone)]
-pub struct CommandSender(Sender<Envelope>);
+pub struct CommandSender {
+    commands: Sender<Envelope>,
+    /// The `dir` of each entry of `certificates` that is to be renewed, until its manager has seen that.
+    pub(super) extra_renewals: Rc<Observable<Vec<PathBuf>>>,
+}
 
 /// Something for the identity manager to do.
 pub(super) enum Command {
@@ -51,7 +59,11 @@ pub(super) fn channels() -> (Senders, Receivers) {
     let (commands, check, reload) =
         (channel::bounded(limits::CONTROL_CLIENTS), channel::bounded(1), channel::bounded(1));
     (
-        Senders { commands: CommandSender(commands.0), check: Trigger(check.0), reload: Trigger(reload.0) },
+        Senders {
+            commands: CommandSender { commands: commands.0, extra_renewals: Rc::default() },
+            check: Trigger(check.0),
+            reload: Trigger(reload.0),
+        },
         Receivers { commands: commands.1, check: check.1, reload: reload.1 },
     )
 }
@@ -74,7 +86,15 @@ impl Trigger {
 impl CommandSender {
     /// Starts a renewal, and does not wait for it.
     pub async fn renew(&self) {
-        let _ = self.0.send(Envelope { command: Command::Renew, reply: channel::bounded(1).0 }).await;
+        let _ = self.commands.send(Envelope { command: Command::Renew, reply: channel::bounded(1).0 }).await;
+    }
+
+    /// Starts a renewal of the entry of `certificates` that has this `dir`.
+    pub fn renew_extra(&self, dir: PathBuf) {
+        let mut dirs = self.extra_renewals.get();
+        dirs.retain(|other| *other != dir);
+        dirs.push(dir);
+        self.extra_renewals.set(dirs);
     }
 
     /// Has `update` stored, and returns once it is durable.
@@ -85,7 +105,7 @@ impl CommandSender {
     /// Waits for the result of `command`. Dropping the future cancels a join.
     pub(super) async fn send(&self, command: Command) -> Result<String, Problem> {
         let (reply, result) = channel::bounded(1);
-        let _ = self.0.send(Envelope { command, reply }).await;
+        let _ = self.commands.send(Envelope { command, reply }).await;
         let stopped =
             |_| Problem::new(Reason::NotRunning, "keylet stopped before it had finished", "try again");
         result.recv().await.map_err(stopped)?

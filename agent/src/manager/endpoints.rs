@@ -4,6 +4,8 @@ use keylet_kube::pki::KeyPin;
 use keylet_kube::transport::url::ServerUrl;
 use keylet_kube::transport::{Endpoint, Trust};
 
+use crate::store::KnownServer;
+
 /// The addresses and CAs that the box knows, by where they come from.
 pub(super) struct Known<'a> {
     /// The endpoint that last accepted the certificate.
@@ -12,6 +14,8 @@ pub(super) struct Known<'a> {
     pub edited: &'a [Endpoint],
     /// The `servers` setting.
     pub configured: &'a [ServerUrl],
+    /// Those that the box has learned from its cluster.
+    pub learned: &'a [KnownServer],
     /// Those of the bootstrap kubeconfigs. They may be years old, so they come last.
     pub bootstrap: &'a [Endpoint],
     /// CAs that the box has stopped trusting. A bootstrap kubeconfig cannot bring one back.
@@ -43,6 +47,11 @@ pub(super) fn rank(known: Known) -> Ranking {
     let preferred = endpoints.len();
     if let Some(active) = known.active {
         add(&mut endpoints, [active.clone()].into_iter().chain(at_configured(active)));
+        for is_proven in [true, false] {
+            for server in known.learned.iter().filter(|server| server.is_proven == is_proven) {
+                add(&mut endpoints, server.endpoints(active));
+            }
+        }
         // The CAs that work now go before a bootstrap kubeconfig's own, which may be older.
         add(&mut endpoints, known.bootstrap.iter().map(|bootstrap| bootstrap.trusting(active.trust.clone())));
     }
@@ -73,10 +82,20 @@ mod tests {
     use super::*;
 
     fn ranked(active: Option<&str>, servers: &[&str], bootstrap: &str) -> (String, usize) {
+        ranked_with(&[], active, servers, bootstrap)
+    }
+
+    fn ranked_with(
+        learned: &[KnownServer],
+        active: Option<&str>,
+        servers: &[&str],
+        bootstrap: &str,
+    ) -> (String, usize) {
         let endpoint = |host: &str| Endpoint::new(host.parse().unwrap(), Trust::System);
         let Ranking { endpoints, preferred } = rank(Known {
             active: active.map(endpoint).as_ref(),
             edited: &[],
+            learned,
             configured: &servers.iter().map(|host| host.parse().unwrap()).collect::<Vec<_>>(),
             bootstrap: &[endpoint(bootstrap)],
             retired_cas: &[],
@@ -90,5 +109,16 @@ mod tests {
         assert_eq!(ranked(Some("h"), &["a", "b"], "s"), ("abhs".into(), 2));
         assert_eq!(ranked(Some("b"), &["a", "b"], "s"), ("bas".into(), 0));
         assert_eq!(ranked(None, &["a"], "s"), ("as".into(), 0));
+    }
+
+    #[test]
+    fn learned_addresses_follow_the_active_and_the_configured_ones_and_the_proven_go_first() {
+        let learned = [("u", false), ("p", true), ("h", true)].map(|(host, is_proven)| KnownServer {
+            url: host.parse().unwrap(),
+            tls_name: None,
+            is_proven,
+        });
+        assert_eq!(ranked_with(&learned, Some("h"), &[], "s"), ("hpus".into(), 0));
+        assert_eq!(ranked_with(&learned, Some("p"), &["a"], "s"), ("aphus".into(), 1));
     }
 }

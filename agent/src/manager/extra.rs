@@ -11,7 +11,7 @@ use keylet_core::protocol::State;
 use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::kubeconfig::ClientConfig;
 use keylet_kube::observable::Observable;
-use keylet_kube::pki::{self, AltNames};
+use keylet_kube::pki::{self, AltNames, KeyStore};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::hex;
 use keylet_kube::transport::ClusterMatch;
@@ -19,7 +19,7 @@ use keylet_kube::warnings::WarningSlot;
 use keylet_platform::machine::{self, Serial};
 use smol::future::FutureExt;
 
-use super::Trigger;
+use super::Senders;
 use super::addresses::SteadyAddresses;
 use super::hardware;
 use crate::renewal::{AsyncStore, CertificateManager, CurrentIdentity, FallbackCredential, ManagerConfig};
@@ -74,11 +74,11 @@ impl ExtraCertificateManager {
 
     /// Renews for ever, following the box's identity in `status`. `output` is set to each new certificate.
     ///
-    /// An entry asks only the server that the box uses. `check` is fired when that may be down, so that the box fails over.
+    /// An entry asks only the server that the box uses. When that may be down, it has the box check and fail over.
     pub async fn run(
         mut self,
         status: &SharedStatus,
-        check: &Trigger,
+        Senders { commands, check, .. }: &Senders,
         publisher: ExtraPublisher,
         output: &Observable<Option<ClientConfig>>,
     ) -> Infallible {
@@ -86,8 +86,17 @@ impl ExtraCertificateManager {
         let (mut addresses_due, mut last_own) = (self.addresses.wake_at(), None);
         let mut next_check = self.system.clock().local().boot;
         loop {
+            let mut requested = commands.extra_renewals.get();
+            if let Some(at) = requested.iter().position(|dir| *dir == self.entry.output.dir) {
+                requested.remove(at);
+                commands.extra_renewals.set(requested.clone());
+                self.certificate.renew_now();
+            }
             self.publish(&publisher, output);
-            let changed = async { Some(changes.next().await) };
+            let changed = async { Some(changes.next().await) }.or(async {
+                commands.extra_renewals.differs_from(&requested).await;
+                None
+            });
             let addresses_timer = async {
                 self.system.clock().sleep_until(addresses_due).await;
                 Some(Topic::Settings)
@@ -226,6 +235,7 @@ pub(super) fn inspect(
     system: &System,
 ) -> Vec<Rc<ExtraStatus>> {
     let inspect_one = |entry: &ExtraCertificate| {
+        let entry = &entry.filled(&own.placeholder_values()).ok()?;
         let store = open_store(entry, state_dir, system);
         let stored = load(&store).ok()?;
         let manager = ExtraCertificateManager::new(
@@ -262,6 +272,8 @@ fn manager_config(
         recovery_key: None,
     });
     Some(ManagerConfig {
+        // Other programs must be able to use the key.
+        key_store: KeyStore::File,
         policy: Policy {
             renew_after: entry.renew_after.unwrap_or(settings.renew_after),
             proof: if spec.is_for_api_server() { Proof::Server } else { Proof::Contents },

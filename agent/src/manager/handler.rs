@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use keylet_core::limits;
 use keylet_core::protocol::State;
+use keylet_kube::api::lease::RotationTarget;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::ProxyVariables;
 use smol::future::{self, FutureExt};
@@ -13,7 +14,7 @@ use super::commands::{Command, CommandSender};
 use super::updates::StoreUpdate;
 use crate::control::{Answer, DaemonEnvironment, Request};
 use crate::progress::ProgressSender;
-use crate::status::{ReportBuilder, Topic};
+use crate::status::{ExtraStatus, ReportBuilder, Topic};
 
 /// Answers a [`Request`] by sending commands to the identity manager and watching the status for their effect.
 #[derive(Clone)]
@@ -39,8 +40,10 @@ impl RequestHandler {
     }
 
     async fn answer(&self, request: Request, progress: &ProgressSender) -> Result<Answer, Problem> {
-        let waits =
-            matches!(request, Request::Status { wait: true } | Request::Rotate | Request::RotateRecoveryKey);
+        let waits = matches!(
+            request,
+            Request::Status { wait: true } | Request::Rotate(_) | Request::RotateRecoveryKey
+        );
         let place = waits.then(|| self.waiters.try_acquire()).flatten();
         let line = match request {
             // Without a place it is answered at once, and `status --wait` asks again.
@@ -57,7 +60,8 @@ impl RequestHandler {
                     (ProxyVariables::get().clone(), std::env::var("CREDENTIALS_DIRECTORY").ok());
                 return Ok(Answer::Environment(DaemonEnvironment { proxy, credentials }));
             }
-            Request::Rotate => self.rotate(progress).await,
+            Request::Rotate(RotationTarget::Own) => self.rotate(progress).await,
+            Request::Rotate(target) => self.rotate_extras(&target, progress).await,
             Request::RotateRecoveryKey => self.rotate_recovery_key(progress).await,
             Request::Adopt => self.commands.store(StoreUpdate::AdoptHardware).await,
             Request::Join(join) => self.commands.send(Command::Join(join, progress.clone())).await,
@@ -85,6 +89,61 @@ impl RequestHandler {
             None
         });
         outcome.await
+    }
+
+    /// Renews the further certificates that `target` includes, and for all of them the box's own first.
+    async fn rotate_extras(
+        &self,
+        target: &RotationTarget,
+        progress: &ProgressSender,
+    ) -> Result<String, Problem> {
+        let status = &self.reports.status;
+        let dirs = status.settings().certificate_dirs(target);
+        if let (RotationTarget::App(app), []) = (target, &dirs[..]) {
+            let cause = format_args!("no entry of `certificates` has `app: {app}`");
+            return Err(Problem::new(Reason::NotFound, cause, "see `keylet status`"));
+        } else if !self.reports.is_daemon && !dirs.is_empty() {
+            return Err(Problem::new(
+                Reason::NotRunning,
+                "only a running keylet renews further certificates",
+                "start `keylet run`, or its service",
+            ));
+        }
+        let (mut done, mut changes) = (Vec::new(), status.subscribe(&[Topic::Extras]));
+        if *target == RotationTarget::All {
+            done.push(Box::pin(self.rotate(progress)).await?);
+        }
+        let mut waiting = status.extras();
+        waiting.retain(|extra| dirs.contains(&extra.dir));
+        waiting.iter().for_each(|extra| self.commands.renew_extra(extra.dir.clone()));
+        // Each manager takes its request, and with that forgets an earlier denial.
+        let mut seen = None;
+        while self.commands.extra_renewals.next(&mut seen).await.iter().any(|dir| dirs.contains(dir)) {}
+        for dir in &dirs {
+            loop {
+                let find =
+                    |extras: &[Rc<ExtraStatus>]| extras.iter().find(|extra| extra.dir == *dir).cloned();
+                let (Some(before), Some(now)) = (find(&waiting), find(&status.extras())) else {
+                    let cause = format_args!("the entry for {} is not in operation", dir.display());
+                    return Err(Problem::new(Reason::BadConfiguration, cause, "see `keylet status`"));
+                };
+                if let Some(summary) =
+                    now.status.summary().filter(|_| now.status.current != before.status.current)
+                {
+                    done.push(format!("rotated: {summary}"));
+                    break;
+                }
+                match now.status.problem.clone() {
+                    Some(problem) if problem.reason.may_pass() => progress.waiting(problem),
+                    Some(problem) => return Err(problem),
+                    None => {}
+                }
+                changes.next().await;
+            }
+        }
+        let last = done.pop().unwrap_or_default();
+        done.into_iter().for_each(|line| progress.step(line));
+        Ok(last)
     }
 
     async fn rotate_recovery_key(&self, progress: &ProgressSender) -> Result<String, Problem> {

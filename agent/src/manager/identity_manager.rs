@@ -89,15 +89,23 @@ impl IdentityManager {
     pub async fn run(mut self: Box<Self>) -> Infallible {
         self.addresses.load().await;
         self.reload(ReloadMode::Repair).await;
+        let mut jumps = self.system.clock().jumps();
         loop {
             self.save_addresses().await;
             let status = self.status();
+            if self.system.clock().jumps() != jumps {
+                // The other tasks set their timers again when they are woken.
+                jumps = self.system.clock().jumps();
+                self.publisher.republish_identity();
+            }
             // A token may arrive by a mount, of which inotify says nothing.
             if !status.state.is_usable() && !status.has_fallback {
                 self.reloader.poll_later();
             }
             self.publisher.set_identity(status);
-            match self.next_event().await {
+            // Other tasks act on that first. A command that runs without a daemon ends here, before more is sent.
+            smol::future::yield_now().await;
+            match self.next_event(jumps).await {
                 Event::Command(envelope) => Box::pin(self.handle(envelope)).await,
                 Event::Reload(mode) => self.reload(mode).await,
                 Event::CheckRequested => self.certificate.request_check(),
@@ -131,7 +139,8 @@ impl IdentityManager {
         self.publisher.set_identity(status);
     }
 
-    async fn next_event(&mut self) -> Event {
+    /// `jumps` is the clock's count when the published status was worked out.
+    async fn next_event(&mut self, jumps: u32) -> Event {
         let Self { certificate, reloader, addresses, receivers, system, .. } = self;
         let before = certificate.identity().current.clone();
         let command = async { Event::Command(commands::next(&receivers.commands).await) };
@@ -150,7 +159,7 @@ impl IdentityManager {
             Event::CheckRequested
         };
         let time = async {
-            system.clock().jumped().await;
+            system.clock().jumped_since(jumps).await;
             Event::TimeJumped
         };
         let step = async {
@@ -236,6 +245,10 @@ impl IdentityManager {
         IdentityStatus {
             recovery: inputs.own_recovery(self.certificate.config()),
             operator_cas: stored.map(|stored| stored.operator_cas.clone()).unwrap_or_default(),
+            retired_cas: stored.map(|stored| stored.retired_cas.clone()).unwrap_or_default(),
+            known_servers: stored.map(|stored| stored.known_servers.clone()).unwrap_or_default(),
+            labels: stored.map(|stored| stored.labels.clone()).unwrap_or_default(),
+            unverified_endpoints: self.certificate.unverified_endpoints(),
             has_unproven_edit: stored.is_some_and(|stored| !stored.edited_endpoints.is_empty()),
             ..IdentityStatus::of(&self.certificate, self.obstacle.as_ref(), warnings)
         }

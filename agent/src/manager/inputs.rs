@@ -10,6 +10,7 @@ use keylet_core::lifecycle::{Policy, Proof};
 use keylet_kube::identity::{IntendedIdentity, NodeName};
 use keylet_kube::kubeconfig::{ClientConfig, KubeconfigError, KubeconfigSource};
 use keylet_kube::labels::{Label, Taint};
+use keylet_kube::pki::KeyStore;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Trust;
 use keylet_platform::disk::Disk;
@@ -60,7 +61,7 @@ pub struct Inputs {
     pub(super) configured_name: Option<Result<NodeName, Problem>>,
     /// What was wrong with the files at the last reading.
     pub warnings: Vec<Problem>,
-    /// Every path that the last reading looked at.
+    /// Every path that the last reading looked at, once. A change to this list costs another reading.
     pub(super) paths: Vec<PathBuf>,
 }
 
@@ -106,14 +107,21 @@ impl Inputs {
         }
     }
 
+    /// Where the box's next key is to be made.
+    pub(super) fn key_store(&self) -> KeyStore {
+        let configured = self.settings.key_store.unwrap_or(KeyStore::File);
+        self.stored.as_ref().map_or(configured, |stored| stored.key_store(&self.settings))
+    }
+
     /// The identity that the first bootstrap kubeconfig was made for, if it says.
     pub(super) fn intended(&self) -> IntendedIdentity {
         self.bootstraps.first().map(|(_, bootstrap)| bootstrap.login.intended.clone()).unwrap_or_default()
     }
 
-    /// Whether a pending key was made on this box, and for the subject that `config` requests.
+    /// Whether a pending key was made on this box, in the store and for the subject that `config` requests.
     pub(super) fn may_resume(&self, pending: &PendingKey, config: &ManagerConfig) -> bool {
         self.belongs_here(pending.hardware.as_ref(), config)
+            && pending.key.store() == config.key_store
             && pending.candidate.as_ref().is_none_or(|(pair, _)| pair.leaf().subject == config.spec.subject)
     }
 
@@ -141,6 +149,7 @@ impl Inputs {
                 Err(problem) => self.warnings.push(problem),
             }
         }
+        keylet_platform::tpm::set_device(&self.settings.tpm_device);
         self.warnings.extend(self.settings.unknown_keys.iter().cloned());
         self.paths = vec![
             config_file,
@@ -157,6 +166,11 @@ impl Inputs {
         }
         self.paths.extend(self.stored.iter().flat_map(|stored| stored.named_files.iter().cloned()));
         self.read_bootstraps(layout, disk);
+        for path in std::mem::take(&mut self.paths) {
+            if !self.paths.contains(&path) {
+                self.paths.push(path);
+            }
+        }
         self.serials = machine.serials();
         let template = self.options.node_name.as_ref().unwrap_or(&self.settings.node_name);
         // A token that was made for one name would be refused any other.

@@ -4,8 +4,11 @@
 
 use keylet_core::lifecycle::Policy;
 use keylet_core::limits;
+use keylet_core::protocol::Failure;
 use keylet_core::time::BootTime;
-use keylet_kube::api::{ApiError, Client};
+use keylet_kube::api::record::RecordState;
+use keylet_kube::api::{ApiError, Client, links, record};
+use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{CertificateSpec, EnrolmentToken};
 use keylet_kube::problem::{Problem, Reason};
@@ -40,6 +43,15 @@ pub(super) struct Join<'a> {
     pub reply: &'a Sender<Result<String, Problem>>,
 }
 
+/// What a join finds out about the certificate that the box already has.
+enum Current {
+    Accepted,
+    /// It is accepted, but cannot be renewed: the cluster has lost the record of this device or component.
+    LacksRecord,
+    /// It is for another identity, has ended, is refused, or has lost its key.
+    Unusable,
+}
+
 impl Join<'_> {
     /// Returns the line that `keylet join` prints.
     pub async fn run(&self, mut request: JoinRequest) -> Result<String, Problem> {
@@ -58,17 +70,22 @@ impl Join<'_> {
             token.as_ref().map_or("the credential".to_owned(), |token| format!("the token {}", token.id()));
         let token_to_keep = token.filter(|_| request.keep_token);
 
-        self.unless_cancelled(self.verify_credential(&request, &label)).await?;
-        if let Some(current) =
-            current.as_ref().filter(|own| own.pair.leaf().subject == request.identity.subject())
-            && self.unless_cancelled(self.is_accepted(current, &request)).await?
-        {
-            if active_endpoint.as_ref() != Some(&request.endpoint) {
-                let (pair, endpoint) = (current.pair.clone(), request.endpoint.clone());
-                self.store.write(move |store| store.set_active_endpoint(&pair, &endpoint)).await?;
+        request.endpoint = self.unless_cancelled(self.verify_credential(&request, &label)).await?;
+        let mut pending = stored.pending;
+        if let Some(current) = &current {
+            match self.unless_cancelled(self.check_current(current, &request)).await? {
+                Current::Accepted => {
+                    if active_endpoint.as_ref() != Some(&request.endpoint) {
+                        let (pair, endpoint) = (current.pair.clone(), request.endpoint.clone());
+                        self.store.write(move |store| store.set_active_endpoint(&pair, &endpoint)).await?;
+                    }
+                    self.save_flags(token_to_keep, &request).await?;
+                    return Ok(format!("already joined as {}", self.before.summary().unwrap_or_default()));
+                }
+                // The CSR of a pending key waits for `fleet add`, since the token did not make it.
+                Current::LacksRecord => pending = None,
+                Current::Unusable => {}
             }
-            self.save_flags(token_to_keep, &request).await?;
-            return Ok(format!("already joined as {}", self.before.summary().unwrap_or_default()));
         }
 
         if current.is_none() && token_to_keep.is_some() {
@@ -76,7 +93,7 @@ impl Join<'_> {
             self.save_flags(token_to_keep.clone(), &request).await?;
         }
         let config = self.manager_config(&request, label);
-        let pending = stored.pending.filter(|pending| self.inputs.may_resume(pending, &config));
+        let pending = pending.filter(|pending| self.inputs.may_resume(pending, &config));
         let identity = CurrentIdentity { pending, ..CurrentIdentity::default() };
         let mut manager = CertificateManager::new(self.store.clone(), self.system, config, identity);
         let enrolled = self.unless_cancelled(self.enrol(&mut manager, &request.endpoint)).await;
@@ -98,6 +115,7 @@ impl Join<'_> {
         let endpoints = vec![request.endpoint.clone()];
         ManagerConfig {
             spec: CertificateSpec::of(&request.identity, self.inputs.settings.expiration_seconds),
+            key_store: self.inputs.key_store(),
             policy: Policy { retry_max: limits::RETRY_MAX_ATTENDED, ..self.inputs.policy() },
             fallbacks: vec![FallbackCredential {
                 label,
@@ -112,7 +130,9 @@ impl Join<'_> {
     }
 
     /// Checks that the server accepts the token. This comes before any write, so that a bad one leaves no trace.
-    async fn verify_credential(&self, request: &JoinRequest, label: &str) -> Result<(), Problem> {
+    ///
+    /// Returns the endpoint to use. It has other CAs than were given if link certificates lead from those to the server's.
+    async fn verify_credential(&self, request: &JoinRequest, label: &str) -> Result<Endpoint, Problem> {
         let mut client =
             Client::new(&self.system.dialer, request.endpoint.clone(), request.credential.clone());
         let clock = self.system.clock();
@@ -126,29 +146,55 @@ impl Join<'_> {
                     Err(AttemptError::Final(problems::rejected_fallback(&request.endpoint, label)))
                 }
                 Err(error) => {
+                    if error.may_need_other_ca()
+                        && client.endpoint == request.endpoint
+                        && let Some((endpoint, successor)) =
+                            Box::pin(links::follow(&self.system.dialer, &request.endpoint, &[])).await
+                    {
+                        self.progress
+                            .step(format!("a link certificate leads to the CA {}", successor.ca.pin));
+                        client.endpoint = endpoint;
+                        return Err(AttemptError::Silent);
+                    }
                     let error = AttemptError::of(&error, &request.endpoint);
                     Err(unless_portal(&self.system.dialer, &request.endpoint, error).await)
                 }
-                Ok(()) => Ok(()),
+                Ok(()) => Ok(client.endpoint.clone()),
             });
-        verified.await
+        let endpoint = verified.await?;
+        client.release();
+        Ok(endpoint)
     }
 
-    /// Whether the server that is being joined accepts the certificate that the box already has.
-    async fn is_accepted(&self, current: &StoredCertificate, request: &JoinRequest) -> Result<bool, Problem> {
+    /// What the server that is being joined makes of the certificate that the box already has.
+    async fn check_current(
+        &self,
+        current: &StoredCertificate,
+        request: &JoinRequest,
+    ) -> Result<Current, Problem> {
         let (clock, now) = (self.system.clock(), self.system.clock().now());
-        if now.confirmed && current.validity.has_ended(now.cluster) {
-            return Ok(false);
+        let (Identity { kind, name }, subject) = (&request.identity, &current.pair.leaf().subject);
+        if *subject != request.identity.subject()
+            || (now.confirmed && current.validity.has_ended(now.cluster))
+        {
+            return Ok(Current::Unusable);
         }
         let mut client =
             Client::new(&self.system.dialer, request.endpoint.clone(), current.pair.clone().into());
-        let user = &current.pair.leaf().subject.common_name;
-        let accepted =
-            retry_with_progress(clock, &self.progress, async || match client.authenticate(user).await {
-                Err(ApiError::Status { code: 401 | 403, .. }) => Ok(false),
-                result => result.map(|()| true).map_err(|error| AttemptError::of(&error, &request.endpoint)),
-            });
-        accepted.await
+        let checked = retry_with_progress(clock, &self.progress, async || {
+            let record = match client.authenticate(&subject.common_name).await {
+                Err(ApiError::Status { code: 401 | 403, .. }) => return Ok(Current::Unusable),
+                Err(error) if error.failure() == Failure::KeyLost => return Ok(Current::Unusable),
+                Ok(()) if *kind != IdentityKind::Node => record::state(&mut client, name).await,
+                result => result.map(|()| RecordState::Enrolled),
+            };
+            match record {
+                Ok(RecordState::Missing) => Ok(Current::LacksRecord),
+                Ok(_) | Err(ApiError::Status { code: 403, .. }) => Ok(Current::Accepted),
+                Err(error) => Err(AttemptError::of(&error, &request.endpoint)),
+            }
+        });
+        checked.await
     }
 
     /// Steps `manager` until it has a certificate, and returns that certificate's summary.
@@ -179,7 +225,9 @@ impl Join<'_> {
                     let error = AttemptError::Final(problem);
                     match unless_portal(&self.system.dialer, endpoint, error).await {
                         AttemptError::Final(problem) => return Err(problem),
-                        AttemptError::Transient(problem, _) => self.progress.waiting(problem),
+                        AttemptError::Portal(problem) | AttemptError::Transient(problem, _) => {
+                            self.progress.waiting(problem)
+                        }
                         AttemptError::Silent => {}
                     }
                 }

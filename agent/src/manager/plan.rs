@@ -67,6 +67,7 @@ impl Plan {
             active: stored.active_endpoint.as_ref(),
             edited: &stored.edited_endpoints,
             configured: &settings.servers,
+            learned: &stored.known_servers,
             bootstrap: &bootstraps
                 .iter()
                 .map(|(_, bootstrap)| bootstrap.endpoint.clone())
@@ -84,6 +85,7 @@ impl Plan {
         let tied_to = current.as_ref().and_then(|current| current.hardware.as_ref());
         let mut config = ManagerConfig {
             spec: CertificateSpec::of(&identity, settings.expiration_seconds),
+            key_store: inputs.key_store(),
             policy: inputs.policy(),
             fallbacks: fallbacks.collect(),
             hardware: tied_to.or(inputs.serials.first()).cloned(),
@@ -120,7 +122,7 @@ fn of_same_cluster(endpoints: &[Endpoint], origin: &Endpoint, replaced_cas: &[Ke
     endpoints.iter().filter(is_allowed).cloned().collect()
 }
 
-/// The fleet's recovery token with each key that the cluster may hold. None unless the key is registered for `identity`.
+/// Each recovery token with each key that the cluster may hold. None unless the key is registered for `identity`.
 fn recovery_fallbacks(
     recovery: RecoveryCredentials,
     identity: &Identity,
@@ -130,13 +132,18 @@ fn recovery_fallbacks(
     else {
         return Vec::new();
     };
-    let fallback = |key| FallbackCredential {
-        label: format!("the fleet's recovery token {}", registration.token.id()),
-        auth_info: AuthInfo { credential: Credential::from(&registration.token), ..AuthInfo::default() },
-        endpoints: endpoints.to_vec(),
-        recovery_key: Some(key),
-    };
-    [recovery.key].into_iter().chain(recovery.next_key).map(fallback).collect()
+    let mut fallbacks = Vec::new();
+    for token in [&registration.token].into_iter().chain(&registration.former_token) {
+        for key in [&recovery.key].into_iter().chain(&recovery.next_key) {
+            fallbacks.push(FallbackCredential {
+                label: format!("the fleet's recovery token {}", token.id()),
+                auth_info: AuthInfo { credential: Credential::from(token), ..AuthInfo::default() },
+                endpoints: endpoints.to_vec(),
+                recovery_key: Some(key.clone()),
+            });
+        }
+    }
+    fallbacks
 }
 
 fn name_changed(enrolled: &NodeName, given: &NodeName) -> Problem {

@@ -1,13 +1,14 @@
 //! Changes to the store that other tasks ask for. The identity manager makes them, so none overlaps a renewal's.
 
-use keylet_kube::pki::CaBundle;
+use keylet_kube::pki::{CaBundle, Successor};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Endpoint, Trust};
 
 use super::inputs::Inputs;
 use crate::renewal::AsyncStore;
+use crate::settings::BoxLabels;
 use crate::status::IdentityStatus;
-use crate::store::RecoveryCredentials;
+use crate::store::{KnownServer, RecoveryCredentials};
 use crate::system::System;
 
 /// A change to the box's stored identity.
@@ -16,6 +17,12 @@ use crate::system::System;
 pub enum StoreUpdate {
     /// Trust `next`, which is the CAs that the cluster has `published` and any that the operator added.
     Cas { from: Endpoint, next: CaBundle, published: CaBundle },
+    /// Use `to`, whose CA is the `successor` to which link certificates lead from those of `from`.
+    LinkedCa { from: Endpoint, to: Box<Endpoint>, successor: Successor },
+    /// Know these `servers`, and perhaps `move_to` one of them, where the certificate has just been accepted.
+    Servers { from: Endpoint, servers: Vec<KnownServer>, move_to: Option<Box<Endpoint>> },
+    /// Fill placeholders in with these labels.
+    Labels(BoxLabels),
     /// Replace the recovery key or token.
     Recovery { from: Option<RecoveryCredentials>, to: RecoveryCredentials },
     /// Make a key that is to replace the recovery key, for `keylet rotate --recovery-key`.
@@ -37,7 +44,30 @@ pub(super) async fn apply(
             if status.active_endpoint.as_ref() == Some(&from) && !status.has_unproven_edit =>
         {
             let endpoint = from.trusting(Trust::Roots(next));
-            store.write(move |store| store.adopt_cas(&current.pair, &endpoint, &published)).await?;
+            store
+                .write(move |store| store.adopt_cas(Some(&current.pair), &endpoint, &published, &[]))
+                .await?;
+            return Ok(String::new());
+        }
+        (StoreUpdate::LinkedCa { from, to, successor }, current)
+            if status.unverified_endpoints.contains(&from) =>
+        {
+            let (pair, Successor { ca, predecessors }) = (current.map(|current| current.pair), successor);
+            store.write(move |store| store.adopt_cas(pair.as_ref(), &to, &ca.into(), &predecessors)).await?;
+            return Ok(String::new());
+        }
+        (StoreUpdate::Servers { from, servers, move_to }, Some(current))
+            if status.active_endpoint.as_ref() == Some(&from) =>
+        {
+            let written = store.write(move |store| {
+                store.set_known_servers(&servers)?;
+                move_to.map_or(Ok(()), |endpoint| store.set_active_endpoint(&current.pair, &endpoint))
+            });
+            written.await?;
+            return Ok(String::new());
+        }
+        (StoreUpdate::Labels(labels), _) => {
+            store.write(move |store| store.set_labels(&labels)).await?;
             return Ok(String::new());
         }
         (StoreUpdate::Recovery { from, to }, _) if from == status.recovery => to,
@@ -85,8 +115,7 @@ async fn with_next_key(
     })?;
     // A next key that is there already stays, since the cluster may have registered it.
     if recovery.next_key.is_none() {
-        let no_key = |error| Problem::new(Reason::SystemError, error, "try again");
-        recovery.next_key = Some(system.generate_key().await.map_err(no_key)?);
+        recovery.next_key = Some(system.generate_key(recovery.key.store()).await?);
     }
     Ok(recovery)
 }

@@ -6,11 +6,12 @@ use keylet_core::lifecycle::Proof;
 use keylet_core::limits;
 use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Action, Auth, CsrState, Failure, Outcome};
-use keylet_kube::api::csr::Progress;
+use keylet_kube::api::csr::{NewCsr, Progress};
 use keylet_kube::credential::Credential;
 use keylet_kube::exec_plugin;
-use keylet_kube::pki::{CertifiedKey, MismatchError, PrivateKey};
+use keylet_kube::pki::{CertifiedKey, MismatchError, PkiError, PrivateKey};
 use keylet_kube::problem::{Problem, Reason};
+use keylet_platform::tpm::TpmError;
 
 use super::async_store::AsyncStore;
 use super::config::{CurrentIdentity, ManagerConfig};
@@ -42,7 +43,11 @@ impl ActionRunner {
             Action::Prove => self.prove().await,
             Action::Promote => self.promote().await,
         };
-        result.unwrap_or_else(|error| Outcome::Failed(error.failure, error.problem))
+        result.unwrap_or_else(|error| match error.failure {
+            // The key is the pending one, so only a new request can help.
+            Failure::KeyLost if action == Action::Prove => Outcome::Csr(CsrState::Refused(error.problem)),
+            failure => Outcome::Failed(failure, error.problem),
+        })
     }
 
     /// Authenticates with `auth`. The endpoint that accepts the certificate becomes the active one.
@@ -76,7 +81,7 @@ impl ActionRunner {
     }
 
     async fn new_key(&mut self) -> ActionResult {
-        let key = self.system.generate_key().await.map_err(internal_error)?;
+        let key = self.system.generate_key(self.config.key_store).await.map_err(key_error)?;
         let pending = PendingKey { key, candidate: None, hardware: self.config.hardware.clone() };
         let before = self.identity.pending.replace(pending);
         self.save_pending().await.inspect_err(|_| self.identity.pending = before)
@@ -88,25 +93,48 @@ impl ActionRunner {
         Ok(Outcome::Done)
     }
 
-    /// Creates, gets or watches the pending key's CSR, and keeps the certificate once it is issued.
+    /// Creates, gets or watches the pending key's CSR, answers any challenge, and keeps the certificate once it is issued.
     async fn advance_csr(&mut self, action: Action, auth: Auth) -> ActionResult {
         let (key, config) = (self.pending()?.key.clone(), self.config.clone());
         let (spec, name) = (&config.spec, &config.spec.request_name(&key));
         let max_lifetime = &self.system.max_lifetime.clone();
-        let call = match action {
-            Action::Submit(_) => Call::CreateCsr {
-                name,
-                pem: spec.request_pem(&key).map_err(internal_error)?,
-                key: &key,
-                recovery_key: config.fallback(Some(auth)).and_then(|fallback| fallback.recovery_key.as_ref()),
-                max_lifetime,
-            },
-            Action::Watch { approved, span, .. } => Call::WatchCsr { name, approved, span },
-            _ => Call::GetCsr { name },
-        };
         let credential = self.credential(auth).await?;
-        Ok(Outcome::Csr(match self.send(Some(auth), &credential, &call).await?.csr {
-            Some(Progress::Pending) | None => CsrState::Pending,
+        let progress = loop {
+            let csr;
+            let call = match action {
+                Action::Submit(_) => {
+                    csr = match NewCsr::sign(name.clone(), spec.clone(), &key).await {
+                        Ok(csr) => csr,
+                        Err(error) => return pending_key_failed(error),
+                    };
+                    let recovery_key = config.fallback(Some(auth)).and_then(|it| it.recovery_key.as_ref());
+                    Call::CreateCsr { csr: &csr, key: key.pin(), recovery_key, max_lifetime }
+                }
+                Action::Watch { approved, span, .. } => {
+                    let pending =
+                        self.session.answered.clone().map_or(Progress::Pending, Progress::Challenged);
+                    Call::WatchCsr { name, known: if approved { Progress::Approved } else { pending }, span }
+                }
+                _ => Call::GetCsr { name },
+            };
+            match self.send(Some(auth), &credential, &call).await?.csr {
+                Some(Progress::Challenged(challenge))
+                    if self.session.answered.as_ref() != Some(&challenge) =>
+                {
+                    match NewCsr::answer((*challenge).clone(), name.clone(), spec, &key).await {
+                        Ok(answer) => self.send_answer(&answer, &key, (auth, &credential)).await?,
+                        Err(error) => return pending_key_failed(error),
+                    }
+                    self.session.answered = Some(challenge);
+                    if !matches!(action, Action::Watch { .. }) {
+                        break None;
+                    }
+                }
+                progress => break progress,
+            }
+        };
+        Ok(Outcome::Csr(match progress {
+            Some(Progress::Pending | Progress::Challenged(_)) | None => CsrState::Pending,
             Some(Progress::Approved) => CsrState::Approved,
             Some(Progress::Deleted) => CsrState::Deleted,
             Some(Progress::Denied(why)) => {
@@ -120,6 +148,21 @@ impl ActionRunner {
                 Err(mismatch) => CsrState::Refused(problems::mismatch(name, spec, &mismatch)),
             },
         }))
+    }
+
+    /// Creates the CSR that answers a challenge. An earlier run may have done so already.
+    async fn send_answer(
+        &mut self,
+        csr: &NewCsr,
+        key: &PrivateKey,
+        (auth, credential): (Auth, &Credential),
+    ) -> Result<(), ActionError> {
+        let max_lifetime = &self.system.max_lifetime.clone();
+        let call = Call::CreateCsr { csr, key: key.pin(), recovery_key: None, max_lifetime };
+        let sent = self.send(Some(auth), credential, &call).await;
+        // The version is the answer's, and a watch from there could miss a change to the challenged CSR.
+        self.session.created_version = None;
+        sent.map(drop).or_else(|error| if error.failure.is(409) { Ok(()) } else { Err(error) })
     }
 
     fn validate_issued(&self, chain: &[u8], key: &PrivateKey) -> Result<CertifiedKey, MismatchError> {
@@ -228,6 +271,20 @@ impl From<StoreError> for ActionError {
     fn from(error: StoreError) -> Self {
         Self { failure: Failure::Disk, problem: error.into() }
     }
+}
+
+/// A pending key that can never work is given up. After any other failure it is tried again.
+fn pending_key_failed(error: PkiError) -> ActionResult {
+    match error {
+        PkiError::Tpm(TpmError::KeyLost) | PkiError::Unanswerable => {
+            Ok(Outcome::Csr(CsrState::Refused(error.into())))
+        }
+        _ => Err(key_error(error)),
+    }
+}
+
+fn key_error(error: PkiError) -> ActionError {
+    ActionError { failure: Failure::Credential, problem: error.into() }
 }
 
 fn internal_error(cause: impl std::fmt::Display) -> ActionError {

@@ -9,6 +9,7 @@ use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Action, ActionId, Auth, CsrState, Outcome, RenewalBlocker, State};
 use keylet_core::time::{BootTime, Now};
 use keylet_kube::problem::Problem;
+use keylet_kube::transport::Endpoint;
 use smol::future::{self, FutureExt};
 
 use super::action::ActionRunner;
@@ -28,12 +29,15 @@ pub struct CertificateManager {
     /// `None` while a running action has it.
     session: Option<Session>,
     running: Option<RunningAction>,
-    /// When the last CSR was created.
-    submitted_at: Option<BootTime>,
-    /// The cluster's limit at that time. A signer that ignores it then causes no further renewal.
+    /// Until then the last CSR is no problem while it is pending, since an approver's answer may be on its way.
+    approval_grace_end: Option<BootTime>,
+    /// The cluster's limit when that CSR was created. A signer that ignores it then causes no further renewal.
     submitted_under: MaxLifetime,
     failures: u64,
+    replacements: u32,
     last_contact: Option<BootTime>,
+    /// [`Session::unverified`] after the last request.
+    unverified: Vec<Endpoint>,
 }
 
 struct RunningAction {
@@ -53,23 +57,28 @@ impl CertificateManager {
             identity,
             session: None,
             running: None,
-            submitted_at: None,
+            approval_grace_end: None,
+            replacements: 0,
             submitted_under: MaxLifetime::Unknown,
             failures: 0,
             last_contact: None,
+            unverified: Vec::new(),
         }
     }
 
     /// Works until an action has ended or the state has changed with time. Dropping the future loses nothing.
     pub async fn step(&mut self) {
         let (now, max_lifetime) = (self.now(), self.system.max_lifetime.get());
-        self.lifecycle.set_too_long(self.must_shorten(max_lifetime, now));
+        let current = self.identity.current.as_ref();
+        let is_in_wrong_store =
+            current.is_some_and(|current| current.pair.key().store() != self.config.key_store);
+        self.lifecycle.set_unfit(is_in_wrong_store || self.must_shorten(max_lifetime, now));
         if let Some((id, action)) = self.lifecycle.next_action(now) {
             self.start(id, action);
         } else if let Some(session) = &mut self.session {
             session.disconnect();
         }
-        let grace_end = self.approval_grace_end().filter(|end| *end > now.boot);
+        let grace_end = self.approval_grace_end.filter(|end| *end > now.boot);
         let wake_at = self.lifecycle.wake_at(now).into_iter().chain(grace_end).min();
         let timer = async {
             self.system.clock().sleep_until(wake_at).await;
@@ -105,10 +114,12 @@ impl CertificateManager {
         let has_new_key = key(&identity).is_some_and(|new| Some(new) != key(&self.identity));
         if identity.current != self.identity.current
             || has_new_key
+            || config.key_store != self.config.key_store
             || !config.spec.asks_the_same(&self.config.spec)
         {
             self.lifecycle = new_lifecycle(&config, &identity, self.system.clock().random());
             self.identity = identity;
+            self.replacements += 1;
         } else if config == *self.config {
             return;
         } else if config.is_reordering_of(&self.config) {
@@ -161,9 +172,25 @@ impl CertificateManager {
         self.failures
     }
 
+    /// How often it has started over from the store, as after a `join`.
+    pub fn replacements(&self) -> u32 {
+        self.replacements
+    }
+
     /// When a request last succeeded.
     pub fn last_contact(&self) -> Option<BootTime> {
         self.last_contact
+    }
+
+    /// The endpoints at which link certificates might lead to a CA that verifies the server.
+    ///
+    /// A box with a certificate follows them only from its own CAs, since a bootstrap kubeconfig may be another cluster's.
+    pub fn unverified_endpoints(&self) -> Vec<Endpoint> {
+        let own = self.identity.active_endpoint.as_ref().filter(|_| self.identity.current.is_some());
+        let mut endpoints = self.unverified.clone();
+        endpoints
+            .retain(|it| self.config.endpoints.contains(it) && own.is_none_or(|own| own.trust == it.trust));
+        endpoints
     }
 
     /// The name of the outstanding CSR.
@@ -184,7 +211,7 @@ impl CertificateManager {
                 let end = self.identity.current.as_ref().map(|current| current.validity.not_after);
                 problems::no_credential(end.filter(|end| *end <= now.cluster))
             }
-            RenewalBlocker::Pending if self.approval_grace_end().is_some_and(|end| now.boot < end) => {
+            RenewalBlocker::Pending if self.approval_grace_end.is_some_and(|end| now.boot < end) => {
                 return None;
             }
             RenewalBlocker::Pending => problems::approval_pending(&name()),
@@ -206,11 +233,6 @@ impl CertificateManager {
             && self.config.spec.is_signed_by_kubernetes()
             && (can_recover || !self.config.policy.renews_itself)
             && remaining.is_some_and(|remaining| limit.is_exceeded_by(remaining))
-    }
-
-    /// Until then a pending CSR is no problem, since an automatic approver may be about to answer.
-    fn approval_grace_end(&self) -> Option<BootTime> {
-        self.submitted_at.map(|at| at + limits::APPROVAL_GRACE)
     }
 
     fn start(&mut self, id: ActionId, action: Action) {
@@ -246,10 +268,16 @@ impl CertificateManager {
             _ => self.last_contact = Some(now.boot),
         }
         if matches!(action, Action::Submit(_)) && matches!(outcome, Outcome::Csr(_)) {
-            (self.submitted_at, self.submitted_under) = (Some(now.boot), self.system.max_lifetime.get());
+            // The watch takes as long as the creation did, and longer for its larger reply.
+            let link_delay = (runner.session.create_time * 2).min(limits::SLOW_LINK_MAX);
+            self.approval_grace_end = Some(now.boot + limits::APPROVAL_GRACE + link_delay);
+            self.submitted_under = self.system.max_lifetime.get();
         }
         if matches!(outcome, Outcome::Csr(CsrState::Refused(_))) {
             self.submitted_under = MaxLifetime::Unknown;
+        }
+        if !action.writes() {
+            self.unverified.clone_from(&runner.session.unverified);
         }
         // A session of an earlier configuration may hold a fallback credential that has been replaced.
         let is_current = runner.config.is_reordering_of(&self.config) || action == Action::Prove;

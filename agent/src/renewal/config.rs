@@ -3,7 +3,7 @@
 use keylet_core::lifecycle::Policy;
 use keylet_core::protocol::Auth;
 use keylet_kube::kubeconfig::AuthInfo;
-use keylet_kube::pki::{CertificateSpec, PrivateKey};
+use keylet_kube::pki::{CertificateSpec, KeyStore, PrivateKey};
 use keylet_kube::transport::Endpoint;
 use keylet_platform::machine::Serial;
 
@@ -13,6 +13,8 @@ use crate::store::{PendingKey, StoredCertificate};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ManagerConfig {
     pub spec: CertificateSpec,
+    /// Where new keys are made. A current certificate whose key is elsewhere is renewed at once.
+    pub key_store: KeyStore,
     pub policy: Policy,
     /// Credentials to request with when there is no certificate, or the server refuses it.
     pub fallbacks: Vec<FallbackCredential>,

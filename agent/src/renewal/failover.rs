@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use keylet_core::limits;
 use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::protocol::{Auth, Failure};
-use keylet_kube::api::csr::{self, Progress};
+use keylet_kube::api::csr::{self, NewCsr, Progress};
 use keylet_kube::api::{ApiError, Client, cluster_info};
 use keylet_kube::credential::Credential;
 use keylet_kube::observable::Observable;
-use keylet_kube::pki::{CertificateSpec, PrivateKey, RecoveryClaim, RecoveryProof};
+use keylet_kube::pki::{KeyPin, PrivateKey, RecoveryClaim, RecoveryProof, TpmChallenge};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::{ClusterMatch, Dialer, Endpoint};
 
@@ -20,9 +21,16 @@ use super::problems;
 pub(super) struct Session {
     /// The endpoint that answered last. It is tried first.
     endpoint: Option<Endpoint>,
-    client: Option<(Auth, Client)>,
+    /// With the `auth` that [`Session::send`] was given.
+    client: Option<(Option<Auth>, Client)>,
     /// The resourceVersion at which the CSR was created a moment ago, for the watch to start from.
-    created_version: Option<String>,
+    pub created_version: Option<String>,
+    /// How long the request that created it took.
+    pub create_time: Duration,
+    /// The challenge that was answered last.
+    pub answered: Option<Box<TpmChallenge>>,
+    /// If the last request failed: the endpoints at which another CA might have verified the server.
+    pub unverified: Vec<Endpoint>,
 }
 
 /// The endpoints that a request may go to, and the means to reach them.
@@ -43,9 +51,8 @@ pub(super) enum Call<'a> {
         user: &'a str,
     },
     CreateCsr {
-        name: &'a str,
-        pem: String,
-        key: &'a PrivateKey,
+        csr: &'a NewCsr,
+        key: KeyPin,
         recovery_key: Option<&'a PrivateKey>,
         max_lifetime: &'a Observable<MaxLifetime>,
     },
@@ -54,7 +61,8 @@ pub(super) enum Call<'a> {
     },
     WatchCsr {
         name: &'a str,
-        approved: bool,
+        /// The watch ends when the CSR has moved on from this.
+        known: Progress,
         span: Duration,
     },
 }
@@ -81,17 +89,20 @@ impl Session {
 
     /// The credential of the open connection, if that is the one that `auth` stands for.
     pub fn credential(&self, auth: Auth) -> Option<&Credential> {
-        self.client.as_ref().filter(|(kept, _)| *kept == auth).map(|(_, client)| &client.credential)
+        self.client.as_ref().filter(|(kept, _)| *kept == Some(auth)).map(|(_, client)| &client.credential)
     }
 
-    /// Closes the connection, and remembers its endpoint.
+    /// Gives the connection up, and remembers its endpoint. A check-in may follow, and can then use it.
     pub fn disconnect(&mut self) {
-        (self.client, self.created_version) = (None, None);
+        self.created_version = None;
+        if let Some((None | Some(Auth::Own), client)) = self.client.take() {
+            client.release();
+        }
     }
 
     /// Makes `call` at each endpoint in turn. If none answers, the error is the one that explains most.
     ///
-    /// `auth` is `None` for a certificate that is being proven, which never shares a connection.
+    /// `auth` is `None` for a certificate that is being proven.
     pub async fn send(
         &mut self,
         servers: Servers<'_>,
@@ -105,22 +116,28 @@ impl Session {
         let is_allowed =
             |endpoint: &&Endpoint| fallback.is_none_or(|fallback| fallback.endpoints.contains(endpoint));
         let (mut reported, mut failed): (Option<ActionError>, Vec<&Endpoint>) = (None, Vec::new());
+        let mut unverified = Vec::new();
+        self.unverified.clear();
         for endpoint in last.iter().chain(others).filter(is_allowed) {
             // Other CAs help only where verification failed. Another TLS name may, since a balancer routes by it.
             if failed.iter().any(|failed| failed.trusting(endpoint.trust.clone()) == *endpoint) {
                 continue;
             }
             let mut client = match self.client.take() {
-                Some((kept, client)) if Some(kept) == auth && client.endpoint == *endpoint => client,
+                Some((kept, client))
+                    if kept == auth && client.endpoint == *endpoint && client.credential == *credential =>
+                {
+                    client
+                }
                 _ => Client::new(servers.dialer, endpoint.clone(), credential.clone()),
             };
-            let result = self.call(&mut client, call, &config.spec).await;
+            let result = self.call(&mut client, call).await;
             // These two are answers about the CSR, which every server of the cluster would give.
             let is_answer = result.as_ref().err().is_none_or(|error| {
                 error.is_status(409) || (error.is_status(404) && matches!(call, Call::GetCsr { .. }))
             });
             if is_answer {
-                (self.endpoint, self.client) = (Some(endpoint.clone()), auth.map(|auth| (auth, client)));
+                (self.endpoint, self.client) = (Some(endpoint.clone()), Some((auth, client)));
             }
             let cause = match result {
                 Ok(csr) => return Ok(Reply { csr, earlier_problem: reported.map(|error| error.problem) }),
@@ -131,6 +148,9 @@ impl Session {
             // The active endpoint's refusal is final. Another endpoint's may be that server's own fault.
             if is_answer || (!error.failure.is_worth_another_server() && servers.active == Some(endpoint)) {
                 return Err(error);
+            }
+            if cause.may_need_other_ca() {
+                unverified.push(endpoint.clone());
             }
             if !cause.is_untrusted() && !cause.is_proxy_untrusted() {
                 failed.push(endpoint);
@@ -147,16 +167,12 @@ impl Session {
                 reported = Some(error);
             }
         }
+        self.unverified = unverified;
         Err(reported
             .unwrap_or_else(|| ActionError { failure: Failure::Network, problem: problems::no_server() }))
     }
 
-    async fn call(
-        &mut self,
-        client: &mut Client,
-        call: &Call<'_>,
-        spec: &CertificateSpec,
-    ) -> Result<Option<Progress>, ApiError> {
+    async fn call(&mut self, client: &mut Client, call: &Call<'_>) -> Result<Option<Progress>, ApiError> {
         let created_version = self.created_version.take();
         match *call {
             Call::LearnTime => match client.authenticate("").await {
@@ -165,8 +181,9 @@ impl Session {
             },
             Call::Authenticate { user } => client.authenticate(user).await.map(|()| None),
             Call::GetCsr { name } => Ok(Some(csr::get(client, name).await?.progress)),
-            Call::CreateCsr { name, ref pem, key, recovery_key, max_lifetime } => {
-                let mut spec = spec.clone();
+            Call::CreateCsr { csr, key, recovery_key, max_lifetime } => {
+                let mut csr = csr.clone();
+                let spec = &mut csr.spec;
                 if spec.is_signed_by_kubernetes() {
                     // A box that needs a token is new here, or has been away. The reply also has the cluster's
                     // time, which a recovery proof needs.
@@ -175,16 +192,24 @@ impl Session {
                     }
                     spec.expiration_seconds = max_lifetime.get().cap(spec.expiration_seconds);
                 }
-                let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
-                let now = client.clock().now().cluster.seconds();
-                let proof = recovery_key.and_then(|own| RecoveryProof::sign(own, claim, now).ok());
-                let created = csr::create(client, name, &spec, pem, proof.as_ref()).await?;
-                self.created_version = Some(created.version).filter(|version| !version.is_empty());
+                if let Some(recovery_key) = recovery_key {
+                    let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key };
+                    let proof =
+                        RecoveryProof::sign(recovery_key, claim, client.clock().now().cluster.seconds());
+                    // A TPM that has lost the recovery key can still answer a challenge in its place.
+                    csr.annotations.extend(proof.await.ok().map(|proof| proof.to_annotation()));
+                }
+                let started = client.clock().local().boot;
+                let created = csr::create(client, &csr).await?;
+                self.create_time = client.clock().local().boot.since(started);
+                // On a slow link the CSR is signed by now. A watch from this version would replay each step.
+                let is_recent = self.create_time < limits::SIGNING_TIME;
+                self.created_version =
+                    Some(created.version).filter(|version| is_recent && !version.is_empty());
                 Ok(Some(created.progress))
             }
-            Call::WatchCsr { name, approved, span } => {
-                let known = if approved { Progress::Approved } else { Progress::Pending };
-                csr::watch(client, name, created_version.as_deref(), known, span).await.map(Some)
+            Call::WatchCsr { name, ref known, span } => {
+                csr::watch(client, name, created_version.as_deref(), known.clone(), span).await.map(Some)
             }
         }
     }

@@ -4,6 +4,7 @@ use keylet_core::protocol::Auth;
 use keylet_core::time::ClusterTime;
 use keylet_kube::api::{ApiError, UNRETIRE};
 use keylet_kube::calendar::timestamp;
+use keylet_kube::identity::NodeName;
 use keylet_kube::pki::{BootstrapToken, CertificateSpec, MismatchError};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
@@ -19,10 +20,27 @@ pub(super) fn approval_pending(name: &str) -> Problem {
         Reason::ApprovalPending,
         format_args!("the request {name} is waiting for approval"),
         format_args!(
-            "approve it with `kubectl certificate approve {name}`, or set up automatic approval; if `keylet fleet \
-             list` shows this box as waiting, use `keylet fleet add` instead"
+            "if the cluster has `keylet controller`, check that it runs, and use `keylet fleet add` if `keylet fleet \
+             list` shows this box as waiting; otherwise run `kubectl certificate approve {name}`"
         ),
     )
+}
+
+/// A device or a component has a certificate, and no record.
+pub fn no_record(name: &NodeName) -> Problem {
+    Problem::new(
+        Reason::NoRecord,
+        "this box is waiting to be taken back: it has a certificate, but the cluster has no record of it, as after a \
+         restore of etcd",
+        format_args!(
+            "unless it was retired, run `keylet fleet add {name}` in the cluster, or join with a new token"
+        ),
+    )
+}
+
+/// The box's record says that it is retired, which is why it cannot do `task`.
+pub fn retired(reason: Reason, task: &str) -> Problem {
+    Problem::new(reason, format_args!("cannot {task}: this box has been retired"), UNRETIRE)
 }
 
 /// The CSR `name` is approved, and has no certificate.

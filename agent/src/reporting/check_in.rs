@@ -6,15 +6,18 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_core::reporting::ReportSchedule;
 use keylet_core::time::BootTime;
-use keylet_kube::api::lease::{self, CheckIn, Lease, Rotation};
-use keylet_kube::api::{ApiError, Client};
+use keylet_kube::api::lease::{self, CheckIn, Rotation, VolumeReport};
+use keylet_kube::api::record::{self, RecordState};
+use keylet_kube::api::{ApiError, Client, endpoints};
 use keylet_kube::clock::Clock;
-use keylet_kube::identity::Identity;
-use keylet_kube::problem::Reason;
+use keylet_kube::identity::{Identity, IdentityKind};
+use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::warnings::{WarningSlot, Warnings};
 
 use super::errors::{reportable_problem, request_failed};
+use super::rotation::RotationFollower;
 use crate::manager::{CommandSender, Trigger};
+use crate::renewal::problems;
 use crate::status::{ContactRecorder, IdentityStatus, SharedStatus};
 use crate::store::StoredCertificate;
 
@@ -33,9 +36,9 @@ pub(super) struct CheckInReporter {
     is_failing: bool,
     /// Whether the last call held the check-in back until the manager reaches the server.
     was_held_back: bool,
-    rotation: Option<RotationRequest>,
-    /// The certificate that the box had when it last acted on a request to renew.
-    renewed_from: Option<StoredCertificate>,
+    rotation: RotationFollower,
+    /// While the cluster has no record of the box: the earliest time at which it may again ask to be taken back.
+    lacks_record: Option<BootTime>,
 }
 
 /// What came of one call to [`CheckInReporter::send_due`].
@@ -43,6 +46,10 @@ pub(super) struct CheckInReporter {
 pub(super) struct CheckInOutcome {
     /// Whether the server answered a check-in, if only to refuse it.
     pub was_answered: bool,
+    /// Whether a check-in was sent and did not succeed.
+    pub has_failed: bool,
+    /// Whether the cluster has no record of the box.
+    pub lacks_record: bool,
     pub next_due: Option<BootTime>,
 }
 
@@ -53,14 +60,7 @@ struct Contents {
     check_in: CheckIn,
     /// Those of all the box's certificates. A new one may have another issuer.
     serials: Vec<String>,
-}
-
-/// An administrator's request to renew that the box has read.
-#[derive(Clone, Copy)]
-struct RotationRequest {
-    rotation: Rotation,
-    /// When to start the renewal. `None` once it has been started.
-    start_at: Option<BootTime>,
+    volumes: Vec<VolumeReport>,
 }
 
 impl CheckInReporter {
@@ -71,6 +71,7 @@ impl CheckInReporter {
         (commands, check): (CommandSender, Trigger),
     ) -> Self {
         Self {
+            rotation: RotationFollower::new(clock, status.clone(), commands.clone()),
             clock: clock.clone(),
             status,
             warning: warnings.register(),
@@ -81,8 +82,7 @@ impl CheckInReporter {
             last: None,
             is_failing: false,
             was_held_back: false,
-            rotation: None,
-            renewed_from: None,
+            lacks_record: None,
         }
     }
 
@@ -93,8 +93,8 @@ impl CheckInReporter {
     }
 
     /// The request to renew that has been read already.
-    pub fn known_rotation(&self) -> Option<Rotation> {
-        self.rotation.map(|request| request.rotation)
+    pub fn known_rotation(&self) -> Option<&Rotation> {
+        self.rotation.known()
     }
 
     /// Brings the next check-in forward: the Lease holds a new request to renew, or has lost the last check-in.
@@ -111,7 +111,8 @@ impl CheckInReporter {
         interval: Option<Duration>,
     ) -> CheckInOutcome {
         let (Some(interval), Some(current)) = (interval, &own.current) else {
-            (self.last, self.rotation) = (None, None);
+            self.last = None;
+            self.rotation.read(None);
             self.warning.set(None);
             return CheckInOutcome::default();
         };
@@ -133,19 +134,47 @@ impl CheckInReporter {
             return CheckInOutcome::default();
         }
         let is_due = self.schedule.due() <= self.clock.now().boot;
+        let mut has_failed = false;
         if is_due {
-            let result = self.send(client, identity, check_in, own, current).await;
-            self.record(result, client, interval, own);
+            let result = self.send(client, identity, check_in, own).await;
+            has_failed = result.is_err();
+            let is_refused = result.as_ref().is_err_and(|error| error.is_status(403) || error.is_status(404));
+            let mut state = RecordState::Enrolled;
+            if is_refused && identity.kind != IdentityKind::Node {
+                let last_known = if self.lacks_record.is_some() { RecordState::Missing } else { state };
+                state = Box::pin(record::state(client, &identity.name)).await.unwrap_or(last_known);
+            }
+            let cause = match state {
+                RecordState::Missing => Some(problems::no_record(&identity.name)),
+                RecordState::Retired => Some(problems::retired(Reason::CheckInFailed, "check in")),
+                RecordState::Enrolled => None,
+            };
+            let lacks_record = state == RecordState::Missing;
+            self.lacks_record.take_if(|_| result.is_ok() || (is_refused && !lacks_record));
+            self.record(result, client, interval, own, cause);
+            if lacks_record {
+                self.ask_to_be_taken_back(own, interval).await;
+            }
         }
+        let next_due = self.rotation.start_due().await.into_iter().chain([self.schedule.due()]).min();
+        CheckInOutcome {
+            was_answered: is_due && !self.is_failing,
+            has_failed,
+            lacks_record: self.lacks_record.is_some(),
+            next_due,
+        }
+    }
+
+    /// Starts a renewal. Its CSR shows the box in `fleet list`, and waits until the name is on the inventory.
+    ///
+    /// A controller of 0.1 answers the CSR at once and changes nothing, so this is done once an interval at most.
+    async fn ask_to_be_taken_back(&mut self, own: &IdentityStatus, interval: Duration) {
         let now = self.clock.now().boot;
-        if self.rotation.as_mut().and_then(|request| request.start_at.take_if(|at| *at <= now)).is_some() {
-            log::info!("renewing, as the cluster's administrator has asked");
-            self.renewed_from = Some(current.clone());
+        let earliest = self.lacks_record.get_or_insert(now);
+        if *earliest <= now && own.pending_request.is_none() {
+            *earliest = now + interval.max(limits::CSR_REPLACE_FIRST);
             self.commands.renew().await;
         }
-        let next_due =
-            self.rotation.and_then(|request| request.start_at).into_iter().chain([self.schedule.due()]).min();
-        CheckInOutcome { was_answered: is_due && !self.is_failing, next_due }
     }
 
     fn contents(&self, own: &IdentityStatus, current: &StoredCertificate, interval: Duration) -> Contents {
@@ -155,7 +184,9 @@ impl CheckInReporter {
             .chain(warnings.filter(|warning| warning.reason.is_worth_reporting()));
         let problem =
             problems.next().map(|problem| format!("{}: {}", problem.reason.name(), problem.message));
+        let volumes = self.status.volumes();
         let check_in = CheckIn {
+            has_volumes: !volumes.is_empty(),
             at: 0,
             every_seconds: i64::try_from(interval.as_secs()).unwrap_or(i64::MAX),
             not_after: current.validity.not_after.seconds(),
@@ -166,6 +197,7 @@ impl CheckInReporter {
             issuer: None,
             other_issuers: Vec::new(),
             recovery_token: own.registration().map(|registration| registration.token.id().to_owned()),
+            endpoints: reported_endpoints(own),
             problem: problem.map(|text| text.chars().take(limits::MESSAGE_BYTES).collect()),
             warnings: problems
                 .take(limits::REPORTED_WARNINGS)
@@ -174,7 +206,7 @@ impl CheckInReporter {
         };
         let extras = self.status.extras();
         let leaves = extras.iter().map(|extra| &extra.status).chain([own]).filter_map(IdentityStatus::leaf);
-        Contents { check_in, serials: leaves.map(|leaf| leaf.serial.clone()).collect() }
+        Contents { check_in, volumes, serials: leaves.map(|leaf| leaf.serial.clone()).collect() }
     }
 
     async fn send(
@@ -183,7 +215,6 @@ impl CheckInReporter {
         identity: &Identity,
         mut check_in: CheckIn,
         own: &IdentityStatus,
-        current: &StoredCertificate,
     ) -> Result<(), ApiError> {
         check_in.at = self.clock.now().cluster.seconds();
         check_in.issuer = own.issuer().map(|pin| pin.short());
@@ -192,47 +223,28 @@ impl CheckInReporter {
                 check_in.other_issuers.push(pin.short());
             }
         }
-        let lease =
-            lease::check_in(client, lease::Namespace::of(&identity.kind), &identity.name, &check_in).await?;
-        if self.read_rotation(&lease, current) {
+        let lease = lease::check_in(
+            client,
+            lease::Namespace::of(&identity.kind),
+            &identity.name,
+            &check_in,
+            &self.status.volumes(),
+        )
+        .await?;
+        if self.rotation.read(lease.rotation.as_ref()) {
             lease::clear_rotation(client, &identity.name, &lease).await?;
         }
         Ok(())
     }
 
-    /// Schedules the renewal that `lease` asks for. Returns whether the request has been met, and can be removed.
-    fn read_rotation(&mut self, lease: &Lease, current: &StoredCertificate) -> bool {
-        let Some(rotation) = lease.rotation else {
-            self.rotation = None;
-            return false;
-        };
-        let (known, latest) =
-            (self.rotation.filter(|known| known.rotation == rotation), self.status.identity());
-        // On a slow link the box's idea of the time lags, so the dates alone could call for a second renewal.
-        let has_renewed_for_it = known.is_some_and(|known| known.start_at.is_none())
-            && latest.as_ref().is_some_and(|latest| latest.current != self.renewed_from);
-        if rotation.asked_at <= current.validity.issued_at || has_renewed_for_it {
-            self.rotation = None;
-            return true;
-        }
-        // While the renewal that a request caused is under way or has been refused, the request causes no other.
-        let is_renewing =
-            latest.is_some_and(|latest| latest.problem.is_some() || latest.pending_request.is_some());
-        if !known.is_some_and(|known| known.start_at.is_some() || is_renewing) {
-            let wait = rotation.spread / 65536 * u32::from(current.validity.spread);
-            let start_at = Some(self.clock.now().when(rotation.asked_at) + wait);
-            self.rotation = Some(RotationRequest { rotation, start_at });
-        }
-        false
-    }
-
-    /// Schedules the next check-in by the result of this one.
+    /// Schedules the next check-in by the result of this one. `cause` explains a failure, where that is known.
     fn record(
         &mut self,
         result: Result<(), ApiError>,
         client: &Client,
         interval: Duration,
         own: &IdentityStatus,
+        cause: Option<Problem>,
     ) {
         let (now, is_unexplained) = (self.clock.now().boot, self.is_failing && own.problem.is_none());
         self.is_failing = result.as_ref().is_err_and(|error| error.failure().is_worth_another_server());
@@ -244,14 +256,20 @@ impl CheckInReporter {
             }
             Err(error) => {
                 self.schedule.failed(now, error.failure(), limits::RETRY_MAX.min(interval), interval);
-                self.warning.set(request_failed(
-                    &error,
-                    client,
-                    &self.check,
-                    (Reason::CheckInFailed, "check in"),
-                    is_unexplained,
-                ));
+                let task = (Reason::CheckInFailed, "check in");
+                self.warning
+                    .set(cause.or_else(|| request_failed(&error, client, &self.check, task, is_unexplained)));
             }
         }
     }
+}
+
+/// [`CheckIn::endpoints`].
+fn reported_endpoints(own: &IdentityStatus) -> Vec<String> {
+    let Some(active) = own.active_endpoint.as_ref().filter(|_| !own.known_servers.is_empty()) else {
+        return Vec::new();
+    };
+    let others = own.known_servers.iter().filter(|server| server.is_proven && server.url != active.server);
+    let others = others.take(limits::rollout::ENDPOINTS).map(|server| &server.url);
+    [&active.server].into_iter().chain(others).map(endpoints::short_id).collect()
 }

@@ -2,9 +2,11 @@
 
 use keylet_core::protocol::Failure;
 use keylet_kube::api::{ApiError, Client};
+use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::problem::{Problem, Reason};
 
 use crate::manager::Trigger;
+use crate::renewal::problems::no_record;
 use crate::status::IdentityStatus;
 
 /// Why one of the tasks that follow a check-in is not done.
@@ -56,13 +58,22 @@ pub(super) fn request_failed(
     is_unexplained: bool,
 ) -> Option<Problem> {
     let problem = error.to_problem(&client.endpoint.server);
-    if error.is_status(401)
-        || (error.failure().is_worth_another_server() && problem.reason != Reason::BadReply)
-    {
+    let is_own_fault =
+        error.is_status(401) || matches!(error.failure(), Failure::KeyLost | Failure::Credential);
+    if is_own_fault || (error.failure().is_worth_another_server() && problem.reason != Reason::BadReply) {
         check.fire();
-        if (error.failure() == Failure::Network && !is_unexplained) || error.is_status(401) {
+        if (error.failure() == Failure::Network && !is_unexplained) || is_own_fault {
             return None;
         }
     }
     Some(Problem::new(reason, format_args!("cannot {doing}: {}", problem.message), problem.remedy))
+}
+
+/// Fails unless `identity` can do without a record, as only a node can.
+pub(super) fn allow_no_record(identity: &Identity) -> Result<(), TaskError> {
+    if identity.kind == IdentityKind::Node {
+        Ok(())
+    } else {
+        Err(TaskError::Refused(no_record(&identity.name)))
+    }
 }

@@ -1,13 +1,17 @@
 //! Reporting to the cluster: the box's check-in, what it fetches then and, if that is configured, its Node.
 //!
 //! This reads the status and has the manager store what it fetched, so a fault here cannot disturb a renewal.
-//! `check_in` and `node` write; `tasks` runs `trust` and `recovery` after each check-in.
+//! `check_in` and `node` write; `tasks` runs `trust` and `recovery` after each check-in. `servers` and `links` run
+//! beside them, and keep the way to the cluster open when its address or its CA changes.
 
 mod check_in;
 mod errors;
 mod events;
+mod links;
 mod node;
 mod recovery;
+mod rotation;
+mod servers;
 mod tasks;
 mod trust;
 
@@ -17,13 +21,17 @@ use std::rc::Rc;
 
 use keylet_core::time::BootTime;
 use keylet_kube::api::Client;
+use keylet_kube::api::cluster_info::GET_TRUST_VERSION;
 use keylet_kube::identity::{Identity, IdentityKind};
 use keylet_kube::transport::Dialer;
 use keylet_kube::warnings::{WarningSlot, Warnings};
+use smol::channel;
 use smol::future::FutureExt;
 
 use self::check_in::CheckInReporter;
+use self::links::LinkFollower;
 use self::node::NodeReporter;
+use self::servers::ServerUpdater;
 use self::tasks::CheckInTasks;
 use crate::manager::{CommandSender, Trigger};
 use crate::settings::{Settings, node_needed};
@@ -34,8 +42,7 @@ use crate::system::System;
 pub struct Reporting {
     dialer: Dialer,
     status: SharedStatus,
-    /// Has the manager check the certificate with the server.
-    check: Trigger,
+    contact: ContactRecorder,
     check_in: CheckInReporter,
     node: NodeReporter,
     tasks: CheckInTasks,
@@ -44,32 +51,45 @@ pub struct Reporting {
 }
 
 impl Reporting {
-    pub fn new(
+    /// Builds the task, which runs for ever.
+    pub fn task(
         system: &System,
         status: SharedStatus,
         (warnings, contact): (&Warnings, ContactRecorder),
         (commands, check): (CommandSender, Trigger),
         state_dir: &Path,
-    ) -> Box<Self> {
-        let senders = (commands.clone(), check.clone());
-        Box::new(Self {
+    ) -> impl Future<Output = Infallible> + use<> {
+        let (senders, endpoints) = ((commands.clone(), check.clone()), channel::bounded(1));
+        let links = LinkFollower {
+            dialer: system.dialer.clone(),
+            status: status.clone(),
+            commands: commands.clone(),
+        };
+        let servers = ServerUpdater {
+            dialer: system.dialer.clone(),
+            status: status.clone(),
+            commands: commands.clone(),
+            warning: warnings.register(),
+        };
+        let reporting = Box::new(Self {
             check_in: CheckInReporter::new(
                 system.clock(),
                 status.clone(),
                 (warnings, contact.clone()),
                 senders,
             ),
-            node: NodeReporter::new(system, (warnings, contact), check.clone(), state_dir),
-            tasks: CheckInTasks::new(system, warnings, (commands, check.clone())),
+            node: NodeReporter::new(system, (warnings, contact.clone()), check.clone(), state_dir),
+            contact,
+            tasks: CheckInTasks::new(system, warnings, (commands, check), endpoints.0),
             not_a_node: warnings.register(),
             dialer: system.dialer.clone(),
             status,
-            check,
-        })
+        });
+        reporting.run().or(servers.run(endpoints.1)).or(links.run())
     }
 
     /// Reports for ever. Nothing is sent while the box has no usable identity.
-    pub async fn run(mut self: Box<Self>) -> Infallible {
+    async fn run(mut self: Box<Self>) -> Infallible {
         let (clock, mut changes) = (self.dialer.clock.clone(), self.status.subscribe(Topic::ALL));
         let mut client: Option<Client> = None;
         loop {
@@ -83,9 +103,16 @@ impl Reporting {
                 let credential = config.login.credential;
                 client
                     .take_if(|client| client.endpoint != config.endpoint || client.credential != credential);
-                let client =
+                let open =
                     client.get_or_insert_with(|| Client::new(&self.dialer, config.endpoint, credential));
-                due = Box::pin(self.send_due(client, &identity, &own, &settings, keeps_node)).await;
+                let has_checked_in;
+                (due, has_checked_in) =
+                    Box::pin(self.send_due(open, &identity, &own, &settings, keeps_node)).await;
+                if has_checked_in {
+                    self.contact.offer_to_volumes(&mut client);
+                }
+            } else {
+                self.tasks.forget_last_read();
             }
             // Between check-ins the box is silent. Between heartbeats the connection is worth keeping.
             client.take_if(|_| !keeps_node);
@@ -106,7 +133,7 @@ impl Reporting {
         settings.node.register && !is_misconfigured
     }
 
-    /// Sends whatever is due, and returns when the next thing is.
+    /// Sends whatever is due, and returns when the next thing is, and whether the server has answered a check-in.
     async fn send_due(
         &mut self,
         client: &mut Client,
@@ -114,21 +141,17 @@ impl Reporting {
         own: &IdentityStatus,
         settings: &Settings,
         keeps_node: bool,
-    ) -> Option<BootTime> {
-        let before = self.dialer.clock.now();
+    ) -> (Option<BootTime>, bool) {
         let mut node_due = None;
         if keeps_node {
             let sent = self.node.send_due(client, &identity.name, own, &settings.node, &mut self.check_in);
             node_due = Some(Box::pin(sent).await);
         }
+        let now = self.dialer.clock.now().boot;
+        client.send_ahead = self.tasks.is_up_to_date(own, now).then_some(GET_TRUST_VERSION);
         let check_in = Box::pin(self.check_in.send_due(client, identity, own, settings.check_in)).await;
-        let tasks_due =
-            Box::pin(self.tasks.run_due(client, identity, own, settings.check_in, check_in.was_answered))
-                .await;
-        // A reply has corrected the cluster's time. The manager's check makes every task set its timers again.
-        if self.dialer.clock.now().has_jumped_since(before) {
-            self.check.fire();
-        }
-        [node_due, check_in.next_due, tasks_due].into_iter().flatten().min()
+        client.send_ahead = None;
+        let tasks_due = Box::pin(self.tasks.run_due(client, identity, own, settings, &check_in)).await;
+        ([node_due, check_in.next_due, tasks_due].into_iter().flatten().min(), check_in.was_answered)
     }
 }

@@ -241,7 +241,9 @@ impl NodeReporter {
         }
         lease::claim(client, name, lease.as_ref(), holder, state.renew_time(clock)).await?;
         // A Lease that had to be made has no check-in.
-        if lease.is_none_or(|lease| lease.rotation.is_some() && lease.rotation != check_in.known_rotation()) {
+        if lease.is_none_or(|lease| {
+            lease.rotation.is_some() && lease.rotation.as_ref() != check_in.known_rotation()
+        }) {
             check_in.check_in_soon();
         }
         let times = ConditionTimes {

@@ -2,16 +2,19 @@
 //!
 //! With those two a box gets a new certificate after its last one has ended.
 
-use keylet_kube::api::csr::{self, Progress};
-use keylet_kube::api::{Client, record, recovery_token};
+use keylet_kube::api::csr::{self, NewCsr, Progress};
+use keylet_kube::api::record::{self, RecoveryEntry};
+use keylet_kube::api::{Client, recovery_token};
 use keylet_kube::credential::Credential;
 use keylet_kube::identity::Identity;
 use keylet_kube::pki::{
-    CertificateSpec, EnrolmentToken, PkiError, PrivateKey, RecoveryClaim, RecoveryKey, RecoveryProof,
+    CertificateSpec, EnrolmentToken, KeyStore, PkiError, PrivateKey, RecoveryClaim, RecoveryKey,
+    RecoveryProof,
 };
 use keylet_kube::problem::{Problem, Reason};
+use keylet_platform::tpm::TpmError;
 
-use super::errors::TaskError;
+use super::errors::{TaskError, allow_no_record};
 use crate::manager::{CommandSender, StoreUpdate};
 use crate::status::IdentityStatus;
 use crate::store::{RecoveryCredentials, Registration};
@@ -26,7 +29,7 @@ pub(super) struct RecoverySetup {
 }
 
 impl RecoverySetup {
-    /// Succeeds if the box could recover now, or the cluster offers no recovery. A stored key is never discarded.
+    /// Succeeds if the box could recover now, or the cluster offers no recovery. A key that works is never discarded.
     pub async fn ensure(
         &self,
         client: &mut Client,
@@ -34,7 +37,13 @@ impl RecoverySetup {
         own: &IdentityStatus,
     ) -> Result<(), TaskError> {
         let Some(token) = recovery_token::get(client).await? else { return Ok(()) };
-        let registered = record::recovery_key(client, &identity.name).await?;
+        let entry = record::recovery_entry(client, &identity.name).await?;
+        if entry.is_none() {
+            // A key that was sent now would wait, and be denied if the box then joined with a token.
+            allow_no_record(identity)?;
+        }
+        let RecoveryEntry { key: registered, is_bound_to_tpm } = entry.unwrap_or_default();
+        let store = own.key_store().unwrap_or(KeyStore::File);
         let is_registered =
             |key: &PrivateKey| registered.is_some() && RecoveryKey::of(key).ok() == registered;
         let mut recovery = match &own.recovery {
@@ -42,7 +51,7 @@ impl RecoverySetup {
             None => {
                 let hardware = own.current.as_ref().and_then(|current| current.hardware.clone());
                 RecoveryCredentials {
-                    key: self.system.generate_key().await?,
+                    key: self.system.generate_key(store).await?,
                     next_key: None,
                     hardware,
                     registration: None,
@@ -52,9 +61,24 @@ impl RecoverySetup {
         if let Some(next) = recovery.next_key.take_if(|next| is_registered(next)) {
             recovery.key = next;
         }
+        // The recovery key follows the certificate's key into a TPM or out of it, and is made anew with it.
+        let is_key_lost = is_lost(&recovery.key).await?;
+        let needs_next_key = match &recovery.next_key {
+            Some(next) => is_lost(next).await?,
+            None => is_key_lost || recovery.key.store() != store,
+        };
+        if needs_next_key {
+            recovery.next_key = Some(self.system.generate_key(store).await?);
+        }
         let has_registered_key = is_registered(&recovery.key);
-        let registration =
-            has_registered_key.then(|| Registration { identity: identity.clone(), token: token.clone() });
+        let former_token = recovery.registration.as_ref().and_then(|held| {
+            if held.token == token { held.former_token.clone() } else { Some(held.token.clone()) }
+        });
+        let registration = has_registered_key.then(|| Registration {
+            identity: identity.clone(),
+            token: token.clone(),
+            former_token,
+        });
         if registration.is_some() && registration != recovery.registration {
             self.verify_token(client, &token).await?;
         }
@@ -68,11 +92,12 @@ impl RecoverySetup {
                 .store(StoreUpdate::Recovery { from: own.recovery.clone(), to: recovery.clone() })
                 .await?;
         }
-        match (&recovery.next_key, has_registered_key) {
-            (None, true) => Ok(()),
-            (Some(next), true) => register(client, identity, next, Some(&recovery.key)).await,
-            (_, false) if registered.is_none() => register(client, identity, &recovery.key, None).await,
-            (_, false) => Err(TaskError::Refused(other_key_registered(identity))),
+        let newest = recovery.next_key.as_ref().unwrap_or(&recovery.key);
+        match has_registered_key {
+            true if recovery.next_key.is_none() => Ok(()),
+            true if !is_key_lost => register(client, identity, newest, Some(&recovery.key)).await,
+            _ if registered.is_none() || is_bound_to_tpm => register(client, identity, newest, None).await,
+            _ => Err(TaskError::Refused(other_key_registered(identity))),
         }
     }
 
@@ -88,7 +113,8 @@ impl RecoverySetup {
     }
 }
 
-/// Asks the controller, by a CSR, to register `key`. Replacing a registered key takes a proof signed with that one.
+/// Asks the controller, by a CSR, to register `key`. Replacing a registered key takes a proof signed with that one,
+/// unless the name is bound to a TPM.
 ///
 /// This never returns `Ok`: only the box's record, when it is next read, shows that the key is registered.
 async fn register(
@@ -103,12 +129,23 @@ async fn register(
     // An answered CSR stays for a day. With the hour in its name, it blocks a new one for an hour at most.
     let name = format!("{}-{}", spec.request_name(key), now / 3600);
     let claim = RecoveryClaim { signer: &spec.signer, subject: &spec.subject, key: key.pin() };
-    let proof = replaces.map(|old| RecoveryProof::sign(old, claim, now)).transpose()?;
-    let request = match csr::create(client, &name, &spec, &spec.request_pem(key)?, proof.as_ref()).await {
+    let mut new = NewCsr::sign(name.clone(), spec.clone(), key).await?;
+    if let Some(old) = replaces {
+        new.annotations.push(RecoveryProof::sign(old, claim, now).await?.to_annotation());
+    }
+    let request = match csr::create(client, &new).await {
         Ok(_) => return Err(TaskError::InProgress),
         Err(error) if error.is_status(409) => csr::get(client, &name).await?,
         Err(error) => return Err(error.into()),
     };
+    if let Progress::Challenged(challenge) = &request.progress {
+        let answer = NewCsr::answer((**challenge).clone(), name.clone(), &spec, key).await?;
+        match csr::create(client, &answer).await {
+            Ok(_) => return Err(TaskError::InProgress),
+            Err(error) if error.is_status(409) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
     Err(match request.progress {
         Progress::Denied(why) | Progress::Failed(why) => TaskError::Refused(unavailable(
             &format!("the request {name} was denied: {why}"),
@@ -116,6 +153,16 @@ async fn register(
         )),
         _ => TaskError::Transient(unavailable("its recovery key has not been registered yet", RUN_INIT)),
     })
+}
+
+async fn is_lost(key: &PrivateKey) -> Result<bool, PkiError> {
+    if key.store() == KeyStore::File {
+        return Ok(false);
+    }
+    match key.check().await {
+        Err(PkiError::Tpm(TpmError::KeyLost)) => Ok(true),
+        checked => checked.map(|()| false),
+    }
 }
 
 fn other_key_registered(identity: &Identity) -> Problem {
@@ -136,6 +183,8 @@ fn unavailable(cause: &str, remedy: &str) -> Problem {
 
 impl From<PkiError> for TaskError {
     fn from(error: PkiError) -> Self {
-        Self::Refused(unavailable(&error.to_string(), "restart keylet, and report this if it comes back"))
+        let Problem { reason, message, remedy } = error.into();
+        let problem = unavailable(&message, &remedy);
+        if reason.may_pass() { Self::Transient(problem) } else { Self::Refused(problem) }
     }
 }

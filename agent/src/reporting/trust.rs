@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use keylet_core::max_lifetime::MaxLifetime;
 use keylet_core::time::BootTime;
+use keylet_kube::api::endpoints::PublishedEndpoints;
 use keylet_kube::api::{ApiError, Client, cluster_info};
 use keylet_kube::credential::Credential;
 use keylet_kube::kubeconfig::Kubeconfig;
 use keylet_kube::observable::Observable;
 use keylet_kube::pki::CaBundle;
 use keylet_kube::problem::{Problem, Reason};
-use keylet_kube::transport::url::ProxyKind;
-use keylet_kube::transport::{Dialer, Trust, proxy_for};
+use keylet_kube::transport::{Dialer, Trust, has_tls_proxy};
 use keylet_platform::disk::RealDisk;
 
 use super::errors::TaskError;
@@ -33,6 +33,10 @@ pub(super) struct CaUpdater {
     published: Option<Result<CaBundle, String>>,
     /// The short pins of the CAs that the cluster has withdrawn. An image made during a rollout may hold one.
     withdrawn: String,
+    /// The addresses that were read with the CAs.
+    endpoints: Option<PublishedEndpoints>,
+    /// The resourceVersion of `keylet-trust`, if the last read found it.
+    version: Option<String>,
     is_stock_cluster: bool,
 }
 
@@ -45,6 +49,8 @@ impl CaUpdater {
             cluster_info_due: BootTime(0),
             published: None,
             withdrawn: String::new(),
+            endpoints: None,
+            version: None,
             is_stock_cluster: false,
         }
     }
@@ -54,14 +60,24 @@ impl CaUpdater {
         self.is_stock_cluster
     }
 
-    /// Adopts the published CAs if they differ from those that `client` trusts, and verify its server.
-    pub async fn update(
-        &mut self,
-        client: &mut Client,
-        own: &IdentityStatus,
-        check_in_interval: Duration,
-    ) -> Result<(), TaskError> {
-        self.read_published(client, check_in_interval).await?;
+    /// The addresses that the last [`Self::read`] found published.
+    pub fn endpoints(&self) -> Option<PublishedEndpoints> {
+        self.endpoints.clone()
+    }
+
+    /// Whether the last [`Self::read`] found `keylet-trust`.
+    pub fn has_version(&self) -> bool {
+        self.version.is_some()
+    }
+
+    /// Whether the server confirms that `keylet-trust` is as it was last read.
+    pub async fn is_unchanged(&self, client: &mut Client) -> bool {
+        let current = cluster_info::trust_version(client).await;
+        current.is_ok_and(|current| Some(current) == self.version)
+    }
+
+    /// Adopts the CAs that were last read, if they differ from those that `client` trusts and verify its server.
+    pub async fn adopt(&self, client: &Client, own: &IdentityStatus) -> Result<(), TaskError> {
         let Some(published) = self.published.clone() else { return Ok(()) };
         // Adopting would overwrite an operator's edit that has not been seen to work yet.
         let (Trust::Roots(trusted), false) = (&client.endpoint.trust, own.has_unproven_edit) else {
@@ -78,10 +94,8 @@ impl CaUpdater {
             return Ok(());
         }
         // An https proxy is verified with the same CAs, and its CA is not among those that the cluster publishes.
-        let has_tls_proxy =
-            matches!(proxy_for(&client.endpoint), Ok(Some(proxy)) if proxy.kind == ProxyKind::Https);
-        let trial =
-            client.endpoint.trusting(Trust::Roots(if has_tls_proxy { &next } else { &published }.clone()));
+        let trial = if has_tls_proxy(&client.endpoint) { &next } else { &published };
+        let trial = client.endpoint.trusting(Trust::Roots(trial.clone()));
         match Client::new(&self.dialer, trial, client.credential.clone()).authenticate("").await {
             Err(error) if error.is_untrusted() => {
                 return Err(not_adopted(format_args!("do not verify it: {error}")));
@@ -93,18 +107,16 @@ impl CaUpdater {
     }
 
     /// Reads the small ConfigMap `keylet-trust` or, where there is none, `cluster-info`.
-    async fn read_published(
-        &mut self,
-        client: &mut Client,
-        check_in_interval: Duration,
-    ) -> Result<(), ApiError> {
+    pub async fn read(&mut self, client: &mut Client, check_in_interval: Duration) -> Result<(), ApiError> {
+        (self.version, self.endpoints) = (None, None);
         let bundle = cluster_info::trust_bundle(client).await;
         self.is_stock_cluster = bundle.as_ref().is_err_and(|error| error.is_status(403));
         match bundle {
             Ok(bundle) => {
                 self.published =
                     Some(CaBundle::from_pem(bundle.pem.as_bytes()).map_err(|error| error.to_string()));
-                self.withdrawn = bundle.withdrawn;
+                (self.withdrawn, self.endpoints) = (bundle.withdrawn, bundle.endpoints);
+                self.version = Some(bundle.resource_version).filter(|version| !version.is_empty());
                 self.max_lifetime.set(bundle.max_lifetime);
                 return Ok(());
             }

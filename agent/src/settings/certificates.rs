@@ -1,17 +1,21 @@
 //! `certificates`: certificates for other programs on the box, which keylet requests with the box's identity.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use keylet_core::limits;
 use keylet_core::schedule::RenewAfter;
-use keylet_kube::identity::{AppName, Identity, IdentityKind, NodeName};
+use keylet_kube::identity::{AppName, Identity, IdentityKind, NameError, NodeName};
 use keylet_kube::pki::{AltNames, CertificateSpec, Subject, Usage};
 use keylet_kube::problem::{Problem, Reason};
+use keylet_kube::template::Template;
 
 use super::reader::{Field, FieldError, Reader, Section};
-use super::{Output, parse_expiration, parse_renew_after};
+use super::{Output, PlaceholderValues, parse_expiration, parse_renew_after};
 
 /// One entry of `certificates`: what to request, and the directory to deliver it to.
+///
+/// Its subject and DNS names may hold placeholders, until it has been [`filled`](Self::filled).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExtraCertificate {
     pub output: Output,
@@ -42,6 +46,34 @@ impl ExtraCertificate {
 
     pub fn app(&self) -> Option<&AppName> {
         if let SubjectSource::App(app) = &self.subject { Some(app) } else { None }
+    }
+
+    /// The `dir` of the entry whose app the field `app` names, if that is set.
+    pub(super) fn dir_of_app(entries: &[Self], app: Field) -> Result<Option<PathBuf>, FieldError> {
+        let Some(name) = app.read(str::parse::<AppName>)? else { return Ok(None) };
+        let entry = entries.iter().find(|entry| entry.app() == Some(&name));
+        let missing =
+            || app.error(format_args!("`certificates` needs an entry with `app: {name}` and a `dir`"));
+        Ok(Some(entry.ok_or_else(missing)?.output.dir.clone()))
+    }
+
+    /// The entry as it is on this box.
+    pub fn filled(&self, values: &PlaceholderValues) -> Result<Self, NameError> {
+        let mut filled = self.clone();
+        if let SubjectSource::Given(Subject { common_name, organizations }) = &mut filled.subject {
+            for text in organizations.iter_mut().chain([common_name]) {
+                *text = values.fill(&Template::new(text))?;
+            }
+            organizations.sort_unstable();
+            organizations.dedup();
+        }
+        for name in &mut filled.alt_names.dns {
+            *name = values.fill(&Template::new(name))?.to_ascii_lowercase();
+            if !is_dns_name(name) {
+                return Err(NameError::InvalidResult(name.clone()));
+            }
+        }
+        Ok(filled)
     }
 
     /// Why a box of this `kind` can never get the certificate, if so.
@@ -112,7 +144,13 @@ impl Reader<'_> {
         let mut groups = organizations.list(|text| Ok::<_, &str>(text.to_owned()))?;
         groups.sort_unstable();
         groups.dedup();
-        let subject = match (app, common_name.text()?, groups.len()) {
+        let (name, dns) = (common_name.text()?, dns_names.list(|text| Ok::<_, &str>(text.to_owned()))?);
+        name.iter().for_each(|text| drop(self.check_placeholders(common_name, text)));
+        groups.iter().for_each(|text| drop(self.check_placeholders(organizations, text)));
+        if !dns.iter().all(|text| is_dns_name(&self.check_placeholders(dns_names, text))) {
+            return Err(dns_names.error("expected a DNS name"));
+        }
+        let subject = match (app, name, groups.len()) {
             (Some(app), None, 0) => SubjectSource::App(app),
             (Some(_), ..) => {
                 return Err(
@@ -126,10 +164,7 @@ impl Reader<'_> {
             (None, None, 0) if is_serving => SubjectSource::Node,
             (None, None, _) => return Err(item.error("this entry needs a `commonName`")),
         };
-        let alt_names = AltNames {
-            dns: dns_names.list(parse_dns_name)?,
-            addresses: ip_addresses.list(str::parse::<IpAddr>)?,
-        };
+        let alt_names = AltNames { dns, addresses: ip_addresses.list(str::parse::<IpAddr>)? };
         if alt_names.dns.len() + alt_names.addresses.len() > limits::ALT_NAMES {
             return Err(item.error(format_args!("the limit is {} names and addresses", limits::ALT_NAMES)));
         }
@@ -158,7 +193,6 @@ fn parse_signer(text: &str) -> Result<String, &'static str> {
     signer.map(|_| text.to_ascii_lowercase()).ok_or("expected a signer such as example.com/name")
 }
 
-fn parse_dns_name(text: &str) -> Result<String, &'static str> {
-    let is_valid = text.strip_prefix("*.").unwrap_or(text).parse::<NodeName>().is_ok();
-    is_valid.then(|| text.to_ascii_lowercase()).ok_or("expected a DNS name")
+fn is_dns_name(text: &str) -> bool {
+    text.strip_prefix("*.").unwrap_or(text).parse::<NodeName>().is_ok()
 }

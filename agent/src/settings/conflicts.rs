@@ -1,9 +1,9 @@
-//! Settings that are well-formed, and can never work for one kind of identity.
+//! Settings that are well-formed, and can never work for one kind of identity or of key.
 
 use keylet_kube::identity::IdentityKind;
 use keylet_kube::problem::{Problem, Reason};
 
-use super::Settings;
+use super::{Output, Settings};
 
 impl Settings {
     /// A problem for each setting that cannot work on a box of this `kind`.
@@ -18,6 +18,13 @@ impl Settings {
             problems.push(app_needed(&token.file));
         }
         problems
+    }
+}
+
+impl Output {
+    /// This entry of `outputs` would hold the box's own key, which is in a TPM.
+    pub fn cannot_hold_tpm_key(&self) -> Problem {
+        Problem::key_in_tpm(format_args!("the output {}", self.dir.display()))
     }
 }
 

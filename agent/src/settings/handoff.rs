@@ -9,7 +9,7 @@ use keylet_core::limits;
 
 use super::reader::{Field, FieldError, Reader, Section};
 
-/// A directory in which keylet keeps a copy of a certificate and its key for another program.
+/// A directory in which keylet keeps files for another program: a certificate and its key, or the keys of a volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Output {
     pub dir: PathBuf,
@@ -47,7 +47,7 @@ impl Reader<'_> {
         Ok(outputs)
     }
 
-    /// Reads the keys that the entries of `outputs` and `certificates` have in common.
+    /// Reads the keys that the entries of `outputs`, `certificates` and `volumes` have in common.
     pub fn output(&mut self, item: Field, [dir, group, on_change]: [Field; 3]) -> Result<Output, FieldError> {
         let path = self.path(dir)?.ok_or_else(|| item.error("each needs a `dir`"))?;
         if self.used_dirs.contains(&path) {
@@ -57,7 +57,8 @@ impl Reader<'_> {
         Ok(Output { dir: path, group: group.text()?, on_change: self.command(on_change)? })
     }
 
-    fn command(&self, field: Field) -> Result<Vec<String>, FieldError> {
+    /// Reads an `onChange`.
+    pub fn command(&self, field: Field) -> Result<Vec<String>, FieldError> {
         if field.is_off() {
             return Ok(Vec::new());
         }

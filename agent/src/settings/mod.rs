@@ -14,8 +14,10 @@ mod conflicts;
 mod handoff;
 mod name_template;
 mod node;
+mod placeholders;
 mod reader;
 mod tokens;
+mod volumes;
 mod webhooks;
 
 use std::io::ErrorKind;
@@ -25,19 +27,24 @@ use std::time::Duration;
 
 use keylet_core::limits;
 use keylet_core::schedule::RenewAfter;
+use keylet_kube::api::lease::RotationTarget;
 use keylet_kube::calendar::parse_duration;
+use keylet_kube::pki::KeyStore;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::{ProxyUrl, ServerUrl};
 use keylet_kube::yaml;
 use keylet_platform::disk::Disk;
+use keylet_platform::tpm;
 
 pub use self::certificates::ExtraCertificate;
 pub(crate) use self::conflicts::{app_needed, node_needed};
 pub use self::handoff::{Listen, LocalProxy, Output};
 pub use self::name_template::NameTemplate;
 pub use self::node::NodeSettings;
+pub use self::placeholders::{BoxLabels, PlaceholderValues};
 use self::reader::{Field, FieldError, Reader, Section};
 pub use self::tokens::TokenFile;
+pub use self::volumes::{Refresh, Volume};
 pub use self::webhooks::Webhook;
 
 /// The configuration file that is read when none is given.
@@ -56,16 +63,22 @@ pub struct Settings {
     /// The time between check-ins, or `None` if they are off.
     pub check_in: Option<Duration>,
     pub on_hardware_change: OnHardwareChange,
+    /// `None` if it is not set: a key that is in a TPM then stays there, and any other is a file.
+    pub key_store: Option<KeyStore>,
+    pub tpm_device: PathBuf,
     pub metrics_file: Option<PathBuf>,
     pub node: NodeSettings,
     pub outputs: Vec<Output>,
     pub certificates: Vec<ExtraCertificate>,
     pub tokens: Vec<TokenFile>,
+    pub volumes: Vec<Volume>,
+    /// The keys of the labels that any placeholder names.
+    pub label_keys: Vec<String>,
     pub local_proxy: Option<LocalProxy>,
     /// The proxy through which the Services of `webhooks` are reached.
     pub service_tunnel: Option<ProxyUrl>,
     pub webhooks: Vec<Webhook>,
-    /// A warning for each key that this version does not know. It is no error: the box may have been rolled back.
+    /// A warning for each key or placeholder that this version does not know. It is no error: the box may have been rolled back.
     pub unknown_keys: Vec<Problem>,
 }
 
@@ -87,11 +100,15 @@ impl Default for Settings {
             expiration_seconds: None,
             check_in: Some(Duration::from_secs(6 * 3600)),
             on_hardware_change: OnHardwareChange::Warn,
+            key_store: None,
+            tpm_device: tpm::DEFAULT_DEVICE.into(),
             metrics_file: None,
             node: NodeSettings::default(),
             outputs: Vec::new(),
             certificates: Vec::new(),
             tokens: Vec::new(),
+            volumes: Vec::new(),
+            label_keys: Vec::new(),
             local_proxy: None,
             service_tunnel: None,
             webhooks: Vec::new(),
@@ -117,11 +134,21 @@ impl Settings {
 
     /// Parses the contents of `file`, which is named in messages and is where relative paths start.
     pub fn parse(bytes: &[u8], file: &Path) -> Result<Self, Problem> {
-        let mut reader = Reader { file, unknown_keys: Vec::new(), used_dirs: Vec::new() };
+        let mut reader =
+            Reader { file, unknown_keys: Vec::new(), used_dirs: Vec::new(), label_keys: Vec::new() };
         let root = yaml::parse(bytes).map_err(|error| reader.problem(error))?;
         let settings = reader.settings(Field { key: "the configuration", value: &root });
         let settings = settings.map_err(|error| reader.problem(error))?;
-        Ok(Self { unknown_keys: reader.unknown_keys, ..settings })
+        Ok(Self { unknown_keys: reader.unknown_keys, label_keys: reader.label_keys, ..settings })
+    }
+
+    /// The `dir` of each entry of `certificates` that `target` includes.
+    pub fn certificate_dirs(&self, target: &RotationTarget) -> Vec<PathBuf> {
+        let is_included = |entry: &&ExtraCertificate| match target {
+            RotationTarget::App(app) => entry.app() == Some(app),
+            _ => *target == RotationTarget::All,
+        };
+        self.certificates.iter().filter(is_included).map(|entry| entry.output.dir.clone()).collect()
     }
 }
 
@@ -135,11 +162,14 @@ impl Reader<'_> {
         let expiration_seconds = section.field("expirationSeconds");
         let check_in = section.field("checkIn");
         let on_hardware_change = section.field("onHardwareChange");
+        let key_store = section.field("keyStore");
+        let tpm_device = section.field("tpmDevice");
         let metrics_file = section.field("metricsFile");
         let node = section.field("node");
         let outputs = section.field("outputs");
         let certificates = section.field("certificates");
         let tokens = section.field("tokens");
+        let volumes = section.field("volumes");
         let local_proxy = section.field("localProxy");
         let service_tunnel = section.field("serviceTunnel");
         let webhooks = section.field("webhooks");
@@ -163,9 +193,13 @@ impl Reader<'_> {
                 check_in.read(parse_check_in)?.or(default.check_in)
             },
             on_hardware_change: on_hardware_change.read(str::parse)?.unwrap_or(default.on_hardware_change),
+            key_store: key_store.read(parse_key_store)?,
+            tpm_device: self.path(tpm_device)?.unwrap_or(default.tpm_device),
             metrics_file: metrics_path,
             node: self.node(node)?,
             tokens,
+            volumes: self.volumes(volumes, &certificates)?,
+            label_keys: Vec::new(),
             service_tunnel: if service_tunnel.is_off() { None } else { service_tunnel.read(str::parse)? },
             webhooks: self.webhooks(webhooks)?,
             outputs,
@@ -194,6 +228,14 @@ fn parse_expiration(text: &str) -> Result<u32, &'static str> {
 fn parse_check_in(text: &str) -> Result<Duration, &'static str> {
     let span = parse_duration(text).ok().filter(|span| *span >= Duration::from_secs(1));
     span.ok_or("expected `off`, or a duration of at least 1s, such as 6h")
+}
+
+fn parse_key_store(text: &str) -> Result<KeyStore, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "file" => Ok(KeyStore::File),
+        "tpm" => Ok(KeyStore::Tpm),
+        _ => Err("expected file or tpm"),
+    }
 }
 
 impl FromStr for OnHardwareChange {
@@ -258,6 +300,7 @@ mod tests {
             "tokens: [{serviceAccount: a/b, file: f}]",
             "tokens: [{serviceAccount: a, audience: c, file: f}]",
             "tokens: [{serviceAccount: a/b, audience: c, file: f, app: absent}]",
+            "keyStore: hsm",
             "serviceTunnel: ftp://a",
             "webhooks: [{url: 'http://example.com/'}]",
             "webhooks: [{url: 'http://localhost.example.com/'}]",

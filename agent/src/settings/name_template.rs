@@ -3,7 +3,10 @@
 use std::str::FromStr;
 
 use keylet_kube::identity::{NameError, NodeName};
+use keylet_kube::template::{Placeholder, Template};
 use keylet_platform::machine;
+
+use super::placeholders::hardware_value;
 
 /// The default host names of OS images. They are refused, because many boxes would end up with one name.
 const STOCK_HOST_NAMES: &str = "localhost raspberrypi raspberry debian ubuntu linux alarm alarmpi archlinux alpine \
@@ -12,13 +15,7 @@ const STOCK_HOST_NAMES: &str = "localhost raspberrypi raspberry debian ubuntu li
 
 /// A node name that may hold the placeholders `{hostname}`, `{serial}` and `{mac:INTERFACE}`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NameTemplate(String);
-
-enum Placeholder<'a> {
-    HostName,
-    Serial,
-    Mac(&'a str),
-}
+pub struct NameTemplate(Template);
 
 impl NameTemplate {
     /// This box's name: the template with its placeholders filled in.
@@ -29,22 +26,14 @@ impl NameTemplate {
     fn resolve_on(&self, host_name: &str) -> Result<NodeName, NameError> {
         let (mut unique, mut stock) = (false, false);
         let name = self.fill(&mut |placeholder| {
-            unique |= !matches!(placeholder, Placeholder::HostName);
+            let label = host_name.split('.').next().unwrap_or_default();
             match placeholder {
                 Placeholder::HostName => {
-                    let label = host_name.split('.').next().unwrap_or_default();
-                    stock = STOCK_HOST_NAMES.split_whitespace().any(|name| name.eq_ignore_ascii_case(label));
-                    Ok(host_name.to_owned())
+                    stock = STOCK_HOST_NAMES.split_whitespace().any(|it| it.eq_ignore_ascii_case(label))
                 }
-                Placeholder::Serial => {
-                    let serial = machine::serials().into_iter().next().ok_or(NameError::NoSerial)?.value;
-                    let words =
-                        serial.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-                    Ok(words.collect::<Vec<_>>().join("-"))
-                }
-                Placeholder::Mac(interface) => machine::mac_address(interface)
-                    .map_err(|error| NameError::NoMac(interface.to_owned(), error.to_string())),
+                _ => unique = true,
             }
+            hardware_value(placeholder, host_name)
         });
         if stock && !unique { Err(NameError::StockHostName(host_name.to_owned())) } else { name }
     }
@@ -53,23 +42,11 @@ impl NameTemplate {
         &self,
         value: &mut dyn FnMut(Placeholder) -> Result<String, NameError>,
     ) -> Result<NodeName, NameError> {
-        let (mut name, mut rest) = (String::new(), self.0.as_str());
-        while let Some((before, after)) = rest.split_once('{') {
-            let (placeholder, after) =
-                after.split_once('}').ok_or_else(|| NameError::Invalid(self.0.clone()))?;
-            let (kind, interface) = placeholder.split_once(':').unwrap_or((placeholder, ""));
-            let placeholder = match (kind.trim().to_ascii_lowercase().as_str(), interface.trim()) {
-                ("hostname", "") => Placeholder::HostName,
-                ("serial", "") => Placeholder::Serial,
-                ("mac", interface) if !interface.is_empty() && !interface.contains('/') => {
-                    Placeholder::Mac(interface)
-                }
-                _ => return Err(NameError::UnknownField(placeholder.to_owned())),
-            };
-            name.extend([before, &value(placeholder)?]);
-            rest = after;
-        }
-        (name + rest).parse()
+        let name = self.0.fill(&mut |placeholder, written| match placeholder {
+            Placeholder::HostName | Placeholder::Serial | Placeholder::Mac(_) => value(placeholder),
+            _ => Err(NameError::UnknownField(written.to_owned())),
+        });
+        name?.parse()
     }
 }
 
@@ -77,9 +54,9 @@ impl FromStr for NameTemplate {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        let template = Self(text.trim().to_owned());
+        let template = Self(Template::new(text));
         match template.fill(&mut |_| Ok("x".to_owned())) {
-            Err(NameError::Invalid(_)) => Err(NameError::Invalid(template.0)),
+            Err(NameError::Invalid(_)) => Err(NameError::Invalid(template.0.to_string())),
             result => result.map(|_| template),
         }
     }
@@ -87,7 +64,7 @@ impl FromStr for NameTemplate {
 
 impl Default for NameTemplate {
     fn default() -> Self {
-        Self("{hostname}".to_owned())
+        Self(Template::new("{hostname}"))
     }
 }
 

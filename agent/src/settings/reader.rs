@@ -15,8 +15,10 @@ const MAX_UNKNOWN_KEYS: usize = 20;
 pub(super) struct Reader<'a> {
     pub file: &'a Path,
     pub unknown_keys: Vec<Problem>,
-    /// The `dir` of each entry of `outputs` and `certificates` that has been read, since no two may share one.
+    /// The `dir` of each entry of `outputs`, `certificates` and `volumes` that has been read, since no two may share one.
     pub used_dirs: Vec<PathBuf>,
+    /// The labels that the placeholders have named so far.
+    pub label_keys: Vec<String>,
 }
 
 /// A YAML mapping, and the keys that have been looked up in it.
@@ -77,16 +79,24 @@ impl Reader<'_> {
                     return Err(Field { key, value }.error(format_args!("it is also set on line {line}")));
                 }
                 Some((_, line)) => *line = value.line,
-                None => self.note_unknown(key, value.line, &known_keys),
+                None => self.note_unknown_key(key, value.line, &known_keys),
             }
         }
         Ok(())
     }
 
-    fn note_unknown(&mut self, key: &str, line: usize, known: &[&str]) {
+    /// Adds what a later version may understand to `unknown_keys`.
+    pub fn note_unknown(&mut self, error: FieldError) {
+        if self.unknown_keys.len() < MAX_UNKNOWN_KEYS {
+            self.unknown_keys.push(self.problem(error));
+        }
+    }
+
+    fn note_unknown_key(&mut self, key: &str, line: usize, known: &[&str]) {
         if self.unknown_keys.len() < MAX_UNKNOWN_KEYS {
             let key: String = key.chars().take(64).collect();
-            let distance = |known: &&str| strsim::levenshtein(&known.to_lowercase(), &key.to_lowercase());
+            let distance =
+                |known: &&str| strsim::levenshtein(&known.to_ascii_lowercase(), &key.to_ascii_lowercase());
             let nearest = known.iter().copied().min_by_key(distance).unwrap_or_default();
             let problem = self.problem(format_args!(
                 "line {line}: unknown key `{key}`; the nearest known key is `{nearest}`"

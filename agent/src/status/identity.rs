@@ -7,12 +7,13 @@ use keylet_core::time::{BootTime, ClusterTime, Now};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::{AuthInfo, ClientConfig};
-use keylet_kube::pki::{CaBundle, Certificate, KeyPin};
+use keylet_kube::pki::{CaBundle, Certificate, KeyPin, KeyStore};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::Endpoint;
 
 use crate::renewal::CertificateManager;
-use crate::store::{RecoveryCredentials, Registration, StoredCertificate};
+use crate::settings::{BoxLabels, PlaceholderValues};
+use crate::store::{KnownServer, RecoveryCredentials, Registration, StoredCertificate};
 
 /// Where one identity stands at one moment: its certificate, its server, and what is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +30,13 @@ pub struct IdentityStatus {
     pub recovery: Option<RecoveryCredentials>,
     /// The CAs that the operator added, and that the cluster does not publish.
     pub operator_cas: Vec<KeyPin>,
+    /// The CAs that the box has stopped trusting.
+    pub retired_cas: Vec<KeyPin>,
+    /// The addresses that the box has learned from its cluster.
+    pub known_servers: Vec<KnownServer>,
+    pub labels: BoxLabels,
+    /// While no endpoint works: those whose server answers with a certificate of a CA that the box may lack.
+    pub unverified_endpoints: Vec<Endpoint>,
     /// Whether the operator has edited the kubeconfig or `ca.crt`, and the edit has not been seen to work.
     pub has_unproven_edit: bool,
     /// When a request for this identity last succeeded.
@@ -37,6 +45,8 @@ pub struct IdentityStatus {
     pub warnings: Vec<Problem>,
     /// How many requests and writes have failed so far. A reader tells a new failure from an old one by it.
     pub failures: u64,
+    /// How often the certificate has been replaced other than by a renewal, as by `join`.
+    pub replacements: u32,
 }
 
 /// The status of one entry of the `certificates` setting.
@@ -85,9 +95,14 @@ impl IdentityStatus {
             pending_request: manager.request_name(),
             recovery: None,
             operator_cas: Vec::new(),
+            retired_cas: Vec::new(),
+            known_servers: Vec::new(),
+            labels: Vec::new(),
+            unverified_endpoints: Vec::new(),
             has_unproven_edit: false,
             last_contact: manager.last_contact(),
             failures: manager.failures(),
+            replacements: manager.replacements(),
             has_fallback,
             state,
             problem,
@@ -100,9 +115,19 @@ impl IdentityStatus {
         self.current.as_ref().map(|current| current.pair.leaf())
     }
 
+    /// Where the current certificate's key is kept.
+    pub fn key_store(&self) -> Option<KeyStore> {
+        self.current.as_ref().map(|current| current.pair.key().store())
+    }
+
     /// Whether the box is a node, a device or a component, and under which name.
     pub fn identity(&self) -> Option<Identity> {
         Identity::held_by(&self.leaf()?.subject)
+    }
+
+    /// What `{name}` and `{label:KEY}` stand for.
+    pub fn placeholder_values(&self) -> PlaceholderValues<'_> {
+        PlaceholderValues { name: self.identity().map(|identity| identity.name), labels: &self.labels }
     }
 
     /// The CAs that verify the server, unless those are the system's.

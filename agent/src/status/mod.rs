@@ -3,7 +3,9 @@
 mod identity;
 mod report;
 mod shared;
+mod volumes;
 
 pub use self::identity::{ExtraStatus, IdentityStatus};
 pub use self::report::{CertificateReport, ReportBuilder, StateName, StatusReport, Timestamp, disk_warnings};
 pub use self::shared::{ContactRecorder, ExtraPublisher, SharedStatus, StatusPublisher, Subscription, Topic};
+pub use self::volumes::VolumePublisher;

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use keylet_core::limits;
 use keylet_core::protocol::State;
 use keylet_core::time::ClusterTime;
+use keylet_kube::api::lease::VolumeReport;
 use keylet_kube::calendar::{parse_timestamp, timestamp};
+use keylet_kube::pki::KeyStore;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_platform::disk::Disk;
 use keylet_platform::reserve::{self, Priority};
@@ -40,10 +42,16 @@ pub struct StatusReport {
     pub way_back: bool,
     /// Whether it could do so with its recovery key.
     pub recovery: bool,
+    /// Whether the certificate's key is in a TPM.
+    #[serde(default)]
+    pub key_in_tpm: bool,
     pub last_contact: Option<Timestamp>,
     /// How far the box's clock is ahead of the cluster's.
     pub clock_offset_seconds: Option<i64>,
     pub certificates: Vec<ExtraReport>,
+    /// Empty where no daemon runs.
+    #[serde(default)]
+    pub volumes: Vec<VolumeReport>,
 }
 
 /// One entry of the `certificates` setting, in a [`StatusReport`].
@@ -103,6 +111,10 @@ impl ReportBuilder {
         }
         let (mut warnings, stall) = (self.warnings(&own).await, self.status.stall());
         warnings.retain(|warning| warning.reason != Reason::RenewalStalled);
+        // Approving the CSR by hand would not bring the record back, so its lack is the problem to show.
+        let awaits_approval = own.problem.as_ref().is_none_or(|it| it.reason == Reason::ApprovalPending);
+        let no_record = warnings.iter().position(|it| it.reason == Reason::NoRecord && awaits_approval);
+        let problem = no_record.map(|at| warnings.remove(at)).or(own.problem.clone());
         let (now, wall) = (self.system.clock().now(), self.system.clock().local().wall);
         let last_contact = own.last_contact.max(self.status.last_report());
         // A manager that is held up cannot say that the certificate has ended.
@@ -111,16 +123,18 @@ impl ReportBuilder {
             state: StateName(if has_ended { State::Expired } else { own.state }),
             running: self.is_daemon,
             identity: CertificateReport::of(&own),
-            problem: stall.or(own.problem.clone()),
+            problem: stall.or(problem),
             warnings,
             server: own.active_endpoint.as_ref().map(|endpoint| endpoint.server.to_string()),
             pending_request: own.pending_request.clone(),
             offline_seconds: own.leaf().map(|leaf| (leaf.not_after.seconds() - now.cluster.seconds()).max(0)),
             way_back: own.has_fallback,
             recovery: own.registration().is_some(),
+            key_in_tpm: own.current.as_ref().is_some_and(|it| it.pair.key().store() == KeyStore::Tpm),
             last_contact: last_contact.map(|at| (now.cluster - now.boot.since(at)).into()),
             clock_offset_seconds: now.confirmed.then(|| wall.0.saturating_sub(now.cluster.0) / 1000),
             certificates: self.status.extras().iter().map(|extra| ExtraReport::of(extra)).collect(),
+            volumes: self.status.volumes(),
         })
     }
 

@@ -6,12 +6,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use keylet_core::time::BootTime;
+use keylet_kube::api::Client;
+use keylet_kube::api::lease::VolumeReport;
 use keylet_kube::observable::Observable;
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::warnings::Warnings;
 use smol::future::{self, FutureExt};
 
 use super::identity::{ExtraStatus, IdentityStatus};
+use super::volumes::{VolumePublisher, Volumes};
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -20,6 +23,7 @@ struct Parts {
     identity: Observable<Option<Rc<IdentityStatus>>>,
     settings: Observable<Arc<Settings>>,
     extras: Observable<Vec<Rc<ExtraStatus>>>,
+    volumes: Volumes,
     warnings: Warnings,
     network: Observable<()>,
     /// Apart from `identity`, where each heartbeat would wake every reader.
@@ -56,6 +60,8 @@ pub enum Topic {
     Warnings,
     /// Links, routes or addresses may have changed, so a request that failed may work now.
     Network,
+    /// What the volumes hold.
+    Volumes,
 }
 
 /// Tells one task of changes to the topics that it asked for.
@@ -63,13 +69,14 @@ pub struct Subscription {
     parts: Rc<Parts>,
     topics: &'static [Topic],
     /// The version last seen of each topic, in the order of [`Topic`].
-    seen: [Option<u64>; 5],
+    seen: [Option<u64>; 6],
 }
 
 impl Topic {
     /// Everything that `keylet status` shows.
     pub const SHOWN: &[Self] = &[Self::Identity, Self::Settings, Self::Extras, Self::Warnings];
-    pub const ALL: &[Self] = &[Self::Identity, Self::Settings, Self::Extras, Self::Warnings, Self::Network];
+    pub const ALL: &[Self] =
+        &[Self::Identity, Self::Settings, Self::Extras, Self::Warnings, Self::Network, Self::Volumes];
 }
 
 impl SharedStatus {
@@ -84,6 +91,10 @@ impl SharedStatus {
 
     pub fn extras(&self) -> Vec<Rc<ExtraStatus>> {
         self.0.extras.get()
+    }
+
+    pub fn volumes(&self) -> Vec<VolumeReport> {
+        self.0.volumes.reports()
     }
 
     /// All that is wrong beside the box's own identity: with the entries of `certificates`, and with other tasks.
@@ -118,7 +129,7 @@ impl SharedStatus {
 
     /// Each of `topics` counts as changed once at the start, so a task misses nothing that came before.
     pub fn subscribe(&self, topics: &'static [Topic]) -> Subscription {
-        Subscription { parts: self.0.clone(), topics, seen: [None; 5] }
+        Subscription { parts: self.0.clone(), topics, seen: Default::default() }
     }
 
     /// Waits until `accept` returns something for the box's own identity.
@@ -136,12 +147,13 @@ impl Subscription {
     /// Waits for a change, and says of what. Dropping the future loses none.
     pub async fn next(&mut self) -> Topic {
         let (parts, topics) = (&*self.parts, self.topics);
-        let [identity, settings, extras, warnings, network] = &mut self.seen;
+        let [identity, settings, extras, warnings, network, volumes] = &mut self.seen;
         if_subscribed(topics, Topic::Identity, parts.identity.changed(identity))
             .or(if_subscribed(topics, Topic::Settings, parts.settings.changed(settings)))
             .or(if_subscribed(topics, Topic::Extras, parts.extras.changed(extras)))
             .or(if_subscribed(topics, Topic::Warnings, parts.warnings.changed(warnings)))
             .or(if_subscribed(topics, Topic::Network, parts.network.changed(network)))
+            .or(if_subscribed(topics, Topic::Volumes, parts.volumes.changes.changed(volumes)))
             .await
     }
 }
@@ -171,6 +183,11 @@ impl StatusPublisher {
     /// The publisher for the entry of `certificates` whose output is `dir`.
     pub fn extra(&self, dir: &Path) -> ExtraPublisher {
         ExtraPublisher { parts: self.0.clone(), dir: dir.to_owned() }
+    }
+
+    /// The publisher for one volume. One that `follows_check_ins` is given the client of each.
+    pub fn volume(&self, report: VolumeReport, follows_check_ins: bool) -> VolumePublisher {
+        self.0.volumes.register(report, follows_check_ins)
     }
 
     /// An unchanged status wakes nobody.
@@ -225,5 +242,10 @@ impl Drop for ExtraPublisher {
 impl ContactRecorder {
     pub fn record(&self, at: BootTime) {
         self.0.last_report.set(Some(at));
+    }
+
+    /// Hands the `client` that has just checked in on to the volumes, if any is refreshed at a check-in.
+    pub fn offer_to_volumes(&self, client: &mut Option<Client>) {
+        self.0.volumes.offer(client);
     }
 }

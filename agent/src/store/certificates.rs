@@ -5,12 +5,16 @@ use std::path::{Path, PathBuf};
 
 use keylet_core::time::ClusterTime;
 use keylet_kube::calendar;
-use keylet_kube::pki::CertifiedKey;
+use keylet_kube::pki::{CertifiedKey, KeyStore};
 use keylet_platform::disk;
 
 use super::error::{StoreError, cannot_write};
 use super::state_file::StateFile;
 use super::{PRIVATE, Store, StoredCertificate};
+
+/// Precedes `.pem` in the name of a file whose key is in a TPM. A keylet that cannot read such a key then leaves the
+/// file alone, where it would otherwise delete it as damaged.
+const TPM_MARK: &str = ".tpm";
 
 impl Store {
     /// The current certificate, or else the newest undamaged one; and its file, if the link should move there.
@@ -82,7 +86,8 @@ impl Store {
         }
         // A new name sorts after the others, even if the clock has gone back.
         let stamp = files.last().map_or(now.seconds(), |(last, _)| now.seconds().max(last + 1));
-        let file = self.layout.certificate_file(&format!("{}.pem", calendar::file_stamp(stamp)));
+        let mark = if pair.key().store() == KeyStore::Tpm { TPM_MARK } else { "" };
+        let file = self.layout.certificate_file(&format!("{}{mark}.pem", calendar::file_stamp(stamp)));
         self.write(&file, pair.to_pem().expose().as_bytes(), PRIVATE).map(|()| file)
     }
 
@@ -110,12 +115,36 @@ impl Store {
         old.iter().try_for_each(|file| self.disk.remove(file).map_err(cannot_write(file)))
     }
 
+    /// The dated files that hold a private key itself, other than those of other hardware.
+    pub(super) fn file_keys(
+        &self,
+        state_file: &StateFile,
+        current: &StoredCertificate,
+    ) -> Result<Vec<PathBuf>, StoreError> {
+        let is_own_file_key = |pair: CertifiedKey| {
+            pair.key().store() == KeyStore::File && !state_file.is_from_other_hardware(&pair, current)
+        };
+        let mut files = Vec::new();
+        for (_, file) in self.dated_files()? {
+            if self.read_pair(&file)?.is_some_and(is_own_file_key) {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+
+    /// Removes dated files so that no power cut brings them back.
+    pub(super) fn remove_for_good(&self, files: &[PathBuf]) -> Result<(), StoreError> {
+        let remove =
+            |file: &Path| self.disk.remove(file).and_then(|()| self.disk.sync_dir(&self.layout.cert_dir));
+        files.iter().try_for_each(|file| remove(file).map_err(cannot_write(file)))
+    }
+
     /// The dated files, oldest first, each with the time in its name.
     pub(super) fn dated_files(&self) -> Result<Vec<(i64, PathBuf)>, StoreError> {
         let stamp = |name: &str| {
-            calendar::parse_file_stamp(
-                name.strip_prefix(self.layout.prefix)?.strip_prefix('-')?.strip_suffix(".pem")?,
-            )
+            let stem = name.strip_prefix(self.layout.prefix)?.strip_prefix('-')?.strip_suffix(".pem")?;
+            calendar::parse_file_stamp(stem.strip_suffix(TPM_MARK).unwrap_or(stem))
         };
         let dated = |name: String| Some((stamp(&name)?, self.layout.cert_dir.join(name)));
         let mut files: Vec<_> = self.list_cert_dir()?.into_iter().filter_map(dated).collect();

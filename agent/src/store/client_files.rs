@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use keylet_kube::kubeconfig::{KubeconfigError, KubeconfigSource, write};
-use keylet_kube::pki::CaBundle;
+use keylet_kube::pki::{CaBundle, KeyStore};
 use keylet_kube::transport::{Endpoint, Trust};
 
 use super::error::{StoreError, cannot_write};
@@ -26,9 +26,10 @@ impl Store {
         &self,
         active_endpoint: Option<&Endpoint>,
         known: &[Endpoint],
+        key_store: KeyStore,
     ) -> Result<ClientFiles, StoreError> {
         let mut named_files = Vec::new();
-        let (named, names_current) = self.read_kubeconfig(&mut named_files)?;
+        let (named, names_current) = self.read_kubeconfig(&mut named_files, key_store)?;
         named_files.retain(|file| *file != self.layout.kubeconfig && *file != self.layout.ca());
         let bytes = or_absent(self.read(&self.layout.ca(), &mut Vec::new()))?;
         let ca = bytes.and_then(|bytes| CaBundle::from_pem(&bytes).ok()).map(Trust::Roots);
@@ -54,21 +55,29 @@ impl Store {
         Ok(ClientFiles { edited_endpoints, is_stale: !is_right && !is_edited, named_files })
     }
 
-    pub(super) fn write_client_files(&self, active_endpoint: &Endpoint) -> Result<(), StoreError> {
+    pub(super) fn write_client_files(
+        &self,
+        active_endpoint: &Endpoint,
+        key_store: KeyStore,
+    ) -> Result<(), StoreError> {
         let (ca, current) = (self.layout.ca(), self.layout.current());
         match &active_endpoint.trust {
             Trust::Roots(bundle) => self.write(&ca, bundle.to_pem().as_bytes(), 0o644)?,
             _ => keylet_platform::disk::remove_if_present(&*self.disk, &ca).map_err(cannot_write(&ca))?,
         }
         // A kubeconfig that says the same is left as its author wrote it.
-        if self.read_kubeconfig(&mut Vec::new())? == (Some(active_endpoint.clone()), true) {
+        if self.read_kubeconfig(&mut Vec::new(), key_store)? == (Some(active_endpoint.clone()), true) {
             return Ok(());
         }
-        let text = write::kubeconfig(
-            active_endpoint,
-            Some(&ca),
-            &write::User::Files { certificate: &current, key: &current },
-        );
+        let args = &["credential", "--state-dir", &self.layout.state_dir.to_string_lossy()];
+        let user = match key_store {
+            KeyStore::File => write::User::Files { certificate: &current, key: &current },
+            // The plugin tells kubectl's user why this cannot work, and what can.
+            KeyStore::Tpm => {
+                write::User::TpmFile { file: &current, command: keylet_platform::process::own_path(), args }
+            }
+        };
+        let text = write::kubeconfig(active_endpoint, Some(&ca), &user);
         self.write(&self.layout.kubeconfig, text.expose().as_bytes(), PRIVATE)
     }
 
@@ -76,13 +85,17 @@ impl Store {
     fn read_kubeconfig(
         &self,
         named_files: &mut Vec<PathBuf>,
+        key_store: KeyStore,
     ) -> Result<(Option<Endpoint>, bool), StoreError> {
         let read = self.read_with(&self.layout.kubeconfig, &mut Vec::new(), &mut || {
             named_files.clear();
             let named = KubeconfigSource::file(&self.layout.kubeconfig)
                 .open(&*self.disk, named_files)
                 .and_then(|mut config| {
-                    Ok((config.endpoint()?, config.certificate_file() == Some(self.layout.current())))
+                    Ok((
+                        config.endpoint()?,
+                        config.certificate_file(key_store) == Some(self.layout.current()),
+                    ))
                 });
             match named {
                 Err(KubeconfigError::Unreadable { cause, .. }) => Err(cause),

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
+use std::sync::PoisonError;
 
 use keylet_core::limits;
 use keylet_platform::disk;
@@ -77,9 +78,10 @@ impl Store {
 
     /// Creates `dir` and syncs its ancestors, even if it exists: whoever made it may have stopped before the sync.
     fn ensure_dir(&self, dir: &Path) -> io::Result<()> {
-        disk::ensure_dir(&*self.disk, dir, 0o700)?;
+        let mut synced = self.synced_dir.lock().unwrap_or_else(PoisonError::into_inner);
+        disk::ensure_dir(&*self.disk, dir, 0o700).inspect_err(|_| synced.clear())?;
         // The ancestors were synced before the first certificate, and an error in one must not stop a renewal.
-        if self.disk.read_link(&self.layout.current()).is_ok() {
+        if synced.starts_with(dir) || self.disk.read_link(&self.layout.current()).is_ok() {
             return Ok(());
         }
         let above = dir.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty());
@@ -92,7 +94,9 @@ impl Store {
         above
             .filter_map(|above| self.disk.sync_dir(above).err())
             .find(|error| !is_not_ours(error))
-            .map_or(Ok(()), Err)
+            .map_or(Ok(()), Err)?;
+        *synced = dir.to_owned();
+        Ok(())
     }
 
     /// Fails if a certificate could not be made the current one, so that none is requested. A link that is there

@@ -3,9 +3,8 @@
 use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::json;
-use keylet_kube::pki::CertifiedKey;
+use keylet_kube::pki::{CertifiedKey, KeyStore, PrivateKey};
 use keylet_platform::machine::Serial;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -13,11 +12,13 @@ use super::member::{Member, UnknownMembers};
 
 /// The `version` of the files that this keylet creates.
 pub const VERSION: i64 = 1;
+/// The `version` of a file whose `key` is in a TPM. A keylet that cannot read such a key then does not overwrite it.
+const TPM_VERSION: i64 = 2;
 
-/// The contents of a JSON file, or `None` if it is not a JSON object.
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    // Going through `Value` lets the last of a repeated member count, where `T` would refuse the file.
-    T::deserialize(&json::from_bytes::<Value>(bytes)?).ok()
+/// The `version` for a file that is to hold `key`, and whose version has been `old`.
+pub fn version_for(key: &PrivateKey, old: &Member<i64>) -> Member<i64> {
+    let own = if key.store() == KeyStore::Tpm { TPM_VERSION } else { VERSION };
+    Member::Present(newer_version(old).unwrap_or(own))
 }
 
 /// Whether two files hold the same JSON, whatever their layout and the order of their members.
@@ -27,7 +28,7 @@ pub fn is_same_json(old: &[u8], new: &[u8]) -> bool {
 
 /// A file's `version`, if a newer keylet wrote the file.
 pub fn newer_version(version: &Member<i64>) -> Option<i64> {
-    version.get().copied().filter(|version| *version > VERSION)
+    version.get().copied().filter(|version| *version > TPM_VERSION)
 }
 
 /// The `hardware` member: the serial number of the machine on which a key was made.

@@ -3,6 +3,7 @@
 //! A file may come from a newer keylet, or be partly damaged. Neither may cost the members that are sound, and
 //! a rollback must not lose what the newer version stored.
 
+use keylet_kube::json;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
@@ -55,6 +56,6 @@ impl<T: Serialize> Serialize for Member<T> {
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Member<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = Value::deserialize(deserializer)?;
-        Ok(T::deserialize(&value).map_or(Self::WrongType(value), Self::Present))
+        Ok(json::from_value(&value).map_or(Self::WrongType(value), Self::Present))
     }
 }

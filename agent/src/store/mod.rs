@@ -14,6 +14,7 @@ mod layout;
 mod member;
 mod pending;
 mod recovery;
+mod servers;
 mod state_file;
 
 use std::io::ErrorKind;
@@ -25,19 +26,20 @@ use keylet_core::schedule::Validity;
 use keylet_core::time::ClusterTime;
 use keylet_kube::identity::Identity;
 use keylet_kube::kubeconfig::write;
-use keylet_kube::pki::{CaBundle, CertifiedKey, EnrolmentToken, KeyPin};
+use keylet_kube::pki::{CaBundle, CertifiedKey, EnrolmentToken, KeyPin, KeyStore};
 use keylet_kube::transport::{Endpoint, KnownAddresses};
 use keylet_platform::disk::{self, Disk};
 use keylet_platform::machine::Serial;
 
 pub use self::endpoint::StoredEndpoint;
 pub use self::error::{StoreError, cannot_write};
-pub(crate) use self::format::parse as parse_json;
 pub use self::layout::Layout;
 pub(crate) use self::member::{Member, UnknownMembers};
 pub use self::pending::PendingKey;
 pub use self::recovery::{RecoveryCredentials, Registration};
+pub use self::servers::KnownServer;
 use self::state_file::StateFile;
+use crate::settings::{BoxLabels, Settings};
 
 /// The mode of a file that only keylet's user may read.
 const PRIVATE: u32 = 0o600;
@@ -48,6 +50,8 @@ pub struct Store {
     layout: Layout,
     /// Held for each operation, because several files change together and `state.json` is changed in place.
     mutex: Mutex<()>,
+    /// The last directory whose ancestors were synced, so that a first enrolment does that once. Empty if none.
+    synced_dir: Mutex<PathBuf>,
 }
 
 /// A certificate that has been seen to work, with its key and what was known when it became the current one.
@@ -68,6 +72,10 @@ pub struct StoredState {
     pub active_endpoint: Option<Endpoint>,
     /// Other endpoints that the files name, as after an operator's edit. None has been seen to work.
     pub edited_endpoints: Vec<Endpoint>,
+    /// The addresses that the box has learned from its cluster.
+    pub known_servers: Vec<KnownServer>,
+    /// Those of its labels that a placeholder has needed.
+    pub labels: BoxLabels,
     /// The CAs that the active endpoint once trusted and no longer does, oldest first.
     pub retired_cas: Vec<KeyPin>,
     /// The retired CAs that the present cluster has replaced. The others belong to a cluster that the box has left.
@@ -90,9 +98,18 @@ pub struct StoredState {
     pub needs_repair: bool,
 }
 
+impl StoredState {
+    /// Where the next key is to be made. Only `keyStore: file` leads out of a TPM, and a lost configuration does not.
+    pub fn key_store(&self, settings: &Settings) -> KeyStore {
+        let current = self.current.as_ref().map(|current| current.pair.key());
+        let held = current.or(self.recovery.as_ref().map(|recovery| &recovery.key));
+        settings.key_store.or(held.map(|key| key.store())).unwrap_or(KeyStore::File)
+    }
+}
+
 impl Store {
     pub fn new(disk: Arc<dyn Disk>, layout: Layout) -> Self {
-        Self { disk, layout, mutex: Mutex::new(()) }
+        Self { disk, layout, mutex: Mutex::new(()), synced_dir: Mutex::default() }
     }
 
     /// The store in `state_dir`, with its certificates and kubeconfig where they were last put.
@@ -168,24 +185,40 @@ impl Store {
         let _guard = self.lock();
         // `state.json` changes atomically. `kubeconfig` and `ca.crt` cannot change together, so they follow it.
         let mut state_file = self.state_file_for_move(active_endpoint)?;
-        state_file.set_endpoint(current, active_endpoint);
+        state_file.set_endpoint(Some(current), active_endpoint);
         self.write_state_file(&mut state_file)?;
         self.repair_locked()
     }
 
     /// As [`Store::set_active_endpoint`], for an endpoint whose new CAs the cluster has `published`.
+    ///
+    /// `replaced` are retired, even those that the box never trusted. A box on a shelf has no `current` certificate.
     pub fn adopt_cas(
         &self,
-        current: &CertifiedKey,
+        current: Option<&CertifiedKey>,
         active_endpoint: &Endpoint,
         published: &CaBundle,
+        replaced: &[KeyPin],
     ) -> Result<(), StoreError> {
         let _guard = self.lock();
         let mut state_file = self.state_file_for_move(active_endpoint)?;
         state_file.set_endpoint(current, active_endpoint);
+        state_file.retire(replaced, active_endpoint);
         state_file.mark_published(published);
         self.write_state_file(&mut state_file)?;
         self.repair_locked()
+    }
+
+    /// Records [`StoredState::known_servers`].
+    pub fn set_known_servers(&self, servers: &[KnownServer]) -> Result<(), StoreError> {
+        let _guard = self.lock();
+        self.change_state_file(|state_file| state_file.set_known_servers(servers))
+    }
+
+    /// Records [`StoredState::labels`].
+    pub fn set_labels(&self, labels: &BoxLabels) -> Result<(), StoreError> {
+        let _guard = self.lock();
+        self.change_state_file(|state_file| state_file.set_labels(labels))
     }
 
     /// Records a new `hardware` for the current certificate.
@@ -262,8 +295,9 @@ impl Store {
         if let Some(active_endpoint) =
             found.state.active_endpoint.as_ref().filter(|_| found.stale_client_files)
         {
-            self.write_client_files(active_endpoint)?;
+            self.write_client_files(active_endpoint, found.key_store)?;
         }
+        self.remove_for_good(&found.superseded_file_keys)?;
         if found.stale_state_file {
             found.state_file.restore(&found.state);
             found.state_file.set_superseded_endpoints(&[]);
@@ -301,7 +335,9 @@ impl Store {
         // A crash just after a promotion leaves its key behind.
         let pending = pending.filter(|pending| Some(&pending.key) != pair.as_ref().map(CertifiedKey::key));
         let recorded = state_file.endpoint_for(pair.as_ref());
-        let files = self.read_client_files(recorded.as_ref(), &state_file.known_endpoints(pair.as_ref()))?;
+        let key_store = pair.as_ref().map_or(KeyStore::File, |pair| pair.key().store());
+        let files =
+            self.read_client_files(recorded.as_ref(), &state_file.known_endpoints(pair.as_ref()), key_store)?;
         let active_endpoint = recorded.clone().or(files.edited_endpoints.first().cloned());
         let mut edited_endpoints = files.edited_endpoints;
         edited_endpoints.extend(state_file.endpoint());
@@ -311,12 +347,14 @@ impl Store {
         let moved = state_file.layout(&self.layout.state_dir) != self.layout;
         let stale_state_file =
             moved || (is_enrolled && (recorded.is_none() || !state_file.superseded_endpoints().is_empty()));
-        let state = StoredState {
+        let mut state = StoredState {
             identity: pair
                 .as_ref()
                 .and_then(|pair| Identity::held_by(&pair.leaf().subject))
                 .or(state_file.identity()),
             recovery: self.read_recovery(&mut damage)?,
+            known_servers: state_file.known_servers(),
+            labels: state_file.labels(),
             operator_cas: state_file.operator_cas(),
             current: pair.map(|pair| state_file.certificate(pair)),
             retired_cas: state_file.retired_cas(active_endpoint.as_ref()),
@@ -331,7 +369,20 @@ impl Store {
             current_is_damaged,
             named_files: files.named_files,
         };
-        Ok(Inspection { state, state_file, relink, stale_client_files, stale_state_file })
+        let superseded_file_keys = match &state.current {
+            Some(current) if key_store == KeyStore::Tpm => self.file_keys(&state_file, current)?,
+            _ => Vec::new(),
+        };
+        state.needs_repair |= !superseded_file_keys.is_empty();
+        Ok(Inspection {
+            state,
+            state_file,
+            relink,
+            key_store,
+            superseded_file_keys,
+            stale_client_files,
+            stale_state_file,
+        })
     }
 
     fn change_state_file(&self, change: impl FnOnce(&mut StateFile)) -> Result<(), StoreError> {
@@ -351,6 +402,10 @@ struct Inspection {
     state_file: StateFile,
     /// The file that `current` should point at, if it does not.
     relink: Option<PathBuf>,
+    /// Where the current certificate's key is.
+    key_store: KeyStore,
+    /// The files with earlier keys that could be copied, though the current one is in a TPM.
+    superseded_file_keys: Vec<PathBuf>,
     stale_client_files: bool,
     stale_state_file: bool,
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::error::{StoreError, cannot_write};
-use super::format::{self, StoredSerial, VERSION};
+use super::format::{self, StoredSerial};
 use super::member::{Member, UnknownMembers};
 
 /// The key of the next certificate. It is on disk before its CSR is sent, so a restart resumes the same CSR.
@@ -68,7 +68,10 @@ impl Store {
         if file.key().as_ref() != Some(&pending.key) {
             self.check_file_system()?;
             self.set_aside_if_newer(&file)?;
-            file = PendingFile { version: Member::Present(VERSION), ..PendingFile::default() };
+            file = PendingFile {
+                version: format::version_for(&pending.key, &Member::Absent),
+                ..PendingFile::default()
+            };
         }
         file.key = Member::Present(pending.key.to_pem().expose().to_owned());
         file.hardware.set_serial(pending.hardware.as_ref());
@@ -110,7 +113,9 @@ impl Store {
 
     /// A file that is not a JSON object reads as an empty one.
     fn read_pending_file(&self, damage: &mut Vec<String>) -> Result<Option<PendingFile>, StoreError> {
-        Ok(self.read(&self.layout.pending(), damage)?.map(|bytes| format::parse(&bytes).unwrap_or_default()))
+        Ok(self
+            .read(&self.layout.pending(), damage)?
+            .map(|bytes| json::from_bytes(&bytes).unwrap_or_default()))
     }
 
     /// A newer keylet's file may hold more than this version can see, so it is renamed and never destroyed.

@@ -2,13 +2,13 @@
 
 use keylet_kube::identity::Identity;
 use keylet_kube::json;
-use keylet_kube::pki::{EnrolmentToken, PrivateKey};
+use keylet_kube::pki::{EnrolmentToken, KeyStore, PrivateKey};
 use keylet_platform::machine::Serial;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::error::StoreError;
-use super::format::{self, StoredSerial, VERSION};
+use super::format::{self, StoredSerial};
 use super::member::{Member, UnknownMembers};
 
 /// What a box needs to get a certificate after its own has expired: its recovery key, any key that is to replace
@@ -30,6 +30,8 @@ pub struct Registration {
     pub identity: Identity,
     /// The fleet's token, which the server has been seen to accept.
     pub token: EnrolmentToken,
+    /// The token that `token` replaced. After a restore of etcd, the cluster may know only this one.
+    pub former_token: Option<EnrolmentToken>,
 }
 
 /// The contents of `recovery.json`.
@@ -41,12 +43,17 @@ struct RecoveryFile {
     key: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     next_key: Member<String>,
+    /// A next key that is in a TPM. A keylet that cannot read it would drop it from `next_key`.
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    next_tpm_key: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     identity: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     node_name: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     token: Member<String>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    former_token: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     hardware: Member<StoredSerial>,
     #[serde(flatten)]
@@ -58,7 +65,7 @@ impl RecoveryFile {
         let parse_key = |pem: &Member<String>| PrivateKey::from_pem(pem.get()?.as_bytes()).ok();
         Some(RecoveryCredentials {
             key: parse_key(&self.key)?,
-            next_key: parse_key(&self.next_key),
+            next_key: parse_key(&self.next_tpm_key).or_else(|| parse_key(&self.next_key)),
             hardware: self.hardware.to_serial(),
             registration: self.registration(),
         })
@@ -66,18 +73,27 @@ impl RecoveryFile {
 
     fn registration(&self) -> Option<Registration> {
         let (kind, name) = (self.identity.get()?.parse().ok()?, self.node_name.get()?.parse().ok()?);
-        Some(Registration { identity: Identity { kind, name }, token: self.token.get()?.parse().ok()? })
+        let token = |text: &Member<String>| text.get()?.parse().ok();
+        Some(Registration {
+            identity: Identity { kind, name },
+            token: token(&self.token)?,
+            former_token: token(&self.former_token),
+        })
     }
 
     fn set(&mut self, recovery: &RecoveryCredentials) {
         let pem = |key: &PrivateKey| key.to_pem().expose().to_owned();
-        let identity = recovery.registration.as_ref().map(|registration| &registration.identity);
-        let token = recovery.registration.as_ref().map(|registration| &registration.token);
+        let text = |token: &EnrolmentToken| token.as_secret().expose().to_owned();
+        let registration = recovery.registration.as_ref();
+        let identity = registration.map(|registration| &registration.identity);
         self.key = Member::Present(pem(&recovery.key));
-        self.next_key = recovery.next_key.as_ref().map(pem).into();
+        self.version = format::version_for(&recovery.key, &self.version);
+        let next_in = |store| recovery.next_key.as_ref().filter(|key| key.store() == store).map(pem).into();
+        (self.next_key, self.next_tpm_key) = (next_in(KeyStore::File), next_in(KeyStore::Tpm));
         self.identity = identity.map(|identity| identity.kind.to_string()).into();
         self.node_name = identity.map(|identity| identity.name.to_string()).into();
-        self.token = token.map(|token| token.as_secret().expose().to_owned()).into();
+        self.token = registration.map(|it| text(&it.token)).into();
+        self.former_token = registration.and_then(|it| it.former_token.as_ref()).map(text).into();
         self.hardware.set_serial(recovery.hardware.as_ref());
     }
 }
@@ -102,7 +118,7 @@ impl Store {
                 let cause = std::io::Error::other("it is from a newer keylet");
                 return Err(StoreError::Write { path, cause });
             }
-            file = RecoveryFile { version: Member::Present(VERSION), ..RecoveryFile::default() };
+            file = RecoveryFile::default();
         }
         file.set(recovery);
         self.write_json(&path, json::to_pretty(&file))
@@ -122,6 +138,8 @@ impl Store {
 
     /// A file that is not a JSON object reads as an empty one.
     fn read_recovery_file(&self, damage: &mut Vec<String>) -> Result<Option<RecoveryFile>, StoreError> {
-        Ok(self.read(&self.layout.recovery(), damage)?.map(|bytes| format::parse(&bytes).unwrap_or_default()))
+        Ok(self
+            .read(&self.layout.recovery(), damage)?
+            .map(|bytes| json::from_bytes(&bytes).unwrap_or_default()))
     }
 }

@@ -8,13 +8,16 @@ use keylet_kube::json;
 use keylet_kube::pki::{CaBundle, CertifiedKey, KeyPin};
 use keylet_kube::transport::{ClusterMatch, Endpoint};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::endpoint::StoredEndpoint;
 use super::error::StoreError;
 use super::format::{self, StoredSerial, VERSION};
 use super::layout::Layout;
 use super::member::{Member, UnknownMembers};
+use super::servers::{KnownServer, StoredServer};
 use super::{Store, StoredCertificate, StoredState};
+use crate::settings::BoxLabels;
 
 /// How many retired CAs are remembered. A box does not live to see more changes of CA than this.
 const MAX_RETIRED_CAS: usize = 16;
@@ -33,6 +36,11 @@ pub(super) struct StateFile {
     /// While the endpoint changes: the earlier endpoints, which `kubeconfig` and `ca.crt` may still name.
     #[serde(rename = "leaving", skip_serializing_if = "Member::is_absent")]
     superseded_endpoints: List<StoredEndpoint>,
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    servers: List<StoredServer>,
+    /// Each value is text, or null for a label that the box lacks.
+    #[serde(skip_serializing_if = "Member::is_absent")]
+    labels: Member<Value>,
     #[serde(skip_serializing_if = "Member::is_absent")]
     node_name: Member<String>,
     #[serde(skip_serializing_if = "Member::is_absent")]
@@ -86,7 +94,7 @@ impl Store {
         let path = self.layout.state_file();
         let empty = || StateFile { version: Member::Present(VERSION), ..StateFile::default() };
         let Some(bytes) = self.read(&path, damage)? else { return Ok(empty()) };
-        let file = format::parse::<StateFile>(&bytes).filter(|file| file.version.get().is_some());
+        let file = json::from_bytes::<StateFile>(&bytes).filter(|file| file.version.get().is_some());
         Ok(file.unwrap_or_else(|| {
             damage.push(format!("{} is damaged", path.display()));
             empty()
@@ -164,20 +172,35 @@ impl StateFile {
         self.superseded_endpoints = list(endpoints.iter().map(StoredEndpoint::new));
     }
 
+    pub fn known_servers(&self) -> Vec<KnownServer> {
+        items(&self.servers).filter_map(StoredServer::to_known).collect()
+    }
+
+    pub fn set_known_servers(&mut self, servers: &[KnownServer]) {
+        self.servers = list(servers.iter().map(|known| StoredServer::replacing(items(&self.servers), known)));
+    }
+
+    pub fn labels(&self) -> BoxLabels {
+        let labels = self.labels.get().and_then(Value::as_object).into_iter().flatten();
+        labels.map(|(key, value)| (key.clone(), value.as_str().map(str::to_owned))).collect()
+    }
+
+    pub fn set_labels(&mut self, labels: &BoxLabels) {
+        let mut object = UnknownMembers::new();
+        for (key, value) in labels {
+            object.insert(key.clone(), value.clone().map_or(Value::Null, Value::String));
+        }
+        self.labels = Member::Present(Value::Object(object));
+    }
+
     pub fn is_another_cluster(&self, endpoint: &Endpoint) -> bool {
         self.endpoint().is_some_and(|former| former.compare_cluster(endpoint, &[]) == ClusterMatch::Different)
     }
 
     /// Records that `current` works at `endpoint`, and retires the CAs that `endpoint` no longer trusts.
-    pub fn set_endpoint(&mut self, current: &CertifiedKey, endpoint: &Endpoint) {
+    pub fn set_endpoint(&mut self, current: Option<&CertifiedKey>, endpoint: &Endpoint) {
         let (before, after) = (ca_pins(self.endpoint().as_ref()), ca_pins(Some(endpoint)));
-        let mut retired = self.retired_cas(Some(endpoint));
-        for pin in &before {
-            if !after.contains(pin) && !retired.contains(pin) {
-                retired.push(*pin);
-            }
-        }
-        self.retired_cas = pin_list(&retired[retired.len().saturating_sub(MAX_RETIRED_CAS)..]);
+        self.retire(&before, endpoint);
 
         // A lone CA has verified the server, so it is the cluster's. Of several, an operator may have added any
         // for later use.
@@ -187,7 +210,20 @@ impl StateFile {
         self.operator_cas = pin_list(&after.iter().copied().filter(is_operators).collect::<Vec<_>>());
 
         self.cluster = Member::Present(StoredEndpoint::replacing(self.cluster.get(), endpoint));
-        self.put_entry(CertificateEntry { cluster: Member::Absent, ..self.entry_or_new(current) });
+        if let Some(current) = current {
+            self.put_entry(CertificateEntry { cluster: Member::Absent, ..self.entry_or_new(current) });
+        }
+    }
+
+    /// Retires those of `cas` that `endpoint` does not trust.
+    pub fn retire(&mut self, cas: &[KeyPin], endpoint: &Endpoint) {
+        let (mut retired, in_use) = (self.retired_cas(Some(endpoint)), ca_pins(Some(endpoint)));
+        for pin in cas {
+            if !in_use.contains(pin) && !retired.contains(pin) {
+                retired.push(*pin);
+            }
+        }
+        self.retired_cas = pin_list(&retired[retired.len().saturating_sub(MAX_RETIRED_CAS)..]);
     }
 
     /// The CAs of `active_endpoint` are left out, because a box can fall back to a certificate from before a move.
@@ -267,9 +303,10 @@ impl StateFile {
         self.set_certificate(next);
 
         let changes_cluster = self.is_another_cluster(endpoint);
-        self.set_endpoint(&next.pair, endpoint);
+        self.set_endpoint(Some(&next.pair), endpoint);
         if changes_cluster {
             self.foreign_cas = pin_list(&self.retired_cas(Some(endpoint)));
+            (self.servers, self.labels) = (Member::Absent, Member::Absent);
         }
         self.set_identity(Identity::held_by(&next.pair.leaf().subject).as_ref());
         self.time_floor = Member::Present(next.validity.not_before.seconds());
@@ -280,7 +317,7 @@ impl StateFile {
         if let (Some(current), Some(endpoint), None) =
             (&state.current, &state.active_endpoint, self.endpoint())
         {
-            self.set_endpoint(&current.pair, endpoint);
+            self.set_endpoint(Some(&current.pair), endpoint);
             self.set_identity(state.identity.as_ref());
         }
     }

@@ -14,7 +14,7 @@ use keylet_core::limits;
 use keylet_core::max_lifetime::MaxLifetime;
 use keylet_kube::clock::Clock;
 use keylet_kube::observable::Observable;
-use keylet_kube::pki::{FileKeys, KeyProvider, PkiError, PrivateKey};
+use keylet_kube::pki::{FileKeys, KeyProvider, KeyStore, PkiError, PrivateKey, TpmKeys};
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::Dialer;
 use keylet_kube::warnings::WarningSlot;
@@ -35,6 +35,7 @@ pub struct System {
     /// The cluster's limit on certificates. Like the cluster's time, it is learned from whichever reply has it.
     pub max_lifetime: Rc<Observable<MaxLifetime>>,
     pub disk: Arc<dyn Disk>,
+    /// Makes the keys that are stored as files.
     pub keys: Arc<dyn KeyProvider>,
     pub machine: Arc<dyn Machine>,
     pub blocking: BlockingMode,
@@ -115,9 +116,13 @@ impl System {
     }
 
     /// Makes a private key, off the event loop.
-    pub async fn generate_key(&self) -> Result<PrivateKey, PkiError> {
-        let keys = self.keys.clone();
-        self.unblock(move || keys.generate()).await
+    pub async fn generate_key(&self, store: KeyStore) -> Result<PrivateKey, PkiError> {
+        // A slow TPM is not to be shown as a stuck disk.
+        let (system, keys): (_, Arc<dyn KeyProvider>) = match store {
+            KeyStore::File => (self, self.keys.clone()),
+            KeyStore::Tpm => (&Self { stall_warning: None, ..self.clone() }, Arc::new(TpmKeys)),
+        };
+        system.unblock(move || keys.generate()).await
     }
 
     /// The addresses that the box goes by: those that are `configured`, else those that it has.

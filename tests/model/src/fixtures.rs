@@ -92,6 +92,14 @@ impl Authority {
         self.endpoint.trust.roots().unwrap()
     }
 
+    /// The link certificate from this CA to `new`.
+    pub fn link_to(&self, new: &Self) -> Certificate {
+        let key =
+            PrivateKey::from_pem(pem("PRIVATE KEY", self.issuer.key().serialized_der()).as_bytes()).unwrap();
+        keylet_kube::pki::sign_link(&new.bundle().certificates()[0], &self.bundle().certificates()[0], &key)
+            .unwrap()
+    }
+
     /// The PEM of a certificate for `subject`, which has at most one organization, and a P-256 `point`.
     pub fn sign(&self, subject: &Subject, point: &[u8], validity: Range<ClusterTime>) -> String {
         let mut params = params(&subject.common_name, validity);

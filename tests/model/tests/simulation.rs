@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::{env, panic, thread};
 
-use keylet_model::simulation::{Bug, Stats, Violation, attempts_in_a_day_of_failures, run};
+use keylet_model::simulation::{
+    Bug, Stats, Violation, attempts_in_a_day_of_failures, renewals_under_wrong_dates, run,
+};
 
 fn seeds() -> Range<u64> {
     let Ok(text) = env::var("KEYLET_SEEDS") else { return 0..1000 };
@@ -76,4 +78,13 @@ fn a_day_of_failures_costs_a_bounded_number_of_attempts() {
     let attempts: Vec<_> = (0..12).map(|seed| attempts_in_a_day_of_failures(seed).unwrap()).collect();
     println!("{attempts:?}");
     assert!(attempts.iter().all(|count| (300..=1500).contains(count)), "{attempts:?}");
+}
+
+/// A check-in gets two replies at once, so the time can jump and return between two steps of the manager.
+/// About one seed in twenty gets there.
+#[test]
+fn a_wrong_date_that_the_next_reply_corrects_leaves_no_trace() {
+    for seed in 0..100 {
+        assert_eq!(renewals_under_wrong_dates(seed, 10), Ok(()), "seed {seed}");
+    }
 }

@@ -7,9 +7,12 @@ use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
 use keylet_kube::api::list_watch::decode_with_maps;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
-use keylet_kube::identity::{Identity, NodeName};
+use keylet_kube::calendar::parse_timestamp;
+use keylet_kube::identity::{Identity, IdentityKind, NodeName};
 use keylet_kube::json::{JsonError, Shape};
-use keylet_kube::pki::{CertificateSpec, RecoveryProof, Subject, TokenAccount, TokenRole};
+use keylet_kube::pki::{
+    CertificateSpec, EndorsementKey, RecoveryProof, Subject, TokenAccount, TokenRole, TpmAnswer, TpmChallenge,
+};
 use keylet_kube::text::percent_encode;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +29,15 @@ pub const WAITING: &str =
 
 /// The label of a CSR that waits for `fleet add`, and the annotation with its box's name.
 const WAITING_KEY: &str = "keylet/waiting";
-const STATUS: Shape = Shape::Members(&[("conditions", Shape::Members(&[("type", Shape::ShortText)]))]);
+const STATUS: Shape = Shape::Members(&[(
+    "conditions",
+    Shape::Members(&[
+        ("type", Shape::ShortText),
+        ("reason", Shape::ShortText),
+        ("message", Shape::ShortText),
+        ("lastUpdateTime", Shape::ShortText),
+    ]),
+)]);
 const METADATA: Shape = Shape::Members(&[
     ("name", Shape::ShortText),
     ("uid", Shape::ShortText),
@@ -35,7 +46,14 @@ const METADATA: Shape = Shape::Members(&[
     ("labels", Shape::Members(&[(WAITING_KEY, Shape::ShortText)])),
     (
         "annotations",
-        Shape::Members(&[(RecoveryProof::ANNOTATION, Shape::ShortText), (WAITING_KEY, Shape::ShortText)]),
+        Shape::Members(&[
+            (RecoveryProof::ANNOTATION, Shape::ShortText),
+            (EndorsementKey::ANNOTATIONS[0], Shape::ShortText),
+            (EndorsementKey::ANNOTATIONS[1], Shape::ShortText),
+            (EndorsementKey::ANNOTATIONS[2], Shape::ShortText),
+            (TpmAnswer::ANNOTATION, Shape::ShortText),
+            (WAITING_KEY, Shape::ShortText),
+        ]),
     ),
 ]);
 /// These are kept whole: a value that was cut short could pass for another.
@@ -57,6 +75,14 @@ pub struct CsrSummary {
     status: Status,
 }
 
+/// A box whose CSR waits until its name is on the inventory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WaitingBox {
+    pub name: NodeName,
+    /// Set if it has a certificate already, so that the cluster has lost its record. Otherwise it has a token.
+    pub certified_as: Option<IdentityKind>,
+}
+
 /// A CSR that is neither approved nor denied, with all that a decision needs of it.
 #[derive(Clone, Debug, Default)]
 pub struct PendingCsr {
@@ -74,6 +100,14 @@ pub struct PendingCsr {
     pub request: Vec<u8>,
     /// The text of the [`RecoveryProof`] in its annotation.
     pub proof: Option<String>,
+    /// The endorsement keys in its annotations. Any that is malformed is left out.
+    pub endorsement_keys: Vec<EndorsementKey>,
+    /// The answer in its annotation, likewise.
+    pub answer: Option<TpmAnswer>,
+    /// The challenge in its condition, which only an approver can have written.
+    pub challenge: Option<TpmChallenge>,
+    /// When that can no longer be answered, in Unix seconds.
+    pub challenge_ends: Option<i64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -89,7 +123,17 @@ struct Spec {
 
 #[derive(Default, Deserialize)]
 struct Status {
-    conditions: Option<Vec<keylet_kube::api::Ignored>>,
+    conditions: Option<Vec<StoredCondition>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StoredCondition {
+    #[serde(rename = "type")]
+    kind: String,
+    reason: String,
+    message: String,
+    last_update_time: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -112,7 +156,7 @@ struct WaitingMetadata<'a> {
 
 #[derive(Serialize)]
 struct NewStatus<'a> {
-    conditions: [Condition<'a>; 1],
+    conditions: &'a [Condition<'a>],
 }
 
 #[derive(Serialize)]
@@ -172,22 +216,45 @@ impl CsrSummary {
         }
     }
 
-    /// Whether it has no condition yet.
+    /// Whether it has no condition yet, other than a challenge.
     pub fn is_pending(&self) -> bool {
-        self.status.conditions.as_ref().is_none_or(Vec::is_empty)
+        self.status.conditions.iter().flatten().all(|condition| condition.kind == TpmChallenge::CONDITION)
     }
 
-    /// The name that it waits to enrol, if [`set_waiting`] has marked it.
+    /// Whether it is approved and has not failed. A summary does not show whether it is signed too.
+    pub fn is_approved(&self) -> bool {
+        self.condition("Approved").is_some() && self.condition("Failed").is_none()
+    }
+
+    fn condition(&self, kind: &str) -> Option<&StoredCondition> {
+        self.status.conditions.iter().flatten().find(|condition| condition.kind == kind)
+    }
+
+    /// When its challenge can no longer be answered, in Unix seconds. `None` unless it is pending and has one.
+    pub fn challenge_ends(&self) -> Option<i64> {
+        let made = self.challenge()?.last_update_time.as_deref().and_then(parse_timestamp);
+        Some(made.unwrap_or(0) + limits::controller::CHALLENGE_LIFETIME.as_secs().cast_signed())
+    }
+
+    fn challenge(&self) -> Option<&StoredCondition> {
+        self.status.conditions.as_ref()?.first().filter(|_| self.is_pending())
+    }
+
+    /// The box that it waits for `fleet add` to list, if [`set_waiting`] has marked it.
     ///
-    /// A requester can mark its own CSR, so that counts only from a `--for` token, which could wait anyway.
-    pub fn waits_as(&self) -> Option<NodeName> {
-        let is_from_named_token = self.groups().iter().any(|group| group == NAMED_GROUP)
-            || TokenAccount::of_user(self.user()).is_some_and(|account| account.role == TokenRole::Named);
-        let is_waiting = is_from_named_token
-            && self.is_pending()
+    /// A requester can mark its own CSR. So that counts only from a `--for` token, which could wait anyway, and from a
+    /// device or a component under its own name.
+    pub fn waits_as(&self) -> Option<WaitingBox> {
+        let is_marked = self.is_pending()
             && self.metadata.labels.contains_key(WAITING_KEY)
             && self.metadata.name.len() <= limits::controller::NAME_BYTES;
-        self.metadata.annotations.get(WAITING_KEY).filter(|_| is_waiting)?.parse().ok()
+        let name: NodeName =
+            self.metadata.annotations.get(WAITING_KEY).filter(|_| is_marked)?.parse().ok()?;
+        let is_from_named_token = self.groups().iter().any(|group| group == NAMED_GROUP)
+            || TokenAccount::of_user(self.user()).is_some_and(|account| account.role == TokenRole::Named);
+        let own = self.requester().filter(|own| own.name == name && own.kind != IdentityKind::Node);
+        (is_from_named_token || own.is_some())
+            .then(|| WaitingBox { name, certified_as: own.map(|own| own.kind) })
     }
 
     fn groups(&self) -> &[String] {
@@ -211,8 +278,18 @@ impl PendingCsr {
         self.groups.iter().any(|own| own == group)
     }
 
-    fn new(mut metadata: ObjectMeta, spec: Spec) -> Self {
+    fn new(csr: CsrSummary) -> Self {
+        let challenge = csr.challenge().and_then(|condition| TpmChallenge::from_message(&condition.message));
+        let (challenge_ends, CsrSummary { mut metadata, spec, .. }) = (csr.challenge_ends(), csr);
+        let offered = EndorsementKey::ANNOTATIONS.iter().filter_map(|key| metadata.annotations.get(*key));
         Self {
+            endorsement_keys: offered.filter_map(|text| EndorsementKey::from_annotation(text)).collect(),
+            answer: metadata
+                .annotations
+                .get(TpmAnswer::ANNOTATION)
+                .and_then(|text| TpmAnswer::from_annotation(text)),
+            challenge,
+            challenge_ends,
             created: metadata.created().unwrap_or(0),
             proof: metadata.annotations.remove(RecoveryProof::ANNOTATION),
             name: metadata.name,
@@ -256,7 +333,7 @@ pub async fn set_waiting(
 
 /// Gets a CSR. `None` if it is gone or no longer pending, or is too large to read even without its request.
 pub async fn get_pending(client: &mut Client, name: &str) -> Result<Option<PendingCsr>, ApiError> {
-    let path = format!("{PATH}/{}", percent_encode(name));
+    let path = path(name);
     let without_request = &SPEC[1..];
     for spec in [&SPEC, without_request] {
         let members = [("metadata", METADATA), ("spec", Shape::Members(spec)), ("status", STATUS)];
@@ -267,9 +344,14 @@ pub async fn get_pending(client: &mut Client, name: &str) -> Result<Option<Pendi
                 Ok(None) => break,
                 Err(error) => return Err(error),
             };
-        return Ok(csr.is_pending().then(|| PendingCsr::new(csr.metadata, csr.spec)));
+        return Ok(csr.is_pending().then(|| PendingCsr::new(csr)));
     }
     Ok(None)
+}
+
+/// The path of the CSR `name`, which its requester chose and may have any characters.
+pub fn path(name: &str) -> String {
+    format!("{PATH}/{}", percent_encode(name))
 }
 
 /// Approves `csr`. It is a 409 if the CSR has been changed or replaced since it was read.
@@ -288,12 +370,36 @@ pub async fn deny(client: &mut Client, csr: &PendingCsr, message: &str) -> Resul
         .await
 }
 
+/// Marks an approved `csr` as failed, so that no signer signs it. It is a 409 if it has been changed since it was read.
+pub async fn fail(client: &mut Client, csr: &CsrSummary, message: &str) -> Result<(), ApiError> {
+    let Some(approval) = csr.condition("Approved") else { return Ok(()) };
+    let conditions = &[
+        // Kubernetes does not let an approval be removed.
+        Condition { kind: "Approved", status: "True", reason: &approval.reason, message: &approval.message },
+        Condition { kind: "Failed", status: "True", reason: "KeyletRetired", message },
+    ];
+    let metadata = ObjectMeta::at_version(&csr.metadata.resource_version);
+    let patch = ApprovalPatch { metadata, status: NewStatus { conditions } };
+    client.patch(&format!("{}/approval", path(&csr.metadata.name)), &patch).await
+}
+
+/// Puts `challenge` on `csr`, which stays pending. It is a 409 if the CSR has been changed or replaced since it was read.
+pub async fn challenge(
+    client: &mut Client,
+    csr: &PendingCsr,
+    challenge: &TpmChallenge,
+) -> Result<(), ApiError> {
+    let (kind, message) = (TpmChallenge::CONDITION, &challenge.to_message());
+    set_condition(client, csr, Condition { kind, status: "True", reason: "MakeCredential", message }).await
+}
+
+/// Replaces the CSR's conditions, so an approval or a denial also removes a challenge.
 async fn set_condition(
     client: &mut Client,
     csr: &PendingCsr,
     condition: Condition<'_>,
 ) -> Result<(), ApiError> {
     let metadata = ObjectMeta { uid: csr.uid.clone(), ..ObjectMeta::at_version(&csr.resource_version) };
-    let patch = ApprovalPatch { metadata, status: NewStatus { conditions: [condition] } };
-    client.patch(&format!("{PATH}/{}/approval", percent_encode(&csr.name)), &patch).await
+    let patch = ApprovalPatch { metadata, status: NewStatus { conditions: &[condition] } };
+    client.patch(&format!("{}/approval", path(&csr.name)), &patch).await
 }

@@ -40,16 +40,21 @@ pub fn cluster_role_binding(name: &str, subjects: &[Subject], cluster_role: &str
     Manifest::new(Kind::ClusterRoleBinding, None, name).with_body(binding)
 }
 
+/// The subject that stands for one box and no other. Components share a user, so theirs is a group.
+pub fn box_subject(identity: &Identity) -> Subject {
+    match identity.kind {
+        IdentityKind::Component(_) => Subject::group(&format!("keylet:component:{}", identity.name)),
+        _ => Subject::user(&identity.subject().common_name),
+    }
+}
+
 /// The Lease of a device or a component, then the Role and the RoleBinding that let it check in there.
 pub fn check_in_objects(identity: &Identity) -> [Manifest; 3] {
     let name = &identity.name.to_string();
-    let subject = match identity.kind {
-        IdentityKind::Component(_) => Subject::group(&format!("keylet:component:{name}")),
-        _ => Subject::user(&format!("keylet:device:{name}")),
-    };
     let rule =
         PolicyRule::new(&[Verb::Get, Verb::Patch], api_group::COORDINATION, &["leases"]).named(&[name]);
-    let [role, binding] = role(record::NAMESPACE, &format!("keylet:box:{name}"), &[subject], &[rule]);
+    let [role, binding] =
+        role(record::NAMESPACE, &format!("keylet:box:{name}"), &[box_subject(identity)], &[rule]);
     [Manifest::new(Kind::Lease, Some(record::NAMESPACE), name), role, binding]
 }
 

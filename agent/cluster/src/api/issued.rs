@@ -41,6 +41,10 @@ impl IssuedCertificate {
 }
 
 impl SignedCsr {
+    pub fn is_signed(&self) -> bool {
+        self.status.certificate.is_some()
+    }
+
     /// `None` if it has no certificate yet, or that is not a box's.
     pub fn certificate(&self) -> Option<IssuedCertificate> {
         let pem = BASE64_STANDARD.decode(self.status.certificate.as_ref()?).ok()?;

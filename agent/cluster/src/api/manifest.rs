@@ -6,18 +6,20 @@ use std::fmt::{self, Display};
 use keylet_kube::api::list_watch::decode_with_maps;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
 use keylet_kube::json::{self, Shape};
+use keylet_kube::pki::sha256;
 use keylet_kube::yaml;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::rbac::{PolicyRule, RoleRef, Subject};
-use crate::client::AdminClient;
+use crate::client::{AdminClient, get_object};
 
 const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 const MANAGER: &str = "keylet";
 
 /// The members of `metadata` that [`is_managed_by_keylet`] and a conditional patch need.
 pub const OWNERSHIP: Shape = Shape::Members(&[
+    ("name", Shape::ShortText),
     ("resourceVersion", Shape::ShortText),
     ("labels", Shape::Members(&[(MANAGED_BY_LABEL, Shape::ShortText)])),
 ]);
@@ -93,7 +95,7 @@ pub enum Drift {
 /// The members of an object that [`Manifest::apply`] keeps up to date. They are only compared, so they are untyped.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Maintained {
+pub struct Maintained {
     metadata: ObjectMeta,
     rules: Option<Vec<Value>>,
     role_ref: Value,
@@ -107,6 +109,26 @@ impl Filtered for Maintained {
         ("roleRef", Shape::All),
         ("subjects", Shape::All),
     ]);
+}
+
+/// A hash of the [`Maintained`] members of an object, by which two are compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fingerprint(pub u64);
+
+impl Maintained {
+    pub fn fingerprint(self) -> Fingerprint {
+        // The server leaves an empty list out, or sends null. A `Value` keeps its members sorted.
+        let [rules, subjects] =
+            [self.rules, self.subjects].map(|list| Value::Array(list.unwrap_or_default()));
+        let text = json::to_string(&Value::Array(vec![rules, self.role_ref, subjects]));
+        Fingerprint(u64::from_be_bytes(sha256(text.as_bytes()).first_chunk().copied().unwrap_or_default()))
+    }
+}
+
+impl AsRef<ObjectMeta> for Maintained {
+    fn as_ref(&self) -> &ObjectMeta {
+        &self.metadata
+    }
 }
 
 /// Whether an object has keylet's label. keylet changes no other.
@@ -136,20 +158,22 @@ impl Manifest {
         let Some(found) = client.get::<Maintained>(&self.path()).await? else {
             return Ok(Some(Drift::Missing));
         };
-        let wanted: Maintained = decode_with_maps(json::to_string(&self.body).as_bytes())?;
-        // The server leaves an empty list out, or sends null.
-        let is_same = found.role_ref == wanted.role_ref
-            && found.rules.unwrap_or_default() == wanted.rules.unwrap_or_default()
-            && found.subjects.unwrap_or_default() == wanted.subjects.unwrap_or_default();
         let drift =
             if is_managed_by_keylet(&found.metadata) { Drift::Differs } else { Drift::DiffersAndNotManaged };
-        Ok((!is_same).then_some(drift))
+        Ok((found.fingerprint() != self.fingerprint()).then_some(drift))
+    }
+
+    /// The fingerprint that the object has once this is applied.
+    pub fn fingerprint(&self) -> Fingerprint {
+        decode_with_maps::<Maintained>(json::to_string(&self.body).as_bytes())
+            .unwrap_or_default()
+            .fingerprint()
     }
 
     /// Creates the object, or updates it if keylet made it. The `data` of an existing object is never changed.
     pub async fn apply(&self, client: &mut Client) -> Result<Applied, ApiError> {
         let path = self.path();
-        let Some(Existing { metadata }) = client.get(&path).await? else {
+        let Some(Existing { metadata }) = get_object(client, &path).await? else {
             let is_new = client.create(&self.collection(), self).await?;
             return Ok(if is_new { Applied::Created } else { Applied::Unchanged });
         };

@@ -13,6 +13,7 @@ pub mod grant;
 pub mod issued;
 pub mod manifest;
 pub mod max_lifetime;
+pub mod object_grant;
 pub mod rbac;
 pub mod record;
 pub mod secret;

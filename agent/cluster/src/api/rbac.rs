@@ -23,6 +23,7 @@ pub enum Verb {
     Approve,
     Create,
     Delete,
+    DeleteCollection,
     Get,
     List,
     Patch,

@@ -4,13 +4,13 @@
 
 use std::collections::BTreeMap;
 
-use keylet_kube::api::record::{LABEL, is_known_format};
+use keylet_kube::api::record::{LABEL, TPM_FORMAT, is_known_format};
 pub use keylet_kube::api::record::{NAMESPACE, PATH};
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta, list_watch};
 use keylet_kube::calendar::parse_timestamp;
 use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::json::Shape;
-use keylet_kube::pki::RecoveryKey;
+use keylet_kube::pki::{KeyPin, RecoveryKey};
 use serde::{Deserialize, Serialize};
 
 use crate::client::get_object;
@@ -32,10 +32,16 @@ pub struct Record {
     /// `None` for a name that awaits enrolment as whatever its token is for. Otherwise `None` means that some part of
     /// the record cannot be understood, and nothing is approved for the name.
     pub kind: Option<IdentityKind>,
+    /// Whether `fleet add` made the record.
+    pub is_listed: bool,
     /// Whether `fleet add` made the record, and the approver has seen no box under its name yet.
     pub awaits_enrolment: bool,
     pub labels: Labels,
     pub recovery_key: Option<RecoveryKey>,
+    /// The hash of the endorsement key of the TPM that the name is bound to.
+    pub ek: Option<KeyPin>,
+    /// Whether a certificate has been approved for a key in that TPM.
+    pub is_ek_proven: bool,
     pub is_retired: bool,
     /// The resourceVersion of the ConfigMap.
     pub version: String,
@@ -76,6 +82,8 @@ pub enum Entry {
     RecoveredKey,
     Recovered,
     Recoveries,
+    Ek,
+    ProvenEk,
     Serving,
     NotAfter,
     UnseenBefore,
@@ -129,6 +137,8 @@ impl Filtered for RecordObject {
                 ("recoveredKey", Shape::ShortText),
                 ("recovered", Shape::ShortText),
                 ("recoveries", Shape::ShortText),
+                ("ek", Shape::ShortText),
+                ("provenEk", Shape::ShortText),
                 ("serving", Shape::All),
                 ("notAfter", Shape::ShortText),
                 ("unseenBefore", Shape::ShortText),
@@ -151,15 +161,21 @@ impl From<RecordObject> for Record {
         let (text, time) = (|entry| get(entry).unwrap_or_default(), |entry| parse_timestamp(get(entry)?));
         let recovery_key = get(Entry::RecoveryKey).map(str::parse).transpose();
         let kind = get(Entry::Identity).map(str::parse).transpose();
+        let ek = get(Entry::Ek).map(str::parse::<KeyPin>).transpose();
         let is_understood = metadata.labels.remove(LABEL).is_some()
             && is_known_format(get(Entry::Format))
             && recovery_key.is_ok()
-            && kind.is_ok();
+            && kind.is_ok()
+            && ek.as_ref().is_ok_and(|ek| ek.is_some() || get(Entry::Format) != Some(TPM_FORMAT));
+        let ek = ek.ok().flatten();
         let has_box = [Entry::EnrolledKey, Entry::RecoveryKey].iter().any(|entry| data.contains_key(entry));
         Self {
             kind: kind.ok().flatten().filter(|_| is_understood),
+            is_listed: get(Entry::Listed).is_some(),
             awaits_enrolment: is_understood && get(Entry::Listed).is_some() && !has_box,
             recovery_key: recovery_key.ok().flatten().filter(|_| is_understood),
+            ek,
+            is_ek_proven: ek.is_some() && text(Entry::ProvenEk).parse().ok() == ek,
             is_retired: get(Entry::Retired).is_some(),
             created: metadata.created().unwrap_or(i64::MAX),
             name: metadata.name,
@@ -188,6 +204,11 @@ impl RecordUpdate {
     /// An update that sets one entry.
     pub fn of(entry: Entry, value: impl ToString) -> Self {
         Self::default().and(entry, value)
+    }
+
+    /// The same update, which also binds the name to the TPM with this endorsement key.
+    pub fn and_ek(self, ek: KeyPin) -> Self {
+        self.and(Entry::Ek, ek).and(Entry::Format, TPM_FORMAT)
     }
 
     /// The same update with one more entry.
@@ -229,7 +250,8 @@ pub async fn write(
 
 /// Creates a record. It is a 409 if there is one.
 pub async fn create(client: &mut Client, name: &NodeName, contents: &RecordUpdate) -> Result<(), ApiError> {
-    let mut contents = contents.clone().and(Entry::Format, "1");
+    let mut contents = contents.clone();
+    contents.entries.entry(Entry::Format).or_insert_with(|| "1".to_owned());
     contents.labels.retain(|_, value| value.is_some());
     contents.labels.insert(LABEL.to_owned(), Some("true".to_owned()));
     client.create_new(PATH, &written(name, "", &contents)).await
@@ -308,11 +330,26 @@ mod tests {
     }
 
     #[test]
+    fn a_record_of_the_second_format_is_bound_to_a_tpm() {
+        let [ek, other] = [b"a", b"b"].map(|key| KeyPin::of_public_key(key));
+        for (proven, is_proven) in [(ek, true), (other, false)] {
+            let entries = format!(r#""format": "2", "ek": "{ek}", "provenEk": "{proven}""#);
+            let record = read(&SAMPLE.replace(r#""format": "1""#, &entries));
+            assert_eq!(
+                (record.kind, record.ek, record.is_ek_proven),
+                (Some(IdentityKind::Device), Some(ek), is_proven)
+            );
+        }
+    }
+
+    #[test]
     fn a_record_that_is_not_wholly_understood_has_no_kind_and_stays_retired() {
         for (sound, damaged) in [
             ("MFkw", "?"),
             ("keylet/record", "other"),
             (r#""format": "1""#, r#""format": "2""#),
+            (r#""format": "1""#, r#""format": "3""#),
+            (r#""format": "1""#, r#""ek": "sha256:00""#),
             ("device", "devise"),
         ] {
             let record = read(&SAMPLE.replace(sound, damaged));

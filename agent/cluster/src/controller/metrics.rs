@@ -5,11 +5,10 @@ use std::rc::Rc;
 
 use keylet_core::limits::fleet::BOXES;
 use keylet_kube::api::lease::{ListedLease, Namespace};
-use keylet_kube::identity::NodeName;
 
 use super::approver::QueuedCsr;
 use super::stats::Stats;
-use crate::api::csr::{self, CsrSummary};
+use crate::api::csr::{self, CsrSummary, WaitingBox};
 use crate::api::record::{self, Labels, Record, RecordObject};
 use crate::fleet::{self, Fleet, Report};
 use crate::prometheus::Exposition;
@@ -22,12 +21,8 @@ pub struct Metrics<'a> {
     queue: &'a Reflector<QueuedCsr>,
     records: Reflector<Rc<Record>>,
     reports: [Reflector<Rc<Report>>; 2],
-    waiting: Reflector<Waiting>,
+    waiting: Reflector<WaitingBox>,
 }
-
-/// The name that a CSR waits to enrol.
-#[derive(PartialEq)]
-struct Waiting(NodeName);
 
 impl<'a> Metrics<'a> {
     /// `stats` and `queue` are the approver's, and stay empty if that does not run.
@@ -78,7 +73,7 @@ impl<'a> Metrics<'a> {
             for reports in &self.reports {
                 reports.for_each(|_, report| fleet.reports.push(report.clone()));
             }
-            self.waiting.for_each(|_, Waiting(name)| fleet.add_waiting(name));
+            self.waiting.for_each(|_, waiting| fleet.add_waiting(waiting.clone()));
             fleet::write_series(&mut out, &fleet.boxes(now), now);
         }
         out.into_text()
@@ -111,10 +106,10 @@ impl CacheEntry for Rc<Report> {
     }
 }
 
-impl CacheEntry for Waiting {
+impl CacheEntry for WaitingBox {
     type Object = CsrSummary;
 
     fn from_object(csr: CsrSummary) -> Option<Self> {
-        csr.waits_as().map(Self)
+        csr.waits_as()
     }
 }

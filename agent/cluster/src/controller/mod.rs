@@ -4,6 +4,7 @@ mod approver;
 mod auto_approval_check;
 mod bootstrap_signer;
 mod expiry;
+mod grants;
 mod heartbeat;
 mod metrics;
 mod server;
@@ -21,6 +22,7 @@ pub use server::{ListenAddress, Listener};
 use self::metrics::Metrics;
 use self::stats::Stats;
 use crate::api::csr;
+use crate::api::object_grant::{self, ObjectGrant};
 use crate::reconciler::{ControllerRunner, LocalBoxFuture, Reflector, run_all};
 
 /// A controller that `--controllers` can name. The names are kube-controller-manager's, where it has the same one.
@@ -45,6 +47,9 @@ pub struct ControllerFlags {
     pub listen: Option<ListenAddress>,
     #[command(flatten)]
     policy: ApprovalPolicy,
+    /// Let each box read one object, such as 'secrets:edge/{name}' or 'configmaps:edge/{label:site}', or ask for tokens of one serviceaccounts/token; repeatable
+    #[arg(long = "grant", value_name = "RESOURCE:NAMESPACE/NAME")]
+    pub grants: Vec<ObjectGrant>,
 }
 
 impl ControllerFlags {
@@ -55,6 +60,7 @@ impl ControllerFlags {
         let names = self.controllers.iter().filter(|_| !is_default).filter_map(ValueEnum::to_possible_value);
         let mut args: Vec<_> = names.map(|name| format!("--controllers={}", name.get_name())).collect();
         self.policy.append_args(&mut args);
+        args.extend(self.grants.iter().map(|grant| format!("--grant={grant}")));
         args
     }
 }
@@ -78,9 +84,13 @@ pub async fn run(
                 tasks.push(Box::pin(expiry::run(runner)));
                 tasks.push(Box::pin(auto_approval_check::run(runner, &stats)));
                 tasks.push(Box::pin(heartbeat::run(runner)));
+                tasks.push(Box::pin(grants::remove_unwanted(runner, &flags.grants)));
             }
             ControllerName::SigningKey => tasks.push(Box::pin(signing_key::run(runner))),
         }
+    }
+    for namespace in object_grant::namespaces_of(&flags.grants) {
+        tasks.push(Box::pin(grants::run(runner, namespace, &flags.grants)));
     }
     if let Some(listener) = &listener {
         tasks.push(Box::pin(metrics.follow()));

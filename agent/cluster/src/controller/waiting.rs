@@ -35,7 +35,7 @@ pub async fn run(runner: &ControllerRunner) -> Infallible {
 async fn release_listed(client: &mut AdminClient, inventory: &Reflector<Listed>) -> ReconcileResult {
     let mut listed = Vec::new();
     let keep = |csr: CsrSummary| {
-        let is_listed = csr.waits_as().is_some_and(|name| inventory.get(&name.to_string()).is_some());
+        let is_listed = csr.waits_as().is_some_and(|it| inventory.get(it.name.as_str()).is_some());
         if is_listed && listed.len() < controller::REFLECTOR_ENTRIES {
             listed.push((csr.metadata.name, csr.metadata.uid));
         }

@@ -6,6 +6,7 @@ use keylet_core::limits::fleet::LABELS;
 use keylet_kube::api::lease::{ListedLease, Namespace};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{IdentityKind, NodeName};
+use keylet_kube::pki::KeyPin;
 
 use super::records::{Records, ensure_prepared};
 use super::retire::retire;
@@ -21,10 +22,18 @@ pub struct Listing {
     pub kind: Option<IdentityKind>,
     /// Labels to set. Any others that the box has stay.
     pub labels: Labels,
+    /// The hash of the endorsement key of its TPM. `None` leaves any binding as it is.
+    pub ek: Option<KeyPin>,
     /// `false` lifts no retirement.
     pub is_retired: bool,
     /// Its row, if it is from a spreadsheet.
     pub row: Option<u64>,
+}
+
+/// Reads the hash of an endorsement key. Makers' lists often lack the `sha256:`.
+pub fn parse_ek(text: &str) -> Result<KeyPin, &'static str> {
+    let hash = text.parse().or_else(|_| format!("sha256:{}", text.trim()).parse());
+    hash.map_err(|_| "expected `sha256:` and 64 hex digits, as `keylet tpm identify` prints")
 }
 
 /// What `fleet add` would do.
@@ -129,7 +138,9 @@ fn update_for(
         _ => is_node.then_some(&IdentityKind::Node),
     };
     match (&listing.kind, enrolled_as) {
-        (Some(_), _) if record.is_some_and(Record::is_unreadable) => {
+        _ if (listing.kind.is_some() || listing.ek.is_some())
+            && record.is_some_and(Record::is_unreadable) =>
+        {
             return Err("has a record that cannot be understood; see `keylet fleet show`".to_owned());
         }
         (Some(wanted), Some(kind)) if wanted != kind => {
@@ -142,6 +153,16 @@ fn update_for(
                 update = update.and(Entry::Identity, kind);
             }
         }
+    }
+    let bound_to = record.and_then(|record| record.ek);
+    let kind = listing.kind.as_ref().or(enrolled_as).or(listed_as);
+    if listing.ek.or(bound_to).is_some() && kind == Some(&IdentityKind::Node) {
+        return Err("cannot be both a node and bound to a TPM, since Kubernetes itself renews a node's certificate for \
+                    any key; only a device or a component can be bound"
+            .to_owned());
+    }
+    if let Some(ek) = listing.ek.filter(|ek| Some(*ek) != bound_to) {
+        update = update.and_ek(ek);
     }
     if record.is_none() {
         update = update.and(Entry::Listed, now);
@@ -168,7 +189,14 @@ mod tests {
     use super::*;
 
     fn listing(kind: Option<IdentityKind>) -> Listing {
-        Listing { name: "a".parse().unwrap(), kind, labels: Labels::new(), is_retired: false, row: Some(7) }
+        Listing {
+            name: "a".parse().unwrap(),
+            kind,
+            labels: Labels::new(),
+            ek: None,
+            is_retired: false,
+            row: Some(7),
+        }
     }
 
     fn planned(listing: Listing, record: Option<&Record>, is_node: bool) -> AddPlan {
@@ -201,6 +229,31 @@ mod tests {
         for kind in [None, device] {
             let plan = planned(listing(kind), Some(&enrolled), false);
             assert_eq!((plan.unchanged, plan.writes()), (1, 0));
+        }
+    }
+
+    #[test]
+    fn a_name_is_bound_to_a_tpm_unless_it_is_a_nodes() {
+        let (ek, node) = (KeyPin::of_public_key(b"a"), Some(IdentityKind::Node));
+        let binding = |kind| Listing { ek: Some(ek), ..listing(kind) };
+        let (device, bound) =
+            (record("a", |_| {}), record("a", |it| (it.ek, it.awaits_enrolment) = (Some(ek), true)));
+        assert_eq!(
+            planned(binding(None), Some(&device), false).writes[0].update,
+            RecordUpdate::default().and_ek(ek)
+        );
+        for listing in [binding(None), listing(None)] {
+            assert_eq!(planned(listing, Some(&bound), false).unchanged, 1);
+        }
+        for (listing, record, is_node) in [
+            (binding(node.clone()), None, false),
+            (binding(None), None, true),
+            (listing(node), Some(&*bound), false),
+        ] {
+            assert!(
+                planned(listing, record, is_node).errors[0]
+                    .contains("renews a node's certificate for any key")
+            );
         }
     }
 

@@ -90,7 +90,7 @@ pub async fn ensure_not_narrowed(client: &mut AdminClient, names: &[NodeName]) -
     }
     let cause = format_args!(
         "{} is marked as retired, but retired boxes CAN STILL WRITE whatever these were edited to exempt: {}",
-        crate::rollout::readiness::abbreviate(names),
+        crate::abbreviate(names),
         narrowed.join(", ")
     );
     Err(Problem::new(Reason::NotSafe, cause, "delete those with kubectl, and run this again").into())

@@ -10,7 +10,7 @@ use super::admission_policy;
 use super::name_usage::{NameUsage, name_usage};
 use super::records::unknown_box;
 use crate::api::record::{self, RESERVED_NAME, Record};
-use crate::api::{grant, serving_claim, token_store};
+use crate::api::{grant, object_grant, serving_claim, token_store};
 use crate::{AdminClient, AdminError};
 
 /// A box that was just forgotten, with what is needed to say what it can still do.
@@ -60,6 +60,10 @@ pub async fn forget(client: &mut AdminClient, name: &NodeName) -> Result<Forgott
     }
     if let Some(seen) = &record {
         delete_record(client, name, seen).await?;
+    }
+    // With the record gone, a running controller does not grant these again.
+    if let Err(error) = object_grant::revoke(client, std::slice::from_ref(name)).await {
+        log::warn!("any grants are left for the controller to remove: {error}");
     }
     admission_policy::follow_records(client).await?;
     match record {

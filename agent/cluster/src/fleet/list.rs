@@ -1,18 +1,19 @@
 //! `keylet fleet list`: joins the records, the check-ins and the waiting CSRs into one list of boxes.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use keylet_core::limits::fleet::{BOXES, SEARCH_TIMEOUT, WAITING_SHOWN};
-use keylet_kube::api::{ApiError, lease};
-use keylet_kube::identity::NodeName;
+use keylet_kube::api::ApiError;
+use keylet_kube::api::lease::{self, Namespace};
+use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::problem::{Problem, Reason};
 use serde::Serialize;
 
 use super::records::{is_on_inventory, owns};
 use super::selector::{Selection, Selector};
 use super::status::{BoxStatus, Report, State};
-use crate::api::csr::{self, CsrSummary};
+use crate::api::csr::{self, CsrSummary, WaitingBox};
 use crate::api::record::{self, Record};
 use crate::client::within;
 use crate::{AdminClient, AdminError};
@@ -23,7 +24,8 @@ pub struct Fleet {
     /// Sorted by name.
     pub records: Vec<Rc<Record>>,
     pub reports: Vec<Rc<Report>>,
-    waiting: BTreeSet<String>,
+    /// Each name that waits, with the kind of identity that it has a certificate for, if any.
+    waiting: BTreeMap<String, Option<IdentityKind>>,
 }
 
 /// The boxes, as `fleet list -o json` prints them.
@@ -31,7 +33,7 @@ pub struct Fleet {
 pub struct BoxList {
     /// The most urgent [`State`] is first, and among equals the certificate that expires soonest.
     pub items: Vec<BoxStatus>,
-    /// How many names wait to enrol. At most [`WAITING_SHOWN`] of them are in `items`.
+    /// How many names wait for `fleet add`. Of those without a certificate, at most [`WAITING_SHOWN`] are in `items`.
     pub waiting: usize,
 }
 
@@ -40,7 +42,8 @@ pub async fn list(client: &mut AdminClient, selector: Option<&Selector>) -> Resu
     let mut fleet = Fleet::read(client).await?;
     if selector.is_none() {
         let clock = client.clock().clone();
-        let keep = |csr: CsrSummary| csr.waits_as().iter().for_each(|name| fleet.add_waiting(name));
+        let keep =
+            |csr: CsrSummary| csr.waits_as().into_iter().for_each(|waiting| fleet.add_waiting(waiting));
         if let Err(error) = within(&clock, SEARCH_TIMEOUT, client.list(csr::WAITING, keep)).await {
             log::warn!("boxes that wait to enrol may be missing, as the CSRs could not be read: {error}");
         }
@@ -80,13 +83,16 @@ impl Fleet {
     pub async fn read(client: &mut AdminClient) -> Result<Self, ApiError> {
         let reports = lease::list(client).await?.into_iter().filter_map(Report::of).map(Rc::new).collect();
         let records = record::list(client).await?.into_iter().map(Rc::new).collect();
-        Ok(Self { records, reports, waiting: BTreeSet::new() })
+        Ok(Self { records, reports, waiting: BTreeMap::new() })
     }
 
-    /// Notes that a CSR waits under `name`, unless the name has a record by now.
-    pub fn add_waiting(&mut self, name: &NodeName) {
-        if self.index_of(name.as_str()).is_none() && self.waiting.len() < BOXES {
-            self.waiting.insert(name.to_string());
+    /// Notes that a CSR waits, unless its name has a record by now.
+    pub fn add_waiting(&mut self, WaitingBox { name, certified_as }: WaitingBox) {
+        // Whoever has a token can make up names, and must not crowd out a box that has a certificate.
+        let room = if certified_as.is_some() { 2 * BOXES } else { BOXES };
+        if self.index_of(name.as_str()).is_none() && self.waiting.len() < room {
+            let kind = self.waiting.entry(name.to_string()).or_default();
+            *kind = certified_as.or(kind.take());
         }
     }
 
@@ -94,7 +100,11 @@ impl Fleet {
     pub fn boxes(&self, now: i64) -> BoxList {
         let mut is_matched = vec![false; self.records.len()];
         let mut items = Vec::with_capacity(self.records.len().max(self.reports.len()));
-        for report in &self.reports {
+        let is_waiting = |report: &Report| {
+            report.namespace == Namespace::Fleet
+                && self.waiting.get(&report.name).is_some_and(Option::is_some)
+        };
+        for report in self.reports.iter().filter(|report| !is_waiting(report)) {
             let index = self.index_of(&report.name).filter(|&at| owns(&self.records[at], report.namespace));
             let record = index.map(|index| {
                 is_matched[index] = true;
@@ -107,8 +117,12 @@ impl Fleet {
                 items.push(BoxStatus::new(&record.name, Some(record.clone()), None, now));
             }
         }
-        for name in self.waiting.iter().take(WAITING_SHOWN) {
-            items.push(BoxStatus::new(name, None, None, now));
+        let mut strangers = 0;
+        for (name, certified_as) in &self.waiting {
+            strangers += usize::from(certified_as.is_none());
+            if certified_as.is_some() || strangers <= WAITING_SHOWN {
+                items.push(BoxStatus::waiting(name, certified_as.clone()));
+            }
         }
         items.sort_unstable_by(|a, b| urgency(a).cmp(&urgency(b)));
         BoxList { items, waiting: self.waiting.len() }
@@ -125,9 +139,6 @@ fn urgency(status: &BoxStatus) -> (State, Option<i64>, &str) {
 
 #[cfg(test)]
 mod tests {
-    use keylet_kube::api::lease::Namespace;
-    use keylet_kube::identity::IdentityKind;
-
     use super::super::status::tests::{NOW, record, report};
     use super::*;
 
@@ -150,9 +161,30 @@ mod tests {
         let mut fleet =
             Fleet { records: vec![record("gw-0", |it| it.awaits_enrolment = true)], ..Fleet::default() };
         for number in (0..500).chain(0..500) {
-            fleet.add_waiting(&format!("gw-{number}").parse().unwrap());
+            fleet.add_waiting(WaitingBox {
+                name: format!("gw-{number}").parse().unwrap(),
+                certified_as: None,
+            });
         }
         assert_eq!((fleet.boxes(NOW).waiting, states(&fleet).len()), (499, WAITING_SHOWN + 1));
         assert_eq!(states(&fleet).last().unwrap(), "gw-0 listed");
+    }
+
+    #[test]
+    fn every_box_that_has_lost_its_record_is_shown_once_as_waiting() {
+        let mut fleet = Fleet { reports: vec![report("gw-0", |_| {})], ..Fleet::default() };
+        for certified_as in [None, Some(IdentityKind::Device), None] {
+            for number in 0..500 {
+                let name = format!("gw-{number}").parse().unwrap();
+                fleet.add_waiting(WaitingBox { name, certified_as: certified_as.clone() });
+            }
+        }
+        let boxes = fleet.boxes(NOW).items;
+        assert_eq!(boxes.len(), 500);
+        assert!(
+            boxes
+                .iter()
+                .all(|it| it.state == State::Waiting && it.problem.as_ref().unwrap().reason == "NoRecord")
+        );
     }
 }

@@ -18,7 +18,7 @@ pub mod spreadsheet;
 mod status;
 mod writes;
 
-pub use add::{AddPlan, Listing};
+pub use add::{AddPlan, Listing, parse_ek};
 pub use admission_policy::{has_admission_policies, missing_from_policies, narrowed as narrowed_policies};
 pub use enforcement::{Enforcement, is_renewal_refused};
 pub use forget::{ForgottenBox, forget};
@@ -30,5 +30,5 @@ pub use retire::{CertificateEnd, RetiredBox, retire};
 pub use rotate::rotate;
 pub use selector::{Selection, Selector};
 pub use series::write_series;
-pub use show::{BoxDetails, show};
+pub use show::{BoxDetails, DeliveredVolume, show};
 pub use status::{BoxProblem, BoxStatus, ReenrolmentMethod, Report, State};

@@ -10,6 +10,7 @@ use keylet_kube::api::ApiError;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{Identity, IdentityKind, NodeName};
 use keylet_kube::json::JsonError;
+use keylet_kube::pki::RecoveryKey;
 use keylet_kube::problem::{Problem, Reason};
 
 use super::admission_policy;
@@ -19,7 +20,7 @@ use super::records::{ensure_prepared, is_of_keylet_box, unknown_box};
 use crate::api::csr::{self, CsrSummary};
 use crate::api::issued::SignedCsr;
 use crate::api::record::{self, RESERVED_NAME, Record};
-use crate::api::{grant, serving_claim};
+use crate::api::{grant, object_grant, serving_claim};
 use crate::client::within;
 use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, AdminError};
@@ -95,6 +96,9 @@ pub async fn retire(
         record::mark_retired(client, name, &now).await?;
     }
     let has_policy = admission_policy::add(client, names).await?;
+    if let Err(error) = object_grant::revoke(client, names).await {
+        log::warn!("any grants are left for the controller to remove: {error}");
+    }
     let mut retired = Vec::new();
     for name in names {
         retired.push(cut_off(client, name, has_policy).await?);
@@ -162,6 +166,11 @@ async fn tidy_up(client: &mut AdminClient, retired: &mut [RetiredBox]) {
     if let Err(error) = within(&clock, DENIAL_TIMEOUT, Box::pin(deny_pending(client, retired))).await {
         log::warn!("its pending requests were not all denied, so do not approve one by hand: {error}");
     }
+    if let Err(error) = within(&clock, SEARCH_TIMEOUT, Box::pin(fail_unsigned(client, retired))).await {
+        log::warn!(
+            "a request that was approved may yet be signed, and end later than is said below: {error}"
+        );
+    }
     if let Err(error) = within(&clock, SEARCH_TIMEOUT, Box::pin(note_issued(client, retired))).await {
         log::warn!("a certificate from the last hour may end later than is said below: {error}");
     }
@@ -171,6 +180,29 @@ async fn tidy_up(client: &mut AdminClient, retired: &mut [RetiredBox]) {
             Err(error) => log::warn!("the Node and Lease of {} cannot be read: {error}", retired.name),
         }
     }
+}
+
+/// Fails the boxes' CSRs that are approved and not yet signed, so that no certificate follows those that are noted.
+async fn fail_unsigned(client: &mut AdminClient, retired: &[RetiredBox]) -> Result<(), ApiError> {
+    let mut approved = Vec::new();
+    let keep = |csr: CsrSummary| {
+        // A recovery key's registration is never signed.
+        let is_for_signing = csr.is_approved() && csr.signer() != RecoveryKey::SIGNER;
+        if let Some(owner) = retired.iter().find(|it| is_for_signing && csr.may_be_for(&it.name)) {
+            approved.push((csr, &owner.name));
+        }
+    };
+    client.list(csr::PATH, keep).await?;
+    for (csr, name) in approved {
+        let path = csr::path(&csr.metadata.name);
+        if client.get::<SignedCsr>(&path).await?.is_some_and(|found| !found.is_signed()) {
+            match csr::fail(client, &csr, &format!("{name} is retired")).await {
+                Err(error) if error.is_status(409) || error.is_status(404) => {}
+                failed => failed?,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Takes in the certificates that the controller has not noted yet, from the CSRs that still show them.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keylet_kube::api::lease::{self, Namespace, Rotation};
+use keylet_kube::api::lease::{self, Namespace, Rotation, RotationTarget};
 use keylet_kube::identity::NodeName;
 use keylet_kube::problem::{Problem, Reason};
 
@@ -12,13 +12,14 @@ use super::status::{BoxStatus, State};
 use crate::reconciler::concerns_one_object;
 use crate::{AdminClient, AdminError};
 
-/// Asks the boxes of `selection` to renew. `on_asked` is called after each.
+/// Asks the boxes of `selection` to renew `target`. `on_asked` is called after each.
 ///
 /// Each box delays its renewal by a part of `spread`, so that they do not all reach the signer at once.
 /// Returns how many were asked.
 pub async fn rotate(
     client: &mut AdminClient,
     selection: &Selection,
+    target: &RotationTarget,
     spread: Option<Duration>,
     on_asked: &mut dyn FnMut(&NodeName) -> Result<(), Problem>,
 ) -> Result<usize, AdminError> {
@@ -29,8 +30,12 @@ pub async fn rotate(
     let mut failures = 0;
     for (name, status) in &boxes {
         let namespace = if status.is_node() { Namespace::Nodes } else { Namespace::Fleet };
-        let rotation = Rotation { asked_at: client.clock().now().cluster, spread };
-        match lease::ask_rotation(client, namespace, name, rotation).await {
+        // A Lease holds one request, which must not cancel another that is still to be met.
+        let has_other =
+            status.report.as_ref().and_then(|it| it.rotation.as_ref()).is_some_and(|asked| asked != target);
+        let target = if has_other { RotationTarget::All } else { target.clone() };
+        let rotation = Rotation { asked_at: client.clock().now().cluster, spread, target };
+        match lease::ask_rotation(client, namespace, name, &rotation).await {
             Ok(()) => on_asked(name)?,
             // A box can delete its Lease, or fill it so that the request does not fit.
             Err(error) if concerns_one_object(&error) && !error.is_status(403) => {

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use keylet_core::limits::fleet::{ITEMS_SHOWN, SEARCH_TIMEOUT};
 use keylet_kube::api::Pending;
-use keylet_kube::api::lease::{ListedLease, Namespace};
+use keylet_kube::api::lease::{self, ListedLease, Namespace, VolumeReport};
+use keylet_kube::api::volume::{Source, Version};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::NodeName;
 use serde::Serialize;
@@ -28,14 +29,26 @@ pub struct BoxDetails {
     pub token: Option<String>,
     /// The latest end of any certificate that the controller has seen issued to it or its apps.
     pub issued_until: Option<String>,
+    /// If it may have certificates that the controller has not seen: the time before which they were issued.
+    pub unseen_before: Option<String>,
     /// The short pins of the CA that issued its certificate, and of those that it trusts.
     pub issuer: Option<String>,
     pub trusts: Vec<String>,
     pub serving_names: Vec<String>,
     /// The reasons of the warnings that it reports beside its problem.
     pub warnings: Vec<String>,
+    pub volumes: Vec<DeliveredVolume>,
     pub pending_csrs: Vec<PendingRequest>,
     pub events: Vec<Event>,
+}
+
+/// What a box reports of one volume, and whether that is the latest.
+#[derive(Serialize)]
+pub struct DeliveredVolume {
+    #[serde(flatten)]
+    pub report: VolumeReport,
+    /// Whether its version is the object's present one. `None` if the object cannot be read.
+    pub current: Option<bool>,
 }
 
 /// A CSR that is neither approved nor denied.
@@ -64,10 +77,8 @@ pub async fn show(client: &mut AdminClient, name: &NodeName) -> Result<BoxDetail
         }
     };
     let keep = |csr: CsrSummary| {
-        let waits = csr.waits_as().as_ref() == Some(name);
-        if waits {
-            fleet.add_waiting(name);
-        }
+        let waiting = csr.waits_as().filter(|waiting| waiting.name == *name);
+        let waits = waiting.map(|waiting| fleet.add_waiting(waiting)).is_some();
         if csr.is_pending() && (waits || csr.may_be_for(name)) && pending_csrs.len() < ITEMS_SHOWN {
             let created = timestamp(csr.metadata.created().unwrap_or(0));
             let (signer, user) = (csr.signer().to_owned(), csr.user().to_owned());
@@ -81,14 +92,29 @@ pub async fn show(client: &mut AdminClient, name: &NodeName) -> Result<BoxDetail
     search("Events", Box::pin(event::list_latest(client, name, status.is_node(), &mut events))).await;
     let record = status.record.as_deref().cloned().unwrap_or_default();
     let check_in = status.report.as_ref().map(|report| report.check_in.clone()).unwrap_or_default();
+    let mut volumes = Vec::new();
+    if let Some(report) = status.report.as_ref().filter(|_| check_in.has_volumes) {
+        for report in lease::volumes(client, report.namespace, name).await? {
+            let latest = match report.object.parse::<Source>() {
+                Ok(source) => Box::pin(source.resource_version(client, &Version::default())).await.ok(),
+                Err(_) => None,
+            };
+            volumes.push(DeliveredVolume {
+                current: latest.map(|latest| Some(latest) == report.version),
+                report,
+            });
+        }
+    }
     Ok(BoxDetails {
         status,
         token: Some(record.token).filter(|id| !id.is_empty()),
         issued_until: record.not_after.map(timestamp),
+        unseen_before: record.unseen_before.map(timestamp),
         issuer: check_in.issuer,
         trusts: check_in.trusts,
         serving_names: record.serving,
         warnings: check_in.warnings,
+        volumes,
         pending_csrs,
         events,
     })

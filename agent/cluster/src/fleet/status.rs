@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use keylet_core::limits::fleet::WORD_BYTES;
-use keylet_kube::api::lease::{CheckIn, Lease, Namespace};
+use keylet_kube::api::lease::{CheckIn, Lease, Namespace, RotationTarget};
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::identity::IdentityKind;
 use serde::{Serialize, Serializer};
@@ -21,7 +21,8 @@ pub struct Report {
     pub check_in: CheckIn,
     /// The time of its last check-in or heartbeat, in Unix seconds.
     pub last_contact: i64,
-    pub is_asked_to_rotate: bool,
+    /// What `fleet rotate` has asked it to renew, until it has.
+    pub rotation: Option<RotationTarget>,
 }
 
 /// What the cluster knows of one box.
@@ -33,6 +34,8 @@ pub struct BoxStatus {
     pub report: Option<Rc<Report>>,
     pub state: State,
     pub problem: Option<BoxProblem>,
+    /// For a waiting box: the kind of identity that it has a certificate for.
+    certified_as: Option<IdentityKind>,
 }
 
 /// How a box is doing. The most urgent sorts first.
@@ -48,7 +51,7 @@ pub enum State {
     Problem,
     /// It has missed two check-ins, has dated the last one so that this cannot be told, or has enrolled and made none.
     Silent,
-    /// It has asked to enrol with a `--listed-only` token, and is not on the inventory.
+    /// It is not on the inventory, and has asked for a certificate with a `--listed-only` token or the one that it has.
     Waiting,
     Healthy,
     /// It is on the inventory, and has not enrolled.
@@ -85,6 +88,8 @@ struct BoxJson<'a> {
     way_back: bool,
     identity: Option<String>,
     labels: &'a Labels,
+    ek: Option<String>,
+    ek_proven: bool,
     retired: bool,
     recovery: bool,
     recoveries: i64,
@@ -103,7 +108,7 @@ impl Report {
             lease.renewed.filter(|_| lease.holder.is_some_and(|holder| holder.starts_with("keylet-")));
         Some(Self {
             last_contact: heartbeat.map_or(0, |time| time.seconds()).max(check_in.at),
-            is_asked_to_rotate: lease.rotation.is_some(),
+            rotation: lease.rotation.map(|rotation| rotation.target),
             namespace: lease.namespace,
             name: lease.name,
             check_in,
@@ -115,7 +120,7 @@ impl Report {
         let may_report = |reason: &str| {
             (1..=WORD_BYTES).contains(&reason.len())
                 && reason.bytes().all(|byte| byte.is_ascii_alphanumeric())
-                && !["Retired", "Waiting"].iter().any(|state| reason.eq_ignore_ascii_case(state))
+                && !["Retired", "Waiting", "NoRecord"].iter().any(|state| reason.eq_ignore_ascii_case(state))
         };
         let text = self.check_in.problem.as_ref()?;
         let (reason, message) =
@@ -161,6 +166,17 @@ impl BoxProblem {
 }
 
 impl BoxStatus {
+    /// A box whose CSR waits for `fleet add`.
+    pub(super) fn waiting(name: &str, certified_as: Option<IdentityKind>) -> Self {
+        let mut status = Self::new(name, None, None, 0);
+        if certified_as.is_some() {
+            let message = "it has a certificate, but the cluster has no record of it, as after a restore of etcd; unless it \
+                           was retired, `keylet fleet add` takes it back";
+            status.problem = BoxProblem::some("NoRecord", message);
+        }
+        Self { certified_as, ..status }
+    }
+
     /// A box with neither a record nor a report is one that waits.
     pub(super) fn new(name: &str, record: Option<Rc<Record>>, report: Option<Rc<Report>>, now: i64) -> Self {
         let (state, problem) = match (record.as_deref(), report.as_deref()) {
@@ -180,7 +196,7 @@ impl BoxStatus {
                 BoxProblem::some("Waiting", "it is not on the inventory; `keylet fleet add` lets it in"),
             ),
         };
-        Self { name: name.to_owned(), record, report, state, problem }
+        Self { name: name.to_owned(), record, report, state, problem, certified_as: None }
     }
 
     /// Its report, if that holds a check-in.
@@ -201,7 +217,7 @@ impl BoxStatus {
     pub fn identity(&self) -> Option<String> {
         let record = self.record.as_deref();
         let is_plain_node = self.is_node() && !record.is_some_and(Record::is_unreadable);
-        let kind = record.and_then(|record| record.kind.as_ref());
+        let kind = record.and_then(|record| record.kind.as_ref()).or(self.certified_as.as_ref());
         kind.or(is_plain_node.then_some(&IdentityKind::Node)).map(IdentityKind::to_string)
     }
 
@@ -209,6 +225,16 @@ impl BoxStatus {
     pub fn labels(&self) -> &Labels {
         static NONE: Labels = Labels::new();
         self.record.as_ref().map_or(&NONE, |record| &record.labels)
+    }
+
+    /// The hash of the endorsement key of the TPM that its name is bound to.
+    pub fn ek(&self) -> Option<String> {
+        Some(self.record.as_ref()?.ek?.to_string())
+    }
+
+    /// Whether it has had a certificate approved for a key in that TPM.
+    pub fn is_ek_proven(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.is_ek_proven)
     }
 
     /// The version of keylet that it reports, cut to a length that suits a table or a label.
@@ -250,12 +276,14 @@ impl Serialize for BoxStatus {
             way_back: self.way_back().is_some(),
             identity: self.identity(),
             labels: self.labels(),
+            ek: self.ek(),
+            ek_proven: self.is_ek_proven(),
             retired: self.state == State::Retired,
             recovery: self.way_back() == Some(ReenrolmentMethod::Recovery),
             recoveries: record.map_or(0, |record| record.recoveries),
             last_recovery: record.and_then(|record| record.recovered).map(timestamp),
             version: self.version().map(str::to_owned),
-            rotation_requested: report.is_some_and(|report| report.is_asked_to_rotate),
+            rotation_requested: report.is_some_and(|report| report.rotation.is_some()),
             problem: self.problem.as_ref(),
         };
         json.serialize(output)
@@ -311,7 +339,7 @@ pub(super) mod tests {
             ..CheckIn::default()
         };
         let (namespace, name) = (Namespace::Fleet, name.to_owned());
-        let mut report = Report { namespace, name, check_in, last_contact: NOW, is_asked_to_rotate: false };
+        let mut report = Report { namespace, name, check_in, last_contact: NOW, rotation: None };
         change(&mut report);
         Rc::new(report)
     }

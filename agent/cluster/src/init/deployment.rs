@@ -50,3 +50,11 @@ pub fn manifest(Image(image): &Image, flags: &ControllerFlags) -> Result<Manifes
     let deployment = Manifest::new(Kind::Deployment, Some(SYSTEM_NAMESPACE), grant::CONTROLLER_ACCOUNT);
     Ok(deployment.with_body(Body::Spec { spec }))
 }
+
+/// Takes `replicas` out of a Deployment's manifest, so that applying it keeps the number that the cluster has.
+pub(super) fn without_replicas(mut deployment: Manifest) -> Manifest {
+    if let Body::Spec { spec: yaml::Value { data: yaml::Data::Map(members), .. } } = &mut deployment.body {
+        members.retain(|(name, _)| name != "replicas");
+    }
+    deployment
+}

@@ -1,7 +1,7 @@
 //! The namespaces, the ServiceAccount and the RBAC that joining, renewal and the controller need.
 
 use keylet_kube::identity::Identity;
-use keylet_kube::pki::{CertificateSpec, RecoveryKey, TokenAccount};
+use keylet_kube::pki::{CertificateSpec, RecoveryKey, TokenAccount, TpmAnswer};
 
 use super::stock_bindings::BOOTSTRAPPER;
 use crate::api::bootstrap_token::{NAMED_GROUP, RECOVERY_GROUP};
@@ -58,6 +58,7 @@ fn controller_rights() -> Vec<Manifest> {
         CertificateSpec::NODE_SIGNER,
         CertificateSpec::SERVING_SIGNER,
         RecoveryKey::SIGNER,
+        TpmAnswer::SIGNER,
     ];
     let cluster_wide = [
         PolicyRule::new(&[Get, List, Watch, Patch], CERTIFICATES, &["certificatesigningrequests"]),

@@ -2,14 +2,11 @@
 
 use keylet_kube::problem::{Problem, Reason};
 
+use crate::abbreviate;
 use crate::api::{controller_lease, max_lifetime};
 use crate::client::{AdminClient, AdminError};
 use crate::fleet::{BoxStatus, Fleet, ReenrolmentMethod, State};
-use crate::rollout::readiness::abbreviate;
 use crate::tokens::recovery;
-
-/// The major and minor version of the first release that follows a limit.
-const FIRST_FOLLOWER: (u32, u32) = (0, 2);
 
 /// Fails unless the cluster has recovery or is about to, and every box in service can follow a limit of `seconds`.
 pub async fn ensure_safe(
@@ -28,8 +25,9 @@ pub async fn ensure_safe(
     let mut boxes = Fleet::read(client).await?.boxes(client.clock().now().cluster.seconds()).items;
     boxes.retain(|status| !matches!(status.state, State::Retired | State::Listed));
     let describe = |it: &BoxStatus| format!("{} ({})", it.name, it.version().unwrap_or("no check-in"));
-    let behind: Vec<_> =
-        boxes.iter().filter(|it| !it.version().is_some_and(follows_limit)).map(describe).collect();
+    let follows_limit =
+        |it: &BoxStatus| it.report.as_ref().is_some_and(|report| report.check_in.is_from_0_2_or_later());
+    let behind: Vec<_> = boxes.iter().filter(|it| !follows_limit(it)).map(describe).collect();
     if !behind.is_empty() {
         let cause = format_args!(
             "--max-lifetime would strand boxes that are not known to run keylet 0.2 or later: {}",
@@ -64,24 +62,4 @@ pub async fn warn_if_unenforced(client: &mut AdminClient) -> Result<(), AdminErr
         );
     }
     Ok(())
-}
-
-fn follows_limit(version: &str) -> bool {
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|found| found >= FIRST_FOLLOWER)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn this_release_and_later_ones_follow_a_limit() {
-        for version in [env!("CARGO_PKG_VERSION"), "0.2.0", "0.10.1", "1.0.0-rc.1"] {
-            assert!(follows_limit(version), "{version}");
-        }
-        for version in ["0.1.0", "0.1.99", "", "2", "x.y"] {
-            assert!(!follows_limit(version), "{version}");
-        }
-    }
 }

@@ -16,6 +16,7 @@ pub use self::max_lifetime::warn_if_unenforced;
 pub use self::stock_bindings::{ensure_joins_closed, renewal_remedy, report_left_off, report_widened};
 use crate::api::cluster_info::{self, PublicConfigMap};
 use crate::api::manifest::{Body, Kind, Manifest, is_managed_by_keylet};
+use crate::api::object_grant::{self, ObjectGrant};
 use crate::client::{AdminClient, AdminError};
 use crate::reconciler::LocalBoxFuture;
 use crate::{api, tokens};
@@ -32,6 +33,8 @@ pub struct Options {
     pub open_joins: Option<bool>,
     /// The longest certificate that a box may get, in seconds. Zero lifts the limit, and `None` leaves it as it is.
     pub max_lifetime: Option<u32>,
+    /// The grants that the controller is to be able to keep.
+    pub grants: Vec<ObjectGrant>,
     /// The controller's Deployment.
     pub deployment: Option<Manifest>,
 }
@@ -59,7 +62,17 @@ pub fn manifests<'a>(
         let mut all = manifests::all(stock_bindings, options.with_recovery);
         let ca = cluster_info::published_ca(client).await?;
         for manifest in public_config_maps(options.server.as_ref().unwrap_or(&client.endpoint.server), &ca) {
-            match client.get::<PublicConfigMap>(&manifest.path()).await? {
+            let found = client.get::<PublicConfigMap>(&manifest.path()).await?;
+            let published = found.as_ref().and_then(|found| found.data.as_ref()?.get("kubeconfig"));
+            if let Some((server, published)) = options.server.as_ref().zip(published)
+                && !published.contains(&server.to_string())
+            {
+                log::warn!(
+                    "--server is ignored, since cluster-info exists; to change its address, run \
+                     `kubectl -n kube-public edit configmap cluster-info`"
+                );
+            }
+            match found {
                 None => all.push(manifest),
                 Some(found) if is_managed_by_keylet(&found.metadata) => {
                     all.push(
@@ -69,7 +82,18 @@ pub fn manifests<'a>(
                 Some(_) => {}
             }
         }
-        all.extend(options.deployment.clone());
+        // A namespace that exists is not keylet's, and must not be pruned with its manifests.
+        for namespace in object_grant::namespaces_of(&options.grants) {
+            let manifest = Manifest::new(Kind::Namespace, None, namespace.as_str());
+            if client.resource_version(&manifest.path()).await?.is_none() {
+                all.push(manifest);
+            }
+        }
+        all.extend(object_grant::controller_rights(&options.grants));
+        if let Some(manifest) = options.deployment.clone() {
+            let exists = client.resource_version(&manifest.path()).await?.is_some();
+            all.push(if exists { deployment::without_replicas(manifest) } else { manifest });
+        }
         Ok(all)
     })
 }
@@ -85,7 +109,9 @@ pub fn offline_manifests(
     }
     let mut all =
         manifests::all(stock_bindings::offline_manifests(options.open_joins), options.with_recovery);
-    all.extend(public_config_maps(server, ca).into_iter().chain(options.deployment.clone()));
+    all.extend(public_config_maps(server, ca));
+    all.extend(object_grant::controller_rights(&options.grants));
+    all.extend(options.deployment.clone());
     Ok(all)
 }
 

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 
 use keylet_core::limits::{self, controller};
 use keylet_kube::api::list_watch::{
-    EventType, ListWatch, OnUnreadable, WatchEvent, WatchOptions, decode_with_maps,
+    EventType, ListWatch, OnUnreadable, WatchEvent, WatchOptions, decode_raw,
 };
-use keylet_kube::api::{ApiError, Client};
+use keylet_kube::api::{ApiError, Client, Verb};
 use keylet_kube::json::{JsonError, Shape};
 use keylet_kube::observable::Observable;
 use serde_json::value::RawValue;
@@ -169,6 +169,7 @@ impl AnyReflector {
         is_in_sync: &Cell<bool>,
     ) -> Result<Option<String>, ApiError> {
         let options = WatchOptions {
+            verb: Verb::Get,
             resource_version: &version,
             timeout: controller::WATCH_SPAN,
             allow_bookmarks: true,
@@ -177,7 +178,7 @@ impl AnyReflector {
         is_in_sync.set(true);
         let mut has_advanced = false;
         loop {
-            let event = watch.next::<Box<RawValue>>(decode_with_maps).await;
+            let event = watch.next::<Box<RawValue>>(decode_raw).await;
             let decode = |WatchEvent { kind, object }: WatchEvent<Box<RawValue>>| {
                 Ok((kind, (self.schema.decode)(object.get().as_bytes())?))
             };

@@ -1,4 +1,4 @@
-//! Runs a `trust` or `signing-key` command: connects, repeats it after a conflict, and polls for `--wait`.
+//! Runs a rollout command: connects, repeats it after a conflict, and polls for `--wait`.
 
 use keylet_core::limits;
 use keylet_core::limits::rollout::{CONFLICT_ATTEMPTS, POLL_FIRST, POLL_MAX};
@@ -9,10 +9,10 @@ use keylet_kube::transport::Dialer;
 use keylet_kube::transport::url::ServerUrl;
 use smol::future::FutureExt;
 
-use super::readiness::abbreviate;
 use super::roster::Roster;
 use super::stored::to_problem;
 use super::verdict::Verdict;
+use crate::abbreviate;
 use crate::{AdminClient, AdminError};
 
 /// The cluster that a rollout command acts on.

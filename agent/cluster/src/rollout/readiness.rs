@@ -3,9 +3,10 @@
 use std::fmt::{self, Display};
 
 use keylet_core::key_rollout::{self, Step, VerifierState};
-use keylet_core::limits::rollout::NAMES_SHOWN;
 use keylet_kube::problem::{Problem, Reason};
 use serde::Serialize;
+
+use crate::abbreviate;
 
 /// The states of the boxes or servers that one step waits for, with a reason for each that is not ready.
 ///
@@ -77,13 +78,4 @@ impl Display for Blocker {
 
 pub fn ready_if(is_ready: bool) -> VerifierState {
     if is_ready { VerifierState::Ready } else { VerifierState::Unready }
-}
-
-/// The first few `items` on one line, with the number of the others.
-pub fn abbreviate(items: &[impl Display]) -> String {
-    let shown = items.iter().take(NAMES_SHOWN).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    match items.len().saturating_sub(NAMES_SHOWN) {
-        0 => shown,
-        others => format!("{shown} and {others} more"),
-    }
 }

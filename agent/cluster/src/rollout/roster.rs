@@ -11,8 +11,9 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::url::ServerUrl;
 use serde::{Deserialize, Serialize};
 
-use super::readiness::{Readiness, abbreviate};
+use super::readiness::Readiness;
 use super::stored::{self, DataObject, FORMAT, damaged};
+use crate::abbreviate;
 use crate::api::SYSTEM_NAMESPACE;
 use crate::api::manifest::{Kind, Manifest};
 use crate::client::get_object;

@@ -1,10 +1,10 @@
-//! The conclusion that `trust status` and `signing-key status` print: the next step, and whether it is safe.
+//! The conclusion that the `status` of a rollout prints: the next step, and whether it is safe.
 
 use serde::{Serialize, Serializer};
 
 use super::readiness::{Blocker, Readiness};
 
-/// The next step of a rollout and whether it is safe. Both `status` commands print these members.
+/// The next step of a rollout and whether it is safe. Every `status` command prints these members.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Verdict {
@@ -15,14 +15,14 @@ pub struct Verdict {
     pub waiting_for: Vec<Blocker>,
 }
 
-/// What has to happen next in the rollout of a CA or a signing key. Scripts depend on the names.
+/// What has to happen next in the rollout of a CA, a signing key or an address. Scripts depend on the names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NextStep {
     /// The controller makes a signing key.
     Generate,
     /// The new CA or public key is written to the cluster.
     Publish,
-    /// Boxes fetch the new CA, or API servers load the new public key.
+    /// Boxes fetch the new CA or prove the new address, or API servers load the new public key.
     Distribute,
     /// The controller makes the next signing key the current one.
     Promote,
@@ -36,7 +36,7 @@ pub enum NextStep {
     Migrate,
     /// The administrator withdraws the old CA.
     Remove,
-    /// Boxes drop the CA that was withdrawn.
+    /// Boxes drop the CA or the address that was withdrawn.
     Forget,
     Done,
 }

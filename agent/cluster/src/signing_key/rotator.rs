@@ -11,8 +11,8 @@ use super::public_key::PublicKey;
 use super::readiness::check_promotion;
 use super::server::{self, Query};
 use super::state::KeyState;
+use crate::abbreviate;
 use crate::rollout::command::ProgressLog;
-use crate::rollout::readiness::abbreviate;
 use crate::rollout::roster::Roster;
 use crate::{AdminClient, AdminError};
 

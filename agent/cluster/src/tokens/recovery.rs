@@ -1,6 +1,8 @@
 //! The fleet's recovery token: publishing a new one, and deleting old ones once no box depends on them.
 
-use keylet_kube::api::{ApiError, Filtered, ObjectMeta, lease, recovery_token};
+use keylet_kube::api::{
+    ApiError, Filtered, ObjectMeta, PartialObjectMetadata, cluster_info, lease, recovery_token,
+};
 use keylet_kube::json::Shape;
 use keylet_kube::pki::{EnrolmentToken, TokenRole};
 use keylet_kube::problem::{Problem, Reason};
@@ -116,7 +118,19 @@ pub async fn rotate(client: &mut AdminClient) -> Result<String, AdminError> {
         issue::discard(client, &secret).await;
     }
     published?;
+    if let Err(error) = announce(client, secret.id()).await {
+        log::warn!(
+            "boxes may take a day to fetch the token, since keylet-trust cannot be annotated: {error}"
+        );
+    }
     Ok(secret.id().to_owned())
+}
+
+/// Changes `keylet-trust`, which makes each box read the recovery token at its next check-in.
+async fn announce(client: &mut AdminClient, id: &str) -> Result<(), ApiError> {
+    let annotations = [(cluster_info::RECOVERY_TOKEN.to_owned(), id.to_owned())].into();
+    let metadata = ObjectMeta { annotations, ..ObjectMeta::default() };
+    client.patch(cluster_info::TRUST_PATH, &PartialObjectMetadata { metadata }).await
 }
 
 /// Deletes the tokens before the present one and returns their ids, unless a box still needs one.

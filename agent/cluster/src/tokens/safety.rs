@@ -4,12 +4,12 @@ use keylet_kube::api::ApiError;
 use keylet_kube::pki::{TokenAccount, TokenRole};
 use keylet_kube::problem::{Problem, Reason};
 
+use crate::abbreviate;
 use crate::api::access_review::User;
 use crate::api::bootstrap_token::{self, TokenSecret};
 use crate::api::token::{Token, bootstrap_group};
 use crate::client::{AdminClient, AdminError};
 use crate::distribution::Distribution;
-use crate::rollout::readiness::abbreviate;
 
 /// The two kinds of token with which a box can submit a CSR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

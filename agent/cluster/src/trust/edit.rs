@@ -63,7 +63,10 @@ pub fn add(published: &mut PublishedCas, cas: &[Certificate], now: i64) -> Resul
         message += &format!("published {} ({}); next: `keylet trust status`\n", ca.pin, ca.subject);
     }
     if !new.is_empty() && new != published.record.new {
-        (published.record.new, published.record.published_at) = (new, now);
+        // A CA that came back is not withdrawn, which only its being new has shown so far.
+        let came_back = std::mem::replace(&mut published.record.new, new);
+        published.record.removed.retain(|pin| !came_back.contains(pin));
+        published.record.published_at = now;
     }
     Ok(if message.is_empty() { "nothing is new: all of it is published".into() } else { message })
 }
@@ -71,7 +74,12 @@ pub fn add(published: &mut PublishedCas, cas: &[Certificate], now: i64) -> Resul
 /// The pin of the published CA whose hex digits start with `pin_prefix`, unless that is the only CA.
 pub fn find_removable(published: &PublishedCas, pin_prefix: &str) -> Result<KeyPin, Problem> {
     let prefix = format!("sha256:{pin_prefix}");
-    let Some(pin) = published.cas.iter().map(|ca| ca.pin).find(|pin| pin.to_string().starts_with(&prefix))
+    let Some(pin) = published
+        .cas
+        .iter()
+        .chain(&published.withdrawn)
+        .map(|ca| ca.pin)
+        .find(|pin| pin.to_string().starts_with(&prefix))
     else {
         let message = format_args!("no published CA has the pin {pin_prefix}");
         return Err(Problem::new(Reason::NotFound, message, "see `keylet trust status`"));

@@ -1,17 +1,17 @@
 //! Collects the [`Observations`] for a CA rollout: what each box last reported, and what each API server shows.
 
 use keylet_core::key_rollout::VerifierState;
-use keylet_kube::api::lease::{self, Lease, Namespace};
-use keylet_kube::api::{ApiError, Client};
-use keylet_kube::identity::{IdentityKind, NodeName};
-use keylet_kube::pki::{CaBundle, CertifiedKey, Usage};
+use keylet_kube::api::{ApiError, Client, links};
+use keylet_kube::identity::NodeName;
+use keylet_kube::pki::{CaBundle, CertifiedKey, Links, Usage};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{Dialer, Endpoint, Trust};
 
 use super::client_cas::ClientCas;
-use super::plan::{Observations, ObservedBox, ObservedServer};
+use super::links::PublishedLinks;
+use super::plan::{LinkPath, Observations, ObservedServer};
 use super::published::PublishedCas;
-use crate::fleet::Records;
+use crate::rollout::boxes;
 use crate::rollout::roster::Roster;
 use crate::{AdminClient, AdminError};
 
@@ -50,8 +50,8 @@ pub async fn observe(
         }
         servers.push(server);
     }
-    let (boxes, skipped_boxes) =
-        split_boxes(lease::list(client).await?, Records::list(client).await?, &options.ignore);
+    let (links, link_warnings) = Box::pin(served_links(client, published, &roster)).await?;
+    let (boxes, skipped_boxes) = boxes::list(client, &options.ignore).await?;
     Ok(Observations {
         new_cas,
         old_cas,
@@ -62,35 +62,45 @@ pub async fn observe(
         servers,
         boxes,
         skipped_boxes,
+        links,
+        link_warnings,
+        now: client.clock().now().cluster.seconds(),
     })
 }
 
-/// Splits all that have a check-in or a record into the boxes to wait for, and the names of the retired or ignored.
-///
-/// A node and a device of one name are two boxes, and each must check in for itself.
-fn split_boxes(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Vec<ObservedBox>, Vec<String>) {
-    let mut checked_in: Vec<_> = leases.iter().filter_map(|lease| records.index_of(lease)).collect();
-    checked_in.sort_unstable();
-    let mut skipped: Vec<_> = ignore.iter().map(NodeName::to_string).collect();
-    let mut boxes: Vec<_> = leases
-        .into_iter()
-        .map(|lease| ObservedBox {
-            check_in: lease.check_in(),
-            name: lease.name,
-            is_node: lease.namespace == Namespace::Nodes,
-        })
-        .collect();
-    for (index, record) in records.all.into_iter().enumerate() {
-        if record.is_retired {
-            skipped.push(record.name);
-        } else if !record.awaits_enrolment && checked_in.binary_search(&index).is_err() {
-            let is_node = record.kind == Some(IdentityKind::Node);
-            boxes.push(ObservedBox { name: record.name, is_node, check_in: None });
+/// Where the links lead that every server gives to a box without a credential, and a warning for each that gives too few.
+async fn served_links(
+    client: &mut AdminClient,
+    published: &PublishedCas,
+    roster: &Roster,
+) -> Result<(Vec<LinkPath>, Vec<String>), AdminError> {
+    let stored = PublishedLinks::load(client).await?.certificates;
+    let cas =
+        CaBundle::new(stored.clone()).map(|cas| cas.with(CaBundle::new(published.cas.clone()).as_ref()));
+    let paths = |links: &Links| {
+        let mut paths = Vec::new();
+        for ca in cas.iter().flat_map(CaBundle::certificates).filter(|ca| !ca.is_link()) {
+            for successor in links.successors(std::slice::from_ref(ca), &[]) {
+                paths.push(LinkPath { from: ca.pin.short(), to: successor.ca.pin.short() });
+            }
         }
+        paths
+    };
+    let all = paths(&Links::new(stored));
+    let (mut common, mut warnings) = (all.clone(), Vec::new());
+    for url in roster.servers.iter().filter(|_| !all.is_empty()) {
+        let endpoint = Endpoint { server: url.clone(), ..client.endpoint.clone() };
+        let served =
+            links::fetch(client.dialer(), &endpoint).await.map(|it| paths(&it.links)).unwrap_or_default();
+        if !all.iter().all(|path| served.contains(path)) {
+            warnings.push(format!(
+                "{url} does not give every link to an anonymous caller; append those in kube-public/keylet-links to its \
+                 serving certificate's file"
+            ));
+        }
+        common.retain(|path| served.contains(path));
     }
-    skipped.sort_unstable();
-    boxes.retain(|observed| skipped.binary_search(&observed.name).is_err());
-    (boxes, skipped)
+    Ok((common, warnings))
 }
 
 /// The certificate to test the servers with: the one in `--probe`, else the administrator's own if it is suitable.

@@ -36,8 +36,10 @@ type ConfigMap = DataObject<BTreeMap<String, String>>;
 /// The cluster's published CAs and the record of their rollout, as read from both ConfigMaps.
 #[derive(Default)]
 pub struct PublishedCas {
-    /// Every CA that is in either ConfigMap.
+    /// Every CA that is in either ConfigMap, and is not withdrawn.
     pub cas: Vec<Certificate>,
+    /// Those that `trust remove` has withdrawn, and that a ConfigMap has all the same, as after a stale `kubectl apply`.
+    pub withdrawn: Vec<Certificate>,
     pub record: RolloutRecord,
     /// Whether one ConfigMap lacks a CA of the other, as after an interrupted command or an edit by hand.
     pub copies_differ: bool,
@@ -70,7 +72,16 @@ impl PublishedCas {
                 "the cluster publishes no CA: kube-public has neither cluster-info nor keylet-trust";
             return Err(Problem::new(Reason::NotFound, message, "run `keylet cluster init`").into());
         }
+        published.set_withdrawn_aside();
         Ok(published)
+    }
+
+    fn set_withdrawn_aside(&mut self) {
+        let RolloutRecord { new, removed, .. } = &self.record;
+        let is_withdrawn =
+            |ca: &Certificate| removed.contains(&ca.pin.short()) && !new.contains(&ca.pin.short());
+        (self.withdrawn, self.cas) = std::mem::take(&mut self.cas).into_iter().partition(is_withdrawn);
+        self.copies_differ |= !self.withdrawn.is_empty();
     }
 
     /// Adds what one ConfigMap holds.
@@ -89,11 +100,13 @@ impl PublishedCas {
                 self.cas.push(ca.clone());
             }
         }
-        // The first ConfigMap is also written first, so its record is never the older one.
-        if let Some(text) = found.metadata.annotations.get(ROLLOUT)
-            && self.record == RolloutRecord::default()
-        {
-            self.record = RolloutRecord::parse(&object, text)?;
+        // Either may have the older record: the second after an interrupted command, the first after a stale apply.
+        if let Some(text) = found.metadata.annotations.get(ROLLOUT) {
+            let record = RolloutRecord::parse(&object, text)?;
+            let progress = |record: &RolloutRecord| (record.published_at, record.removed.len());
+            if progress(&record) >= progress(&self.record) {
+                self.record = record;
+            }
         }
         let resource_version = found.metadata.resource_version;
         self.copies.push(StoredCopy { name, key, resource_version, value, encoded_cas });
@@ -113,6 +126,12 @@ impl PublishedCas {
                 data: [(copy.key.to_owned(), copy.value.replace(&copy.encoded_cas, &encoded))].into(),
             };
             client.patch(&format!("{COLLECTION}/{}", copy.name), &patch).await?;
+        }
+        for ca in self.withdrawn.iter().filter(|ca| self.cas.iter().all(|kept| kept.pin != ca.pin)) {
+            log::warn!(
+                "{} was withdrawn, and is dropped again; correct whatever applies the old ConfigMap",
+                ca.pin.short()
+            );
         }
         if self.copies_differ {
             let pins: Vec<_> = self.cas.iter().map(|ca| ca.pin.short()).collect();

@@ -5,7 +5,7 @@ use keylet_kube::pki::Certificate;
 use serde::Serialize;
 
 use super::observe::{CheckOptions, observe};
-use super::plan::{Observations, Plan};
+use super::plan::{Observations, Plan, SilentBox};
 use super::published::PublishedCas;
 use super::warnings;
 use crate::rollout::verdict::Verdict;
@@ -22,6 +22,7 @@ pub struct TrustStatus {
     /// The number of boxes that the rollout waits for.
     pub boxes: usize,
     pub cas: Vec<CaStatus>,
+    pub silent_boxes: Vec<SilentBox>,
     pub warnings: Vec<String>,
 }
 
@@ -48,11 +49,10 @@ pub async fn status(client: &mut AdminClient, options: &CheckOptions) -> Result<
     let published = PublishedCas::load(client).await?;
     let observed = Box::pin(observe(client, &published, options)).await?;
     let Plan { verdict, may_switch_serving, may_switch_signer } = observed.plan();
-    let warnings = if observed.old_cas.is_empty() {
-        Vec::new()
-    } else {
-        warnings::unmanaged_clients(client, &observed).await
-    };
+    let mut warnings = observed.link_warnings.clone();
+    if !observed.old_cas.is_empty() {
+        warnings.extend(warnings::unmanaged_clients(client, &observed).await);
+    }
     let cas = published.cas.iter().map(|ca| CaStatus::new(ca, &observed)).collect();
     Ok(TrustStatus {
         verdict,
@@ -60,6 +60,7 @@ pub async fn status(client: &mut AdminClient, options: &CheckOptions) -> Result<
         may_switch_signer,
         boxes: observed.boxes.len(),
         cas,
+        silent_boxes: observed.silent_boxes(),
         warnings,
     })
 }

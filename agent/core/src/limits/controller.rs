@@ -31,6 +31,8 @@ pub const NAME_BYTES: usize = 253;
 pub const ATTEMPTS: usize = 8;
 /// How far the timestamp of a recovery proof may be from its CSR's. Boxes take the time from the cluster.
 pub const PROOF_SKEW: Duration = seconds(900);
+/// How long a box has to answer a challenge to its TPM. After that the CSR is denied, and the box makes another.
+pub const CHALLENGE_LIFETIME: Duration = seconds(3600);
 /// The margin around a token's expiry in which its `cluster-info` signature is neither added nor removed.
 /// Another signer's clock may differ, and the two would undo each other's writes.
 pub const EXPIRY_MARGIN: Duration = seconds(2);
@@ -68,3 +70,7 @@ pub const FORMER_SERVING_NAMES: usize = 64;
 pub const HTTP_CLIENTS: usize = 32;
 /// How long one of them has to send its request and read the reply. It is Prometheus' default for a scrape.
 pub const HTTP_TIMEOUT: Duration = seconds(10);
+/// The most Roles and RoleBindings that are written before the inventory is looked at again.
+pub const GRANTS_PER_TURN: usize = 200;
+/// How often a namespace that has lost its `--grant` is searched for grants.
+pub const GRANT_SWEEP: Duration = seconds(10);

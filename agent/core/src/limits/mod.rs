@@ -5,6 +5,7 @@ pub mod controller;
 pub mod fleet;
 pub mod retirement;
 pub mod rollout;
+pub mod volumes;
 
 use core::time::Duration;
 
@@ -64,6 +65,8 @@ pub const WATCH_MAX: Duration = seconds(300);
 pub const WATCH_SLACK: Duration = seconds(5);
 /// How long an approved CSR may stay unsigned before that is reported. Signing normally takes milliseconds.
 pub const SIGNING_GRACE: Duration = seconds(2);
+/// How long a cluster usually takes to approve and sign a CSR.
+pub const SIGNING_TIME: Duration = Duration::from_millis(100);
 /// How long a new CSR may stay pending before that is reported. An automatic approver answers well within it.
 pub const APPROVAL_GRACE: Duration = seconds(1);
 /// How long a join in progress may delay the renewal of the existing identity.
@@ -75,6 +78,16 @@ pub const NEW_TOKEN_GRACE: Duration = seconds(3);
 
 /// The shortest time between two reports to the cluster, however fast things change.
 pub const REPORT_GAP: Duration = seconds(2);
+/// While nothing changes, a box reads its CAs, the recovery token and its record at one check-in in this many.
+pub const CHECK_INS_PER_FULL_READ: u32 = 4;
+/// The longest between those reads, unless the check-ins themselves are further apart.
+pub const FULL_READ_MAX: Duration = seconds(86_400);
+/// The first pause between two searches for link certificates.
+pub const LINK_RETRY_FIRST: Duration = seconds(2);
+/// The longest pause between them. A box that no link helps goes on searching until it is visited.
+pub const LINK_RETRY_MAX: Duration = seconds(900);
+/// The longest pause before a box tries a published address again that it could not reach.
+pub const ADDRESS_RETRY_MAX: Duration = seconds(7 * 86_400);
 /// The most warnings that a check-in names beside its problem. With more, it might not fit in `MESSAGE_BYTES`.
 pub const REPORTED_WARNINGS: usize = 4;
 /// The smallest correction of the cluster's time that counts as a clock step or drift, rather than a slow
@@ -135,7 +148,9 @@ pub const REQUEST_TIMEOUT: Duration = seconds(30);
 pub const KEPT_CONNECTION_TIMEOUT: Duration = seconds(5);
 /// How long after its last use a connection counts as idle.
 pub const CONNECTION_BUSY: Duration = seconds(2);
-/// On a slow link each of those timeouts grows by this many times what the connection took to set up.
+/// How long a connection that one task has finished with stays open for another.
+pub const SPARE_CONNECTION: Duration = seconds(1);
+/// On a slow link each of the timeouts above grows by this many times what the connection took to set up.
 pub const SLOW_LINK_FACTOR: u32 = 5;
 /// The most that they grow by. It outlasts three retransmissions at a round trip of 3 s.
 pub const SLOW_LINK_MAX: Duration = seconds(60);

@@ -7,6 +7,13 @@ use super::{KIB, seconds};
 /// The most CAs in a published bundle. A check-in names every CA that its box trusts, and must fit in
 /// `MESSAGE_BYTES`.
 pub const CAS: usize = 16;
+/// The most link certificates that a cluster publishes, and that a box reads.
+pub const LINKS: usize = 16;
+/// The most PEM that they may take with their CAs. It leaves room for the rest of their ConfigMap in `DISCOVERY_BYTES`.
+pub const LINK_BYTES: usize = 80 * KIB;
+/// The most addresses that a cluster publishes, and the most that it remembers having withdrawn. A check-in names
+/// those that its box has proven.
+pub const ENDPOINTS: usize = 8;
 /// The most API servers in the roster. They are asked one by one, and each that is down costs a timeout.
 pub const API_SERVERS: usize = 32;
 /// The largest bundle of CAs or keys, or JSON key set, that is read. It holds over two hundred RSA keys.

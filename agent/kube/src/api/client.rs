@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use smol::future::FutureExt;
 use zeroize::Zeroizing;
 
-use super::ApiError;
+use super::{ApiError, Verb};
 use crate::clock::Clock;
 use crate::credential::Credential;
 use crate::json::{self, Filter, JsonError, Shape};
@@ -24,7 +24,10 @@ pub type ShortText = heapless::String<{ limits::MESSAGE_BYTES }>;
 /// A request that is under way. It is boxed, so that its caller's future stays small and its code is compiled once.
 pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T, ApiError>> + 'a>>;
 
-/// A client of one API server, with one credential. It sends one request at a time.
+/// A request that has no body and a fixed path, so that it can be sent before its turn.
+pub type FixedGet = (Verb, &'static str);
+
+/// A client of one API server, with one credential.
 pub struct Client {
     dialer: Dialer,
     pub endpoint: Endpoint,
@@ -32,6 +35,11 @@ pub struct Client {
     /// Whether it reads what other users wrote, as an administrator does. It then accepts the largest and
     /// deepest objects that the server stores, and does not validate the parts that it drops.
     pub reads_untrusted_objects: bool,
+    /// A request that is expected after the next, and is sent along with it to save a round trip. Its reply is used
+    /// if it is indeed made next, and dropped otherwise.
+    pub send_ahead: Option<FixedGet>,
+    /// The request that was sent ahead, until its reply has been read.
+    unanswered: Option<FixedGet>,
     connection: Option<Connection>,
     /// The `Impersonate-` header lines of each request, if any.
     impersonation: String,
@@ -48,20 +56,6 @@ pub struct Reply<'a> {
     bytes_left: usize,
     /// Whether its `Content-Type` is JSON.
     pub is_json: bool,
-}
-
-/// The method of a request, and with it the type of its body.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
-    Get,
-    Post,
-    Delete,
-    /// A JSON merge patch: members that it does not name stay as they are.
-    Merge,
-    /// A strategic merge patch: like `Merge`, but lists are merged by their keys.
-    MergeLists,
-    /// Like `Merge`, with the fewest bytes each way: no `User-Agent` is sent, and the reply is protobuf.
-    MergeWithProtobufReply,
 }
 
 /// An API object, or the part of one that keylet reads, with the members to keep of a reply.
@@ -97,10 +91,17 @@ impl Client {
             endpoint,
             credential,
             reads_untrusted_objects: false,
+            send_ahead: None,
+            unanswered: None,
             connection: None,
             impersonation: String::new(),
             was_resent: false,
         }
+    }
+
+    /// A client without a credential, whose first request goes over `connection`.
+    pub fn anonymous_over(connection: Connection, dialer: &Dialer, endpoint: Endpoint) -> Self {
+        Self { connection: Some(connection), ..Self::new(dialer, endpoint, Credential::default()) }
     }
 
     /// A client with this one's credential that acts as `subject`, as `kubectl --as` and `--as-group` do.
@@ -110,6 +111,13 @@ impl Client {
             impersonation += &format!("Impersonate-Group: {}\r\n", Printable(group));
         }
         Self { impersonation, ..Self::new(&self.dialer, self.endpoint.clone(), self.credential.clone()) }
+    }
+
+    /// Leaves the connection open for a moment, for the next client with the same endpoint and certificate.
+    pub fn release(self) {
+        if let Some(connection) = self.connection.filter(|_| self.unanswered.is_none()) {
+            self.dialer.spare.put(self.endpoint, self.credential.pair, connection);
+        }
     }
 
     /// The clock that times this client's requests, and that learns the cluster's time from their replies.
@@ -223,8 +231,19 @@ impl Client {
         body: &'b [u8],
     ) -> Pending<'b, Reply<'a>> {
         Box::pin(async move {
-            let (request, method) = (self.request(verb, path, body), verb.method());
+            if let Some(unwanted) =
+                self.unanswered.filter(|it| *it != (verb, path) && self.connection.is_some())
+                && let Ok(reply) = self.send(unwanted.0, unwanted.1, &[]).await
+            {
+                let _ = reply.finish(&mut |_| Ok(())).await;
+            }
+            let (mut request, method) = (self.request(verb, path, body), verb.method());
+            let ahead = self.send_ahead.take_if(|_| self.unanswered.is_none());
+            if let Some((verb, path)) = ahead {
+                request = Zeroizing::new([&request[..], &self.request(verb, path, &[])].concat());
+            }
             let exchanged = self.exchange(&request).await;
+            self.unanswered = ahead;
             if !matches!(
                 exchanged,
                 Err(ApiError::Dial(_)) | Ok((_, Head { start: StatusLine { code: ..500, .. }, .. }))
@@ -270,21 +289,24 @@ impl Client {
         })
     }
 
-    /// Sends `request` on the kept connection, or else on a new one.
+    /// Sends `request` on the kept connection, or else on the spare one or a new one.
     ///
     /// It is sent again if the kept connection dies or is silent, perhaps after the server has acted on it. So a write must be
     /// idempotent, name what it creates, or have a precondition, and a 409 may be caused by its own first copy.
     /// [`Client::create`], [`Client::patch`] and [`Client::delete`] allow for that.
     async fn exchange(&mut self, request: &[u8]) -> Result<(Connection, Head<StatusLine>), ApiError> {
         self.was_resent = false;
-        if let Some(mut kept) = self.connection.take()
-            && kept.is_reusable().await
+        let was_sent = self.unanswered.take().is_some() && self.connection.is_some();
+        let spare = || self.dialer.spare.take(&self.endpoint, self.credential.pair.as_ref());
+        if let Some(mut kept) = self.connection.take().or_else(spare)
+            && (was_sent || kept.is_reusable().await)
         {
-            let was_idle = kept.has_been_idle();
-            let timeout = if was_idle { limits::KEPT_CONNECTION_TIMEOUT } else { limits::REQUEST_TIMEOUT };
-            match round_trip(&mut kept, timeout, request).await {
+            // A NAT may have forgotten an idle connection, and a gateway may ignore a request that was sent ahead.
+            let may_be_lost = was_sent || kept.has_been_idle();
+            let timeout = if may_be_lost { limits::KEPT_CONNECTION_TIMEOUT } else { limits::REQUEST_TIMEOUT };
+            match round_trip(&mut kept, timeout, if was_sent { &[] } else { request }).await {
                 Err(ApiError::Http(HttpError::Closed | HttpError::Io(_))) => self.was_resent = true,
-                Err(ApiError::Silence(_)) if was_idle => self.was_resent = true,
+                Err(ApiError::Silence(_)) if may_be_lost => self.was_resent = true,
                 result => return result.map(|head| (kept, head)),
             }
         }
@@ -297,14 +319,10 @@ impl Client {
         let server = &self.endpoint.server;
         let mut head =
             format!("{} {}{path} HTTP/1.1\r\nHost: {}\r\n", verb.method(), server.prefix(), server.address);
-        head += match verb {
-            Verb::MergeWithProtobufReply => "Accept: application/vnd.kubernetes.protobuf\r\n",
-            _ => concat!(
-                "User-Agent: keylet/",
-                env!("CARGO_PKG_VERSION"),
-                "\r\nAccept: application/json, */*\r\n"
-            ),
-        };
+        if verb.has_user_agent() {
+            head += concat!("User-Agent: keylet/", env!("CARGO_PKG_VERSION"), "\r\n");
+        }
+        head.extend(["Accept: ", verb.accept(), "\r\n"]);
         head += &self.impersonation;
         if let Some(kind) = verb.content_type() {
             head += &format!("Content-Type: application/{kind}\r\nContent-Length: {}\r\n", body.len());
@@ -314,26 +332,6 @@ impl Client {
         let parts =
             [head.as_str()].into_iter().chain(authorization).chain(["\r\n"]).map(str::as_bytes).chain([body]);
         Zeroizing::new(parts.collect::<Vec<_>>().concat())
-    }
-}
-
-impl Verb {
-    fn method(self) -> &'static str {
-        match self {
-            Self::Get => "GET",
-            Self::Post => "POST",
-            Self::Delete => "DELETE",
-            Self::Merge | Self::MergeLists | Self::MergeWithProtobufReply => "PATCH",
-        }
-    }
-
-    fn content_type(self) -> Option<&'static str> {
-        match self {
-            Self::Get => None,
-            Self::Post | Self::Delete => Some("json"),
-            Self::Merge | Self::MergeWithProtobufReply => Some("merge-patch+json"),
-            Self::MergeLists => Some("strategic-merge-patch+json"),
-        }
     }
 }
 
@@ -382,7 +380,7 @@ impl Reply<'_> {
     }
 
     /// Offers the next piece to `sink`, which says how much it took. `false` at the end of the body.
-    async fn take(
+    pub(super) async fn take(
         &mut self,
         sink: &mut dyn FnMut(&[u8]) -> Result<usize, JsonError>,
     ) -> Result<bool, ApiError> {

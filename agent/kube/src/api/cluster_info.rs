@@ -4,7 +4,9 @@ use keylet_core::limits;
 use keylet_core::max_lifetime::MaxLifetime;
 use serde::Deserialize;
 
-use super::{ApiError, Client, Verb};
+use super::endpoints::{self, PublishedEndpoints};
+use super::verb::JSON_METADATA;
+use super::{ApiError, Client, FixedGet, Verb};
 use crate::json::{self, Filter, Shape, lenient};
 
 /// The path of `cluster-info`.
@@ -15,6 +17,10 @@ pub const TRUST_PATH: &str = "/api/v1/namespaces/kube-public/configmaps/keylet-t
 pub const MAX_LIFETIME: &str = "keylet/max-lifetime";
 /// The annotation in which `keylet trust` keeps the progress of a change of CA.
 pub const ROLLOUT: &str = "keylet/rollout";
+/// The annotation of `keylet-trust` that holds the id of the recovery token. A change makes boxes read the token.
+pub const RECOVERY_TOKEN: &str = "keylet/recovery-token";
+/// The request that [`trust_version`] makes.
+pub const GET_TRUST_VERSION: FixedGet = (Verb::GetAs(JSON_METADATA), TRUST_PATH);
 
 /// What a joining box reads of `cluster-info`.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -26,11 +32,13 @@ pub struct ClusterInfo {
 
 /// What a box reads of `keylet-trust`.
 pub struct TrustBundle {
+    pub resource_version: String,
     /// The CAs, in PEM.
     pub pem: String,
     /// The short pins of the CAs that `trust remove` withdrew, with commas between them.
     pub withdrawn: String,
     pub max_lifetime: MaxLifetime,
+    pub endpoints: Option<PublishedEndpoints>,
 }
 
 #[derive(Deserialize)]
@@ -45,8 +53,10 @@ struct TrustConfigMap {
     data: Option<TrustData>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct TrustMetadata {
+    resource_version: Option<String>,
     annotations: Option<TrustAnnotations>,
 }
 
@@ -56,6 +66,8 @@ struct TrustAnnotations {
     rollout: Option<String>,
     #[serde(rename = "keylet/max-lifetime")]
     max_lifetime: Option<String>,
+    #[serde(rename = "keylet/endpoints")]
+    endpoints: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -86,22 +98,36 @@ pub async fn get(client: &mut Client, token_id: &str) -> Result<ClusterInfo, Api
 
 /// Gets `keylet-trust`.
 pub async fn trust_bundle(client: &mut Client) -> Result<TrustBundle, ApiError> {
-    const ANNOTATIONS: Shape = Shape::Members(&[(ROLLOUT, Shape::All), (MAX_LIFETIME, Shape::ShortText)]);
+    get_trust(client, Verb::Get).await
+}
+
+/// Gets the resourceVersion of `keylet-trust`, without its CAs.
+pub async fn trust_version(client: &mut Client) -> Result<String, ApiError> {
+    Ok(get_trust(client, GET_TRUST_VERSION.0).await?.resource_version)
+}
+
+async fn get_trust(client: &mut Client, verb: Verb) -> Result<TrustBundle, ApiError> {
+    const ANNOTATIONS: Shape = Shape::Members(&[
+        (ROLLOUT, Shape::All),
+        (MAX_LIFETIME, Shape::ShortText),
+        (endpoints::ANNOTATION, Shape::All),
+    ]);
     const SHAPE: Shape = Shape::Members(&[
-        ("metadata", Shape::Members(&[("annotations", ANNOTATIONS)])),
+        ("metadata", Shape::Members(&[("resourceVersion", Shape::ShortText), ("annotations", ANNOTATIONS)])),
         ("data", Shape::Members(&[("ca.crt", Shape::All)])),
     ]);
-    let map: TrustConfigMap =
-        client.call((Verb::Get, TRUST_PATH, &[]), SHAPE, limits::DISCOVERY_BYTES).await?;
-    let TrustAnnotations { rollout, max_lifetime } =
-        map.metadata.and_then(|metadata| metadata.annotations).unwrap_or_default();
+    let map: TrustConfigMap = client.call((verb, TRUST_PATH, &[]), SHAPE, limits::DISCOVERY_BYTES).await?;
+    let TrustMetadata { resource_version, annotations } = map.metadata.unwrap_or_default();
+    let TrustAnnotations { rollout, max_lifetime, endpoints } = annotations.unwrap_or_default();
     let removed = rollout.and_then(|text| json::from_bytes::<Rollout>(text.as_bytes())?.removed);
     let seconds = max_lifetime
         .and_then(|text| text.parse().ok())
         .filter(|seconds| *seconds >= limits::LIFETIME_MIN_SECONDS);
     Ok(TrustBundle {
+        resource_version: resource_version.unwrap_or_default(),
         pem: map.data.and_then(|data| data.ca).unwrap_or_default(),
         withdrawn: removed.unwrap_or_default(),
         max_lifetime: seconds.map_or(MaxLifetime::Unlimited, MaxLifetime::Seconds),
+        endpoints: endpoints.and_then(|text| PublishedEndpoints::from_annotation(&text)),
     })
 }

@@ -5,14 +5,15 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keylet_core::limits;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use smol::future::{self, FutureExt};
 
 use super::client::{ShortText, in_time};
 use super::list_watch::{EventType, ListWatch, WatchOptions};
+pub use super::new_csr::NewCsr;
 use super::{ApiError, Client, Verb};
 use crate::json::{self, JsonError, Shape};
-use crate::pki::{CertificateSpec, RecoveryProof};
+use crate::pki::TpmChallenge;
 use crate::text::percent_encode;
 
 const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
@@ -36,9 +37,11 @@ pub struct Csr {
 }
 
 /// How far a CSR has got towards a certificate.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Progress {
     Pending,
+    /// It is pending until the box has proven that its key is in its TPM.
+    Challenged(Box<TpmChallenge>),
     Approved,
     /// It was signed. This is the certificate chain in PEM.
     Issued(Vec<u8>),
@@ -47,39 +50,6 @@ pub enum Progress {
     /// The signer refused it, for this reason.
     Failed(String),
     Deleted,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct NewCsr<'a> {
-    api_version: &'a str,
-    kind: &'a str,
-    metadata: NewMetadata<'a>,
-    spec: NewSpec<'a>,
-}
-
-#[derive(Serialize)]
-struct NewMetadata<'a> {
-    name: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    annotations: Option<NewAnnotations<'a>>,
-}
-
-#[derive(Serialize)]
-struct NewAnnotations<'a> {
-    /// [`RecoveryProof::ANNOTATION`].
-    #[serde(rename = "keylet/recovery-proof")]
-    proof: &'a str,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct NewSpec<'a> {
-    request: &'a str,
-    signer_name: &'a str,
-    usages: &'a [&'a str],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    expiration_seconds: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -113,29 +83,11 @@ struct Condition {
     message: ShortText,
 }
 
-/// Creates the CSR `name`, with the recovery proof as an annotation if there is one.
-pub async fn create(
-    client: &mut Client,
-    name: &str,
-    spec: &CertificateSpec,
-    request_pem: &str,
-    proof: Option<&RecoveryProof>,
-) -> Result<Csr, ApiError> {
-    let proof = proof.map(RecoveryProof::to_string);
-    let csr = NewCsr {
-        api_version: "certificates.k8s.io/v1",
-        kind: "CertificateSigningRequest",
-        metadata: NewMetadata { name, annotations: proof.as_deref().map(|proof| NewAnnotations { proof }) },
-        spec: NewSpec {
-            request: &BASE64_STANDARD.encode(request_pem),
-            signer_name: &spec.signer,
-            usages: &spec.usages.iter().map(|usage| usage.name()).collect::<Vec<_>>(),
-            expiration_seconds: spec.expiration_seconds,
-        },
-    };
-    let mut body = vec![0; limits::REQUEST_BYTES];
-    let length = serde_json_core::to_slice(&csr, &mut body).map_err(|_| JsonError::TooLarge)?;
-    client.call::<Object>((Verb::Post, PATH, &body[..length]), CSR, limits::CSR_BYTES).await?.into_csr(name)
+/// Creates `csr`. It is a 409 if there is one of that name.
+pub async fn create(client: &mut Client, csr: &NewCsr) -> Result<Csr, ApiError> {
+    let body = csr.to_json()?;
+    let request = (Verb::PostWithMetadataReply, PATH, &body[..]);
+    client.call::<Object>(request, CSR, limits::CSR_BYTES).await?.into_csr(&csr.name)
 }
 
 /// Gets the CSR `name`. It is a 404 if there is none.
@@ -156,8 +108,12 @@ pub async fn watch(
     span: Duration,
 ) -> Result<Progress, ApiError> {
     let path = format!("{PATH}?fieldSelector=metadata.name%3D{}", percent_encode(name));
-    let options =
-        WatchOptions { resource_version: version.unwrap_or("0"), timeout: span, allow_bookmarks: false };
+    let options = WatchOptions {
+        verb: Verb::Get,
+        resource_version: version.unwrap_or("0"),
+        timeout: span,
+        allow_bookmarks: false,
+    };
     let clock = client.clock().clone();
     let one_csr = ListWatch { path: &path, shape: CSR, max_object_bytes: limits::CSR_BYTES };
     let mut watch = one_csr.watch(client, options).await?;
@@ -177,7 +133,7 @@ pub async fn watch(
             match event.object.into_csr(name)?.progress {
                 _ if event.kind == EventType::Deleted => return Ok(Progress::Deleted),
                 Progress::Pending => {}
-                Progress::Approved if last == Progress::Approved => {}
+                same @ (Progress::Challenged(_) | Progress::Approved) if same == last => {}
                 Progress::Approved => (last, is_newly_approved) = (Progress::Approved, true),
                 end => return Ok(end),
             }
@@ -204,7 +160,9 @@ impl Object {
                 Progress::Issued(BASE64_STANDARD.decode(text).map_err(|_| JsonError::Unexpected)?)
             }
             _ if find("Approved").is_some() => Progress::Approved,
-            _ => Progress::Pending,
+            _ => find(TpmChallenge::CONDITION)
+                .and_then(|condition| TpmChallenge::from_message(&condition.message))
+                .map_or(Progress::Pending, |challenge| Progress::Challenged(challenge.into())),
         };
         Ok(Csr { progress, version: self.metadata.resource_version.to_string() })
     }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use keylet_core::protocol::Failure;
+use keylet_platform::tpm::TpmError;
 
 use crate::json::JsonError;
 use crate::problem::{Problem, Reason};
-use crate::transport::DialError;
 use crate::transport::http::HttpError;
 use crate::transport::url::ServerUrl;
+use crate::transport::{DialError, VerifyError};
 
 /// The remedy for a box that is retired. Without the reset it would keep its name in use, and not enrol anew.
 pub const UNRETIRE: &str = "if that was a mistake: stop keylet here and run `keylet reset`, then `keylet fleet forget` \
@@ -36,6 +37,8 @@ impl ApiError {
             Self::Status { code, retry_after, .. } => {
                 Failure::Status { code: *code, retry_after: *retry_after }
             }
+            Self::Dial(DialError::Tpm(TpmError::KeyLost)) => Failure::KeyLost,
+            Self::Dial(DialError::Tpm(_)) => Failure::Credential,
             _ => Failure::Network,
         }
     }
@@ -53,6 +56,12 @@ impl ApiError {
     /// Whether the server's certificate failed verification.
     pub fn is_untrusted(&self) -> bool {
         matches!(self, Self::Dial(error) if error.is_untrusted())
+    }
+
+    /// Whether the server's certificate failed verification, and might pass with another CA.
+    pub fn may_need_other_ca(&self) -> bool {
+        let Self::Dial(DialError::Untrusted { cause, .. }) = self else { return false };
+        !matches!(cause, VerifyError::WrongName(_) | VerifyError::Node | VerifyError::UnsupportedKey(_))
     }
 
     /// Whether the certificate of an HTTPS proxy on the way failed verification.
@@ -78,9 +87,20 @@ impl ApiError {
             Self::Status { code: 403, message, .. } if message.contains("keylet-retired") => {
                 (Reason::Forbidden, "answered", UNRETIRE)
             }
-            Self::Status { code: 403, .. } => {
-                (Reason::Forbidden, "answered", "grant the right that the message names")
+            Self::Status { code: 403, message, .. }
+                if message.contains("keylet-system:keylet-controller") =>
+            {
+                (
+                    Reason::Forbidden,
+                    "answered",
+                    "run `keylet cluster init` again, with all of the controller's flags",
+                )
             }
+            Self::Status { code: 403, .. } => (
+                Reason::Forbidden,
+                "answered",
+                "grant the right that the message names, unless the box was retired",
+            ),
             Self::Status { code: 429 | 500.., .. } => {
                 (Reason::ServerError, "answered", "if this lasts, check the API server's load and logs")
             }

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::client::Reply;
 use super::{ApiError, Client, Filtered, Pending, Verb};
-use crate::json::{Filter, JsonError, Shape};
+use crate::json::{self, Filter, JsonError, Shape};
 use crate::text::percent_encode;
 use crate::transport::Meter;
 
@@ -19,7 +19,7 @@ pub struct ListWatch<'a> {
     /// The collection's path, with any selector as its query.
     pub path: &'a str,
     /// The members that the JSON filter keeps of each object.
-    pub shape: Shape<'a>,
+    pub shape: Shape<'static>,
     /// The most that those members may take in one object.
     pub max_object_bytes: usize,
 }
@@ -37,6 +37,8 @@ pub enum OnUnreadable {
 
 /// Where a watch starts, and when the server is to end it.
 pub struct WatchOptions<'a> {
+    /// `Get`, or a `GetAs` for another form of the objects.
+    pub verb: Verb,
     pub resource_version: &'a str,
     pub timeout: Duration,
     pub allow_bookmarks: bool,
@@ -48,7 +50,7 @@ pub struct Watch<'a> {
     reply: Option<Reply<'a>>,
     /// That of its connection.
     pub meter: Meter,
-    shape: Shape<'a>,
+    shape: Shape<'static>,
     skips: bool,
     buffer: Vec<u8>,
 }
@@ -108,8 +110,13 @@ pub fn decoder<'a, T: DeserializeOwned>(mut each: impl FnMut(T) + 'a) -> ObjectD
 
 /// Decodes what the JSON filter has kept, with serde_json. Unlike serde-json-core, it reads any map.
 ///
-/// It is for the cluster commands. A box neither lists nor reads maps.
+/// It builds a tree of what was kept, so on a box it is only for what the filter has cut short.
 pub fn decode_with_maps<T: DeserializeOwned>(kept: &[u8]) -> Result<T, JsonError> {
+    json::from_value(&decode_raw(kept)?).ok_or(JsonError::Unexpected)
+}
+
+/// As [`decode_with_maps`], for a type that leaves a part unparsed in a [`RawValue`].
+pub fn decode_raw<T: DeserializeOwned>(kept: &[u8]) -> Result<T, JsonError> {
     str::from_utf8(kept).ok().and_then(|text| serde_json::from_str(text).ok()).ok_or(JsonError::Unexpected)
 }
 
@@ -159,7 +166,7 @@ impl<'a> ListWatch<'a> {
             let mut filter = Filter::new(shape, &mut kept).skipping(client.reads_untrusted_objects);
             let fetched = Box::pin(client.fetch(Verb::Get, &path, &[], &mut filter)).await;
             let has_begun = !filter.is_untouched();
-            let page: Page = match fetched.and_then(|()| Ok(decode_with_maps(filter.finish()?)?)) {
+            let page: Page = match fetched.and_then(|()| Ok(decode_raw(filter.finish()?)?)) {
                 Err(ApiError::Json(JsonError::TooLarge | JsonError::Unexpected) | ApiError::Silence(_))
                     if has_begun && page_size > 1 =>
                 {
@@ -195,11 +202,11 @@ impl<'a> ListWatch<'a> {
     }
 
     /// Opens a watch.
-    pub async fn watch(
+    pub async fn watch<'b>(
         self,
-        client: &'a mut Client,
+        client: &'b mut Client,
         options: WatchOptions<'_>,
-    ) -> Result<Watch<'a>, ApiError> {
+    ) -> Result<Watch<'b>, ApiError> {
         let path = self.with_query(&format!(
             "watch=true{}&resourceVersion={}&timeoutSeconds={}",
             if options.allow_bookmarks { "&allowWatchBookmarks=true" } else { "" },
@@ -207,7 +214,7 @@ impl<'a> ListWatch<'a> {
             options.timeout.as_secs()
         ));
         let skips = client.reads_untrusted_objects;
-        let reply = client.send(Verb::Get, &path, &[]).await?;
+        let reply = client.send(options.verb, &path, &[]).await?;
         Ok(Watch {
             meter: reply.meter(),
             reply: Some(reply),

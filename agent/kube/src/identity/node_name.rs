@@ -13,7 +13,7 @@ use crate::problem::{Problem, Reason};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeName(String);
 
-/// Why a box's name is invalid, or cannot be made from its template.
+/// Why a name is invalid, or cannot be made from its template.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
     #[error(
@@ -31,12 +31,24 @@ pub enum NameError {
     NoSerial,
     #[error("the name needs the MAC address of {0}, which cannot be read: {1}")]
     NoMac(String, String),
+    #[error("`{{{0}}}` is none of {{name}}, {{label:KEY}}, {{hostname}}, {{serial}} and {{mac:INTERFACE}}")]
+    UnknownPlaceholder(String),
+    #[error("this box has no label {0} on the inventory")]
+    NoLabel(String),
+    #[error("the box knows its name once it has enrolled, and its labels once it has checked in")]
+    NotKnownYet,
+    #[error("on this box it gives `{0}`, which is not a valid name")]
+    InvalidResult(String),
 }
 
 impl From<NameError> for Problem {
     fn from(error: NameError) -> Self {
-        let remedy =
-            "give the box its own name with --node-name or `nodeName`, such as gw-{serial} or gw-{mac:eth0}";
+        let example = match error {
+            NameError::NoSerial => "gw-{mac:eth0}",
+            NameError::NoMac(..) => "gw-{serial}",
+            _ => "gw-{serial} or gw-{mac:eth0}",
+        };
+        let remedy = format!("give the box its own name with --node-name or `nodeName`, such as {example}");
         Self::new(Reason::InvalidName, error, remedy)
     }
 }

@@ -1,6 +1,7 @@
 //! JSON: writing typed values, reading stored ones, and the bounded filter for a server's replies.
 
 mod filter;
+mod from_value;
 pub mod lenient;
 mod skip;
 
@@ -9,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::filter::{Filter, JsonError, Shape, decode, is_number};
+pub use self::from_value::from_value;
 use crate::text;
 
 /// `value` as compact JSON.
@@ -23,6 +25,10 @@ pub fn to_pretty(value: &impl Serialize) -> String {
 
 /// Reads JSON that is already in memory, such as a stored file. A server's reply goes through [`Filter`].
 pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    from_value(&parse(bytes)?)
+}
+
+fn parse(bytes: &[u8]) -> Option<serde_json::Value> {
     // Each value that is kept takes 32 bytes or more, however short its text.
     let values = bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b':')).count();
     serde_json::from_str(&text::decode(bytes).ok().filter(|_| values <= limits::JSON_VALUES)?).ok()

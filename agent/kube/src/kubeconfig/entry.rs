@@ -9,6 +9,7 @@ use keylet_core::limits;
 use keylet_platform::disk;
 use zeroize::Zeroizing;
 
+use super::write::TPM_FILE_KEY;
 use super::{Files, KubeconfigError};
 use crate::credential::{BearerToken, Credential};
 use crate::identity::IntendedIdentity;
@@ -71,10 +72,14 @@ impl Entry {
             let cause = format_args!("`{key}` is not supported; use a token, a client certificate or `exec`");
             return Err(self.invalid(self.body.get(key), cause));
         }
-        let chain = self.pem("client-certificate", files, Certificate::chain_from_pem);
+        let [certificate_member, key_member] = match self.path(TPM_FILE_KEY)? {
+            Some(_) => [TPM_FILE_KEY; 2],
+            None => ["client-certificate", "client-key"],
+        };
+        let chain = self.pem(certificate_member, files, Certificate::chain_from_pem);
         let leaf = chain.as_ref().ok().and_then(|chain| chain.as_ref()?.first());
         let read_key = |pem: &[u8]| PrivateKey::from_pem_for(pem, leaf.ok_or(PkiError::NoCertificate)?);
-        let (key, token) = (self.pem("client-key", files, read_key), self.token(files));
+        let (key, token) = (self.pem(key_member, files, read_key), self.token(files));
         let pair = match (chain?, key) {
             (Some(chain), key) => {
                 let key =

@@ -14,6 +14,7 @@ use zeroize::Zeroizing;
 use self::entry::Entry;
 use crate::credential::{Credential, ExecConfig};
 use crate::identity::IntendedIdentity;
+use crate::pki::KeyStore;
 use crate::problem::{Problem, Reason};
 use crate::transport::Endpoint;
 use crate::yaml::{self, Data, SyntaxError, Value};
@@ -230,9 +231,10 @@ impl<'a> Kubeconfig<'a> {
         Ok(AuthInfo { user: user.name.clone(), credential, plugin, intended: user.intended()? })
     }
 
-    /// The path of the user's certificate, unless that is inline or absent.
-    pub fn certificate_file(&self) -> Option<PathBuf> {
-        find(&self.users, self.selected("user").ok()?)?.path("client-certificate").ok()?
+    /// The path of the user's certificate, unless that is inline, absent, or named as for a key in another `store`.
+    pub fn certificate_file(&self, store: KeyStore) -> Option<PathBuf> {
+        let key = if store == KeyStore::Tpm { write::TPM_FILE_KEY } else { "client-certificate" };
+        find(&self.users, self.selected("user").ok()?)?.path(key).ok()?
     }
 
     fn empty(name: String, files: Files<'a>) -> Self {

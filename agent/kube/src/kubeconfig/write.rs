@@ -9,11 +9,26 @@ use crate::secret::Secret;
 use crate::transport::{Endpoint, Trust};
 use crate::yaml::Quoted;
 
+/// The member of a user that names the file of [`User::TpmFile`]. kubectl ignores it.
+pub(super) const TPM_FILE_KEY: &str = "keylet-tpm-certificate";
+
 /// How the user in a written kubeconfig authenticates.
 pub enum User<'a> {
-    Files { certificate: &'a Path, key: &'a Path },
+    Files {
+        certificate: &'a Path,
+        key: &'a Path,
+    },
     Token(&'a EnrolmentToken),
-    Plugin { command: &'a Path, args: &'a [&'a str] },
+    Plugin {
+        command: &'a Path,
+        args: &'a [&'a str],
+    },
+    /// A file with a certificate and a key of a TPM, which only keylet can use. Other clients run the plugin instead.
+    TpmFile {
+        file: &'a Path,
+        command: &'a Path,
+        args: &'a [&'a str],
+    },
 }
 
 /// Writes a kubeconfig whose entries are named as the kubelet's are. Without `ca_file`, the CAs are inline.
@@ -41,7 +56,10 @@ pub fn kubeconfig(endpoint: &Endpoint, ca_file: Option<&Path>, user: &User) -> S
             text.extend([path("client-certificate", certificate), path("client-key", key)])
         }
         User::Token(token) => text += &line("token", token.as_secret().expose()),
-        User::Plugin { command, args } => {
+        User::Plugin { command, args } | User::TpmFile { command, args, .. } => {
+            if let User::TpmFile { file, .. } = user {
+                text += &path(TPM_FILE_KEY, file);
+            }
             let args: Vec<_> = args.iter().map(|arg| Quoted(arg).to_string()).collect();
             text += "    exec:\n      apiVersion: client.authentication.k8s.io/v1\n      interactiveMode: Never\n  ";
             text += &format!("{}      args: [{}]\n", path("command", command), args.join(", "));

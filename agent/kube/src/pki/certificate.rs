@@ -71,7 +71,7 @@ pub struct Certificate {
     /// The kind of its key, if keylet cannot verify signatures by it.
     pub unsupported_key: Option<&'static str>,
     /// Whether it is of X.509 version 1, which has no extensions.
-    is_version_1: bool,
+    pub(super) is_version_1: bool,
 }
 
 impl Certificate {
@@ -100,6 +100,45 @@ impl Certificate {
     /// Whether Go takes it for a CA when it is trusted.
     pub fn may_sign(&self) -> bool {
         self.is_version_1 || self.purpose.may_sign_certificates()
+    }
+
+    /// The URI that a link certificate has as a subject alternative name.
+    pub const LINK_MARKER: &str = "urn:keylet:link";
+
+    /// Whether it is a link certificate, whoever has signed it.
+    pub fn is_link(&self) -> bool {
+        self.purpose.may_sign_certificates()
+            && self.purpose.uris.iter().any(|uri| uri == Certificate::LINK_MARKER)
+    }
+
+    /// Whether its key has signed `other`. Names are not compared, since a new CA often has the name of the old.
+    pub fn has_signed(&self, other: &Self) -> bool {
+        static ALGORITHMS: [&dyn VerificationAlgorithm; 11] = [
+            &signature::ECDSA_P256_SHA256_ASN1,
+            &signature::RSA_PKCS1_2048_8192_SHA256,
+            &signature::ECDSA_P384_SHA384_ASN1,
+            &signature::ED25519,
+            &signature::ECDSA_P256_SHA384_ASN1,
+            &signature::ECDSA_P384_SHA256_ASN1,
+            &signature::RSA_PKCS1_2048_8192_SHA384,
+            &signature::RSA_PKCS1_2048_8192_SHA512,
+            &signature::RSA_PSS_2048_8192_SHA256,
+            &signature::RSA_PSS_2048_8192_SHA384,
+            &signature::RSA_PSS_2048_8192_SHA512,
+        ];
+        let (Ok(own), Ok(signed)) =
+            (CertificateInner::<Raw>::from_der(&self.der), SignedCertificate::from_der(&other.der))
+        else {
+            return false;
+        };
+        let key = own.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes();
+        let (body, signature) =
+            (signed.tbs_certificate.to_der().unwrap_or_default(), signed.signature.raw_bytes());
+        ALGORITHMS
+            .iter()
+            .any(|algorithm| UnparsedPublicKey::new(*algorithm, key).verify(&body, signature).is_ok())
+            || (signed.signature_algorithm.value() == &*EcdsaP256Sha512.signature_alg_id()
+                && EcdsaP256Sha512.verify_signature(key, &body, signature).is_ok())
     }
 
     /// Reads every certificate in a PEM file. There must be at least one.
@@ -178,35 +217,9 @@ impl CaBundle {
         }
     }
 
-    /// The CA whose key signed `certificate`.
-    /// Names are not compared, since a new CA often has the name of the old.
+    /// The CA that [has signed](Certificate::has_signed) `certificate`.
     pub fn issuer_of(&self, certificate: &Certificate) -> Option<&Certificate> {
-        static ALGORITHMS: [&dyn VerificationAlgorithm; 11] = [
-            &signature::ECDSA_P256_SHA256_ASN1,
-            &signature::RSA_PKCS1_2048_8192_SHA256,
-            &signature::ECDSA_P384_SHA384_ASN1,
-            &signature::ED25519,
-            &signature::ECDSA_P256_SHA384_ASN1,
-            &signature::ECDSA_P384_SHA256_ASN1,
-            &signature::RSA_PKCS1_2048_8192_SHA384,
-            &signature::RSA_PKCS1_2048_8192_SHA512,
-            &signature::RSA_PSS_2048_8192_SHA256,
-            &signature::RSA_PSS_2048_8192_SHA384,
-            &signature::RSA_PSS_2048_8192_SHA512,
-        ];
-        let signed = SignedCertificate::from_der(&certificate.der).ok()?;
-        let body = signed.tbs_certificate.to_der().ok()?;
-        self.0.iter().find(|ca| {
-            CertificateInner::<Raw>::from_der(&ca.der).is_ok_and(|ca| {
-                let key = ca.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes();
-                let is_by = |algorithm| {
-                    UnparsedPublicKey::new(algorithm, key).verify(&body, signed.signature.raw_bytes())
-                };
-                ALGORITHMS.iter().any(|algorithm| is_by(*algorithm).is_ok())
-                    || (signed.signature_algorithm.value() == &*EcdsaP256Sha512.signature_alg_id()
-                        && EcdsaP256Sha512.verify_signature(key, &body, signed.signature.raw_bytes()).is_ok())
-            })
-        })
+        self.0.iter().find(|ca| ca.has_signed(certificate))
     }
 
     pub fn to_pem(&self) -> String {
@@ -216,5 +229,11 @@ impl CaBundle {
     /// `None` if there are no certificates.
     pub fn new(certificates: Vec<Certificate>) -> Option<Self> {
         (!certificates.is_empty()).then(|| Self(certificates.into()))
+    }
+}
+
+impl From<Certificate> for CaBundle {
+    fn from(ca: Certificate) -> Self {
+        Self(vec![ca].into())
     }
 }

@@ -3,14 +3,27 @@
 use std::fmt;
 use std::sync::Arc;
 
+use keylet_platform::reserve::Priority;
+use keylet_platform::thread;
+use keylet_platform::tpm::{Tpm, WrappedKey};
 use rustls::SignatureScheme;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::SectionKind;
 use rustls::sign::SigningKey;
 use zeroize::Zeroizing;
 
-use super::{Certificate, KeyPin, PkiError, pem, sec1};
+use super::{Certificate, KeyPin, PkiError, pem, sec1, tpm_cause, tpm_key};
 use crate::secret::Secret;
+
+/// Where a private key is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyStore {
+    File,
+    Tpm,
+}
+
+/// Something that is done with a key, and that blocks if the key is in a TPM.
+pub type KeyUse<T> = Box<dyn FnOnce(&PrivateKey) -> Result<T, PkiError> + Send>;
 
 /// Generates private keys and signs with them. Only a key's provider interprets its stored form.
 pub trait KeyProvider: Send + Sync {
@@ -37,13 +50,27 @@ impl KeyProvider for FileKeys {
     }
 }
 
+/// The provider of keys that are made in the TPM of this process.
+pub struct TpmKeys;
+
+impl KeyProvider for TpmKeys {
+    fn generate(&self) -> Result<PrivateKey, PkiError> {
+        let stored = tpm_key::encode(&Tpm::open()?.create_key()?).map_err(|_| PkiError::Generation)?;
+        PrivateKey::load(self, tpm_key::PEM_LABEL, stored.into())
+    }
+
+    fn signing_key(&self, stored: &[u8]) -> Result<Arc<dyn SigningKey>, PkiError> {
+        Ok(Arc::new(tpm_key::TpmSigner(tpm_key::decode(stored).ok_or(PkiError::UnsupportedKey)?)))
+    }
+}
+
 /// A handle to a private key, whose signatures are all made by the [`KeyProvider`] that it came from.
 #[derive(Clone)]
 pub struct PrivateKey(Arc<KeyParts>);
 
 struct KeyParts {
     pem_label: &'static str,
-    /// Read only by [`PrivateKey::to_pem`].
+    /// What [`PrivateKey::to_pem`] exports.
     stored: Zeroizing<Vec<u8>>,
     signing_key: Arc<dyn SigningKey>,
     pin: KeyPin,
@@ -61,7 +88,7 @@ impl PrivateKey {
         Ok(Self(Arc::new(KeyParts { pem_label, stored, signing_key, pin })))
     }
 
-    /// Reads the first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1. Its provider is [`FileKeys`].
+    /// Reads the first key in a PEM file, in PKCS #8, PKCS #1 or SEC 1, or as [`TpmKeys`] stores one.
     pub fn from_pem(bytes: &[u8]) -> Result<Self, PkiError> {
         Self::from_der(first_key(bytes)?)
     }
@@ -75,6 +102,9 @@ impl PrivateKey {
 
     /// As in Go, the contents decide the form, whatever the label says.
     fn from_der(der: Zeroizing<Vec<u8>>) -> Result<Self, PkiError> {
+        if tpm_key::decode(&der).is_some() {
+            return Self::load(&TpmKeys, tpm_key::PEM_LABEL, der);
+        }
         let typed = PrivateKeyDer::try_from(der.as_slice()).map_err(|_| PkiError::UnsupportedKey)?;
         let label = match typed {
             PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
@@ -87,6 +117,24 @@ impl PrivateKey {
     /// Exports the key in its stored form.
     pub fn to_pem(&self) -> Secret {
         Secret::new(pem::encode(self.0.pem_label, &self.0.stored))
+    }
+
+    pub fn store(&self) -> KeyStore {
+        if self.0.pem_label == tpm_key::PEM_LABEL { KeyStore::Tpm } else { KeyStore::File }
+    }
+
+    /// Runs `work` with this key. For one in a TPM, that is on another thread.
+    pub async fn without_blocking<T: Send + 'static>(&self, work: KeyUse<T>) -> Result<T, PkiError> {
+        let key = self.clone();
+        match self.store() {
+            KeyStore::File => work(self),
+            KeyStore::Tpm => thread::unblock(Priority::Renewal, move || work(&key)).await,
+        }
+    }
+
+    /// Fails if the key can no longer sign, as when its TPM has been cleared.
+    pub async fn check(&self) -> Result<(), PkiError> {
+        self.without_blocking(Box::new(|key| key.sign(b"keylet self-test"))).await.map(drop)
     }
 
     /// The hash of the public key.
@@ -102,7 +150,12 @@ impl PrivateKey {
     /// Signs with ECDSA on P-256 and SHA-256. That suits every key that keylet generates.
     pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>, PkiError> {
         let signer = self.0.signing_key.choose_scheme(&[SignatureScheme::ECDSA_NISTP256_SHA256]);
-        signer.and_then(|signer| signer.sign(message).ok()).ok_or(PkiError::UnsupportedKey)
+        let signature = signer.ok_or(PkiError::UnsupportedKey)?.sign(message);
+        signature.map_err(|error| tpm_cause(&error).map_or(PkiError::UnsupportedKey, PkiError::Tpm))
+    }
+
+    pub(super) fn wrapped(&self) -> Option<WrappedKey> {
+        tpm_key::decode(&self.0.stored)
     }
 
     pub(super) fn signing_key(&self) -> Arc<dyn SigningKey> {

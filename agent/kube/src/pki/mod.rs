@@ -3,7 +3,10 @@
 mod certificate;
 mod certified_key;
 mod ecdsa_sha512;
+mod endorsement;
 mod key;
+mod link;
+mod link_signing;
 mod p256;
 pub mod pem;
 mod pin;
@@ -11,19 +14,28 @@ mod purpose;
 mod recovery;
 mod request;
 mod sec1;
+mod spki;
 mod token;
 mod token_account;
+mod tpm_key;
 
 pub use certificate::{CaBundle, Certificate, Subject};
 pub use certified_key::CertifiedKey;
 pub use ecdsa_sha512::EcdsaP256Sha512;
-pub use key::{FileKeys, KeyProvider, PrivateKey};
+pub use endorsement::{EndorsementKey, TpmAnswer, TpmChallenge};
+pub use key::{FileKeys, KeyProvider, KeyStore, PrivateKey, TpmKeys};
+pub use link::{Links, Successor};
+pub use link_signing::sign_link;
+pub use p256::public_point;
 pub use pin::{KeyPin, PinError};
 pub use purpose::{AltNames, Purpose, Usage};
 pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};
 pub use token::{BootstrapToken, EnrolmentToken, JoinToken, TokenError};
 pub use token_account::{TokenAccount, TokenRole};
+pub use tpm_key::tpm_cause;
+
+use crate::problem::{Problem, Reason};
 
 /// Why a key or a certificate cannot be read or made.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,6 +61,23 @@ pub enum PkiError {
     KeyMismatch,
     #[error("cannot make a key or a certificate request")]
     Generation,
+    #[error("{0}")]
+    Tpm(#[from] keylet_platform::tpm::TpmError),
+    #[error("the controller's challenge is for another key or another TPM")]
+    Unanswerable,
+}
+
+/// For a key that could not be made, or could not sign.
+impl From<PkiError> for Problem {
+    fn from(error: PkiError) -> Self {
+        match error {
+            PkiError::Tpm(error) => error.into(),
+            PkiError::Unanswerable => {
+                Self::new(Reason::TpmFailed, error, "compare `keylet tpm identify` with `keylet fleet show`")
+            }
+            _ => Self::new(Reason::SystemError, error, "restart keylet, and report this if it comes back"),
+        }
+    }
 }
 
 /// The SHA-256 hash of `bytes`.

@@ -7,7 +7,7 @@ use x509_cert::spki::SubjectPublicKeyInfoRef;
 const UNCOMPRESSED_POINT_BYTES: usize = 65;
 
 /// The uncompressed point in the DER of a SubjectPublicKeyInfo. `None` for any other kind of key.
-pub(super) fn public_point(spki: &[u8]) -> Option<&[u8]> {
+pub fn public_point(spki: &[u8]) -> Option<&[u8]> {
     let info = SubjectPublicKeyInfoRef::from_der(spki).ok()?;
     info.algorithm.assert_oids(ID_EC_PUBLIC_KEY, SECP_256_R_1).ok()?;
     info.subject_public_key.as_bytes().filter(|point| point.len() == UNCOMPRESSED_POINT_BYTES)

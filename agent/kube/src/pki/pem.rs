@@ -23,7 +23,11 @@ pub fn blocks(bytes: &[u8]) -> Result<Vec<Block>, PkiError> {
     }
     let mut tidy = Zeroizing::new(String::with_capacity(text.len() + 1));
     for line in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
-        tidy.extend([line, "\n"]);
+        // rustls would skip a key of a TPM. The contents of a key decide its form, whatever its label.
+        match line.split_once("TSS2 ") {
+            Some((before, after)) => tidy.extend([before, after, "\n"]),
+            None => tidy.extend([line, "\n"]),
+        }
     }
     <(SectionKind, Vec<u8>)>::pem_slice_iter(tidy.as_bytes())
         .map(|block| {

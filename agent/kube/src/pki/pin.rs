@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 /// The SHA-256 of a public key, written `sha256:HEX`. It identifies a CA, or any other key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KeyPin([u8; 32]);
+pub struct KeyPin(pub(super) [u8; 32]);
 
 /// Text that is not a pin.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

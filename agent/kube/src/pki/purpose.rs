@@ -10,8 +10,9 @@ use der::{AnyRef, Decode, Tag, TagNumber, Tagged};
 use x509_cert::ext::Extension;
 use x509_cert::ext::pkix::{KeyUsage, KeyUsages};
 
-/// The tags of the two kinds of GeneralName that keylet reads.
+/// The tags of the kinds of GeneralName that keylet reads.
 const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(2) };
+pub(super) const URI: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(6) };
 const IP_ADDRESS: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(7) };
 
 /// The DNS names and IP addresses among a certificate's subject alternative names.
@@ -40,6 +41,8 @@ enum Encoding {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Purpose {
     pub alt_names: AltNames,
+    /// The URIs among its alternative names.
+    pub uris: Vec<String>,
     /// Whether its basic constraints say CA:TRUE.
     pub is_ca: bool,
     /// Each is `None` where its extension is absent, which allows every usage.
@@ -103,10 +106,11 @@ impl Purpose {
         // x509-cert's own list types refuse a whole list for one entry that they do not support,
         // such as an X.400 address or an OID made from a UUID. So the entries are decoded one by one.
         let entries = |id| value(id).map(|der| Vec::<AnyRef>::from_der(der).unwrap_or_default());
-        let mut alt_names = AltNames::default();
+        let (mut alt_names, mut uris) = (AltNames::default(), Vec::new());
         for name in entries(oid::ID_CE_SUBJECT_ALT_NAME).unwrap_or_default() {
             match name.tag() {
                 DNS_NAME => alt_names.dns.push(String::from_utf8_lossy(name.value()).to_ascii_lowercase()),
+                URI => uris.push(String::from_utf8_lossy(name.value()).into_owned()),
                 IP_ADDRESS => {
                     alt_names.addresses.extend(keylet_platform::addresses::from_octets(name.value()))
                 }
@@ -115,6 +119,7 @@ impl Purpose {
         }
         Self {
             alt_names,
+            uris,
             is_ca: entries(oid::ID_CE_BASIC_CONSTRAINTS).is_some_and(|fields| {
                 fields.first().is_some_and(|ca| ca.tag() == Tag::Boolean && ca.value() != [0])
             }),

@@ -72,8 +72,18 @@ impl RecoveryProof {
     pub const ANNOTATION: &str = "keylet/recovery-proof";
 
     /// Signs `claim` at the Unix time `at`.
-    pub fn sign(recovery_key: &PrivateKey, claim: RecoveryClaim<'_>, at: i64) -> Result<Self, PkiError> {
-        Ok(Self { at, signature: recovery_key.sign(claim.statement(at).as_bytes())? })
+    pub async fn sign(
+        recovery_key: &PrivateKey,
+        claim: RecoveryClaim<'_>,
+        at: i64,
+    ) -> Result<Self, PkiError> {
+        let statement = claim.statement(at);
+        let signature = recovery_key.without_blocking(Box::new(move |key| key.sign(statement.as_bytes())));
+        Ok(Self { at, signature: signature.await? })
+    }
+
+    pub fn to_annotation(&self) -> (&'static str, String) {
+        (Self::ANNOTATION, self.to_string())
     }
 }
 
@@ -120,7 +130,8 @@ mod tests {
         let named = |name: &str| Subject { common_name: name.to_owned(), organizations: Vec::new() };
         let (subject, stranger) = (named("a"), named("b"));
         let claim = RecoveryClaim { signer: "s", subject: &subject, key: new.pin() };
-        let proof: RecoveryProof = RecoveryProof::sign(&own, claim, 7).unwrap().to_string().parse().unwrap();
+        let proof: RecoveryProof =
+            smol::block_on(RecoveryProof::sign(&own, claim, 7)).unwrap().to_string().parse().unwrap();
         let public: RecoveryKey = RecoveryKey::of(&own).unwrap().to_string().parse().unwrap();
         assert!(public.has_signed(claim, &proof));
         assert!(!public.has_signed(RecoveryClaim { signer: RecoveryKey::SIGNER, ..claim }, &proof));

@@ -1,5 +1,7 @@
 //! Builds a certificate request, and checks an issued certificate against it.
 
+use std::cell::Cell;
+
 use rcgen::{CertificateParams, DistinguishedName, DnType, SanType};
 
 use super::{AltNames, Certificate, CertifiedKey, PkiError, PrivateKey, Subject, Usage, p256, pem, sha256};
@@ -84,9 +86,10 @@ impl CertificateSpec {
         }
         params.subject_alt_names.extend(self.alt_names.addresses.iter().copied().map(SanType::IpAddress));
         let spki = key.spki();
-        let signer =
-            RequestSigner { key, public_point: p256::public_point(&spki).ok_or(PkiError::UnsupportedKey)? };
-        let request = params.serialize_request(&signer).map_err(|_| PkiError::Generation)?;
+        let public_point = p256::public_point(&spki).ok_or(PkiError::UnsupportedKey)?;
+        let signer = RequestSigner { key, public_point, failure: Cell::new(None) };
+        let request = params.serialize_request(&signer);
+        let request = request.map_err(|_| signer.failure.take().unwrap_or(PkiError::Generation))?;
         Ok(pem::encode("CERTIFICATE REQUEST", request.der()))
     }
 
@@ -120,6 +123,8 @@ impl CertificateSpec {
 struct RequestSigner<'a> {
     key: &'a PrivateKey,
     public_point: &'a [u8],
+    /// Why signing failed, for which rcgen's error has no room.
+    failure: Cell<Option<PkiError>>,
 }
 
 impl rcgen::PublicKeyData for RequestSigner<'_> {
@@ -134,6 +139,9 @@ impl rcgen::PublicKeyData for RequestSigner<'_> {
 
 impl rcgen::SigningKey for RequestSigner<'_> {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.key.sign(message).map_err(|_| rcgen::Error::RemoteKeyError)
+        self.key.sign(message).map_err(|error| {
+            self.failure.set(Some(error));
+            rcgen::Error::RemoteKeyError
+        })
     }
 }

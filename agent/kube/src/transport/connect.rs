@@ -186,9 +186,10 @@ impl TlsConnector {
         };
         let stream = reached.await.map_err(|cause| wrap_proxy_error(endpoint, hop, cause))?;
         let name = endpoint.tls_name.as_ref().unwrap_or(&address.host);
-        let connection = self.secure(stream, (address, name), &endpoint.trust, pair, started).await?;
+        let trust = if target.verifies_server { &endpoint.trust } else { &Trust::SkipVerify };
+        let connection = self.secure(stream, (address, name), trust, pair, started).await?;
         self.last_setup.set(self.clock.local().boot.since(started).min(limits::CONNECT_TIMEOUT));
-        if may_use_known_address(target) && first_hop.host.ip().is_none() {
+        if may_use_known_address(target) && target.verifies_server && first_hop.host.ip().is_none() {
             self.known.set(self.known.get().with(&first_hop.host, ip));
         }
         Ok(connection)
@@ -227,6 +228,7 @@ impl TlsConnector {
         handshake.unwrap_or_else(|waited| Err(HandshakeError::Io(timed_out(waited)))).map_err(|error| {
             match error {
                 HandshakeError::Untrusted(cause) => DialError::Untrusted { address: address.clone(), cause },
+                HandshakeError::Tpm(cause) => DialError::Tpm(cause),
                 HandshakeError::Io(cause) => DialError::Handshake { address: address.clone(), cause },
             }
         })
@@ -237,7 +239,7 @@ fn first_hop<'a>(hop: Hop<'a>, endpoint: &'a Endpoint) -> &'a Address {
     hop.map_or(&endpoint.server.address, |(proxy, _)| &proxy.address)
 }
 
-/// An old address may be somebody else's by now, so it is used only where TLS verifies the name.
+/// An old address may be somebody else's by now, so it is used only where the box has CAs that judge what it gets.
 fn may_use_known_address(target: Target) -> bool {
     target.destination == Destination::ApiServer && target.endpoint.trust != Trust::SkipVerify
 }

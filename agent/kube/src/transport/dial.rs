@@ -1,22 +1,19 @@
-//! The one way to open a connection to a server, and the connection that it gives.
+//! The one way to open a connection to a server.
 
 use std::pin::Pin;
 use std::rc::Rc;
-use std::time::Duration;
 
-use keylet_core::limits;
 use keylet_core::route::Destination;
-use keylet_core::time::{BootTime, ClusterTime};
 use keylet_platform::reserve::Priority;
-use smol::future;
 
 use super::error::DialError;
-use super::http::{Head, Reader, StatusLine};
+use super::http::Reader;
+use super::spare::SpareConnection;
 use super::tls::Peer;
-use super::{Endpoint, KnownAddresses, Stream};
+use super::{Connection, Endpoint, KnownAddresses, Stream};
 use crate::clock::Clock;
 use crate::observable::Observable;
-use crate::pki::CertifiedKey;
+use crate::pki::{Certificate, CertifiedKey};
 
 /// A connection attempt. It gives the stream, and what the TLS handshake showed of the server.
 pub type Connecting<'a> = Pin<Box<dyn Future<Output = Result<(Stream, Peer), DialError>> + 'a>>;
@@ -29,6 +26,8 @@ pub struct Target<'a> {
     /// The client certificate, for a server that asks for one.
     pub pair: Option<&'a CertifiedKey>,
     pub priority: Priority,
+    /// If not, the CAs of `endpoint` verify only a proxy on the way.
+    pub verifies_server: bool,
 }
 
 /// The network, as far as a finished TLS handshake. The simulation supplies one that leads to a model server.
@@ -49,23 +48,19 @@ pub struct Dialer {
     pub priority: Priority,
     /// Each verified connection adds to these. The daemon keeps them across restarts.
     pub known_addresses: Rc<Observable<KnownAddresses>>,
+    pub spare: Rc<SpareConnection>,
     connector: Rc<dyn Connector>,
-}
-
-/// An open HTTP/1.1 connection to an API server.
-pub struct Connection {
-    pub reader: Reader<Stream>,
-    /// See [`Peer::client_ca_names`].
-    pub client_ca_names: Vec<Vec<u8>>,
-    clock: Clock,
-    /// The end of the server's certificate; `None` if the server is not verified.
-    verified_until: Option<ClusterTime>,
-    last_used: BootTime,
 }
 
 impl Dialer {
     pub fn new(clock: Clock, connector: Rc<dyn Connector>) -> Self {
-        Self { clock, priority: Priority::Task, known_addresses: Rc::default(), connector }
+        Self {
+            clock,
+            priority: Priority::Task,
+            known_addresses: Rc::default(),
+            spare: Rc::default(),
+            connector,
+        }
     }
 
     /// Connects to an API server, presenting `pair` if it asks for a certificate.
@@ -74,15 +69,19 @@ impl Dialer {
         endpoint: &Endpoint,
         pair: Option<&CertifiedKey>,
     ) -> Result<Connection, DialError> {
-        let (stream, Peer { verified_until, client_ca_names }) =
-            self.connect(Destination::ApiServer, endpoint, pair).await?;
-        Ok(Connection {
-            reader: Reader::new(stream),
-            clock: self.clock.clone(),
-            verified_until,
-            client_ca_names,
-            last_used: self.clock.local().boot,
-        })
+        let (stream, peer) = self.connect(self.target(Destination::ApiServer, endpoint, pair)).await?;
+        Ok(Connection::new(&self.clock, stream, peer))
+    }
+
+    /// Connects to an API server without verifying it or presenting a certificate. Also returns the chain that it sent.
+    pub async fn dial_unverified(
+        &self,
+        endpoint: &Endpoint,
+    ) -> Result<(Connection, Vec<Certificate>), DialError> {
+        let target = Target { verifies_server: false, ..self.target(Destination::ApiServer, endpoint, None) };
+        let (stream, mut peer) = self.connect(target).await?;
+        let chain = std::mem::take(&mut peer.unverified_chain);
+        Ok((Connection::new(&self.clock, stream, peer), chain))
     }
 
     /// Connects to a server that has no say in the cluster's time.
@@ -93,7 +92,7 @@ impl Dialer {
         endpoint: &Endpoint,
         pair: Option<&CertifiedKey>,
     ) -> Result<Reader<Stream>, DialError> {
-        Ok(Reader::new(self.connect(destination, endpoint, pair).await?.0))
+        Ok(Reader::new(self.connect(self.target(destination, endpoint, pair)).await?.0))
     }
 
     /// See [`Connector::prefer_another_address`].
@@ -101,48 +100,19 @@ impl Dialer {
         self.connector.prefer_another_address();
     }
 
-    async fn connect(
+    fn target<'a>(
         &self,
         destination: Destination,
-        endpoint: &Endpoint,
-        pair: Option<&CertifiedKey>,
-    ) -> Result<(Stream, Peer), DialError> {
+        endpoint: &'a Endpoint,
+        pair: Option<&'a CertifiedKey>,
+    ) -> Target<'a> {
+        Target { destination, endpoint, pair, priority: self.priority, verifies_server: true }
+    }
+
+    async fn connect(&self, target: Target<'_>) -> Result<(Stream, Peer), DialError> {
         let started = self.clock.local().boot;
-        let (stream, peer) =
-            self.connector.connect(Target { destination, endpoint, pair, priority: self.priority }).await?;
+        let (stream, peer) = self.connector.connect(target).await?;
         stream.meter.allow_for(self.clock.local().boot.since(started));
         Ok((stream, peer))
-    }
-}
-
-impl Connection {
-    /// Learns the cluster's time from a reply. A server cannot vouch for a time past its own certificate.
-    pub fn note_reply(&mut self, head: &Head<StatusLine>) {
-        self.last_used = self.clock.local().boot;
-        let date = head.fields.get("date").and_then(crate::calendar::parse_http_date);
-        if let Some(date) = date.filter(|date| Some(*date) <= self.verified_until) {
-            self.clock.observe_date(date);
-        }
-    }
-
-    /// Whether another request can go over it, as far as can be told without sending one.
-    pub async fn is_reusable(&mut self) -> bool {
-        self.is_fresh() && self.reader.is_idle() && future::poll_once(self.reader.fill()).await.is_none()
-    }
-
-    /// See [`Meter::stalled`](super::Meter::stalled).
-    pub fn stalled(&self, timeout: Duration) -> impl Future<Output = Duration> + use<> {
-        let (meter, clock) = (self.reader.stream.meter.clone(), self.clock.clone());
-        async move { meter.stalled(&clock, timeout).await }
-    }
-
-    /// Whether it has been unused for long enough that a NAT may have forgotten it.
-    pub fn has_been_idle(&self) -> bool {
-        self.clock.local().boot.since(self.last_used) >= limits::CONNECTION_BUSY
-    }
-
-    /// Whether it was used so lately that no server or balancer will have closed it for idleness.
-    pub fn is_fresh(&self) -> bool {
-        self.clock.local().boot.since(self.last_used) < limits::CONNECTION_IDLE
     }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use keylet_platform::tpm::TpmError;
+
 use super::tunnel::TunnelError;
 use super::url::{Address, Host, ProxyUrl, UrlError};
 use super::verify::VerifyError;
@@ -23,6 +25,9 @@ pub enum DialError {
     Untrusted { address: Address, cause: VerifyError },
     #[error("{0}")]
     Tunnel(TunnelError),
+    /// The client certificate's key could not sign.
+    #[error("{0}")]
+    Tpm(TpmError),
     #[error("cannot reach {target} through the proxy {proxy}: {cause}")]
     Proxy { target: Address, proxy: Box<ProxyUrl>, cause: Box<DialError> },
 }
@@ -54,12 +59,13 @@ impl DialError {
             Self::Lookup { .. } => DialStage::Lookup,
             Self::ProxyVariable(_) | Self::Proxy { .. } | Self::Tunnel(_) => DialStage::Route,
             Self::Connect { .. } => DialStage::Tcp,
-            Self::Handshake { .. } | Self::Untrusted { .. } => DialStage::Tls,
+            Self::Handshake { .. } | Self::Untrusted { .. } | Self::Tpm(_) => DialStage::Tls,
         }
     }
 
     pub fn to_problem(&self) -> Problem {
         let (reason, remedy) = match self {
+            Self::Tpm(error) => return error.clone().into(),
             Self::Lookup { host, .. } if host.to_string().trim_end_matches('.').ends_with(".local") => (
                 Reason::ServerUnreachable,
                 "keylet's static builds cannot resolve .local names, which are mDNS: use the server's address, and give \
@@ -105,8 +111,8 @@ impl DialError {
                 ),
                 VerifyError::UnknownCa | VerifyError::Other(_) => (
                     Reason::ServerUntrusted,
-                    "check the address and the CA; if the cluster's CA has changed, put the new one in the bootstrap \
-                     kubeconfig or in ca.crt, or join again",
+                    "check the address and the CA; if the cluster's CA has changed, publish a link with `keylet trust add \
+                     --link-key`, or put the new one in the bootstrap kubeconfig or in ca.crt, or join again",
                 ),
             },
         };

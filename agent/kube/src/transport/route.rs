@@ -3,7 +3,7 @@
 use keylet_core::route::{self, Destination, Proxies, Route};
 
 use super::error::DialError;
-use super::url::{Address, ProxyUrl};
+use super::url::{Address, ProxyKind, ProxyUrl};
 use super::{Endpoint, ProxyVariables};
 
 /// How to reach a server: the result of [`route::choose`], with the proxy's URL parsed.
@@ -39,4 +39,9 @@ pub fn route_to(destination: Destination, endpoint: &Endpoint) -> Result<Resolve
         Route::AsApiServer => Ok(ResolvedRoute::AsApiServer),
         Route::Proxy(url) => url.parse().map(ResolvedRoute::Through).map_err(DialError::ProxyVariable),
     }
+}
+
+/// Whether the API server is reached through an https proxy. That is verified with the CAs of `endpoint` too.
+pub fn has_tls_proxy(endpoint: &Endpoint) -> bool {
+    matches!(proxy_for(endpoint), Ok(Some(proxy)) if proxy.kind == ProxyKind::Https)
 }

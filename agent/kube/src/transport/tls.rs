@@ -1,26 +1,31 @@
 //! The TLS handshake.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
+use keylet_core::limits::rollout::LINKS;
 use keylet_core::time::ClusterTime;
 use keylet_platform::reserve::Priority;
 use keylet_platform::thread;
+use keylet_platform::tpm::TpmError;
 use rustls::client::{ResolvesClientCert, Resumption};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
-use rustls::{ClientConfig, RootCertStore, SignatureScheme};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, SignatureScheme};
+use smol::io::AsyncReadExt;
 
 use super::url::Host;
 use super::verify::{Verifier, VerifyError, unix};
 use super::{Stream, Trust, roots};
 use crate::clock::Clock;
-use crate::pki::CertifiedKey;
+use crate::pki::{Certificate, CertifiedKey, KeyStore, tpm_cause};
 
 /// Why a TLS handshake failed.
 pub enum HandshakeError {
     Untrusted(VerifyError),
-    Io(std::io::Error),
+    Tpm(TpmError),
+    Io(io::Error),
 }
 
 /// What a TLS handshake showed of the server.
@@ -30,11 +35,13 @@ pub struct Peer {
     /// The subject of each CA whose clients it asked for, in DER.
     /// Kept only where there was no certificate to send.
     pub client_ca_names: Vec<Vec<u8>>,
+    /// The certificates that it sent. Kept only where they were not verified.
+    pub unverified_chain: Vec<Certificate>,
 }
 
 /// Makes a full handshake: sessions are never resumed, so the server sees `pair` every time.
 pub async fn handshake(
-    stream: Stream,
+    mut stream: Stream,
     name: &Host,
     trust: &Trust,
     pair: Option<&CertifiedKey>,
@@ -58,7 +65,7 @@ pub async fn handshake(
         Arc::new(Verifier { roots, bundle, algorithms, clock: clock.clone(), outcome: OnceLock::new() });
     let builder = ClientConfig::builder_with_details(Arc::new(provider), Arc::new(clock.clone()))
         .with_safe_default_protocol_versions()
-        .map_err(|error| HandshakeError::Io(std::io::Error::other(error)))?
+        .map_err(|error| HandshakeError::Io(io::Error::other(error)))?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone());
     let resolver = Arc::new(ClientCertResolver {
@@ -67,15 +74,73 @@ pub async fn handshake(
     });
     let mut config = builder.with_client_cert_resolver(resolver.clone());
     config.resumption = Resumption::disabled();
-    let connected =
-        futures_rustls::TlsConnector::from(Arc::new(config)).connect(name.tls_name(), stream.io).await;
+    let config = Arc::new(config);
+    let established = match pair.map(|pair| pair.key().store()) {
+        Some(KeyStore::Tpm) => {
+            Box::pin(handshake_on_threads(&mut stream, config.clone(), name)).await.map(Some)
+        }
+        _ => Ok(None),
+    };
+    let connected = match established {
+        Ok(established) => {
+            let take_over = |new: &mut ClientConnection| established.into_iter().for_each(|it| *new = *it);
+            futures_rustls::TlsConnector::from(config)
+                .connect_with(name.tls_name(), stream.io, take_over)
+                .await
+        }
+        Err(error) => Err(error),
+    };
     match (connected, verifier.outcome.get().cloned().transpose()) {
         (_, Err(verify_error)) => Err(HandshakeError::Untrusted(verify_error)),
-        (Err(error), _) => Err(HandshakeError::Io(error)),
+        (Err(error), _) => {
+            let in_tpm = error.get_ref().and_then(|inner| tpm_cause(inner.downcast_ref()?));
+            Err(in_tpm.map_or(HandshakeError::Io(error), HandshakeError::Tpm))
+        }
         (Ok(tls), Ok(verified_until)) => {
             let client_ca_names = resolver.ca_names.get().cloned().unwrap_or_default();
-            Ok((Stream { io: Box::new(tls), meter: stream.meter }, Peer { verified_until, client_ca_names }))
+            let sent =
+                tls.get_ref().1.peer_certificates().filter(|_| verified_until.is_none()).unwrap_or_default();
+            let unverified_chain =
+                sent.iter().take(2 * LINKS).filter_map(|der| Certificate::from_der(der).ok()).collect();
+            let peer = Peer { verified_until, client_ca_names, unverified_chain };
+            Ok((Stream { io: Box::new(tls), meter: stream.meter }, peer))
         }
+    }
+}
+
+/// Makes a handshake in which the server's messages are processed off the event loop. rustls signs while it processes
+/// them, and a TPM takes a good part of a second for that.
+async fn handshake_on_threads(
+    stream: &mut Stream,
+    config: Arc<ClientConfig>,
+    name: &Host,
+) -> io::Result<Box<ClientConnection>> {
+    let mut connection = Box::new(ClientConnection::new(config, name.tls_name()).map_err(io::Error::other)?);
+    let mut buffer = vec![0; 4096];
+    loop {
+        let mut flight = Vec::new();
+        while connection.wants_write() {
+            connection.write_tls(&mut flight)?;
+        }
+        if !flight.is_empty() {
+            stream.send(&flight).await?;
+        }
+        if !connection.is_handshaking() {
+            return Ok(connection);
+        }
+        let count = stream.io.read(&mut buffer).await?;
+        if count == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let received = buffer[..count].to_vec();
+        let process = move || {
+            let mut rest = &received[..];
+            while !rest.is_empty() && connection.read_tls(&mut rest)? > 0 {
+                connection.process_new_packets().map_err(io::Error::other)?;
+            }
+            io::Result::Ok(connection)
+        };
+        connection = thread::unblock(Priority::Renewal, process).await?;
     }
 }
 

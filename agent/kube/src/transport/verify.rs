@@ -130,6 +130,13 @@ impl Verifier {
             CertificateError::ExpiredContext { not_after, .. } => {
                 self.ended(ClusterTime(0) + Duration::from_secs(not_after.as_secs()))
             }
+            // The CA of that name has another kind of key than signed the certificate. The start of an OID says which.
+            CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext {
+                signature_algorithm_id,
+                public_key_algorithm_id,
+            } if signature_algorithm_id.get(2..6) != public_key_algorithm_id.get(2..6) => {
+                VerifyError::UnknownCa
+            }
             CertificateError::UnsupportedSignatureAlgorithmContext { .. }
             | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
                 VerifyError::Unsupported("a signature algorithm such as SHA-1, or P-384 with SHA-512")

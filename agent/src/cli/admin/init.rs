@@ -124,6 +124,7 @@ impl Init {
             with_recovery: self.recovery,
             open_joins: self.open_joins,
             max_lifetime: self.max_lifetime,
+            grants: self.controller.grants.clone(),
             deployment: image.map(|image| deployment::manifest(image, &self.controller)).transpose()?,
         })
     }

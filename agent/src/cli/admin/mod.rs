@@ -4,6 +4,7 @@
 
 mod check;
 pub mod controller;
+pub mod endpoint;
 pub mod fleet;
 pub mod init;
 mod rollout;
@@ -20,6 +21,8 @@ use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::text::Printable;
 use keylet_platform::disk::{Disk, RealDisk};
 use zeroize::Zeroizing;
+
+use super::Format;
 
 // The flags that choose an administrator's kubeconfig.
 #[derive(clap::Args)]
@@ -38,14 +41,6 @@ pub struct OutputArgs {
     /// The form of the output
     #[arg(long, short, value_enum, default_value_t, ignore_case = true, value_name = "FORMAT")]
     pub output: Format,
-}
-
-/// The form in which a command prints its result.
-#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    #[default]
-    Text,
-    Json,
 }
 
 impl AdminArgs {

@@ -1,4 +1,4 @@
-//! The flags and the output that `keylet trust` and `keylet signing-key` share.
+//! The flags and the output that `keylet trust`, `signing-key` and `endpoint` share.
 
 use std::process::ExitCode;
 
@@ -6,6 +6,7 @@ use keylet_cluster::rollout::command::Target;
 use keylet_cluster::rollout::readiness::Blocker;
 use keylet_cluster::rollout::verdict::Verdict;
 use keylet_cluster::{AdminClient, AdminError};
+use keylet_kube::identity::NodeName;
 use keylet_kube::json;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
@@ -24,7 +25,7 @@ pub struct ClusterArgs {
     pub api_server: Vec<ServerUrl>,
 }
 
-// The flags of both `status` commands.
+// The flags of every `status` command.
 #[derive(clap::Args)]
 pub struct StatusArgs {
     /// Wait until it is safe to go on
@@ -32,6 +33,20 @@ pub struct StatusArgs {
     wait: bool,
     #[command(flatten)]
     output: OutputArgs,
+}
+
+// The flag that leaves boxes out of a rollout.
+#[derive(clap::Args)]
+pub struct IgnoreArgs {
+    /// Do not wait for this box, which may be stranded
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub ignore: Vec<NodeName>,
+}
+
+impl From<AdminArgs> for ClusterArgs {
+    fn from(admin: AdminArgs) -> Self {
+        Self { admin, api_server: Vec::new() }
+    }
 }
 
 impl ClusterArgs {

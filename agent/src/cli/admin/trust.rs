@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use keylet_cluster::trust::{self, CaStatus, CheckOptions};
-use keylet_kube::identity::NodeName;
-use keylet_kube::pki::{Certificate, CertifiedKey};
+use keylet_cluster::trust::{self, CaStatus, CheckOptions, LinkSource};
+use keylet_kube::pki::{Certificate, CertifiedKey, PkiError, PrivateKey};
 use keylet_kube::problem::Problem;
 
 use super::read_pem;
-use super::rollout::{ClusterArgs, StatusArgs, section};
+use super::rollout::{ClusterArgs, IgnoreArgs, StatusArgs, section};
 
 // The arguments of `keylet trust`.
 #[derive(clap::Args)]
@@ -26,6 +25,12 @@ enum Command {
     Add {
         /// Its certificate, in PEM
         file: PathBuf,
+        /// The old CA's private key, to sign a link by which a box that is off can follow later. It is sent nowhere
+        #[arg(long, value_name = "FILE")]
+        link_key: Option<PathBuf>,
+        /// Such a link that was signed elsewhere
+        #[arg(long, value_name = "FILE", conflicts_with = "link_key")]
+        link: Option<PathBuf>,
     },
     /// Say which step is next and who holds it up; exit 1 until it is safe
     Status {
@@ -47,31 +52,38 @@ enum Command {
     },
 }
 
-#[derive(clap::Args)]
-struct IgnoreArgs {
-    /// Do not wait for this box, which may be stranded
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    ignore: Vec<NodeName>,
-}
-
 pub fn run(Args { cluster, command }: Args) -> Result<ExitCode, Problem> {
     match command {
-        Command::Add { file } => {
+        Command::Add { file, link_key, link } => {
             let cas = read_pem(&file, Certificate::chain_from_pem)?;
-            cluster.run(async |client| trust::add(client, &cas).await)
+            let from_key = link_key.map(|file| read_pem(&file, key_with_certificates));
+            let signed = link.map(|file| read_pem(&file, Certificate::chain_from_pem));
+            let signed = signed.transpose()?.map(|certificates| LinkSource { key: None, certificates });
+            let link = from_key.transpose()?.or(signed);
+            cluster.run(async |client| trust::add(client, &cas, link.as_ref()).await)
         }
         Command::Status { status, ignore: IgnoreArgs { ignore }, probe } => {
             let probe = probe.map(|file| read_pem(&file, CertifiedKey::from_pem)).transpose()?;
             let options = CheckOptions { ignore, probe };
             let report = status.get(&cluster, async |client| trust::status(client, &options).await)?;
             report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-            status.print(&report, &ca_table(&report.cas))
+            let silent =
+                report.silent_boxes.iter().map(|it| vec![it.name.clone(), it.reason.to_owned()]).collect();
+            status.print(
+                &report,
+                &(ca_table(&report.cas) + &section(&["SILENT BOX", "IF IT STAYS OFF"], silent)),
+            )
         }
         Command::Remove { pin, ignore: IgnoreArgs { ignore } } => {
             let options = CheckOptions { ignore, probe: None };
             cluster.run(async |client| trust::remove(client, &pin, &options).await)
         }
     }
+}
+
+fn key_with_certificates(pem: &[u8]) -> Result<LinkSource, PkiError> {
+    let key = Some(PrivateKey::from_pem(pem)?);
+    Ok(LinkSource { key, certificates: Certificate::chain_from_pem(pem).unwrap_or_default() })
 }
 
 fn ca_table(cas: &[CaStatus]) -> String {

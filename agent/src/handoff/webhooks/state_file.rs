@@ -32,7 +32,7 @@ impl DeliveryFile {
     /// A missing or damaged file reads as an empty one.
     fn read(path: &Path) -> Self {
         let bytes = RealDisk.read(path, limits::DISCOVERY_BYTES).unwrap_or_default();
-        crate::store::parse_json(&bytes).unwrap_or_default()
+        json::from_bytes(&bytes).unwrap_or_default()
     }
 
     fn to_state(&self) -> DeliveryState {
@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn version_1_of_the_file_opens_whole() {
         let sample = r#"{"version":1,"serial":"5f3a","alarms":"renewal-failing,expired","cas":"sha256:ab","round":2,"later":[1]}"#;
-        let file: DeliveryFile = crate::store::parse_json(sample.as_bytes()).unwrap();
+        let file: DeliveryFile = json::from_bytes(sample.as_bytes()).unwrap();
         let state = file.to_state();
         assert!(state.has_sent(EventKind::Expired) && !state.has_sent(EventKind::ExpiringSoon));
         assert_eq!((&*state.serial, &*state.cas, state.round), ("5f3a", "sha256:ab", 2));

@@ -4,6 +4,7 @@ pub mod config;
 pub mod http;
 pub mod json;
 pub mod state;
+pub mod tpm;
 pub mod words;
 
 /// A fuzz target: the check of one family of parsers, and its sample inputs.
@@ -15,8 +16,16 @@ pub struct Target {
     pub samples: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 6] =
-    [http::TARGET, json::TARGET, config::TARGET, words::TOKENS, words::DURATIONS, state::TARGET];
+pub const TARGETS: [Target; 8] = [
+    http::TARGET,
+    json::TARGET,
+    config::TARGET,
+    words::TOKENS,
+    words::DURATIONS,
+    state::TARGET,
+    tpm::REPLIES,
+    tpm::TEXTS,
+];
 
 /// A marker that is put where a secret would be. No message may contain it.
 pub const SECRET: &str = "s3cr3tw0rd";

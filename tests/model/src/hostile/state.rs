@@ -31,7 +31,11 @@ static UNDAMAGED: LazyLock<Undamaged> = LazyLock::new(|| {
         store.repair().unwrap();
     }
     store.save_pending(&staged(&next)).unwrap();
-    let registration = Some(Registration { identity: fixtures::gw_1(), token: fixtures::token() });
+    let registration = Some(Registration {
+        identity: fixtures::gw_1(),
+        token: fixtures::token(),
+        former_token: Some(fixtures::token()),
+    });
     let key = authority.certificate(4).pair.key().clone();
     store.save_recovery(&RecoveryCredentials { key, next_key: None, hardware: None, registration }).unwrap();
     Undamaged { files: disk.files().into_keys().collect(), disk, active_endpoint: authority.endpoint, next }

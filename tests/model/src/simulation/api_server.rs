@@ -1,16 +1,17 @@
 //! The model API server: HTTP requests in, replies out, for the few routes that a box uses.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use keylet_core::time::ClusterTime;
 use keylet_kube::clock::TimeSource;
-use keylet_kube::pki::Certificate;
+use keylet_kube::pki::{CaBundle, Certificate};
 use serde_json::{Value, json};
 
 use super::Bug;
-use super::cluster::{BOOTSTRAP_TOKEN, Cluster, Node, RECOVERY_TOKEN};
+use super::cluster::{BOOTSTRAP_TOKEN, Cluster, Node};
 use super::incident::{DAY, HOUR, Hazard, SECOND, YEAR, random_span};
 use crate::fixtures::Authority;
 
@@ -77,8 +78,9 @@ fn refuse(
         (Some(certificate), _) => cluster.accepts(certificate, now),
         (None, Some(_)) if cluster.bug == Some(Bug::NeverSendsTheToken) && cluster.issued.len() > 1 => false,
         (None, Some(token)) => {
-            token == BOOTSTRAP_TOKEN || (token == RECOVERY_TOKEN && cluster.offers_recovery)
+            token == BOOTSTRAP_TOKEN || (token == cluster.recovery_token() && cluster.offers_recovery)
         }
+        (None, None) if request.path.ends_with("/keylet-links") && !cluster.has_links_in_chain => true,
         (None, None) => return Some(Response::status(403, "User \"system:anonymous\" is forbidden")),
     };
     (!is_accepted || cluster.incident.has(Hazard::Unauthorized))
@@ -95,7 +97,7 @@ fn route(cluster: &mut Cluster, now: ClusterTime, request: &Request) -> Response
         ("GET", ["", "api"]) | ("POST", [.., "events"]) => Response::Json(200, json!({})),
         ("GET", ["", "version"]) => Response::Json(200, json!({"gitVersion": "v1.34.3"})),
         ("POST", [.., "certificatesigningrequests"]) => {
-            let created = cluster.create_csr(body, request.token == Some(RECOVERY_TOKEN), now);
+            let created = cluster.create_csr(body, request.token == Some(&cluster.recovery_token()), now);
             created
                 .map_or(Response::status(409, "already exists"), |csr| Response::Json(201, csr.object(now)))
         }
@@ -108,20 +110,37 @@ fn route(cluster: &mut Cluster, now: ClusterTime, request: &Request) -> Response
                 true => Authority::new(0).bundle().to_pem(),
                 false => cluster.published_cas.to_pem(),
             };
-            Response::Json(200, json!({"data": {"ca.crt": pem}}))
+            let endpoints =
+                (!cluster.endpoints.servers.is_empty()).then(|| cluster.endpoints.to_annotation());
+            let annotations = json!({"keylet/endpoints": endpoints, "keylet/recovery-token": cluster.recovery_token()[..6]});
+            // A box only compares versions, so a hash of the contents will do for one.
+            let version =
+                BuildHasherDefault::<DefaultHasher>::new().hash_one((&pem, annotations.to_string()));
+            let metadata = json!({"resourceVersion": version.to_string(), "annotations": annotations});
+            Response::Json(200, json!({"metadata": metadata, "data": {"ca.crt": pem}}))
         }
+        ("GET", [.., "configmaps", "keylet-links"]) => found(
+            CaBundle::new(cluster.links.clone()).map(|links| json!({"data": {"links.pem": links.to_pem()}})),
+        ),
         ("GET", [.., "secrets", "recovery-token"]) => found(
             cluster
                 .offers_recovery
-                .then(|| json!({"data": {"token": BASE64_STANDARD.encode(RECOVERY_TOKEN)}})),
+                .then(|| json!({"data": {"token": BASE64_STANDARD.encode(cluster.recovery_token())}})),
         ),
         ("GET", [.., "keylet-fleet", "configmaps", name]) => {
-            found(cluster.recovery_key.as_ref().map(|key| {
+            // A device has a record from its enrolment, and a node once it has registered a key.
+            let is_device =
+                cluster.issued.iter().any(|(it, _)| it.subject.common_name.starts_with("keylet:device:"));
+            let key = cluster.recovery_key.as_ref().map(ToString::to_string);
+            found((key.is_some() || (is_device && cluster.has_record(now))).then(|| {
                 json!({
                     "metadata": {"name": name, "labels": {"keylet/record": "true"}},
-                    "data": {"identity": "node", "recoveryKey": key.to_string()},
+                    "data": {"identity": if is_device { "device" } else { "node" }, "recoveryKey": key},
                 })
             }))
+        }
+        (_, [.., "keylet-fleet", "leases", _]) if !cluster.has_record(now) => {
+            Response::status(403, "forbidden")
         }
         // The controller makes the Lease of a device, and a node makes its own.
         (_, [.., "keylet-fleet", "leases", _]) | ("POST", [.., "leases"]) => {

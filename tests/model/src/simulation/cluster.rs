@@ -7,8 +7,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use keylet_core::limits;
 use keylet_core::time::ClusterTime;
+use keylet_kube::api::endpoints::PublishedEndpoints;
 use keylet_kube::pki::{CaBundle, Certificate, RecoveryKey};
 use keylet_kube::transport::Trust;
+use keylet_kube::transport::url::ServerUrl;
 
 use super::Bug;
 use super::csr::Csr;
@@ -20,7 +22,6 @@ use crate::fixtures::{Authority, EPOCH};
 /// The host names of the two API servers.
 pub const SERVERS: [&str; 2] = ["a.example", "b.example"];
 pub const BOOTSTRAP_TOKEN: &str = "abcdef.0123456789abcdef";
-pub const RECOVERY_TOKEN: &str = "rescue.0123456789abcdef";
 
 /// The cluster as the box meets it, and the truth that the invariants are checked against.
 pub struct Cluster {
@@ -32,6 +33,14 @@ pub struct Cluster {
     pub ca: Authority,
     /// The contents of the ConfigMap `keylet-trust`.
     pub published_cas: CaBundle,
+    /// The link certificates and their CAs. They are in the servers' chain, or else in the ConfigMap `keylet-links`.
+    pub links: Vec<Certificate>,
+    pub has_links_in_chain: bool,
+    /// What `keylet endpoint` has published.
+    pub endpoints: PublishedEndpoints,
+    /// The latest address of a server that moves, and those that it has left.
+    pub open_server: ServerUrl,
+    pub closed_servers: Vec<ServerUrl>,
     pub server_down: Option<&'static str>,
     /// Counts the times that the box has lost all its connections.
     pub link_resets: u64,
@@ -47,6 +56,9 @@ pub struct Cluster {
     /// Whether it has been set up with `cluster init --recovery`.
     pub offers_recovery: bool,
     pub recovery_key: Option<RecoveryKey>,
+    /// The number of the one recovery token that it knows.
+    pub recovery_token: u32,
+    pub record: Record,
     pub lease: Option<Lease>,
     pub node: Option<Node>,
     /// Requests and failed connections since the world last looked.
@@ -64,6 +76,15 @@ pub enum Standing {
     /// It gets 401.
     Foreign,
     BreaksHandshake,
+}
+
+/// Whether the cluster has a device's record, without which the device can neither renew nor check in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Record {
+    Present,
+    Lost,
+    /// A CSR has shown the box as waiting, and the administrator runs `fleet add` at this time.
+    ListedAt(ClusterTime),
 }
 
 /// The box's Lease.
@@ -93,6 +114,13 @@ impl Cluster {
             time: time.clone(),
             published_cas: ca.bundle().clone(),
             ca,
+            links: Vec::new(),
+            has_links_in_chain: false,
+            endpoints: PublishedEndpoints::default(),
+            open_server: format!("{}:6443", SERVERS[0]).parse().unwrap(),
+            closed_servers: Vec::new(),
+            recovery_token: 0,
+            record: Record::Present,
             server_down: None,
             link_resets: 0,
             failing_disk: None,
@@ -123,7 +151,16 @@ impl Cluster {
 
     pub fn is_reachable(&self, server: &str) -> bool {
         let has_power = !self.failing_disk.as_ref().is_some_and(|disk| disk.has_failed());
-        has_power && self.server_down != Some(server) && !self.incident.has(Hazard::Outage)
+        let is_closed = self.closed_servers.iter().any(|closed| closed.address.host.to_string() == server);
+        has_power && !is_closed && self.server_down != Some(server) && !self.incident.has(Hazard::Outage)
+    }
+
+    pub fn recovery_token(&self) -> String {
+        format!("r{:05}.0123456789abcdef", self.recovery_token)
+    }
+
+    pub fn has_record(&self, now: ClusterTime) -> bool {
+        self.record == Record::Present || matches!(self.record, Record::ListedAt(at) if at <= now)
     }
 
     /// Whether a client that has `trust` verifies the servers.

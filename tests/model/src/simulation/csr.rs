@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use x509_cert::der::{Decode, Encode};
 use x509_cert::request::CertReq;
 
-use super::cluster::{Cluster, Standing};
+use super::cluster::{Cluster, Record, Standing};
 use super::incident::{DAY, HOUR, Hazard, SECOND, random_span};
 
 /// One CertificateSigningRequest, and the times at which things will happen to it.
@@ -79,7 +79,11 @@ impl Cluster {
             return None;
         }
         let request = Request::parse(object["spec"]["request"].as_str()?);
-        let approved_at = self.delayed(now, Hazard::SlowApproval);
+        if self.record == Record::Lost {
+            self.record = Record::ListedAt(now + random_span(SECOND..HOUR * 12, &mut self.random));
+        }
+        let listed_at = if let Record::ListedAt(at) = self.record { at.max(now) } else { now };
+        let approved_at = self.delayed(listed_at, Hazard::SlowApproval);
         let decided_at = self.delayed(approved_at, Hazard::SlowSigner);
         // Kubernetes deletes a CSR an hour after its decision, or after a day without one.
         let mut deleted_at = if decided_at < now + DAY { decided_at + HOUR } else { now + DAY };

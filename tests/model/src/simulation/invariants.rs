@@ -55,6 +55,10 @@ pub enum Violation {
     TooImpatient,
     /// It has not reported a newly published CA by its next check-in.
     CaNotAdopted,
+    /// It has not proven and reported a newly published address by its next check-in.
+    AddressNotLearned,
+    /// The cluster has lost its record, and it has not been seen to wait, or does not check in once it is listed.
+    NotTakenBack,
 }
 
 /// `Ok` while no promise is broken.
@@ -70,6 +74,8 @@ pub struct InvariantChecker {
     /// Set when something has happened that makes an early renewal reasonable.
     pub excuses_renewal: bool,
     key_is_from_incident: bool,
+    /// Until then a reply may arrive that was written during an incident, with a wrong `Date`.
+    late_replies_until: Option<ClusterTime>,
     /// The newest certificate that the daemon has had in use.
     promoted: Option<Certificate>,
     /// The names of the CSRs that the daemon has had a key for.
@@ -134,6 +140,9 @@ impl InvariantChecker {
         now: ClusterTime,
     ) -> Result<bool, Violation> {
         let is_in_incident = !cluster.incident.hazards.is_empty();
+        if cluster.incident.has(Hazard::WrongDate) {
+            self.late_replies_until = Some(now + MINUTE);
+        }
         if let Some(name) = status.pending_request.as_ref().filter(|name| !self.request_names.contains(name))
         {
             self.request_names.push(name.clone());
@@ -149,7 +158,8 @@ impl InvariantChecker {
         let old_worked = self.promoted.replace(new.clone()).is_some_and(|old| cluster.accepts(&old, now));
         let slack = if cluster.incident.has(Hazard::SlowLink) { SLOW_LINK_SLACK } else { SLACK };
         require(!old_worked || cluster.accepts(new, now - slack - SECOND), Violation::BadReplacement)?;
-        self.excuses_renewal &= self.key_is_from_incident || is_in_incident;
+        self.excuses_renewal &=
+            self.key_is_from_incident || is_in_incident || Some(now) < self.late_replies_until;
         Ok(true)
     }
 }

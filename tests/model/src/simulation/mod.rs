@@ -1,7 +1,7 @@
 //! Ten years of one box, all decided by a seed: incidents, each followed by a recovery and a calm period.
 //!
 //! The box runs the shipped daemon (`process`). Only what is outside it is modelled: the clock (`time`), the disk,
-//! the `network`, and the `cluster` with its `api_server`. `scenario` decides what happens and what must follow, and
+//! the `network`, and the `cluster` with its `api_server`. `scenario` and `migration` decide what happens and what must follow, and
 //! `invariants` checks what must hold at every moment.
 
 mod api_server;
@@ -10,6 +10,7 @@ mod csr;
 mod files;
 mod incident;
 mod invariants;
+mod migration;
 mod network;
 mod process;
 mod scenario;
@@ -68,6 +69,12 @@ pub struct Stats {
     pub attempts: u64,
     pub promotions: u64,
     pub ca_changes: u64,
+    /// The times that the box was off through one or more of those, and had to follow links.
+    pub linked_ca_changes: u64,
+    /// Changes of the API server's address.
+    pub moves: u64,
+    /// Restores of etcd.
+    pub restores: u64,
     /// Incidents that ended with the box invalid, and with a way to a new certificate.
     pub recoveries: u64,
     /// Those of them in which it had a recovery key and no bootstrap token.
@@ -87,6 +94,9 @@ impl Stats {
             attempts: self.attempts + other.attempts,
             promotions: self.promotions + other.promotions,
             ca_changes: self.ca_changes + other.ca_changes,
+            linked_ca_changes: self.linked_ca_changes + other.linked_ca_changes,
+            moves: self.moves + other.moves,
+            restores: self.restores + other.restores,
             recoveries: self.recoveries + other.recoveries,
             recoveries_by_key: self.recoveries_by_key + other.recoveries_by_key,
             slowest_recovery: self.slowest_recovery.max(other.slowest_recovery),
@@ -131,4 +141,12 @@ pub fn attempts_in_a_day_of_failures(seed: u64) -> Result<u64, Violation> {
     world.supply_token();
     world.recover(false)?;
     world.fail_for_a_day(if seed.is_multiple_of(2) { Hazard::Outage } else { Hazard::Overloaded })
+}
+
+/// Enrols one box, and has it renew `times` times while some replies carry a wrong `Date`.
+pub fn renewals_under_wrong_dates(seed: u64, times: usize) -> Result<(), Violation> {
+    let mut world = World::new(YEAR, None, Rng::with_seed(seed));
+    world.supply_token();
+    world.recover(false)?;
+    (0..times).try_for_each(|_| world.renew_under_wrong_dates())
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use keylet_core::limits;
 use keylet_core::time::ClusterTime;
 use keylet_kube::clock::Clock;
-use keylet_kube::pki::{Certificate, CertifiedKey};
-use keylet_kube::transport::{Connecting, Connector, DialError, Endpoint, Peer, Stream, Target, VerifyError};
+use keylet_kube::pki::Certificate;
+use keylet_kube::transport::{Connecting, Connector, DialError, Peer, Stream, Target, VerifyError};
 use smol::future::FutureExt;
 use smol::io::{AsyncRead, AsyncWrite};
 
@@ -32,7 +32,7 @@ pub struct ModelNetwork {
     pub clock: Clock,
 }
 
-/// One open connection. Each write is a whole request, and the reply arrives in pieces at set times.
+/// One open connection. Each write is one or more whole requests, and each reply arrives in pieces at set times.
 struct ModelStream {
     cluster: Rc<RefCell<Cluster>>,
     time: VirtualTime,
@@ -45,8 +45,8 @@ struct ModelStream {
 }
 
 impl Connector for ModelNetwork {
-    fn connect<'a>(&'a self, Target { endpoint, pair, .. }: Target<'a>) -> Connecting<'a> {
-        let (delay, result) = self.handshake(endpoint, pair);
+    fn connect<'a>(&'a self, target: Target<'a>) -> Connecting<'a> {
+        let (delay, result) = self.handshake(target);
         Box::pin(async move {
             self.clock.sleep(delay).await;
             result
@@ -60,8 +60,7 @@ impl ModelNetwork {
     /// How long the handshake takes, and how it ends.
     fn handshake(
         &self,
-        endpoint: &Endpoint,
-        pair: Option<&CertifiedKey>,
+        Target { endpoint, pair, verifies_server, .. }: Target,
     ) -> (Duration, Result<(Stream, Peer), DialError>) {
         let (mut cluster, address) = (self.cluster.borrow_mut(), endpoint.server.address.clone());
         let (server, latency) = (address.host.to_string(), cluster.latency());
@@ -73,9 +72,9 @@ impl ModelNetwork {
             let delay = if cluster.random.bool() { latency } else { limits::CONNECT_TIMEOUT };
             cluster.attempts += 1;
             return (delay, Err(DialError::Connect { address, cause: ErrorKind::TimedOut.into() }));
-        } else if !cluster.is_verified_by(&endpoint.trust) {
+        } else if verifies_server && !cluster.is_verified_by(&endpoint.trust) {
             DialError::Untrusted { address, cause: VerifyError::UnknownCa }
-        } else if judged_at >= dates.end {
+        } else if verifies_server && judged_at >= dates.end {
             let cause =
                 VerifyError::EndedByOurClock { ended: dates.end.seconds(), clock: judged_at.seconds() };
             DialError::Untrusted { address, cause }
@@ -90,10 +89,15 @@ impl ModelNetwork {
                 link_resets: cluster.link_resets,
                 incoming: VecDeque::new(),
             });
-            return (
-                latency,
-                Ok((stream, Peer { verified_until: Some(dates.end), client_ca_names: Vec::new() })),
-            );
+            // The CA's own certificate stands in for the server's, since the CA has signed that too.
+            let links = cluster.links.iter().filter(|_| cluster.has_links_in_chain);
+            let chain = cluster.ca.bundle().certificates().iter().chain(links).filter(|_| !verifies_server);
+            let peer = Peer {
+                verified_until: verifies_server.then_some(dates.end),
+                client_ca_names: Vec::new(),
+                unverified_chain: chain.cloned().collect(),
+            };
+            return (latency, Ok((stream, peer)));
         };
         cluster.attempts += 1;
         (latency, Err(error))
@@ -120,20 +124,36 @@ impl ModelStream {
     }
 }
 
+/// The length of the first request in `bytes`, or 0 if there is none.
+fn request_length(bytes: &[u8]) -> usize {
+    let Some((head, _)) = str::from_utf8(bytes).unwrap().split_once("\r\n\r\n") else { return 0 };
+    let body = head.lines().find_map(|line| line.strip_prefix("Content-Length: "));
+    head.len() + "\r\n\r\n".len() + body.map_or(0, |length| length.parse().unwrap())
+}
+
 impl AsyncWrite for ModelStream {
-    fn poll_write(mut self: Pin<&mut Self>, _: &mut Context, request: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(mut self: Pin<&mut Self>, _: &mut Context, written: &[u8]) -> Poll<io::Result<usize>> {
         if self.is_reset() {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
         }
         let cluster = self.cluster.clone();
         let mut cluster = cluster.borrow_mut();
         let latency = cluster.latency();
-        for (sent, piece) in self.exchange(request, &mut cluster) {
-            let bytes = request.len() + piece.as_ref().map_or(0, Vec::len);
-            let arrival = self.time.timer(sent + latency + cluster.slow_link_delay(bytes));
-            self.incoming.push_back((arrival, piece));
+        let mut rest = written;
+        while let Some(request) = rest.split_off(..request_length(rest)).filter(|request| !request.is_empty())
+        {
+            let reply = self.exchange(request, &mut cluster);
+            // TCP delivers in order, so nothing gets past what was lost.
+            if reply.is_empty() {
+                break;
+            }
+            for (sent, piece) in reply {
+                let bytes = request.len() + piece.as_ref().map_or(0, Vec::len);
+                let arrival = self.time.timer(sent + latency + cluster.slow_link_delay(bytes));
+                self.incoming.push_back((arrival, piece));
+            }
         }
-        Poll::Ready(Ok(request.len()))
+        Poll::Ready(Ok(written.len()))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

@@ -181,7 +181,7 @@ async fn keep_extra_certificate(
     let entry = parse(&format!("certificates: [{entry}]")).certificates.remove(0);
     let (state_dir, warning) = (Path::new(fixtures::STATE_DIR), publisher.warnings().register());
     let manager = ExtraCertificateManager::start(&entry, state_dir, &system, &status, warning).await;
-    manager.run(&status, &senders.check, publisher.extra(&entry.output.dir), &Observable::default()).await
+    manager.run(&status, &senders, publisher.extra(&entry.output.dir), &Observable::default()).await
 }
 
 /// Holds a call to the disk up for as long as that is stuck.

@@ -13,7 +13,6 @@ use super::process::Process;
 use super::world::World;
 use super::{FOLLOW_UP, RECOVERY, RECOVERY_FROM_REFUSAL};
 use crate::disk::Fault;
-use crate::fixtures::Authority;
 
 /// After these the box waits longer before it asks again, since the cluster itself has refused or misled it.
 const REFUSALS: [Hazard; 5] =
@@ -113,6 +112,15 @@ impl World {
         self.relieve().map(|()| attempts)
     }
 
+    /// The box renews and checks in while some replies carry a wrong `Date`. None of them may have a lasting effect.
+    pub fn renew_under_wrong_dates(&mut self) -> Checked {
+        self.checker.rotation_ordered();
+        self.with_process(Process::rotate);
+        self.endure(&[Hazard::WrongDate], MINUTE)?;
+        self.cluster.borrow_mut().incident = Incident::none();
+        self.recover(true)
+    }
+
     /// Does what `hazard` does at one stroke. Only a server that is down lasts beyond `end`.
     fn inject(&mut self, hazard: Hazard, end: ClusterTime) {
         match hazard {
@@ -126,7 +134,8 @@ impl World {
             }
             Hazard::PoweredOff if self.random.u8(..4) > 0 => self.cut_power(end.since(self.now())),
             Hazard::Suspends if self.random.u8(..4) > 0 => self.suspend_until(end),
-            Hazard::CrashLoop => self.kill(SECOND),
+            // A box that is off has no process to kill, and must not start before it has booted.
+            Hazard::CrashLoop if self.process.is_some() => self.kill(SECOND),
             Hazard::ClockSteps => {
                 let step = random_span(DAY..YEAR * 50, &mut self.random).as_millis() as i64;
                 self.time
@@ -200,15 +209,23 @@ impl World {
         Ok(())
     }
 
-    /// Runs without a fault until the next incident, which mostly comes close to a renewal.
+    /// Runs without a fault until the next incident, which mostly comes close to a renewal. The cluster may change meanwhile.
     pub fn calm(&mut self) -> Checked {
         self.set_busy(false);
         if self.random.bool() {
             self.bootstraps = self.random.choice([vec![], vec![Bootstrap::ExpiredToken]]).unwrap();
             self.write_files();
         }
-        if self.random.u8(..8) == 0 {
-            self.change_ca()?;
+        match self.random.u8(..32) {
+            0..4 => self.change_ca()?,
+            4 | 5 if !self.config.has_two_servers => self.move_server()?,
+            6 => self.restore_backup_without_the_box()?,
+            7 => return self.restore_backup_with_the_former_token(),
+            8 | 9 => {
+                self.sleep_through_ca_changes();
+                return Ok(());
+            }
+            _ => {}
         }
         let due = self.identity().and_then(|status| status.renew_at).unwrap_or(self.now());
         let next = match self.random.u8(..4) {
@@ -222,24 +239,8 @@ impl World {
         self.run_without_lapse(next)
     }
 
-    /// Replaces the cluster's CA as `keylet trust` does: publish, see the box report it, switch, withdraw the old.
-    fn change_ca(&mut self) -> Checked {
-        self.stats.ca_changes += 1;
-        let new = Authority::new(1 + self.stats.ca_changes);
-        log::info!("publishing a new CA");
-        let mut cluster = self.cluster.borrow_mut();
-        cluster.published_cas = cluster.published_cas.with(Some(new.bundle()));
-        drop(cluster);
-        self.run_without_lapse(self.now() + self.longest_check_in_gap())?;
-        let pin = new.bundle().certificates()[0].pin.short();
-        let reported = self.reported("ca");
-        require(reported.as_str().is_some_and(|pins| pins.contains(&pin)), Violation::CaNotAdopted)?;
-        let mut cluster = self.cluster.borrow_mut();
-        (cluster.published_cas, cluster.ca) = (new.bundle().clone(), new);
-        Ok(())
-    }
-
-    fn run_without_lapse(&mut self, end: ClusterTime) -> Checked {
+    /// Runs until `end`, and requires that the box stays valid and checks in all along.
+    pub fn run_without_lapse(&mut self, end: ClusterTime) -> Checked {
         let start = self.now();
         self.run_until(end)?;
         require(self.last_wrong.identity < start, Violation::Stranded)?;
@@ -257,7 +258,7 @@ impl World {
     }
 
     /// A member of the box's last check-in.
-    fn reported(&self, member: &str) -> serde_json::Value {
+    pub fn reported(&self, member: &str) -> serde_json::Value {
         let cluster = self.cluster.borrow();
         let check_in = cluster.lease.as_ref().and_then(|lease| lease.check_in.as_ref());
         check_in.map(|(check_in, _)| check_in[member].clone()).unwrap_or_default()

@@ -225,7 +225,7 @@ fn recovery() -> RecoveryCredentials {
 fn changing_the_recovery_file_never_loses_its_key() {
     let (disk, old) = (enrolled(1), recovery());
     store(&disk).save_recovery(&old).unwrap();
-    let registration = Some(Registration { identity: gw_1(), token: token() });
+    let registration = Some(Registration { identity: gw_1(), token: token(), former_token: None });
     let new = RecoveryCredentials {
         next_key: Some(certificate(1, 9).pair.key().clone()),
         registration,
@@ -242,7 +242,7 @@ fn adopting_published_cas() {
     let (pair, next) = (certificate(1, 2).pair, active_endpoint(2));
     let published = next.trust.roots().unwrap().with(active_endpoint(1).trust.roots());
     let both = active_endpoint(1).trusting(Trust::Roots(published.clone()));
-    let adopt = |store: &Store| store.adopt_cas(&pair, &both, &published);
+    let adopt = |store: &Store| store.adopt_cas(Some(&pair), &both, &published, &[]);
     assert_changes_atomically(&enrolled(2), &adopt, &Some((pair.clone(), both.clone())));
 }
 

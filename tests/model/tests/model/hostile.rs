@@ -7,7 +7,7 @@ use fastrand::Rng;
 use keylet_core::limits;
 use keylet_kube::json::{Filter, JsonError, Shape};
 use keylet_model::hostile::http::{self, Pieces, transcript};
-use keylet_model::hostile::{SECRET, Target, config, json, state, words};
+use keylet_model::hostile::{SECRET, Target, config, json, state, tpm, words};
 use serde_json::Value;
 
 const PUNCTUATION: &[u8] = b"\0\t\r\n \"#%&'*+,-./019:;<>?@[\\]aeu{|}~!\xc3\xff";
@@ -73,6 +73,16 @@ fn durations_and_times_round_trip() {
 #[test]
 fn no_contents_of_one_state_file_cost_the_identity() {
     assert_survives_mutations(state::TARGET, 1500);
+}
+
+#[test]
+fn no_reply_of_a_tpm_causes_a_panic_or_a_loop() {
+    assert_survives_mutations(tpm::REPLIES, 20_000);
+}
+
+#[test]
+fn annotations_challenges_and_wrapped_keys_round_trip() {
+    assert_survives_mutations(tpm::TEXTS, 20_000);
 }
 
 fn any_value(random: &mut Rng, depth: u8) -> Value {

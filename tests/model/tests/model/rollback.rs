@@ -7,6 +7,7 @@ use keylet::settings::Settings;
 use keylet::store::{RecoveryCredentials, StoredCertificate};
 use keylet_core::time::ClusterTime;
 use keylet_kube::kubeconfig::KubeconfigSource;
+use keylet_kube::pki::KeyStore;
 use keylet_model::disk::{Entry, Fault, ModelDisk};
 use keylet_model::fixtures::{STATE_DIR, gw_1, layout, store, token};
 use keylet_platform::machine::Serial;
@@ -16,8 +17,12 @@ use crate::store_helpers::*;
 
 /// Every version must load this directory. Add a sample for a new format; never change this one.
 fn format_1() -> Arc<ModelDisk> {
+    disk_from(include_str!("../../samples/state-v1.txt"))
+}
+
+fn disk_from(sample: &str) -> Arc<ModelDisk> {
     let disk = ModelDisk::new();
-    for section in include_str!("../../samples/state-v1.txt").split("\n==> ").skip(1) {
+    for section in sample.split("\n==> ").skip(1) {
         let (title, text) = section.split_once('\n').unwrap();
         match title.split_once(" -> ") {
             Some((name, target)) => {
@@ -44,7 +49,7 @@ fn unknown_value() -> Value {
 /// Raises the version, and adds a member to each of the objects at `places`.
 fn make_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
     let mut document = json_in(disk, file);
-    document["version"] = 2.into();
+    document["version"] = 99.into();
     for place in places {
         document.pointer_mut(place).unwrap()["novel"] = unknown_value();
     }
@@ -53,7 +58,7 @@ fn make_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
 
 fn assert_still_newer(disk: &ModelDisk, file: &Path, places: &[&str]) {
     let document = json_in(disk, file);
-    assert_eq!(document["version"], 2);
+    assert_eq!(document["version"], 99);
     for place in places {
         assert_eq!(document.pointer(place).unwrap()["novel"], unknown_value(), "at {place:?}");
     }
@@ -83,6 +88,19 @@ fn format_1_loads_as_it_is() {
 
     disk.put(&dated_files(&disk)[1], "");
     assert_eq!(load(&disk).active_endpoint.unwrap().server.to_string(), "https://cluster-1.example:6443");
+}
+
+#[test]
+fn format_2_loads_as_it_is_without_its_tpm() {
+    let found = load(&disk_from(include_str!("../../samples/state-v2.txt")));
+    assert!(found.damage.is_empty() && found.edited_endpoints.is_empty() && !found.needs_repair);
+    assert_eq!(found.key_store(&Settings::default()), KeyStore::Tpm);
+    let (current, pending, recovery) =
+        (found.current.unwrap(), found.pending.unwrap(), found.recovery.unwrap());
+    assert_eq!(recovery.registration.unwrap().identity.subject(), current.pair.leaf().subject);
+    for key in [current.pair.key(), &pending.key, &recovery.key, &recovery.next_key.unwrap()] {
+        assert_eq!(key.store(), KeyStore::Tpm);
+    }
 }
 
 #[test]
@@ -126,13 +144,13 @@ fn a_newer_pending_key_is_resumed_and_then_set_aside() {
     store(&disk).save_pending(&staged(&next)).unwrap();
     assert_still_newer(&disk, &file, &["", "/hardware"]);
     store(&disk).promote(&next, &active_endpoint(1)).unwrap();
-    assert_still_newer(&disk, &file.with_extension("v2.json"), &["", "/hardware"]);
+    assert_still_newer(&disk, &file.with_extension("v99.json"), &["", "/hardware"]);
 }
 
 #[test]
 fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
     let (disk, layout) = (enrolled(1), layout());
-    let opaque = json!({"version": 2, "key": {"tpm": 7}, "novel": unknown_value()}).to_string();
+    let opaque = json!({"version": 99, "key": {"hsm": 7}, "novel": unknown_value()}).to_string();
     let unknown = layout.cert_dir.join("kubelet-client-novel.bin");
     for file in [&layout.pending(), &layout.state_file(), &unknown] {
         disk.put(file, &opaque);
@@ -142,7 +160,7 @@ fn newer_files_that_cannot_be_understood_are_neither_corrupt_nor_deleted() {
     assert_repairs(&disk);
     (2..5).for_each(|number| renew(&store(&disk), &certificate(1, number), &active_endpoint(1)).unwrap());
     assert_still_newer(&disk, &layout.state_file(), &[""]);
-    for file in [layout.pending().with_extension("v2.json"), unknown] {
+    for file in [layout.pending().with_extension("v99.json"), unknown] {
         assert_eq!(disk.text(&file).as_ref(), Some(&opaque));
     }
 }
@@ -173,7 +191,7 @@ fn version_1_of_the_recovery_file_opens_whole_and_a_newer_one_is_not_harmed() {
     store(&disk).save_recovery(&RecoveryCredentials { next_key: None, ..found.clone() }).unwrap();
     assert_still_newer(&disk, &file, &["", "/hardware"]);
 
-    let unreadable = r#"{"version": 2, "key": {"sealed": "by a TPM"}}"#;
+    let unreadable = r#"{"version": 99, "key": {"sealed": "by an HSM"}}"#;
     disk.put(&file, unreadable);
     assert!(load(&disk).damage.is_empty() && store(&disk).save_recovery(&found).is_err());
     assert_eq!(disk.text(&file).unwrap(), unreadable);

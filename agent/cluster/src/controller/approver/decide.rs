@@ -3,7 +3,7 @@
 use keylet_core::limits::controller;
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{Identity, IdentityKind};
-use keylet_kube::pki::{RecoveryClaim, RecoveryKey, RecoveryProof, TokenRole};
+use keylet_kube::pki::{EndorsementKey, KeyPin, RecoveryClaim, RecoveryKey, RecoveryProof, TokenRole};
 
 use super::denial::{Denial, require};
 use super::parsed_csr::{ParsedCsr, RequestKind};
@@ -19,6 +19,8 @@ pub struct ClusterState {
     /// The Node and the Leases under the box's name. They are read only for an enrolment.
     pub usage: NameUsage,
     pub record: Option<Record>,
+    /// The endorsement key of the TPM that has answered this CSR's challenge.
+    pub proven_ek: Option<KeyPin>,
     /// The longest certificate that the cluster allows, in seconds.
     pub max_lifetime: Option<u32>,
     /// Unix seconds.
@@ -31,6 +33,10 @@ pub enum Verdict {
     Approve(Approval),
     /// It stays pending until its name is on the inventory.
     AwaitListing,
+    /// It would be approved if its key were in the TPM with this endorsement key. That is to be challenged.
+    Challenge(EndorsementKey),
+    /// It stays pending until its challenge is answered.
+    AwaitAnswer,
     /// It is for another approver.
     LeavePending,
 }
@@ -59,6 +65,10 @@ pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Res
     if record.is_some_and(|record| record.is_retired) {
         return Err(Denial::Retired(parsed.identity.name.clone()));
     }
+    require(
+        csr.challenge_ends.is_none_or(|end| state.now < end && record.is_some()),
+        Denial::ChallengeEnded,
+    )?;
     let enrolled = check_enrolled(&parsed.identity, record);
     let mut approval = match &parsed.kind {
         RequestKind::StockNodeClient => return Ok(Verdict::LeavePending),
@@ -67,6 +77,8 @@ pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Res
             None => return Ok(Verdict::AwaitListing),
         },
         RequestKind::Recovery { .. } => enrolled.and_then(|()| recover(csr, parsed, state)),
+        // The box has shown its certificate. It is not taken back unasked, since the lost record may have retired it.
+        _ if enrolled == Err(Denial::NoRecord) => return Ok(Verdict::AwaitListing),
         RequestKind::RecoveryKeyRegistration => {
             enrolled.and_then(|()| register_recovery_key(csr, parsed, record))
         }
@@ -77,6 +89,17 @@ pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Res
     if let Some(limit) = state.max_lifetime.filter(|_| parsed.kind.has_limited_lifetime()) {
         require(csr.expiration_seconds.is_some_and(|asked| asked <= limit), Denial::LifetimeTooLong(limit))?;
     }
+    if let Some(record) = record.filter(|_| parsed.kind.is_for_own_key())
+        && let Some(ek) = record.ek
+    {
+        if let Some(verdict) = missing_tpm_proof(csr, parsed, ek, state.proven_ek)? {
+            return Ok(verdict);
+        }
+        if !record.is_ek_proven && parsed.kind != RequestKind::RecoveryKeyRegistration {
+            approval.record_update =
+                Some(approval.record_update.unwrap_or_default().and(Entry::ProvenEk, ek));
+        }
+    }
     if record.is_some_and(|record| record.awaits_enrolment) {
         // The box may have a certificate already, as when the inventory was restored. Its first key is then unknown.
         let mut update =
@@ -85,6 +108,12 @@ pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Res
         approval.record_update = Some(update);
     }
     Ok(Verdict::Approve(approval))
+}
+
+/// The endorsement key that `answer` proves to hold the key of the `challenged` CSR, if it is the right answer.
+pub fn proven_ek(challenged: &PendingCsr, answer: &PendingCsr) -> Option<KeyPin> {
+    let challenge = challenged.challenge.as_ref()?;
+    challenge.is_answered_by(answer.answer?).then_some(challenge.ek)
 }
 
 /// Checks that the record is of this kind of identity. A node that joined with a stock token has none.
@@ -111,6 +140,15 @@ fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Option<Approval>, D
     require(scope.names.matches(name) && name.to_string() != RESERVED_NAME, Denial::TokenForOtherName)?;
     require(scope.kind == parsed.identity.kind, Denial::TokenForOtherKind(scope.kind.clone()))?;
     let enrolled = RecordUpdate::of(Entry::Token, &token.id).and(Entry::EnrolledKey, &key);
+    // A name that is bound to a TPM is that TPM's, however often its card is replaced.
+    if let Some(record) = &state.record
+        && record.ek.is_some()
+        && record.kind.as_ref() == Some(&scope.kind)
+        && !record.awaits_enrolment
+    {
+        let record_update = (record.enrolled_key != key).then_some(enrolled);
+        return Ok(Some(Approval { summary: "enrolment", record_update, event: Some("Reenrolled") }));
+    }
     let record_update = match &state.record {
         None if scope.is_listed_only => return Ok(None),
         None if !state.usage.is_in_use => Some(enrolled),
@@ -137,7 +175,11 @@ fn enrol(parsed: &ParsedCsr, state: &ClusterState) -> Result<Option<Approval>, D
 fn recover(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Result<Approval, Denial> {
     valid_token(state, TokenRole::Recovery)?;
     let record = state.record.as_ref().ok_or(Denial::NoRecoveryKey)?;
-    check_proof(csr, parsed, record.recovery_key.as_ref().ok_or(Denial::NoRecoveryKey)?)?;
+    // An endorsement key stands in for the recovery key, which a cleared TPM has lost. The record must name the kind
+    // of identity then, since this token does not, and the request could be for any user.
+    if record.ek.is_none() || record.kind.is_none() {
+        check_proof(csr, parsed, record.recovery_key.as_ref().ok_or(Denial::NoRecoveryKey)?)?;
+    }
     let key = parsed.request.pin().to_string();
     let record_update = (record.recovered_key != key).then(|| {
         RecordUpdate::of(Entry::RecoveredKey, key)
@@ -156,6 +198,7 @@ fn register_recovery_key(
     let summary = "a recovery key";
     let event = match record.and_then(|record| record.recovery_key.as_ref()) {
         Some(old) if *old == key => return Ok(Approval::new(summary)),
+        Some(_) if record.is_some_and(|record| record.ek.is_some()) => "RecoveryKeyReplaced",
         Some(old) => {
             check_proof(csr, parsed, old).map_err(|cause| Denial::OtherRecoveryKey(cause.into()))?;
             "RecoveryKeyReplaced"
@@ -169,6 +212,24 @@ fn register_recovery_key(
     )?;
     let record_update = Some(RecordUpdate::of(Entry::RecoveryKey, key));
     Ok(Approval { summary, record_update, event: Some(event) })
+}
+
+/// What is to happen to a CSR whose key must be in the TPM with `ek`. `None` once that is `proven`.
+fn missing_tpm_proof(
+    csr: &PendingCsr,
+    parsed: &ParsedCsr,
+    ek: KeyPin,
+    proven: Option<KeyPin>,
+) -> Result<Option<Verdict>, Denial> {
+    let name = || parsed.identity.name.clone();
+    require(parsed.identity.kind != IdentityKind::Node, Denial::TpmForNode(name()))?;
+    if let Some(challenge) = &csr.challenge {
+        require(challenge.ek == ek, Denial::ChallengeEnded)?;
+        return Ok((proven != Some(ek)).then_some(Verdict::AwaitAnswer));
+    }
+    require(!csr.endorsement_keys.is_empty(), Denial::NoTpm(name()))?;
+    let listed = csr.endorsement_keys.iter().find(|offered| offered.pin() == ek);
+    Ok(Some(Verdict::Challenge(listed.ok_or_else(|| Denial::OtherTpm(name()))?.clone())))
 }
 
 /// Checks that the CSR carries a recent proof, signed by `key`, for this very request.

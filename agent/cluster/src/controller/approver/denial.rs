@@ -88,6 +88,28 @@ pub enum Denial {
     #[error("the request is older than this box's enrolment")]
     OlderThanEnrolment,
 
+    // A name that is bound to a TPM.
+    #[error(
+        "{0} is bound to a TPM, and the request offers no endorsement key; the box needs `keyStore: tpm`"
+    )]
+    NoTpm(NodeName),
+    #[error(
+        "{0} is bound to another TPM; after a change of board, `keylet fleet add {0} --tpm-ek` lists the new one"
+    )]
+    OtherTpm(NodeName),
+    #[error(
+        "{0} is bound to a TPM, which a node cannot be, since Kubernetes itself renews a node's certificate for any key"
+    )]
+    TpmForNode(NodeName),
+    #[error("a key in a TPM is ECDSA on P-256")]
+    KeyNotOfTpm,
+    #[error("no challenge can be made for this endorsement key")]
+    UnusableEndorsementKey,
+    #[error("the challenge to the TPM was not answered in time, or the inventory has changed since")]
+    ChallengeEnded,
+    #[error("this is not the answer to an open challenge")]
+    WrongAnswer,
+
     // A serving name or address that is not free.
     #[error("{0} is the API server's")]
     NameOfApiServer(String),
@@ -121,6 +143,13 @@ impl Denial {
             NameOfKubelet(_) | NameInUse(_) => "NameInUse",
             Recovery(_) | NoRecoveryKey | NoProof | WrongProof | ProofForOtherTime | OtherRecoveryKey(_)
             | OlderThanEnrolment => "RecoveryNotProven",
+            NoTpm(_)
+            | OtherTpm(_)
+            | TpmForNode(_)
+            | KeyNotOfTpm
+            | UnusableEndorsementKey
+            | ChallengeEnded
+            | WrongAnswer => "TpmNotProven",
             NameOfApiServer(_)
             | NameClaimed { .. }
             | NameStillCertified { .. }

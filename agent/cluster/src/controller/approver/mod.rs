@@ -5,6 +5,7 @@
 //! last, so a crash or a second replica only repeats what has been done.
 
 mod api_server_names;
+mod challenge;
 mod decide;
 mod denial;
 mod issued;
@@ -22,7 +23,7 @@ use keylet_core::limits::{self, controller};
 use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
 use keylet_kube::identity::{Identity, IdentityKind, NodeName};
-use keylet_kube::pki::sha256;
+use keylet_kube::pki::{KeyPin, TpmAnswer, sha256};
 use keylet_kube::retry::Retry;
 use keylet_kube::warnings::WarningSlot;
 
@@ -62,6 +63,7 @@ pub struct QueuedCsr {
     pub created: Option<i64>,
     /// A hash of the requester's user name.
     requester: u64,
+    challenge_ends: Option<i64>,
 }
 
 impl CacheEntry for QueuedCsr {
@@ -74,11 +76,18 @@ impl CacheEntry for QueuedCsr {
             && csr.metadata.name.len() <= controller::NAME_BYTES;
         let requester = short_hash(csr.user().as_bytes());
         let created = csr.metadata.created();
-        is_wanted.then_some(Self { resource_version: csr.metadata.resource_version, created, requester })
+        let challenge_ends = csr.challenge_ends();
+        is_wanted.then_some(Self {
+            resource_version: csr.metadata.resource_version,
+            created,
+            requester,
+            challenge_ends,
+        })
     }
 
+    /// Challenges that are never answered must not crowd out new CSRs, even those with the same token.
     fn creator(&self) -> u64 {
-        self.requester
+        self.requester ^ u64::from(self.challenge_ends.is_some())
     }
 }
 
@@ -116,6 +125,7 @@ impl Approver<'_> {
         if is_retry_due {
             std::mem::take(&mut self.failed).iter().for_each(|name| self.csrs.requeue(name));
         }
+        let has_challenges = self.requeue_ended_challenges(client.clock().now().cluster.seconds());
         let mut names = self.csrs.take_changed(controller::CSRS_PER_TURN).into_iter();
         while let Some(name) = names.next() {
             let Err(error) = Box::pin(self.handle(client, &name)).await else { continue };
@@ -146,17 +156,66 @@ impl Approver<'_> {
         if self.csrs.has_changed() || self.issued.is_some_and(|cache| cache.has_changed()) {
             return Ok(Some(Duration::ZERO));
         }
-        Ok(self.retry.due().map(|due| due.since(client.clock().now().boot)))
+        let retry = self.retry.due().map(|due| due.since(client.clock().now().boot));
+        Ok(retry.or(has_challenges.then_some(controller::SLEEP_MAX)))
+    }
+
+    /// Returns whether any CSR has a challenge. Kubernetes never cleans such a CSR up, so it is denied at the end.
+    fn requeue_ended_challenges(&self, now: i64) -> bool {
+        let (mut has_challenges, mut ended) = (false, Vec::new());
+        self.csrs.for_each(|name, csr| {
+            has_challenges |= csr.challenge_ends.is_some();
+            if csr.challenge_ends.is_some_and(|end| end <= now) && !self.failed.iter().any(|it| it == name) {
+                ended.push(name.to_owned());
+            }
+        });
+        ended.iter().for_each(|name| self.csrs.requeue(name));
+        has_challenges
     }
 
     /// Approves or denies one CSR, or leaves it pending.
     async fn handle(&mut self, client: &mut AdminClient, name: &str) -> Result<(), AdminError> {
         let Some(csr) = csr::get_pending(client, name).await? else { return Ok(()) };
-        if let Err(denial) = self.approve_if_allowed(client, &csr).await? {
-            csr::deny(client, &csr, &denial.to_string()).await?;
-            log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
-            self.stats.count_decision("denied", denial.reason());
+        if csr.signer != TpmAnswer::SIGNER {
+            return self.settle(client, &csr, None).await;
         }
+        let challenged = match TpmAnswer::challenged_name(name) {
+            Some(name) => csr::get_pending(client, name).await?,
+            None => None,
+        };
+        let Some((challenged, ek)) =
+            challenged.and_then(|it| decide::proven_ek(&it, &csr).map(|ek| (it, ek)))
+        else {
+            // The challenge stays open, or anybody could end it.
+            return self.deny(client, &csr, Denial::WrongAnswer).await;
+        };
+        // The answer is settled last, so that after a crash it is still in the queue.
+        self.settle(client, &challenged, Some(ek)).await?;
+        Ok(csr::approve(client, &csr, "the answer to a challenge; nothing is issued for it").await?)
+    }
+
+    /// `proven_ek` is the endorsement key of the TPM that has answered the CSR's challenge.
+    async fn settle(
+        &mut self,
+        client: &mut AdminClient,
+        csr: &PendingCsr,
+        proven_ek: Option<KeyPin>,
+    ) -> Result<(), AdminError> {
+        match Box::pin(self.approve_if_allowed(client, csr, proven_ek)).await? {
+            Ok(()) => Ok(()),
+            Err(denial) => self.deny(client, csr, denial).await,
+        }
+    }
+
+    async fn deny(
+        &self,
+        client: &mut AdminClient,
+        csr: &PendingCsr,
+        denial: Denial,
+    ) -> Result<(), AdminError> {
+        csr::deny(client, csr, &denial.to_string()).await?;
+        log::info!("approver: denied {} of {}: {denial}", csr.name, csr.user);
+        self.stats.count_decision("denied", denial.reason());
         Ok(())
     }
 
@@ -165,20 +224,31 @@ impl Approver<'_> {
         &mut self,
         client: &mut AdminClient,
         csr: &PendingCsr,
+        proven_ek: Option<KeyPin>,
     ) -> Result<Result<(), Denial>, AdminError> {
         let parsed = match ParsedCsr::parse(csr, self.policy) {
             Ok(Some(parsed)) => parsed,
             Ok(None) => return check_not_retired(client, csr).await,
             Err(denial) => return Ok(Err(denial)),
         };
-        let state = read_state(client, csr, &parsed).await?;
+        let state = ClusterState { proven_ek, ..read_state(client, csr, &parsed).await? };
         let approval = match decide::decide(csr, &parsed, &state) {
             Ok(Verdict::Approve(approval)) => approval,
             Ok(Verdict::AwaitListing) => {
                 mark_waiting(client, csr, &parsed.identity.name).await?;
-                self.stats.count_decision("waiting", "NotListed");
+                self.stats.count_decision(
+                    "waiting",
+                    if csr.requester().is_some() { "NoRecord" } else { "NotListed" },
+                );
                 return Ok(Ok(()));
             }
+            Ok(Verdict::Challenge(ek)) => {
+                return match challenge::make(&ek, &parsed.request.key) {
+                    Ok(challenge) => Ok(Ok(csr::challenge(client, csr, &challenge).await?)),
+                    Err(denial) => Ok(Err(denial)),
+                };
+            }
+            Ok(Verdict::AwaitAnswer) => return Ok(Ok(())),
             Ok(Verdict::LeavePending) if csr.requester().as_ref() == Some(&parsed.identity) => {
                 return Ok(Ok(()));
             }
@@ -212,7 +282,14 @@ async fn read_state(
         _ => None,
     };
     let now = client.clock().now().cluster.seconds();
-    let mut state = ClusterState { token, usage: Default::default(), record: None, max_lifetime: None, now };
+    let mut state = ClusterState {
+        token,
+        usage: Default::default(),
+        record: None,
+        proven_ek: None,
+        max_lifetime: None,
+        now,
+    };
     if let RequestKind::Enrolment { .. } = parsed.kind {
         // A name that must wait costs no further request.
         let scope = state.token.as_ref().and_then(|token| token.scope.as_ref());

@@ -2,7 +2,7 @@
 
 use keylet_core::limits;
 use keylet_kube::identity::{AppName, Identity, IdentityKind};
-use keylet_kube::pki::{AltNames, CertificateSpec, RecoveryKey, TokenRole};
+use keylet_kube::pki::{AltNames, CertificateSpec, RecoveryKey, TokenRole, TpmAnswer};
 
 use super::denial::{Denial, require};
 use super::policy::ApprovalPolicy;
@@ -11,11 +11,12 @@ use crate::api::csr::{KEYLET_GROUPS, PendingCsr};
 use crate::api::token::bootstrap_group;
 
 /// The signers whose CSRs the approver looks at.
-pub const SIGNERS: [&str; 4] = [
+pub const SIGNERS: [&str; 5] = [
     CertificateSpec::NODE_SIGNER,
     CertificateSpec::CLIENT_SIGNER,
     CertificateSpec::SERVING_SIGNER,
     RecoveryKey::SIGNER,
+    TpmAnswer::SIGNER,
 ];
 
 /// A well-formed CSR: the box that it is for, its certificate request, and what kind of request it is.
@@ -55,6 +56,11 @@ impl RequestKind {
             Self::App => "App",
             Self::Serving => "Serving",
         }
+    }
+
+    /// Whether its key is to be the box's own, which for a name that is bound to a TPM must be in that TPM.
+    pub fn is_for_own_key(&self) -> bool {
+        !matches!(self, Self::App | Self::Serving)
     }
 
     /// Whether `--max-lifetime` applies to it. A serving certificate is exempt, since a real kubelet gives no lifetime.

@@ -8,7 +8,7 @@ use keylet_kube::identity::{IdentityKind, NodeName};
 
 use super::{EMPTY_VALUE, LABEL_PREFIX, REPORT_COLUMNS};
 use crate::api::record::Labels;
-use crate::fleet::{BoxLabel, Listing};
+use crate::fleet::{BoxLabel, Listing, parse_ek};
 
 /// The contents of a file that has no error.
 #[derive(Debug, Default)]
@@ -17,11 +17,14 @@ pub struct Spreadsheet {
     pub listings: Vec<Listing>,
     /// The titles of the columns that keylet does not know.
     pub ignored: Vec<String>,
+    /// Whether `fleet list` printed it, so that its boxes may have enrolled already.
+    pub is_export: bool,
 }
 
 enum Column {
     Name,
     Identity,
+    Ek,
     Retired,
     Label(String),
     Ignored,
@@ -45,6 +48,8 @@ pub fn read(text: &str) -> Result<Spreadsheet, Vec<String>> {
     let (mut sheet, mut errors, mut seen) = (Spreadsheet::default(), Vec::new(), BTreeMap::new());
     let columns = columns(&titles, &mut sheet.ignored)
         .map_err(|cause| vec![format!("row {}: {cause}", rows.number)])?;
+    sheet.is_export =
+        REPORT_COLUMNS.iter().all(|column| titles.iter().any(|it| it.eq_ignore_ascii_case(column)));
     while let Some(cells) = rows.next_row().filter(|_| errors.len() < ERRORS_SHOWN) {
         let row = rows.number;
         let mut fail = |cause: String| errors.push(format!("row {row}: {cause}"));
@@ -102,6 +107,7 @@ fn columns(titles: &[String], ignored: &mut Vec<String>) -> Result<Vec<Column>, 
         let (column, id) = match lower.as_str() {
             "name" => (Column::Name, lower.clone()),
             "identity" => (Column::Identity, lower.clone()),
+            "ek" => (Column::Ek, lower.clone()),
             "retired" => (Column::Retired, lower.clone()),
             _ if lower.starts_with(LABEL_PREFIX) => {
                 // A key is case-sensitive, but a header whose `label:` is in another case has had its case changed.
@@ -135,6 +141,7 @@ fn listing(columns: &[Column], cells: &[String], row: u64, fail: &mut dyn FnMut(
         return None;
     }
     let (mut name, mut kind, mut labels, mut is_retired) = (None, None, Labels::new(), false);
+    let mut ek = None;
     for (column, cell) in columns.iter().zip(cells).filter(|(_, cell)| !cell.is_empty()) {
         let read = match column {
             Column::Name => {
@@ -148,6 +155,9 @@ fn listing(columns: &[Column], cells: &[String], row: u64, fail: &mut dyn FnMut(
                     .map(|parsed| kind = Some(parsed))
                     .map_err(|error| format!("`{cell}` is no identity: {error}"))
             }
+            Column::Ek => parse_ek(cell)
+                .map(|parsed| ek = Some(parsed))
+                .map_err(|cause| format!("in the column ek, {cause}")),
             Column::Retired => {
                 let parsed = boolean(cell).map(|parsed| is_retired = parsed);
                 parsed.ok_or_else(|| format!("`retired` is true or false, not `{cell}`"))
@@ -162,7 +172,7 @@ fn listing(columns: &[Column], cells: &[String], row: u64, fail: &mut dyn FnMut(
     if name.is_none() {
         fail("it has no name".to_owned());
     }
-    Some(Listing { name: name??, kind, labels, is_retired, row: Some(row) })
+    Some(Listing { name: name??, kind, labels, ek, is_retired, row: Some(row) })
 }
 
 fn boolean(cell: &str) -> Option<bool> {

@@ -115,7 +115,7 @@ fn what_is_written_reads_back_and_holds_no_formula_and_no_stranger() {
     fleet.reports.push(report("a", |it| {
         (it.check_in.version, it.check_in.problem) = ("=1+1".to_owned(), Some("=cmd|x".to_owned()));
     }));
-    fleet.add_waiting(&"stranger".parse().unwrap());
+    fleet.add_waiting(crate::api::csr::WaitingBox { name: "stranger".parse().unwrap(), certified_as: None });
     let text = write(&fleet.boxes(NOW).items);
     assert!(!text.split([',', '\n']).any(|cell| cell.starts_with(['=', '+', '-', '@'])), "{text}");
     assert!(read(&text).unwrap().ignored.is_empty());

@@ -23,6 +23,8 @@ pub fn write(boxes: &[BoxStatus]) -> String {
         keys.insert(key.clone());
     }
     let mut text = format!("name,identity,retired,{}", REPORT_COLUMNS.join(","));
+    let has_tpms = boxes.iter().any(|status| status.ek().is_some());
+    text.extend(has_tpms.then_some(",ek"));
     keys.iter().for_each(|key| text.extend([",", LABEL_PREFIX, key]));
     for status in boxes {
         let (identity, report) = (status.identity().unwrap_or_default(), status.readable_report());
@@ -37,6 +39,9 @@ pub fn write(boxes: &[BoxStatus]) -> String {
             report.map(|report| timestamp(report.last_contact)).unwrap_or_default(),
             status.way_back_name(),
         );
+        if has_tpms {
+            text.extend([",", &status.ek().unwrap_or_default()]);
+        }
         for value in keys.iter().map(|key| status.labels().get(key)) {
             text.extend([",", value.map_or("", |value| if value.is_empty() { EMPTY_VALUE } else { value })]);
         }

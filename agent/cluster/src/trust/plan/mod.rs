@@ -1,5 +1,6 @@
 //! Decides which step of a CA rollout is next, and what blocks it. Nothing here does I/O or reads a clock.
 
+mod silent;
 #[cfg(test)]
 mod tests;
 
@@ -7,11 +8,12 @@ use keylet_core::key_rollout::Step;
 use keylet_core::key_rollout::VerifierState::{self, Unready, Unseen};
 use keylet_core::limits::rollout::REPORT_SLACK_SECONDS;
 use keylet_kube::api::lease::CheckIn;
-use keylet_kube::calendar::timestamp;
 use keylet_kube::problem::Problem;
 use keylet_kube::transport::url::ServerUrl;
 
+pub use self::silent::SilentBox;
 use super::record::RolloutRecord;
+use crate::rollout::boxes::{self, ObservedBox};
 use crate::rollout::readiness::{Readiness, ready_if};
 use crate::rollout::roster::Roster;
 use crate::rollout::verdict::{NextStep, Verdict};
@@ -33,14 +35,19 @@ pub struct Observations {
     pub boxes: Vec<ObservedBox>,
     /// The names of the boxes that it does not wait for: those that are retired or ignored.
     pub skipped_boxes: Vec<String>,
+    /// Where the links lead that every server gives to a box without a credential.
+    pub links: Vec<LinkPath>,
+    /// One for each server that does not give out all the links that are published.
+    pub link_warnings: Vec<String>,
+    /// Unix seconds.
+    pub now: i64,
 }
 
-/// A box, with its last check-in if it has ever made one.
-pub struct ObservedBox {
-    pub name: String,
-    /// Whether it has a node's identity. If not, a Node of its name is another machine.
-    pub is_node: bool,
-    pub check_in: Option<CheckIn>,
+/// That one link, or a chain of them, leads from one CA to another.
+#[derive(Clone, PartialEq, Eq)]
+pub struct LinkPath {
+    pub from: String,
+    pub to: String,
 }
 
 /// What connecting to one API server showed.
@@ -65,6 +72,10 @@ pub struct Plan {
 
 /// The state of one box or server, and the reason to give if that is not `Ready`.
 type Finding = (VerifierState, &'static str);
+
+/// What the administrator must do before any certificate comes from the new CA. keylet cannot see that it is done.
+const OUTSIDE_VERIFIERS: &str = "first give the new CA to all else that verifies these certificates, such as an MQTT \
+    broker, kubelets and other kubeconfigs";
 
 impl Observations {
     pub fn plan(&self) -> Plan {
@@ -91,7 +102,8 @@ impl Observations {
         let mut trusted = self.boxes_trust_new();
         match trusted.step(!self.copies_differ) {
             Step::Publish => {
-                trusted.record("ConfigMap", &"keylet-trust", Unready, "its CAs differ from cluster-info's");
+                let reason = "its CAs differ from cluster-info's, or one of them is withdrawn";
+                trusted.record("ConfigMap", &"keylet-trust", Unready, reason);
                 Verdict::new(NextStep::Publish, "repeat the last `keylet trust add` or `remove`", trusted)
             }
             Step::Wait => {
@@ -104,8 +116,8 @@ impl Observations {
     }
 
     fn verdict_without_old_cas(&self) -> Verdict {
-        let is_removed = |pin| self.record.removed.contains(pin) && !self.new_cas.contains(pin);
-        let dropped = self.check_boxes(|check_in| {
+        let is_removed = |pin: &String| self.record.removed.contains(pin) && !self.new_cas.contains(pin);
+        let dropped = self.check_boxes(true, &|check_in| {
             (ready_if(!check_in.trusts.iter().any(is_removed)), "it trusts a removed CA")
         });
         if dropped.is_ready() {
@@ -126,7 +138,7 @@ impl Observations {
         if old_issues_clients && !accepted.is_ready() && (is_refused || !has_box_moved) {
             let advice = "every box trusts the new CA, so serving certificates may change, but not the signer: \
                 add the new CA to each API server's --client-ca-file";
-            return Verdict::new(NextStep::Accept, advice, accepted);
+            return Verdict::new(NextStep::Accept, format!("{advice}; {OUTSIDE_VERIFIERS}"), accepted);
         }
 
         let unused = self.nothing_depends_on(&self.old_cas);
@@ -152,18 +164,18 @@ impl Observations {
         } else {
             "switch the serving certificates to the new CA; leave the signer, which has a CA of its own"
         };
-        Verdict::new(NextStep::Switch, advice, trusted)
+        Verdict::new(NextStep::Switch, format!("{advice}; {OUTSIDE_VERIFIERS}"), trusted)
     }
 
     fn boxes_trust_new(&self) -> Readiness {
         let (record, new_cas) = (&self.record, &self.new_cas);
         let is_republished =
             new_cas.iter().any(|pin| record.new.contains(pin) && record.removed.contains(pin));
-        self.check_boxes(|check_in| {
+        self.check_boxes(true, &|check_in| {
             if is_republished && check_in.at < record.published_at.saturating_sub(REPORT_SLACK_SECONDS) {
                 (Unseen, "it has not reported since the CA was published again")
             } else {
-                (ready_if(new_cas.iter().all(|pin| check_in.trusts.contains(pin))), "it lacks the new CA")
+                (ready_if(!self.lacks_new_ca(check_in)), "it lacks the new CA")
             }
         })
     }
@@ -183,7 +195,8 @@ impl Observations {
     fn nothing_depends_on(&self, leaving: &[String]) -> Readiness {
         let stays = |pin: &&String| !leaving.contains(pin);
         let issues_clients = self.is_client_ca(leaving);
-        let clients_need_new = issues_clients && self.new_cas.iter().all(|pin| stays(&pin));
+        let keeps_new = self.new_cas.iter().all(|pin| stays(&pin));
+        let clients_need_new = issues_clients && keeps_new;
         let servers = self.check_servers(|server| {
             if clients_need_new && server.accepts_new_clients == Unready {
                 (Unready, "it does not accept clients of the new CA")
@@ -191,7 +204,7 @@ impl Observations {
                 (ready_if(server.verified_by.iter().any(|pin| stays(&pin))), "its certificate is of that CA")
             }
         });
-        servers.and(self.check_boxes(|check_in| {
+        servers.and(self.check_boxes(keeps_new, &|check_in| {
             // A server that no remaining CA verifies is a blocker itself, so the boxes are not listed for it.
             let cannot_verify = |server: &ObservedServer| {
                 let mut remaining = server.verified_by.iter().filter(stays).peekable();
@@ -222,23 +235,13 @@ impl Observations {
             || self.check_ins().any(|check_in| is_issued_by(check_in, pins))
     }
 
-    /// Applies `check` to each box's check-in. A box that reports nothing blocks the step.
-    fn check_boxes<'a>(&'a self, check: impl Fn(&'a CheckIn) -> Finding) -> Readiness {
-        let mut readiness = Readiness::expecting(Some(0));
-        for ObservedBox { name, check_in, .. } in &self.boxes {
-            let Some(check_in) = check_in else {
-                readiness.record("box", name, Unseen, "it has never checked in");
-                continue;
-            };
-            if check_in.is_unreadable() {
-                readiness.record("box", name, Unseen, "its check-in is unreadable");
-                continue;
-            }
-            let (state, reason) =
-                if check_in.trusts.is_empty() { (Unseen, "it reports no CA") } else { check(check_in) };
-            readiness.record("box", name, state, &format!("{reason}, as of {}", timestamp(check_in.at)));
-        }
-        readiness
+    /// Applies `check` to each box's check-in. If the new CAs are to stay, a silent box passes that can follow by a link.
+    fn check_boxes(&self, keeps_new: bool, check: &dyn Fn(&CheckIn) -> Finding) -> Readiness {
+        boxes::check(&self.boxes, &|check_in| match check_in.trusts.first() {
+            None => (Unseen, "it reports no CA"),
+            Some(_) if keeps_new && self.returns_by_link(check_in) => (VerifierState::Ready, ""),
+            Some(_) => check(check_in),
+        })
     }
 
     /// Applies `check` to each server. One that could not be checked, or that the roster lacks, blocks the step.

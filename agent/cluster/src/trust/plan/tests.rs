@@ -19,12 +19,14 @@ fn cluster(changes: &[Change]) -> Observations {
     let url: ServerUrl = "https://api:6443".parse().unwrap();
     let check_in = CheckIn {
         warnings: Vec::new(),
+        endpoints: Vec::new(),
+        has_volumes: false,
         at: PUBLISHED_AT,
         every_seconds: 60,
         not_after: 9000,
         renew_at: 8000,
         way_back: false,
-        version: "1".into(),
+        version: "0.2.0".into(),
         trusts: pins("old new"),
         issuer: Some("old".into()),
         other_issuers: Vec::new(),
@@ -48,6 +50,9 @@ fn cluster(changes: &[Change]) -> Observations {
         }],
         boxes: vec![ObservedBox { name: "gw".into(), is_node: true, check_in: Some(check_in) }],
         skipped_boxes: Vec::new(),
+        links: Vec::new(),
+        link_warnings: Vec::new(),
+        now: PUBLISHED_AT,
     };
     changes.iter().for_each(|change| change(&mut cluster));
     cluster
@@ -200,5 +205,44 @@ fn a_removal_is_refused_in_the_name_of_whatever_needs_the_ca() {
             assert_eq!(message.matches('(').count(), blockers.len(), "{message}");
             assert!(blockers.iter().all(|blocker| message.contains(blocker)), "{message}");
         }
+    }
+}
+
+#[test]
+fn a_silent_box_is_waited_for_unless_it_can_come_back_by_a_link() {
+    const OFF: Change = |it| it.now += 123;
+    const LINKED: Change = |it| it.links.push(LinkPath { from: "old".into(), to: "new".into() });
+    const LINKED_FROM_OTHER: Change = |it| it.links.push(LinkPath { from: "other".into(), to: "new".into() });
+    const RECOVERS: Change = |it| gw(it).recovery_token = Some("abcdef".into());
+    const HAS_TOKEN: Change = |it| gw(it).way_back = true;
+    const RELEASE_0_1: Change = |it| gw(it).version = "0.1.0".into();
+    // The changes to a cluster whose box trusts only the old CA, the step, and what is said of the box.
+    let table: &[(&[Change], NextStep, Option<&str>)] = &[
+        (&[OFF, LINKED, RECOVERS], Switch, Some("can come back by a link")),
+        (&[OFF, LINKED, RECOVERS, SERVER_MOVED], Remove, Some("can come back by a link")),
+        (&[OFF, LINKED, RECOVERS, OLD_REMOVED], Done, Some("can come back by a link")),
+        (&[OFF, LINKED, OTHER_CLIENT_CA, BOX_HAS_NO_ISSUER], Switch, Some("can come back by a link")),
+        (&[LINKED, RECOVERS], Distribute, None),
+        (&[OFF, RECOVERS], Distribute, Some("no link")),
+        (&[OFF, LINKED_FROM_OTHER, RECOVERS], Distribute, Some("no link")),
+        (&[OFF, LINKED, RECOVERS, RELEASE_0_1], Distribute, Some("older than 0.2")),
+        (&[OFF, LINKED, HAS_TOKEN], Distribute, Some("once its token has ended")),
+        (&[OFF, LINKED], Distribute, Some("no recovery or token")),
+    ];
+    for (row, (changes, step, said)) in table.iter().enumerate() {
+        let cluster = cluster(&[&[BOX_TRUSTS_OLD], *changes].concat());
+        let (verdict, silent) = (cluster.plan().verdict, cluster.silent_boxes().pop());
+        assert_eq!((verdict.step, verdict.safe), (*step, *step != Distribute), "row {row}");
+        assert_eq!(silent.as_ref().map(|it| it.returns_by_link), said.map(|_| verdict.safe), "row {row}");
+        assert!(silent.zip(*said).is_none_or(|(it, said)| it.reason.contains(said)), "row {row}");
+    }
+    // A link to the new CA is no help where that CA is to go.
+    assert!(cluster(&[BOX_TRUSTS_NEW, BOX_MOVED, OFF, LINKED, RECOVERS]).check_removal("new").is_err());
+}
+
+#[test]
+fn the_advice_before_the_switch_names_outside_verifiers() {
+    for changes in [&[SERVER_REFUSES][..], &[], &[OTHER_CLIENT_CA, BOX_HAS_NO_ISSUER]] {
+        assert!(cluster(changes).plan().verdict.advice.contains("broker"));
     }
 }

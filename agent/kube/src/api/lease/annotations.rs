@@ -6,11 +6,13 @@ use keylet_core::limits;
 use keylet_core::time::ClusterTime;
 use serde::{Deserialize, Serialize};
 
+use crate::identity::AppName;
 use crate::json::{self, lenient};
 
 /// The names of the annotations. The `serde(rename)` attributes that name them must agree.
 pub(super) const CHECK_IN: &str = "keylet/check-in";
 pub(super) const PROBLEM: &str = "keylet/problem";
+pub(super) const VOLUMES: &str = "keylet/volumes";
 pub(super) const ROTATE: &str = "keylet/rotate";
 
 /// What a box reports about itself. Times are Unix seconds.
@@ -36,19 +38,57 @@ pub struct CheckIn {
     pub other_issuers: Vec<String>,
     /// The id of the fleet's recovery token that it has on its disk, once its recovery key is registered.
     pub recovery_token: Option<String>,
+    /// The address that it uses and then the others that it has proven, each by its
+    /// [`short_id`](crate::api::endpoints::short_id). Empty until it has learned one from the cluster.
+    pub endpoints: Vec<String>,
+    /// Whether it has `volumes`. If not, any annotation that reports some is out of date.
+    pub has_volumes: bool,
     /// Its current problem, as `Reason: message`. This has an annotation of its own.
     pub problem: Option<String>,
     /// The reasons of a few warnings that it has beside `problem`.
     pub warnings: Vec<String>,
 }
 
-/// An administrator's request that a box renew its certificate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What one of a box's volumes holds: an item of the annotation `keylet/volumes`, and of `volumes` in `keylet status`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeReport {
+    pub dir: String,
+    /// Such as `secrets:edge/gw-1`.
+    pub object: String,
+    /// The object's resourceVersion. `None` until it has arrived.
+    pub version: Option<String>,
+    /// `None` if there is no hook, or nothing has arrived.
+    pub hook: Option<HookState>,
+}
+
+/// How the hook of a volume has fared since the files last changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HookState {
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// Which of a box's certificates are to be renewed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum RotationTarget {
+    #[default]
+    Own,
+    /// Only the further certificate of this app.
+    App(AppName),
+    /// Its own and every further one.
+    All,
+}
+
+/// An administrator's request that a box renew.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rotation {
     /// Any certificate that the box received after this time meets the request, so it cannot cause a loop.
     pub asked_at: ClusterTime,
     /// The period over which the boxes spread their renewals.
     pub spread: Duration,
+    pub target: RotationTarget,
 }
 
 /// A [`CheckIn`] as it is written. The names are short because every heartbeat's reply repeats them.
@@ -78,6 +118,10 @@ struct CheckInJson {
     #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
     rt: Option<String>,
     #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    ep: Option<String>,
+    #[serde(deserialize_with = "lenient::integer", skip_serializing_if = "Option::is_none")]
+    vol: Option<i64>,
+    #[serde(deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
     warn: Option<String>,
 }
 
@@ -91,12 +135,20 @@ struct RotationJson {
     asked_at_millis: Option<i64>,
     #[serde(deserialize_with = "lenient::integer")]
     spread_seconds: Option<i64>,
+    #[serde(default, deserialize_with = "lenient::text", skip_serializing_if = "Option::is_none")]
+    app: Option<String>,
 }
 
 impl CheckIn {
     /// Whether the annotation was so far from a check-in that not even its time could be read.
     pub fn is_unreadable(&self) -> bool {
         self.at == 0
+    }
+
+    /// Whether its keylet is of 0.2 or later. An earlier one follows no link and no limit on lifetimes.
+    pub fn is_from_0_2_or_later(&self) -> bool {
+        let mut numbers = self.version.split('.').map(|number| number.parse::<u32>().ok());
+        numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|found| found >= (0, 2))
     }
 
     /// Reads whatever a box has written, so that every box is listed. See [`CheckIn::is_unreadable`].
@@ -117,13 +169,15 @@ impl CheckIn {
             issuer: read.by,
             other_issuers: list(read.also),
             recovery_token: read.rt,
+            endpoints: list(read.ep),
+            has_volumes: number(read.vol) != 0,
             problem,
             warnings: list(read.warn),
         }
     }
 
     pub(super) fn to_annotation(&self) -> String {
-        json::to_string(&CheckInJson {
+        let mut written = CheckInJson {
             v: 1,
             at: Some(self.at),
             every: Some(self.every_seconds),
@@ -136,8 +190,44 @@ impl CheckIn {
             by: self.issuer.clone(),
             also: Some(self.other_issuers.join(",")).filter(|pins| !pins.is_empty()),
             rt: self.recovery_token.clone(),
+            ep: Some(self.endpoints.join(",")).filter(|ids| !ids.is_empty()),
+            vol: self.has_volumes.then_some(1),
             warn: Some(self.warnings.join(",")).filter(|reasons| !reasons.is_empty()),
-        })
+        };
+        // A reader keeps only so much of the annotation, as it stands in the Lease's JSON.
+        if json::to_string(&json::to_string(&written)).len() > limits::MESSAGE_BYTES {
+            written.warn = None;
+        }
+        json::to_string(&written)
+    }
+}
+
+impl HookState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+impl RotationTarget {
+    /// Reads the `app` member of a request, which is absent, an app's name, or `*` for all.
+    pub fn from_app(app: Option<&str>) -> Option<Self> {
+        match app {
+            None => Some(Self::Own),
+            Some("*") => Some(Self::All),
+            Some(app) => app.parse().ok().map(Self::App),
+        }
+    }
+
+    pub fn to_app(&self) -> Option<String> {
+        match self {
+            Self::Own => None,
+            Self::All => Some("*".to_owned()),
+            Self::App(app) => Some(app.to_string()),
+        }
     }
 }
 
@@ -145,12 +235,21 @@ impl Rotation {
     pub(super) fn from_annotation(text: &[u8]) -> Option<Self> {
         let read: RotationJson = json::from_bytes(text)?;
         let spread = Duration::from_secs(read.spread_seconds?.try_into().ok()?);
-        Some(Self { asked_at: ClusterTime(read.asked_at_millis?), spread })
+        Some(Self {
+            asked_at: ClusterTime(read.asked_at_millis?),
+            spread,
+            target: RotationTarget::from_app(read.app.as_deref())?,
+        })
     }
 
-    pub(super) fn to_annotation(self) -> String {
+    pub(super) fn to_annotation(&self) -> String {
         let spread_seconds = Some(i64::try_from(self.spread.as_secs()).unwrap_or(i64::MAX));
-        json::to_string(&RotationJson { v: 1, asked_at_millis: Some(self.asked_at.0), spread_seconds })
+        json::to_string(&RotationJson {
+            v: 1,
+            asked_at_millis: Some(self.asked_at.0),
+            spread_seconds,
+            app: self.target.to_app(),
+        })
     }
 }
 
@@ -189,11 +288,15 @@ mod tests {
             issuer: Some(pin.clone()),
             other_issuers: vec![pin],
             recovery_token: Some("abcdef".to_owned()),
+            endpoints: vec!["abcdef".to_owned(); limits::rollout::ENDPOINTS + 1],
+            has_volumes: true,
             warnings: vec![longest.unwrap().to_owned(); limits::REPORTED_WARNINGS],
             ..CheckIn::default()
         };
         let escaped = json::to_string(&check_in.to_annotation());
         assert!(escaped.len() <= limits::MESSAGE_BYTES, "{}", escaped.len());
+        let usual = CheckIn { trusts: check_in.trusts[..3].to_vec(), ..check_in };
+        assert_eq!(read(&usual.to_annotation()), usual);
     }
 
     #[test]
@@ -212,10 +315,27 @@ mod tests {
     }
 
     #[test]
+    fn versions_are_compared_as_numbers() {
+        let is_recent =
+            |version: &str| CheckIn { version: version.into(), ..read("") }.is_from_0_2_or_later();
+        assert!([env!("CARGO_PKG_VERSION"), "0.2.0", "0.10.1", "1.0.0-rc.1"].into_iter().all(is_recent));
+        assert!(!["0.1.0", "0.1.99", "", "2", "x.y"].into_iter().any(is_recent));
+    }
+
+    #[test]
     fn a_rotation_needs_its_time_and_its_spread() {
-        let rotation = Rotation { asked_at: ClusterTime(7), spread: Duration::from_secs(60) };
+        let rotation = Rotation {
+            asked_at: ClusterTime(7),
+            spread: Duration::from_secs(60),
+            target: RotationTarget::Own,
+        };
         assert_eq!(rotation.to_annotation(), r#"{"v":1,"askedAtMillis":7,"spreadSeconds":60}"#);
-        assert_eq!(Rotation::from_annotation(rotation.to_annotation().as_bytes()), Some(rotation));
+        for target in
+            [RotationTarget::Own, RotationTarget::All, RotationTarget::App("camera".parse().unwrap())]
+        {
+            let rotation = Rotation { target, ..rotation.clone() };
+            assert_eq!(Rotation::from_annotation(rotation.to_annotation().as_bytes()), Some(rotation));
+        }
         for wrong in ["", r#"{"askedAtMillis":7}"#, r#"{"askedAtMillis":7,"spreadSeconds":-1}"#] {
             assert_eq!(Rotation::from_annotation(wrong.as_bytes()), None, "{wrong}");
         }

@@ -53,7 +53,7 @@ pub async fn beat(
     name: &NodeName,
     holder: &str,
     now: ClusterTime,
-    known: Option<Rotation>,
+    known: Option<&Rotation>,
 ) -> Result<HeartbeatReply, ApiError> {
     let spec = SpecPatch { renew_time: precise_timestamp(now), ..SpecPatch::default() };
     let body = json::to_string(&LeasePatch { metadata: None, spec: Some(spec) });
@@ -118,6 +118,8 @@ mod tests {
 
     use super::*;
 
+    use crate::api::lease::RotationTarget;
+
     /// What kube-apiserver answered to a heartbeat.
     const REAL_REPLY: &[u8] = b"\
         k8s\x00\x0a\x1f\x0a\x16coordination.k8s.io/v1\x12\x05Lease\x12\xe6\x01\x0a\xc8\x01\x0a\x04gw-\
@@ -126,8 +128,11 @@ mod tests {
         \x0dkeylet/rotate\x12;{\"v\":\x201,\"askedAtMillis\":\x201798279100000,\"spreadSeconds\":\x20\
         60}\x12\x19\x0a\x0bkeylet-gw-1\x10(\"\x08\x08\xa0\xa0\xbe\xd9\x06\x10\x00\x1a\x00\"\x00";
     const REQUEST: &[u8] = br#"{"askedAtMillis":1798279100000,"spreadSeconds":60}"#;
-    const ROTATION: Rotation =
-        Rotation { asked_at: ClusterTime(1_798_279_100_000), spread: Duration::from_secs(60) };
+    const ROTATION: Rotation = Rotation {
+        asked_at: ClusterTime(1_798_279_100_000),
+        spread: Duration::from_secs(60),
+        target: RotationTarget::Own,
+    };
 
     fn decode(reply: &[u8], piece_size: usize) -> Result<LeaseSummary, ProtobufError> {
         let mut decoder = SummaryDecoder::new();
@@ -202,7 +207,7 @@ mod tests {
                 let lease = field(2, &[&field(1, &[&field(1, &[b"a"]), &metadata]), &field(2, &[&spec])]);
                 assert_eq!(
                     decode(&[b"k8s\0", &lease[..]].concat(), 100),
-                    summary(holder, rotation),
+                    summary(holder, rotation.clone()),
                     "{name}"
                 );
             }

@@ -8,14 +8,17 @@ mod wire;
 
 use keylet_core::limits;
 use keylet_core::time::ClusterTime;
+use serde_json::Value;
 
-pub use self::annotations::{CheckIn, Rotation};
+use self::annotations::VOLUMES;
+pub use self::annotations::{CheckIn, HookState, Rotation, RotationTarget, VolumeReport};
 pub use self::heartbeat::{HeartbeatReply, beat};
 pub use self::wire::ListedLease;
 use self::wire::{AnnotationsPatch, EmptyEntry, LeaseObject, LeasePatch, MetadataPatch, SpecPatch};
 use super::{ApiError, Client, Verb, list_watch};
 use crate::calendar::{parse_timestamp, precise_timestamp};
 use crate::identity::{IdentityKind, NodeName};
+use crate::json::{self, Shape};
 
 /// The namespace that holds the Leases of one kind of identity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,10 +77,21 @@ pub async fn check_in(
     namespace: Namespace,
     name: &NodeName,
     report: &CheckIn,
+    volumes: &[VolumeReport],
 ) -> Result<Lease, ApiError> {
     let (text, problem) = (report.to_annotation(), report.problem.as_deref());
-    let annotations = AnnotationsPatch { check_in: Some(&text), problem: Some(problem), rotate: None };
-    let metadata = MetadataPatch { annotations: Some(annotations), ..MetadataPatch::default() };
+    let volumes = report.has_volumes.then(|| json::to_string(&volumes));
+    let annotations = AnnotationsPatch {
+        check_in: Some(&text),
+        problem: Some(problem),
+        rotate: None,
+        volumes: volumes.as_deref(),
+    };
+    let metadata = MetadataPatch {
+        annotations: Some(annotations),
+        managed_fields: Some([EmptyEntry {}]),
+        ..MetadataPatch::default()
+    };
     match write(client, Verb::Merge, &namespace.path_of(name), metadata.into()).await {
         Err(error) if error.is_status(404) && namespace == Namespace::Nodes => {
             // In a new object, `null` would be stored as an empty annotation.
@@ -89,12 +103,31 @@ pub async fn check_in(
     }
 }
 
+/// Gets what a box last reported of its volumes. It is empty if the box has written anything else there.
+pub async fn volumes(
+    client: &mut Client,
+    namespace: Namespace,
+    name: &NodeName,
+) -> Result<Vec<VolumeReport>, ApiError> {
+    const ANNOTATIONS: Shape = Shape::Members(&[("annotations", Shape::Members(&[(VOLUMES, Shape::All)]))]);
+    let (path, shape) = (namespace.path_of(name), Shape::Members(&[("metadata", ANNOTATIONS)]));
+    let kept = match client.get_filtered(&path, shape, limits::volumes::REPORT_BYTES).await {
+        Err(ApiError::Json(_)) => None,
+        kept => kept?,
+    };
+    let lease: Value = kept.and_then(|kept| json::from_bytes(&kept)).unwrap_or_default();
+    let text = lease["metadata"]["annotations"][VOLUMES].as_str().unwrap_or_default();
+    let reports =
+        json::from_bytes::<Vec<_>>(text.as_bytes()).filter(|all| all.len() <= limits::volumes::ENTRIES);
+    Ok(reports.unwrap_or_default())
+}
+
 /// Asks a box to renew its certificate.
 pub async fn ask_rotation(
     client: &mut Client,
     namespace: Namespace,
     name: &NodeName,
-    rotation: Rotation,
+    rotation: &Rotation,
 ) -> Result<(), ApiError> {
     let text = rotation.to_annotation();
     let annotations = AnnotationsPatch { rotate: Some(Some(&text)), ..AnnotationsPatch::default() };
@@ -134,7 +167,6 @@ pub async fn claim(
     let patch = LeasePatch {
         metadata: Some(MetadataPatch {
             resource_version: Some(&version),
-            // Without its managedFields, each heartbeat's reply is half the size.
             managed_fields: Some([EmptyEntry {}]),
             ..MetadataPatch::default()
         }),

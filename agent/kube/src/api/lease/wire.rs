@@ -112,7 +112,7 @@ pub struct MetadataPatch<'a> {
     pub resource_version: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub annotations: Option<AnnotationsPatch<'a>>,
-    /// A list of one empty entry is how the API server is told to clear them.
+    /// A list of one empty entry tells the API server to clear them, which halves the size of the Lease.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub managed_fields: Option<[EmptyEntry; 1]>,
 }
@@ -130,6 +130,8 @@ pub struct AnnotationsPatch<'a> {
     pub problem: Option<Option<&'a str>>,
     #[serde(rename = "keylet/rotate", skip_serializing_if = "Option::is_none")]
     pub rotate: Option<Option<&'a str>>,
+    #[serde(rename = "keylet/volumes", skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<&'a str>,
 }
 
 /// What is written of a Lease's `spec`.

@@ -1,9 +1,9 @@
 //! The output of `keylet fleet list` and `keylet fleet show`.
 
-use keylet_cluster::fleet::{self, BoxDetails, BoxStatus, Selector, State, spreadsheet};
+use keylet_cluster::fleet::{self, BoxDetails, BoxStatus, DeliveredVolume, Selector, State, spreadsheet};
 use keylet_cluster::prometheus::Exposition;
 use keylet_cluster::{AdminClient, AdminError};
-use keylet_core::limits::fleet::WAITING_SHOWN;
+use keylet_kube::api::lease::HookState;
 use keylet_kube::calendar::{span, timestamp};
 use keylet_kube::identity::NodeName;
 use keylet_kube::json;
@@ -28,12 +28,13 @@ pub async fn list(
 ) -> Result<(), AdminError> {
     let boxes = fleet::list(client, selector).await?;
     let now = client.clock().now().cluster.seconds();
-    if boxes.waiting > WAITING_SHOWN && format == Format::Text {
-        log::warn!("{} names wait to enrol, of which {WAITING_SHOWN} are shown", boxes.waiting);
+    let shown = boxes.items.iter().filter(|status| status.state == State::Waiting).count();
+    if boxes.waiting > shown && format == Format::Text {
+        log::warn!("{} names wait to enrol, of which {shown} are shown", boxes.waiting);
     }
     let text = match format {
         Format::Text if boxes.items.is_empty() && selector.is_some() => "no box matches\n".to_owned(),
-        Format::Text if boxes.items.is_empty() => "no box has checked in\n".to_owned(),
+        Format::Text if boxes.items.is_empty() => "no boxes found\n".to_owned(),
         Format::Text => box_table(&boxes.items, now),
         Format::Json => json::to_pretty(&boxes),
         Format::Csv => spreadsheet::write(&boxes.items),
@@ -62,7 +63,23 @@ pub async fn show(
 /// The table of `fleet list`.
 pub fn box_table(boxes: &[BoxStatus], now: i64) -> String {
     let header = ["NAME", "IDENTITY", "EXPIRES", "LAST CONTACT", "WAY BACK", "VERSION", "PROBLEM"];
-    table(&header, boxes.iter().map(|status| cells(status, now).into()).collect())
+    let mut header = header.to_vec();
+    let mut rows: Vec<Vec<_>> = boxes.iter().map(|status| cells(status, now).into()).collect();
+    // A fleet without TPMs is spared the column.
+    if boxes.iter().any(|status| status.ek().is_some()) {
+        let at = header.len() - 1;
+        header.insert(at, "TPM");
+        rows.iter_mut().zip(boxes).for_each(|(row, status)| row.insert(at, tpm_state(status).to_owned()));
+    }
+    table(&header, rows)
+}
+
+fn tpm_state(status: &BoxStatus) -> &'static str {
+    match status.ek() {
+        Some(_) if status.is_ek_proven() => "proven",
+        Some(_) => "unproven",
+        None => "-",
+    }
 }
 
 fn cells(status: &BoxStatus, now: i64) -> [String; 7] {
@@ -72,7 +89,7 @@ fn cells(status: &BoxStatus, now: i64) -> [String; 7] {
     let problem = match &status.problem {
         Some(problem) => format!("{}: {}", problem.reason, problem.message),
         None if status.state == State::Listed => "(not enrolled yet)".to_owned(),
-        None if report.is_some_and(|report| report.is_asked_to_rotate) => "(asked to renew)".to_owned(),
+        None if report.is_some_and(|report| report.rotation.is_some()) => "(asked to renew)".to_owned(),
         None => String::new(),
     };
     let ago = |time: i64| format!("{} ago", span((now - time).max(0).unsigned_abs()));
@@ -97,16 +114,21 @@ fn describe(details: &BoxDetails, now: i64) -> String {
         Some(format!("{}, the last at {}", record.recoveries, timestamp(record.recovered?)))
     });
     let renews = status.readable_report().map(|report| timestamp(report.check_in.renew_at));
+    let issued_until = details.issued_until.as_ref().map(|end| match &details.unseen_before {
+        Some(time) => format!("{end}, but one from before {time} may end later"),
+        None => end.clone(),
+    });
     let lines = [
         ("State:", status.state.name().to_owned()),
         ("Identity:", identity),
         ("Labels:", labels.join(",")),
+        ("Bound to TPM:", status.ek().map(|ek| format!("{ek} ({})", tpm_state(status))).unwrap_or_default()),
         ("Enrolled with token:", details.token.clone().unwrap_or_default()),
         ("Version:", version),
         ("Last contact:", last_contact),
         ("Certificate expires:", expires),
         ("Renews:", renews.unwrap_or_default()),
-        ("Last issued ends:", details.issued_until.clone().unwrap_or_default()),
+        ("Last issued ends:", issued_until.unwrap_or_default()),
         ("Issued by CA:", details.issuer.clone().unwrap_or_default()),
         ("Trusts CAs:", details.trusts.join(", ")),
         ("Serving names:", details.serving_names.join(", ")),
@@ -118,6 +140,19 @@ fn describe(details: &BoxDetails, now: i64) -> String {
     let lines = lines.into_iter().filter(|(_, value)| !value.is_empty() && value != "-");
     let mut text =
         table(&["Name:", &name], lines.map(|(title, value)| vec![title.to_owned(), value]).collect());
+    let volume = |DeliveredVolume { report, current }: &DeliveredVolume| {
+        let current = current.map_or("unknown", |is_current| if is_current { "yes" } else { "no" });
+        let (version, hook) =
+            (report.version.as_deref().unwrap_or("-"), report.hook.map_or("-", HookState::name));
+        [&*report.dir, &report.object, version, current, hook].map(str::to_owned).into()
+    };
+    if !details.volumes.is_empty() {
+        text += "\n";
+        text += &table(
+            &["VOLUME", "OBJECT", "VERSION", "CURRENT", "HOOK"],
+            details.volumes.iter().map(volume).collect(),
+        );
+    }
     let csrs = details.pending_csrs.iter().map(|it| [&it.name, &it.created, &it.signer, &it.user]).collect();
     let events = details.events.iter().map(|it| [&it.time, &it.kind, &it.reason, &it.message]).collect();
     let sections: [(_, Vec<_>); 2] = [

@@ -9,8 +9,9 @@ use std::time::Duration;
 use keylet_cluster::api::record::LabelChanges;
 use keylet_cluster::fleet::{self, BoxLabel, LabelArgument, Selection, Selector};
 use keylet_cluster::{AdminClient, AdminError};
+use keylet_kube::api::lease::RotationTarget;
 use keylet_kube::calendar::parse_duration;
-use keylet_kube::identity::NodeName;
+use keylet_kube::identity::{AppName, NodeName};
 use keylet_kube::problem::Problem;
 
 use super::{AdminArgs, OutputArgs};
@@ -65,6 +66,12 @@ enum Command {
         all: bool,
         #[command(flatten)]
         selector: SelectorArgs,
+        /// Only this app's certificate, instead of each box's own
+        #[arg(long, value_name = "APP")]
+        app: Option<AppName>,
+        /// Every further certificate too
+        #[arg(long, conflicts_with = "app")]
+        all_certificates: bool,
         /// Each box waits for a part of this [default: half a second for each box]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         spread: Option<Duration>,
@@ -105,10 +112,12 @@ async fn perform(client: &mut AdminClient, command: Command) -> Result<(), Admin
         Command::Label { arguments, selector, overwrite } => {
             label(client, arguments, selector, overwrite).await
         }
-        Command::Rotate { names, all, selector, spread } => {
+        Command::Rotate { names, all, selector, app, all_certificates, spread } => {
+            let own = if all_certificates { RotationTarget::All } else { RotationTarget::Own };
+            let target = app.map_or(own, RotationTarget::App);
             let selection = if all { Selection::All } else { selector.or_named(names) };
             let mut on_asked = |name: &NodeName| print_line(&format!("{name} renews at its next contact"));
-            warn_if_none(fleet::rotate(client, &selection, spread, &mut on_asked).await?);
+            warn_if_none(fleet::rotate(client, &selection, &target, spread, &mut on_asked).await?);
             Ok(())
         }
         Command::Retire(args) => retire::retire(client, args).await,

@@ -136,7 +136,7 @@ fn retired_message(retired: &RetiredBox, now: i64) -> String {
 fn remaining_steps(has_limit: bool) -> String {
     let limit = "- Have the next box's certificates end sooner: `keylet cluster init --recovery --max-lifetime 24h`.\n";
     format!(
-        "If it is in other hands, this remains to be done (docs/stolen-box.md):\n\
+        "If it is in other hands, this remains to be done (/usr/share/doc/keylet/manual/stolen-box.md):\n\
          - Until its certificates end, deny its names at every service that trusts them, such as a broker.\n\
          - Change every Secret that it could read.\n\
          - Replace any bootstrap token in its image: `keylet token list`.\n{}",

@@ -40,6 +40,7 @@ fn suspend_counts_towards_renewal() {
 #[test]
 fn a_short_lifetime_causes_no_storm() {
     let mut script = Script::valid(1);
+    script.pass(DAY * 99 - SECOND * 5);
     script.step(Action::NewKey, DONE);
     for _ in 0..5 {
         let brief = Validity {
@@ -51,6 +52,17 @@ fn a_short_lifetime_causes_no_storm() {
             script.step(action, DONE);
         }
         assert_eq!(script.step(Action::NewKey, DONE), limits::RENEWAL_GAP);
+    }
+}
+
+#[test]
+fn a_certificate_that_is_about_to_end_does_not_replace_one_that_works() {
+    for fallbacks in [0, 1] {
+        let mut script = Script::valid(fallbacks);
+        script.step(Action::NewKey, DONE);
+        let brief = Validity { not_after: script.now.cluster + SECOND * 6, ..validity(script.now.cluster) };
+        script.step(Action::Submit(OWN), Outcome::Csr(CsrState::Issued(brief)));
+        script.step(Action::NewKey, DONE);
     }
 }
 
@@ -84,7 +96,7 @@ fn one_wild_date_does_not_lock_the_server_out() {
     let local = |span| LocalTime { boot: BootTime(0) + span, wall: WallTime(0) };
     let mut clock = ClusterClock::default();
     clock.set_floor(Some(EPOCH));
-    clock.observe_date(local(Duration::ZERO), EPOCH + DAY * 5000);
+    clock.observe_date(local(Duration::ZERO), EPOCH + DAY * 5000, Duration::ZERO);
     assert!(clock.verification_time(local(SECOND), EPOCH - DAY) > EPOCH + DAY * 5000);
     assert_eq!(clock.verification_time(local(limits::TIME_RECHECK), EPOCH - DAY), EPOCH);
 }

@@ -5,6 +5,7 @@
 mod governance;
 mod recovery;
 mod serving;
+mod tpm;
 
 use std::sync::LazyLock;
 
@@ -64,6 +65,7 @@ impl Case {
             token: None,
             usage: Default::default(),
             record: Some(record),
+            proven_ek: None,
             max_lifetime: None,
             now: NOW,
         };
@@ -170,7 +172,7 @@ impl Case {
 
     fn prove(&mut self, key: &PrivateKey, at: i64) {
         let claim = RecoveryClaim { signer: &self.spec.signer, subject: &self.spec.subject, key: KEY.pin() };
-        self.csr.proof = Some(RecoveryProof::sign(key, claim, at).unwrap().to_string());
+        self.csr.proof = Some(smol::block_on(RecoveryProof::sign(key, claim, at)).unwrap().to_string());
     }
 
     fn record(&mut self) -> &mut Record {
@@ -312,7 +314,7 @@ fn renewal() {
             ("another signer", |c| c.spec.signer = CertificateSpec::NODE_SIGNER.into(), Err(WrongSigner)),
             ("no PEM", |c| c.csr.request = b"?".into(), Err(Request(RequestError::Form))),
             ("a device's user without its group", |c| c.csr.groups.clear(), Err(RequesterIsNoBox)),
-            ("no record", |c| c.state.record = None, Err(NoRecord)),
+            ("no record", |c| c.state.record = None, Ok(Verdict::AwaitListing)),
             ("a damaged record", |c| c.record().kind = None, Err(UnreadableRecord(gw1()))),
             ("a node's record", |c| c.record().kind = Some(IdentityKind::Node), Err(OtherKind)),
             (

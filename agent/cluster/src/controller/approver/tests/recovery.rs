@@ -61,7 +61,7 @@ fn recovery_key_registration() {
                 },
                 registered("RecoveryKeyRegistered"),
             ),
-            ("no record", |c| c.state.record = None, Err(NoRecord)),
+            ("no record", |c| c.state.record = None, Ok(Verdict::AwaitListing)),
             ("for another box", |c| c.ask_for_device("gw-2"), Err(SubjectIsNotOwn)),
             ("the recovery token asks", |c| c.send_with_token(RECOVERY_GROUP), Err(WrongSigner)),
             ("a person asks", |c| c.send_as("alice", "admins"), Err(RequesterIsNoBox)),

@@ -1,0 +1,5 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    (keylet_model::hostile::tpm::TEXTS.check)(input);
+});
