@@ -1,12 +1,12 @@
-//! A real mosquitto that admits any client with a certificate from the cluster's CA.
+//! A real mosquitto, set up as docs/recipes.md has it.
 
 use std::path::Path;
 use std::process::Command;
 
 use crate::listener::Port;
-use crate::pki::Template;
+use crate::pki::{Authority, Certificate, Template};
 use crate::process::{self, Output};
-use crate::{ControlPlane, Process, Scratch, tools};
+use crate::{ControlPlane, Process, Scratch, manual, tools};
 
 /// A running MQTT broker. It stops when dropped.
 pub struct Broker {
@@ -17,38 +17,39 @@ pub struct Broker {
 
 impl Broker {
     pub fn start(plane: &ControlPlane) -> Broker {
-        let (port, directory) = (Port::reserve(), Scratch::new("broker"));
-        let serving = plane.client_ca().issue(&Template::server(&["127.0.0.1"]));
-        let configuration = format!(
-            "listener {} 127.0.0.1\ncafile {}\ncertfile {}\nkeyfile {}\n\
-             require_certificate true\nuse_identity_as_username true\nuser root\n",
-            port.number,
-            directory.write("ca.crt", plane.client_ca().pem()).display(),
-            directory.write("tls.crt", serving.certificate.pem()).display(),
-            directory.write("tls.key", serving.key.pem()).display(),
-        );
-        let process =
-            Process::start(program("mosquitto").arg("-c").arg(directory.write("conf", configuration)));
+        Broker::admitting(&[plane.client_ca()])
+    }
+
+    /// Starts one for the clients of these CAs.
+    pub fn admitting(cas: &[&Authority]) -> Broker {
+        let (port, directory, own_ca) = (Port::reserve(), Scratch::new("broker"), Authority::new("broker"));
+        let serving = own_ca.issue(&Template::server(&["127.0.0.1"]));
+        directory.write("cluster-ca.crt", String::from_iter(cas.iter().map(|ca| ca.pem())));
+        directory.write("broker-ca.crt", own_ca.pem());
+        directory.write("broker.crt", serving.certificate.pem());
+        directory.write("broker.key", serving.key.pem());
+        directory.write("fleet.acl", manual::example("recipes.md", "/etc/mosquitto/fleet.acl"));
+        let configuration = manual::example("recipes.md", "/etc/mosquitto/conf.d/fleet.conf")
+            .replace("8883", &format!("{} 127.0.0.1", port.number))
+            .replace("/etc/mosquitto", &directory.path().display().to_string());
+        let configuration = directory.write("conf", configuration + "user root\n");
+        let process = Process::start(program("mosquitto").arg("-c").arg(configuration));
         process.wait_for_log("running");
         Broker { process, port, directory }
     }
 
-    /// Publishes one message with the `tls.crt` and `tls.key` in `credentials`.
+    /// Publishes one message to the client's own topic. `credentials` has a `tls.crt` and a `tls.key`.
     pub fn publish(&self, credentials: &Path) -> Output {
-        let mut client = program("mosquitto_pub");
-        client.args([
-            "-h",
-            "127.0.0.1",
-            "-p",
-            &self.port.number.to_string(),
-            "-q",
-            "1",
-            "-t",
-            "t",
-            "-m",
-            "m",
-        ]);
-        client.arg("--cafile").arg(self.directory.join("ca.crt"));
+        let certificate = Certificate::read(&credentials.join("tls.crt"));
+        let name = certificate.as_ref().and_then(|it| it.attribute("CN")).unwrap_or_default();
+        self.run("mosquitto_pub", credentials, &["-t", &format!("boxes/{name}/state"), "-m", "on"])
+    }
+
+    /// Runs `mosquitto_pub` or `mosquitto_sub`.
+    pub fn run(&self, client: &str, credentials: &Path, args: &[&str]) -> Output {
+        let mut client = program(client);
+        client.args(["-h", "127.0.0.1", "-p", &self.port.number.to_string(), "-q", "1"]).args(args);
+        client.arg("--cafile").arg(self.directory.join("broker-ca.crt"));
         client.arg("--cert").arg(credentials.join("tls.crt")).arg("--key").arg(credentials.join("tls.key"));
         process::run(&mut client)
     }

@@ -3,7 +3,8 @@
 //!
 //! ```text
 //! the cluster     control_plane (etcd, API server, controller manager), tools (their binaries)
-//! the box         device (keylet and its files), sandbox (namespaces), client (programs that use keylet)
+//! the box         device (keylet and its files), sandbox (namespaces), client (programs that use keylet),
+//!                 tpm (swtpm and tpm2-tools)
 //! in between      link (delay and loss), relay (TCP faults), interceptor (HTTP requests),
 //!                 tunnel (CONNECT and SOCKS5)
 //! other servers   receiver (webhooks)
@@ -23,6 +24,7 @@ pub mod interceptor;
 pub mod kubeconfig;
 pub mod link;
 pub mod listener;
+pub mod manual;
 pub mod pki;
 pub mod process;
 pub mod prometheus;
@@ -33,6 +35,7 @@ pub mod scratch;
 pub mod supervisor;
 pub mod tls;
 pub mod tools;
+pub mod tpm;
 pub mod tunnel;
 pub mod wait;
 

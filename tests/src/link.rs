@@ -3,6 +3,7 @@
 //! The kernel's TCP runs over it, so handshakes, headers and retransmissions all count. socat joins each side's TUN
 //! device to a Unix socket, and threads here carry the packets from one to the other.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
@@ -49,13 +50,48 @@ struct Shared {
     quality: Mutex<Quality>,
     /// The IP bytes that the box and the server have sent, lost packets included.
     sent: [AtomicUsize; 2],
+    flights: Mutex<Flights>,
+}
+
+/// Counts round trips: each TCP handshake, and each time that the box sends new data after the server has.
+#[derive(Default)]
+struct Flights {
+    count: usize,
+    /// By the box's port: the side that sent new data last, and the sequence number up to which each side has.
+    connections: BTreeMap<u16, (usize, [Option<u32>; 2])>,
+}
+
+impl Flights {
+    /// Looks at an IPv4 packet from `side`, which is 0 for the box.
+    fn observe(&mut self, side: usize, packet: &[u8]) {
+        const TCP: u8 = 6;
+        const SYN: u8 = 2;
+        let segment = &packet[usize::from(packet[0] & 15) * 4..];
+        if packet[9] != TCP {
+            return;
+        }
+        let port = u16::from_be_bytes([segment[2 * side], segment[2 * side + 1]]);
+        let sequence = u32::from_be_bytes(segment[4..8].try_into().expect("four bytes"));
+        let length = segment.len() - usize::from(segment[12] >> 4) * 4 + usize::from(segment[13] & SYN != 0);
+        let (end, (last_side, ends)) =
+            (sequence.wrapping_add(length as u32), self.connections.entry(port).or_insert((1, [None; 2])));
+        let is_new = ends[side].is_none_or(|before| end.wrapping_sub(before).cast_signed() > 0);
+        if length > 0 && is_new {
+            self.count += usize::from(side == 0 && *last_side == 1);
+            (*last_side, ends[side]) = (side, Some(end));
+        }
+    }
 }
 
 impl Link {
     /// A [`Quality::FAST`] link on which [`SERVER`] leads to `server`.
     pub fn to(server: SocketAddr) -> Link {
         let (sides, sockets) = ([Sandbox::offline(), Sandbox::offline()], Scratch::new("link"));
-        let shared = Arc::new(Shared { quality: Quality::FAST.into(), sent: Default::default() });
+        let shared = Arc::new(Shared {
+            quality: Quality::FAST.into(),
+            sent: Default::default(),
+            flights: Mutex::default(),
+        });
         let (socat, path) =
             (tools::socat().expect("socat"), |name: &str| sockets.join(name).display().to_string());
         let start = |mut command: Command, from: String, to: String, ready: &str| {
@@ -88,6 +124,12 @@ impl Link {
         *self.shared.quality.lock().unwrap() = quality;
     }
 
+    /// The round trips so far, and the bytes of IP both ways.
+    pub fn round_trips_and_bytes(&self) -> [usize; 2] {
+        let bytes = self.shared.sent.iter().map(|sent| sent.load(Ordering::Relaxed)).sum();
+        [self.shared.flights.lock().unwrap().count, bytes]
+    }
+
     /// The bytes of IP that the box has sent so far.
     pub fn sent_by_box(&self) -> usize {
         self.shared.sent[0].load(Ordering::Relaxed)
@@ -112,11 +154,40 @@ fn carry(socket: &UnixDatagram, to: UnixDatagram, shared: &Weak<Shared>, side: u
         // IPv6's router solicitations are not keylet's.
         let Some(length) = received.ok().filter(|_| packet[0] >> 4 == 4) else { continue };
         shared.sent[side].fetch_add(length, Ordering::Relaxed);
+        shared.flights.lock().unwrap().observe(side, &packet[..length]);
         let (quality, now) = (*shared.quality.lock().unwrap(), Instant::now());
         let queued = free_at.saturating_duration_since(now).as_secs_f64() * quality.bytes_per_second;
         if random.f64() >= quality.loss && queued < QUEUE_BYTES {
             free_at = free_at.max(now) + Duration::from_secs_f64(length as f64 / quality.bytes_per_second);
             let _ = in_flight.send((free_at + quality.round_trip / 2, packet[..length].to_vec()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Flights;
+
+    #[test]
+    fn a_flight_counts_once_however_it_is_split_or_repeated() {
+        let mut flights = Flights::default();
+        // The side, the sequence number, the flags, the length of the data, and the round trips after it.
+        for (side, sequence, flags, length, expected) in [
+            (0, u32::MAX, 2, 0, 1),
+            (0, u32::MAX, 2, 0, 1),
+            (1, 7, 2, 0, 1),
+            (0, 0, 0, 0, 1),
+            (0, 0, 0, 5, 2),
+            (0, 5, 0, 5, 2),
+            (1, 8, 0, 9, 2),
+            (0, 5, 0, 5, 2),
+            (0, 10, 0, 1, 3),
+        ] {
+            let mut packet = vec![0; 40 + length];
+            (packet[0], packet[9], packet[32], packet[33]) = (0x45, 6, 0x50, flags);
+            packet[24..28].copy_from_slice(&u32::to_be_bytes(sequence));
+            flights.observe(side, &packet);
+            assert_eq!(flights.count, expected, "at {sequence}");
         }
     }
 }

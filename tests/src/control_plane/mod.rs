@@ -2,6 +2,7 @@
 
 mod admin;
 mod authorities;
+mod backup;
 mod commands;
 mod objects;
 mod replica;

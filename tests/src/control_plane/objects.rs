@@ -1,6 +1,6 @@
 //! The objects that `kubeadm init` and `kubeadm token create` would make.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{CLUSTER_INFO, ControlPlane};
 use crate::clock::{self, DAY};
@@ -48,6 +48,37 @@ impl ControlPlane {
                 self.get(CLUSTER_INFO)["data"][&signature].is_string()
             });
         }
+    }
+
+    /// Waits until the signatures in `cluster-info` are those of its last edit. Signing a new token renews them all.
+    pub fn wait_for_signatures(&self) {
+        self.token();
+    }
+
+    /// Creates the object at `path`, or replaces it. Returns its resourceVersion.
+    pub fn put(&self, path: &str, object: &Value) -> Value {
+        let ((collection, name), mut object) = (path.rsplit_once('/').expect("a path"), object.clone());
+        object["metadata"]["name"] = name.into();
+        let reply = self.try_admin(Message::request("PUT", path).with_json(&object)).expect("a reply");
+        let mut stored =
+            if reply.status == 404 { self.create(collection, &object) } else { reply.success().json() };
+        stored["metadata"]["resourceVersion"].take()
+    }
+
+    pub fn put_secret(&self, namespace: &str, name: &str, data: &[(&str, &str)]) -> Value {
+        let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+        self.put(&path, &json!({"stringData": Value::from_iter(data.iter().copied())}))
+    }
+
+    /// Makes `namespace`, with a RoleBinding `reader` that lets `user` get and watch its Secrets and ConfigMaps.
+    pub fn allow_reading(&self, namespace: &str, user: &str) {
+        let rbac = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}");
+        let rule =
+            json!({"apiGroups": [""], "resources": ["secrets", "configmaps"], "verbs": ["get", "watch"]});
+        let binding = json!({"roleRef": {"kind": "Role", "name": "reader"}, "subjects": [{"kind": "User", "name": user}]});
+        self.put(&format!("/api/v1/namespaces/{namespace}"), &json!({}));
+        self.put(&format!("{rbac}/roles/reader"), &json!({"rules": [rule]}));
+        self.put(&format!("{rbac}/rolebindings/reader"), &binding);
     }
 
     /// The server's cache goes on accepting a recently used token for 10 s.

@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 pub use cache::{cache_dir, cached};
 pub use conda::conda_environment;
-pub use debian::{prometheus, promtool, tinyproxy};
+pub use debian::{prometheus, promtool, tinyproxy, tpm_program};
 pub use keylet::{build_keylet, cargo, keylet, workspace};
 pub use released::{RELEASES, Release};
 
@@ -28,6 +28,8 @@ impl Version {
     pub const NEWEST: Version = Version("1.34.3");
     pub const OLDEST: Version = Version("1.22.4");
 }
+
+const ETCD_PROGRAMS: [&str; 2] = ["etcd", "etcdctl"];
 
 /// The binaries of one release, with an etcd.
 #[derive(Clone, Debug)]
@@ -56,7 +58,7 @@ impl Kubernetes {
         Ok(found)
     }
 
-    /// `etcd`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler`, `kubeadm`, `kubectl` or `kubelet`.
+    /// `etcd`, `etcdctl`, `kube-apiserver`, `kube-controller-manager`, `kube-scheduler`, `kubeadm`, `kubectl` or `kubelet`.
     pub fn path(&self, program: &str) -> &Path {
         &self.programs.iter().find(|(name, _)| *name == program).expect("a program that the rig fetches").1
     }
@@ -67,7 +69,9 @@ impl Kubernetes {
             programs
                 .push((name, candidates(name, directories).find(|path| is_release(name, path, version))?));
         }
-        programs.push(("etcd", candidates("etcd", directories).next()?));
+        for name in ETCD_PROGRAMS {
+            programs.push((name, candidates(name, directories).next()?));
+        }
         Some(Kubernetes { version, programs })
     }
 
@@ -84,7 +88,7 @@ impl Kubernetes {
         })
         .with_context(|| {
             format!(
-                "cannot get Kubernetes {}; check the network, or set K8S_BIN to a directory with etcd, {}",
+                "cannot get Kubernetes {}; check the network, or set K8S_BIN to a directory with etcd, etcdctl, {}",
                 version.0,
                 KUBERNETES_PROGRAMS.join(", ")
             )
@@ -107,7 +111,7 @@ pub fn openssl() -> Result<PathBuf> {
     program("openssl", "openssl")
 }
 
-/// `mosquitto` or `mosquitto_pub`.
+/// `mosquitto`, `mosquitto_pub` or `mosquitto_sub`.
 pub fn mosquitto(name: &str) -> Result<PathBuf> {
     program(name, "mosquitto")
 }
@@ -137,16 +141,29 @@ pub fn installed(name: &str) -> Option<PathBuf> {
 
 /// A Python that has the official Kubernetes client.
 pub fn python_with_kubernetes_client() -> Result<PathBuf> {
-    const VERSION: &str = "34.1.0";
-    let directory = cached(&format!("python-kubernetes-{VERSION}"), |directory| {
+    python_with("kubernetes", "34.1.0")
+}
+
+/// A Python that has PyJWT.
+pub fn python_with_jwt() -> Result<PathBuf> {
+    python_with("pyjwt[crypto]", "2.10.1")
+}
+
+/// A Python that has oelint-adv, the linter for Yocto recipes.
+pub fn python_with_oelint() -> Result<PathBuf> {
+    python_with("oelint-adv", "9.11.2")
+}
+
+fn python_with(package: &str, version: &str) -> Result<PathBuf> {
+    let directory = cached(&format!("python-{}-{version}", package.replace(['[', ']'], "")), |directory| {
         let python = directory.join("bin/python3");
         run(Command::new("python3").args(["-m", "venv"]).arg(directory)).or_else(|_| {
             let _ = std::fs::remove_dir_all(directory);
             conda::install(directory, &["python", "pip"])
         })?;
-        run(Command::new(python).args(["-m", "pip", "install", "--quiet", &format!("kubernetes=={VERSION}")]))
+        run(Command::new(python).args(["-m", "pip", "install", "--quiet", &format!("{package}=={version}")]))
     });
-    let remedy = "cannot get the Kubernetes client for Python; install python3 with its venv module";
+    let remedy = format!("cannot get {package} for Python; install python3 with its venv module");
     Ok(directory.context(remedy)?.join("bin/python3"))
 }
 

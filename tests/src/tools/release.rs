@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{KUBERNETES_PROGRAMS, Version, installed, run};
+use super::{ETCD_PROGRAMS, KUBERNETES_PROGRAMS, Version, installed, run};
 use crate::{pki, scratch};
 
 const ETCD_VERSION: &str = "v3.5.21";
@@ -43,7 +43,7 @@ impl Sites<'_> {
         )?;
         let mut tar = Command::new("tar");
         tar.args(["--no-same-owner", "--strip-components=1", "-xzf"]).arg(&archive);
-        run(tar.arg("-C").arg(directory).arg(format!("{name}/etcd")))?;
+        run(tar.arg("-C").arg(directory).args(ETCD_PROGRAMS.map(|program| format!("{name}/{program}"))))?;
         Ok(fs::remove_file(archive)?)
     }
 
@@ -113,7 +113,9 @@ mod tests {
             files.insert(path, program.into());
         }
         let (tree, name) = (Scratch::new("etcd"), format!("etcd-{ETCD_VERSION}-linux-{architecture}"));
-        tree.write(format!("{name}/etcd"), "etcd");
+        for program in ETCD_PROGRAMS {
+            tree.write(format!("{name}/{program}"), program);
+        }
         let archive =
             Command::new("tar").args(["-czf", "-", &name]).current_dir(tree.path()).output().unwrap();
         let sums = format!("{}  etcd.zip\n{}  {name}.tar.gz\n", "0".repeat(64), pki::sha256(&archive.stdout));
@@ -147,7 +149,7 @@ mod tests {
     fn downloads_every_program() {
         let (outcome, directory) = download_from(published());
         outcome.unwrap();
-        for program in KUBERNETES_PROGRAMS.into_iter().chain(["etcd"]) {
+        for program in KUBERNETES_PROGRAMS.into_iter().chain(ETCD_PROGRAMS) {
             assert_eq!(fs::read_to_string(directory.join(program)).unwrap(), program);
         }
         assert!(crate::tools::candidates("kubectl", &[directory.path().into()]).next().is_some());

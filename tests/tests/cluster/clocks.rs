@@ -115,7 +115,7 @@ fn a_certificate_from_the_future_is_still_verified_in_full() {
         let device = bootstrapped(plane, &interceptor.url());
         let _daemon = device.daemon();
         device.wait_for_reason("ServerUntrusted");
-        assert!(interceptor.seen().is_empty());
+        assert_only_asks_for_links(&interceptor.seen());
     }
 }
 
@@ -131,7 +131,7 @@ fn where_the_clock_prevents_verification_status_shows_both_times() {
     let mentions =
         |time: i64| [time - HOUR, time].iter().any(|&time| message.contains(&clock::format(time)[..10]));
     assert!(mentions(clock::now()) && mentions(clock::now() - HALF_A_YEAR + DAY), "{message}");
-    assert!(interceptor.seen().is_empty());
+    assert_only_asks_for_links(&interceptor.seen());
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_server_certificate_that_ended_before_the_last_proven_time_is_refused() {
     device.wait_for_status("a refusal", |status| {
         status["problem"]["message"].to_string().contains("certificate")
     });
-    assert_eq!(interceptor.seen().len(), requests);
+    assert_only_asks_for_links(&interceptor.seen()[requests..]);
 }
 
 #[test]

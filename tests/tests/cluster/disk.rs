@@ -97,6 +97,7 @@ fn keeps_serving_while(fault: &str, repair: &str) {
 
     device.wait_for_reason("StateUnwritable");
     assert_eq!(serial(&device.run(&["status", "-o", "json"]).success().json()), old);
+    wait::until("the proxy", || socket.connect().is_ok());
     assert_eq!(socket.user(), node_user(&device));
     device.run(&["credential"]).success();
     assert_eq!(
@@ -159,6 +160,19 @@ fn a_command_run_as_root_leaves_files_that_the_directorys_owner_can_use() {
     device.run(&["rotate"]).success();
     // Outside the sandbox, a user who is not root could not remove these.
     sandbox.sh(r#"rm -r "$1""#, &[&state]);
+}
+
+#[test]
+fn config_check_run_as_root_finds_a_file_that_the_states_owner_cannot_see() {
+    let sandbox = with_operators();
+    let device = sandbox.device();
+    let script = r#"cd "$1"; mkdir -m 700 state private; chown "$2" state
+        echo 'checkIn: 1h' >private/config.yaml; ln -sf private/config.yaml ."#;
+    sandbox.sh(script, &[&device.path("."), &OTHER_USER.to_string()]);
+
+    device.run(&["config", "check"]).success().mentions(&["is valid"]);
+
+    sandbox.sh(r#"rm -r "$1""#, &[&device.path("state")]);
 }
 
 #[test]

@@ -162,3 +162,23 @@ fn promtool_accepts_the_metrics_and_the_file_follows_a_rotation() {
         process::run(&mut check).success();
     }
 }
+
+#[test]
+fn doctor_prints_its_steps_as_json_with_the_same_exit_code() {
+    let healthy = Device::joined(control_planes::kubeadm());
+    let (text, report) =
+        (healthy.run(&["doctor"]).success().stdout, healthy.run(&["doctor", "-o", "json"]).success().json());
+    let steps = report["steps"].as_array().unwrap();
+    assert!(
+        report["ok"] == true && report["problem"].is_null() && steps.len() == text.lines().count(),
+        "{report:#}"
+    );
+    assert_eq!(steps[0], serde_json::json!({"name": "configuration", "ok": true, "detail": "valid"}));
+
+    let report = Device::default().run(&["doctor", "-o", "json"]).exits(1).json();
+    assert_eq!(
+        report["steps"][1],
+        serde_json::json!({"name": "state directory", "ok": false, "detail": null})
+    );
+    assert!(report["ok"] == false && report["problem"]["reason"] == "TokenNeeded", "{report:#}");
+}

@@ -97,7 +97,7 @@ fn a_transient_401_does_not_discard_the_identity() {
 }
 
 #[test]
-fn after_a_missed_ca_change_nothing_is_sent_until_the_operator_supplies_the_new_ca() {
+fn after_a_missed_ca_change_no_credential_is_sent_until_the_operator_supplies_the_new_ca() {
     let (before, after) = (control_planes::kubeadm(), control_planes::like_k3s());
     let (address, device) = (Relay::start(before.address()), Device::default());
     device.join(before, &address.address().to_string(), &before.token(), &["--keep-token"]).success();
@@ -106,7 +106,7 @@ fn after_a_missed_ca_change_nothing_is_sent_until_the_operator_supplies_the_new_
     let _daemon = device.daemon();
 
     device.wait_for_reason("ServerUntrusted");
-    assert!(unknown.seen().is_empty());
+    assert_only_asks_for_links(&unknown.seen());
 
     device.write_bootstrap(&after.kubeconfig().server(&address.url()).token(&after.token()));
     device.wait_for_certificate_after(&old);

@@ -265,10 +265,11 @@ fn commands_that_wait_or_say_nothing_lock_no_join_out() {
     let (plane, device) = (control_planes::kubeadm(), Device::default());
     let _daemon = device.daemon();
     let connect = || UnixStream::connect(device.path("state/control.sock")).unwrap();
-    let waiters: Vec<_> = (0..100).map(|_| connect()).collect();
-    for mut waiter in &waiters {
+    let ask_to_wait = |mut waiter: UnixStream| {
         std::io::Write::write_all(&mut waiter, b"{\"command\": \"status\", \"wait\": true}\n").unwrap();
-    }
+        waiter
+    };
+    let _waiters: Vec<_> = (0..100).map(|_| ask_to_wait(connect())).collect();
     let waiting = device.spawn(&["status", "--wait"]);
     let _silent: Vec<_> = (0..100).map(|_| connect()).collect();
 

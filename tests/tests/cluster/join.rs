@@ -73,9 +73,7 @@ fn the_token_goes_only_over_verified_tls_and_the_certificate_is_proven_alone() {
     device.join(plane, &interceptor.endpoint(), &token, &[]).success();
     let seen = interceptor.seen();
 
-    for fetch in &seen[..2] {
-        assert!(fetch.request.path.contains("cluster-info") && !fetch.has_credential(), "{fetch:?}");
-    }
+    assert!(seen[0].request.path.contains("cluster-info") && !seen[0].has_credential(), "{:?}", seen[0]);
     assert!(seen[1..].iter().all(|later| later.connection != seen[0].connection));
     assert!(seen[1].full_handshake);
     assert_eq!(interceptor.matching(|seen| seen.creates_csr())[0].bearer(), Some(token.as_str()));

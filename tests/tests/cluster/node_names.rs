@@ -49,6 +49,7 @@ fn a_stock_host_name_is_refused_unless_given_on_purpose() {
         let daemon = device.daemon();
         device.wait_for_reason("InvalidName");
         drop(daemon);
+        device.run(&["doctor"]).exits(2).mentions(&["FAILED  name\n"]);
         assert!(plane.csrs(stock).is_empty());
 
         device.join(plane, &endpoint, &token, &["--node-name", stock]).success();

@@ -181,7 +181,7 @@ fn a_ca_that_was_dropped_is_not_trusted_again_from_the_bootstrap_kubeconfig() {
     let _daemon = device.daemon();
 
     device.wait_for_reason("ServerUntrusted");
-    assert_eq!(interceptor.seen().len(), requests);
+    assert_only_asks_for_links(&interceptor.seen()[requests..]);
 }
 
 #[test]

@@ -34,3 +34,22 @@ fn a_join_says_what_answers_sends_it_no_secret_and_goes_on_after_the_sign_in() {
         }
     }
 }
+
+#[test]
+fn a_sign_in_in_the_middle_of_an_attempt_does_not_end_the_join() {
+    let (plane, device) = (control_planes::kubeadm(), Device::default());
+    let (portal, mut probes) = (Interceptor::start(plane), 0);
+    // After each failure the box asks for `/version`, to tell what has answered.
+    portal.set_rule(move |seen| {
+        probes += usize::from(seen.request.path == "/version");
+        if probes < 2 {
+            Action::Reply(Message::response(200, "<html>Sign in</html>"))
+        } else {
+            Action::Forward
+        }
+    });
+
+    let joined = device.join(plane, &portal.endpoint(), &plane.token(), &[]);
+
+    joined.success().mentions(&["is not a Kubernetes API server"]);
+}

@@ -49,7 +49,7 @@ fn inside_the_daemon_no_request_fails_across_rotations() {
     device.configure(&format!("localProxy: {{listen: '{}'}}", endpoint.listen()));
     let _daemon = device.daemon();
     device.wait_for_state("valid");
-    let mut kept_open = endpoint.connect().unwrap();
+    let mut kept_open = wait::some("the proxy", || endpoint.connect().ok());
     let traffic = [(); 3].map(|()| Traffic::start(&endpoint));
 
     let mut certificate = device.wait_for_certificate();

@@ -10,9 +10,9 @@ use keylet_tests::client::{reviewed_user, self_review};
 use keylet_tests::control_plane::Csr;
 use keylet_tests::http::Message;
 use keylet_tests::kubeconfig::Kubeconfig;
-use keylet_tests::pki::{Authority, Certificate, CertifiedKey, Template};
+use keylet_tests::pki::{Authority, Certificate, CertifiedKey, Key, Template};
 use keylet_tests::process::{self, Output};
-use keylet_tests::{ControlPlane, Device, Interceptor, Process, Sandbox, clock, scratch};
+use keylet_tests::{ControlPlane, Device, Interceptor, Process, Sandbox, clock, scratch, tls};
 use serde_json::{Value, json};
 
 /// Defines `NAME::newest` and `NAME::oldest`, which call `NAME` with a control plane of that release.
@@ -130,6 +130,14 @@ pub fn kubectl_user(kubectl: &mut std::process::Command) -> String {
     if output.succeeded() { output.stdout } else { output.stderr }
 }
 
+/// Sends `request` with the box's present certificate.
+pub fn as_box(plane: &ControlPlane, device: &Device, request: &Message) -> Message {
+    let pem = fs::read_to_string(device.current_pem()).unwrap();
+    let key = Key::from_pem(&pem[pem.rfind("-----BEGIN").unwrap()..]);
+    let pair = CertifiedKey { certificate: Certificate::from_pem(pem.as_bytes()).unwrap(), key };
+    tls::connect(plane.address(), &plane.serving.certificate, Some(&pair)).unwrap().exchange(request).unwrap()
+}
+
 /// Who the server takes the holder of `token` for.
 pub fn bearer_user(plane: &ControlPlane, token: &str) -> String {
     reviewed_user(&plane.request_with(token, self_review()).unwrap())
@@ -144,6 +152,18 @@ pub fn assert_refused(output: &Output, words: &[&str]) {
     let message = output.stderr[output.stderr.find("error:").unwrap()..].to_lowercase();
     for word in words {
         assert!(message.contains(&word.to_lowercase()), "expected {word:?} in the message of {output}");
+    }
+}
+
+/// A box sends a server that it cannot verify nothing but a search for link certificates, which has no credential.
+#[track_caller]
+pub fn assert_only_asks_for_links(requests: &[keylet_tests::interceptor::RecordedRequest]) {
+    for seen in requests {
+        assert!(
+            !seen.has_credential() && seen.request.path.ends_with("/keylet-links"),
+            "{}",
+            seen.request.path
+        );
     }
 }
 

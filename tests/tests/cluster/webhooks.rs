@@ -90,6 +90,7 @@ fn a_failing_receiver_is_retried_with_the_same_id_and_delays_nothing() {
     let shown =
         device.wait_for_status("the redirect", |status| status["warnings"].to_string().contains("redirects"));
     failing.answer(Message::response(503, ""));
+    sound.wait_for(1, "enrolled");
     device.run(&["rotate"]).success();
     sound.wait_for(1, "rotated");
     wait::until("a retry", || failing.deliveries().iter().any(|delivery| delivery.status == 503));
@@ -119,6 +120,7 @@ fn the_queue_is_bounded_and_an_event_that_is_judged_bad_holds_no_other_up() {
     let device = Device::joined(control_planes::kubeadm());
     device.configure(&format!("checkIn: off\nwebhooks: [{}, {}]", plain(&down), plain(&picky)));
     let _daemon = device.daemon();
+    wait::until("the first event", || [&down, &picky].iter().all(|it| !it.deliveries().is_empty()));
     for _ in 0..QUEUE {
         device.run(&["rotate"]).success();
     }

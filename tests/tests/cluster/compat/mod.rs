@@ -8,9 +8,12 @@ mod control_socket;
 mod governance;
 mod help;
 mod mixed_fleet;
+mod moves;
 mod reports;
 mod retirement;
 mod state;
+mod tpm;
+mod volumes;
 
 use std::path::PathBuf;
 use std::process::Command;

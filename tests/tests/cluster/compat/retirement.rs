@@ -63,7 +63,9 @@ fn success_is_reported_only_as_far_as_it_was_seen(plane: &ControlPlane, present:
     let role = json!({"metadata": {"name": "no-impersonation"}, "rules": rules});
     plane.create("/apis/rbac.authorization.k8s.io/v1/clusterroles", &role);
     plane.bind("no-impersonation", "system:bootstrappers:operators");
-    let operator = plane.kubeconfig().token(&plane.token_in("system:bootstrappers:operators"));
+    let token = plane.token_in("system:bootstrappers:operators");
+    wait::until("the binding", || plane.request_with(&token, Message::get(RECORDS)).unwrap().status == 200);
+    let operator = plane.kubeconfig().token(&token);
     let kubeconfig = plane.directory.write("operator.kubeconfig", operator.to_string());
     let unconfirmed = with_kubeconfig(&kubeconfig, &["fleet", "retire", "--force", "short"]).success();
     assert!(!unconfirmed.mentions(&["NOT CONFIRMED", "impersonate"]).stdout.contains("or write"));

@@ -137,7 +137,7 @@ fn a_device_renews_itself_and_gets_nothing_else() {
     let (plane, name, other) = (managed(), fresh_name(), fresh_name());
     let device = Subject::device(&name);
     let by = Requester::User(&device);
-    Request::of(&device).is_denied(plane, by, "no record");
+    Request::of(&device).waits(plane, by);
     enrol(plane, &device, &name, "device");
     enrol(plane, &Subject::device(&other), &other, "device");
 

@@ -37,6 +37,7 @@ pub struct Request {
     pub key: Key,
     pub params: CertificateParams,
     pub proof: Option<String>,
+    pub annotations: Value,
     /// Stands behind the request's own PEM block.
     pub trailer: String,
     /// What another program has made, to be sent in place of its own PEM.
@@ -128,6 +129,7 @@ impl Request {
             key: Key::generate(),
             params,
             proof: None,
+            annotations: json!({}),
             expiration_seconds: None,
             trailer: String::new(),
             foreign: None,
@@ -177,8 +179,9 @@ impl Request {
     pub fn try_submit(&self, plane: &ControlPlane, by: Requester) -> Message {
         let mut metadata =
             json!({"name": self.name.clone().unwrap_or_else(|| format!("csr-{}", pki::random_hex(12)))});
+        metadata["annotations"] = self.annotations.clone();
         if let Some(proof) = &self.proof {
-            metadata["annotations"] = json!({"keylet/recovery-proof": proof});
+            metadata["annotations"]["keylet/recovery-proof"] = json!(proof);
         }
         let spec = json!({"request": pki::base64(self.foreign.clone().unwrap_or_else(|| self.pem())), "signerName": self.signer, "usages": self.usages, "expirationSeconds": self.expiration_seconds});
         by.send(plane, Message::request("POST", CSRS).with_json(&json!({"metadata": metadata, "spec": spec})))
@@ -201,6 +204,16 @@ impl Request {
     pub fn is_approved(&self, plane: &ControlPlane, by: Requester) {
         let decision = decision(plane, &self.submit(plane, by));
         assert_eq!(decision["reason"], "KeyletApproved", "{decision}");
+    }
+
+    /// Submits it, sees it wait for `fleet add`, and deletes it.
+    #[track_caller]
+    pub fn waits(&self, plane: &ControlPlane, by: Requester) {
+        let name = self.submit(plane, by);
+        let path = format!("{CSRS}/{name}");
+        wait::until("it to wait", || plane.get(&path)["metadata"]["labels"]["keylet/waiting"] == "true");
+        assert_eq!(conditions(plane, &name), None);
+        plane.delete(&path);
     }
 
     #[track_caller]

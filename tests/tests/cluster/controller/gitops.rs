@@ -45,8 +45,10 @@ fn the_deployment_has_the_controllers_flags_and_passes_the_restricted_level() {
     let init = |more: &[&str]| admin(plane, &[&["cluster", "init", IMAGE], more].concat());
     init(&["--listen=127.0.0.1:9000"]).exits(2).mentions(&["probe"]);
     init(&[]).success().mentions(&["Deployment keylet-system/keylet-controller created"]);
+    plane.patch(DEPLOYMENT, &json!({"spec": {"replicas": 3}}));
     init(&[&POLICY[..], &["--listen=:9000"]].concat()).success().mentions(&["keylet-controller configured"]);
 
+    assert_eq!(plane.get(DEPLOYMENT)["spec"]["replicas"], 3);
     let mut pod = plane.get(DEPLOYMENT)["spec"]["template"].take();
     let container = &pod["spec"]["containers"][0];
     assert_eq!(container["ports"][0]["containerPort"], 9000);

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use keylet_tests::broker::Broker;
+use keylet_tests::control_plane::CSRS;
 use keylet_tests::listener::Port;
 use keylet_tests::prometheus::Prometheus;
-use keylet_tests::{ControlPlane, Device, Process, clock, wait};
+use keylet_tests::{Component, ControlPlane, Device, Process, clock, wait};
 use serde_json::{Value, json};
 
+use super::csr_builder::{Request, Requester, Subject, decision};
 use super::inventory::{names, wait_for_state};
-use super::{Controller, POLICY, admin, bare_options, prepared, token};
+use super::{Controller, POLICY, RECORDS, admin, bare_options, join, long_lived, prepared, token};
 use crate::alerts::example;
 use crate::fleet::{fleet, wait_for_member};
 use crate::support::{assert_kubectl_works, kubectl_user, switch_off};
@@ -113,4 +115,53 @@ fn dashboard_queries() -> Vec<String> {
     let targets =
         dashboard["panels"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());
     targets.map(|target| target["expr"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn a_retired_box_says_so_and_fleet_show_says_what_it_cannot_know() {
+    let (plane, device) = (&prepared(long_lived(), &["--recovery"]), Device::default());
+    let _controller = Controller::start(plane, &[]);
+    device.configure("checkIn: 2s");
+    join(plane, &device, &["--for", &device.name, "--identity", "device"]).success();
+    let _daemon = device.daemon();
+    device.wait_for_status("recovery", |status| status["recovery"] == true);
+    let unseen =
+        json!({"data": {"notAfter": "2030-01-01T00:00:00Z", "unseenBefore": "2026-01-01T00:00:00Z"}});
+    plane.patch(&format!("{RECORDS}/{}", device.name), &unseen);
+
+    admin(plane, &["fleet", "retire", &device.name]).success();
+
+    admin(plane, &["fleet", "show", &device.name])
+        .mentions(&["one from before 2026-01-01T00:00:00Z may end later"]);
+    wait::until("the caveat", || {
+        let unwrapped = Vec::from_iter(device.run(&["status"]).stdout.split_whitespace()).join(" ");
+        unwrapped.contains("by itself, unless it was retired")
+            && unwrapped.contains("this box has been retired")
+    });
+}
+
+#[test]
+fn a_request_that_was_approved_before_a_retirement_is_not_signed_after_it() {
+    let plane = &prepared(long_lived(), &[]);
+    let _controller = Controller::start(plane, &[]);
+    let [stolen, other] = ["stolen", "other"].map(|name| {
+        let device = Device::named(name);
+        join(plane, &device, &["--for", name, "--identity", "device"]).success();
+        Subject::device(name)
+    });
+    plane.stop_component(Component::ControllerManager);
+    let [late, wanted] = [&stolen, &other].map(|who| Request::of(who).submit(plane, Requester::User(who)));
+    let approval = decision(plane, &late);
+    assert_eq!([&approval["type"], &decision(plane, &wanted)["type"]], ["Approved"; 2]);
+
+    admin(plane, &["fleet", "retire", "stolen"]).success();
+
+    plane.start_component(Component::ControllerManager).unwrap();
+    let status = |name: &str| plane.get(&format!("{CSRS}/{name}"))["status"].take();
+    wait::until("the signer", || status(&wanted)["certificate"].is_string());
+    let late = status(&late);
+    assert!(late["certificate"].is_null() && late["conditions"][1]["type"] == "Failed", "{late:#}");
+    assert_eq!(late["conditions"][0]["message"], approval["message"]);
+    let failed = plane.csrs("stolen").into_iter().filter(|csr| csr.0.to_string().contains("Failed"));
+    assert_eq!(failed.count(), 1, "its signed request is left as it was");
 }

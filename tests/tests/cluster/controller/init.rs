@@ -19,6 +19,15 @@ fn init_the_controller_and_the_printed_line_give_a_rotating_box() {
 }
 
 #[test]
+fn init_says_so_if_its_server_is_not_the_one_that_is_published() {
+    let init =
+        |server: &str| admin(managed(), &["cluster", "init", "--dry-run", "--server", server]).success();
+
+    init("api.elsewhere.test:6443").mentions(&["--server is ignored", "edit configmap cluster-info"]);
+    assert!(!init(&managed().endpoint()).stderr.contains("ignored"));
+}
+
+#[test]
 fn a_device_enrols_checks_in_and_renews_under_the_same_subject() {
     let (plane, device) = (managed(), Device::default());
 

@@ -143,6 +143,7 @@ fn a_selector_matches_what_kubectl_matches() {
 fn labels_are_changed_as_kubectl_changes_them_and_never_by_the_box() {
     let (plane, device, other) = (managed(), Device::default(), fresh_name());
     join(plane, &device, &["--for", &device.name, "--identity", "device"]).success();
+    let _daemon = device.daemon();
     fleet(plane, &["add", &other]).success();
     let (name, ring) = (device.name.as_str(), format!("ring={other}"));
     let label = |args: &[&str]| fleet(plane, &[&["label"], args].concat());
@@ -161,7 +162,6 @@ fn labels_are_changed_as_kubectl_changes_them_and_never_by_the_box() {
         label(wrong).exits(2);
     }
 
-    let _daemon = device.daemon();
     wait_for_member(plane, &device, |member| member["lastContact"].is_string());
     let as_box = |kind| {
         let mut kubectl = plane.kubectl(device.kubeconfig());

@@ -2,7 +2,7 @@
 
 mod approver;
 mod check;
-mod csr_builder;
+pub mod csr_builder;
 mod distributions;
 mod gitops;
 mod governance;
@@ -14,6 +14,7 @@ mod max_lifetime;
 mod never_widens;
 mod recovery;
 mod resilience;
+mod restore;
 mod routine_recovery;
 mod tokens;
 
@@ -54,6 +55,11 @@ pub fn bare_options() -> Options {
         signing_duration: format!("{}s", control_planes::SHORT_LIFETIME_SECONDS),
         ..Options::default()
     }
+}
+
+/// As [`bare_options`], with certificates that last a year.
+pub fn long_lived() -> Options {
+    Options { signing_duration: Options::default().signing_duration, ..bare_options() }
 }
 
 /// A private plane whose `cluster-info` is keylet's own, after `cluster init` with `flags`.

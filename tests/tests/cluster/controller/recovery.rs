@@ -157,7 +157,7 @@ fn retiring_stops_one_box_of_any_kind_with_its_apps_until_it_is_forgotten() {
 
     wait::until("the name to be let write", || may_write(plane, &device));
     assert!(!may_write(plane, &Subject::node(&node)));
-    Request::of(&device).is_denied(plane, Requester::User(&device), "no record");
+    Request::of(&device).waits(plane, Requester::User(&device));
     Request::of(&device).is_approved(plane, Requester::Token(&again));
     Request::of(&device).proved_by(&key).is_denied(
         plane,

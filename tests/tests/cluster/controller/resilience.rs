@@ -146,7 +146,7 @@ fn an_object_that_overflowed_the_cache_is_handled_once_there_is_room(plane: &Con
     let (interceptor, mut requests) = (Interceptor::start(plane), 0..);
     // The first list has one too many, and its watch sees them go and stays open. The rest is real.
     interceptor.set_rule(move |seen| {
-        match (seen.request.path != "/api").then(|| requests.next().unwrap() * PAGE) {
+        match seen.request.path.contains("/secrets").then(|| requests.next().unwrap() * PAGE) {
             Some(first @ ..=ROOM) => {
                 let next = if first < ROOM { first.to_string() } else { String::new() };
                 let items: Value =

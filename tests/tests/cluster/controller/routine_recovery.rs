@@ -34,8 +34,8 @@ fn boxes_that_return_together_each_send_one_request_and_their_apps_follow_withou
         ));
         join(plane, device, &["--for", &device.name, "--identity", "device"]).success();
         let daemon = device.daemon();
-        device.wait_for_status("recovery and a token", |status| {
-            status["recovery"] == true && token(device).is_some()
+        device.wait_for_status("recovery, a token and the certificates", |status| {
+            status["recovery"] == true && token(device).is_some() && certificates(device).is_some()
         });
         switch_off(device, daemon);
     }

@@ -179,9 +179,12 @@ fn the_signer_writes_what_kubernetes_would_and_never_fights_it() {
     for _ in 0..10 {
         plane.delete_token(&plane.token());
     }
-    wait::until("calm", || plane.get(CLUSTER_INFO)["data"] == stock["data"]);
-    let calm = plane.get(CLUSTER_INFO);
-    wait::holds("no write", Duration::from_secs(2), || plane.get(CLUSTER_INFO) == calm);
+    // A signer whose cache lags may put a signature back once. Signers that fought would never be calm.
+    wait::until("calm", || {
+        let calm = plane.get(CLUSTER_INFO);
+        let changed = || (plane.get(CLUSTER_INFO) != calm).then_some(());
+        calm["data"] == stock["data"] && wait::poll(Duration::from_secs(2), changed).is_none()
+    });
 
     plane.stop_component(keylet_tests::Component::ControllerManager);
     edit("something else");

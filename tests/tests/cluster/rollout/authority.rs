@@ -1,6 +1,5 @@
 //! The procedure of docs/rotation.md, under running agents.
 
-use std::fs;
 use std::sync::Arc;
 
 use keylet_tests::client::{Endpoint, Traffic};
@@ -8,7 +7,7 @@ use keylet_tests::control_plane::CLUSTER_INFO;
 use keylet_tests::pki::{self, Authority, Template};
 use keylet_tests::{Component, ControlPlane, Device, Options, tls, wait};
 
-use super::Admin;
+use super::{Admin, wait_until_it_trusts_only};
 use crate::control_planes;
 use crate::support::*;
 
@@ -23,12 +22,6 @@ fn member(plane: &ControlPlane, token: &str) -> (Device, Endpoint) {
     ));
     device.join(plane, &plane.endpoint(), token, &[]).success();
     (device, proxy)
-}
-
-fn wait_until_it_trusts_only(device: &Device, ca: &Authority) {
-    for file in ["state/ca.crt", "out/ca.crt"] {
-        wait::until(file, || fs::read_to_string(device.path(file)).is_ok_and(|text| text == ca.pem()));
-    }
 }
 
 #[test]

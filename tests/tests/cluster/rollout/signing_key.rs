@@ -1,4 +1,4 @@
-//! A rotation of the signing key on two API servers, as docs/rotation.md gives it.
+//! A rotation of the signing key on two API servers, as docs/signing-key.md gives it.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;

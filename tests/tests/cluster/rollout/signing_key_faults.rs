@@ -125,9 +125,7 @@ fn the_old_key_stays_while_the_controller_manager_signs_with_it() {
         wait::until("the restart command", || fs::remove_file(&request).is_ok());
         host.restart();
     }
-    wait::until("sync's verdict", || {
-        !syncing.is_running() || syncing.log().contains("kube-controller-manager")
-    });
+    wait::until("sync's verdict", || !syncing.is_running() || syncing.log().contains("still signs with"));
     assert_refused(&admin.run("signing-key prune --force"), &["kube-controller-manager", &old]);
     admin.wait_for(STATUS, "sync", &["kube-controller-manager"]);
     assert!(syncing.is_running());

@@ -1,0 +1,158 @@
+//! `controller --grant`: each box's right to its own objects.
+
+use keylet_tests::http::Message;
+use keylet_tests::{Process, manual, wait};
+use serde_json::json;
+
+use super::*;
+use crate::controller::{Controller, RECORDS, admin, controller_token, join, long_lived, prepared};
+
+const GRANTS: [&str; 4] = ["--grant", "secrets:edge/{name}", "--grant", "configmaps:edge/site-{label:site}"];
+
+/// Lists and enrols a box, and starts it with the manual's configuration.
+fn start(plane: &ControlPlane, identity: &str, site: &str) -> (Device, Process) {
+    let device = Device::default();
+    let volumes = manual::example("volumes.md", "/etc/keylet/config.yaml").replace("/var/lib/keylet/", "");
+    device.configure(&(volumes + "checkIn: 2s"));
+    admin(plane, &["fleet", "add", &device.name, "--identity", identity, "--label", &format!("site={site}")])
+        .success();
+    join(plane, &device, &["--for", &device.name, "--identity", identity]).success();
+    let daemon = device.daemon();
+    (device, daemon)
+}
+
+fn put_site(plane: &ControlPlane, site: &str, value: &str) {
+    let path = format!("/api/v1/namespaces/edge/configmaps/site-{site}");
+    plane.put(&path, &json!({"data": {"broker": value}}));
+}
+
+fn may_get(plane: &ControlPlane, device: &Device, object: &str) -> bool {
+    as_box(plane, device, &Message::get(&format!("/api/v1/namespaces/{object}"))).status != 403
+}
+
+fn granted(plane: &ControlPlane, namespace: &str) -> usize {
+    let count =
+        |kind| plane.get(&format!("{RBAC}/{namespace}/{kind}?labelSelector=keylet/grant"))["items"].take();
+    ["roles", "rolebindings"].map(|kind| count(kind).as_array().unwrap().len()).iter().sum()
+}
+
+#[test]
+fn two_devices_with_one_configuration_each_get_their_own_until_one_is_retired() {
+    let plane = &prepared(long_lived(), &GRANTS);
+    let _controller = Controller::start(plane, &GRANTS);
+    let boxes = ["oslo", "bergen"].map(|site| (site, start(plane, "device", site)));
+    for (site, (device, _)) in &boxes {
+        plane.put_secret("edge", &device.name, &[("password", &device.name)]);
+        put_site(plane, site, site);
+    }
+    for (site, (device, _)) in &boxes {
+        wait_for_files(device, "secret", &[("password", &device.name)]);
+        wait_for_files(device, "site", &[("broker", site)]);
+    }
+    let [(_, (one, _)), (_, (other, _))] = &boxes;
+    for refused in [&format!("edge/secrets/{}", other.name), "edge/configmaps/site-bergen", "edge/secrets"] {
+        assert!(!may_get(plane, one, refused), "{refused}");
+    }
+    let relabel = Message::request("PATCH", &format!("{RECORDS}/{}", one.name))
+        .with_body(json!({"metadata": {"labels": {"site": "bergen"}}}).to_string())
+        .with("Content-Type", "application/merge-patch+json");
+    assert_eq!(as_box(plane, one, &relabel).status, 403);
+
+    admin(plane, &["fleet", "label", "--overwrite", &one.name, "site=bergen"]).success();
+    wait_for_files(one, "site", &[("broker", "bergen")]);
+    assert!(!may_get(plane, one, "edge/configmaps/site-oslo"));
+
+    admin(plane, &["fleet", "retire", &one.name]).success();
+    wait::until("the rights to go", || !may_get(plane, one, &format!("edge/secrets/{}", one.name)));
+    for device in [one, other] {
+        plane.put_secret("edge", &device.name, &[("password", "changed")]);
+    }
+    put_site(plane, "bergen", "changed");
+    wait_for_files(other, "secret", &[("password", "changed")]);
+    wait_for_files(other, "site", &[("broker", "changed")]);
+    // Its watch was still open, and told it of the change, but carries no contents.
+    wait_for_warning(one, &format!("secrets:edge/{}: this box may not read it", one.name));
+    assert_eq!(files_in(one, "secret"), map_of(&[("password", &one.name)]));
+    assert_eq!(files_in(one, "site"), map_of(&[("broker", "bergen")]));
+    wait::until("its Role to go too", || granted(plane, "edge") == 2);
+}
+
+#[test]
+fn grants_are_repaired_not_rewritten_and_go_with_their_flag() {
+    let flags = [&GRANTS[..], &["--grant", "configmaps:shared/motd"]].concat();
+    let plane = &prepared(long_lived(), &flags);
+    let controller = Controller::start(plane, &flags);
+    let (device, _) = start(plane, "device", "oslo");
+    admin(plane, &["fleet", "add", "not-yet-enrolled", "--identity", "device"]).success();
+    let own = format!("edge/secrets/{}", device.name);
+    let objects = [&own, "edge/configmaps/site-oslo", "shared/configmaps/motd"];
+    let wait_for_rights = |expected: [bool; 3]| {
+        wait::until("the rights", || objects.map(|object| may_get(plane, &device, object)) == expected);
+    };
+    wait_for_rights([true; 3]);
+    assert_eq!([granted(plane, "edge"), granted(plane, "shared")], [2, 2]);
+    let token = controller_token(plane);
+    for refused in ["edge/secrets", "shared/configmaps/other", "shared/secrets/motd", "default/secrets/a"] {
+        let reply = plane.request_with(&token, Message::get(&format!("/api/v1/namespaces/{refused}")));
+        assert_eq!(reply.unwrap().status, 403, "{refused}");
+    }
+
+    drop(controller);
+    let interceptor = Interceptor::start(plane);
+    let controller = Controller::behind(plane, &interceptor.url(), &flags);
+    let is_grant = |seen: &RecordedRequest| {
+        ["/edge/", "/shared/", "granted-"].iter().any(|it| seen.request.path.contains(it))
+    };
+    interceptor.wait_for(4, |seen| is_grant(seen) && seen.is_watch());
+    let role = format!("{RBAC}/edge/roles/keylet:grant:{}", device.name);
+    plane.patch(&role, &json!({"rules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]}]}));
+    wait::until("the repair", || plane.get(&role)["rules"].as_array().unwrap().len() == 2);
+    let writes = interceptor.matching(|seen| is_grant(seen) && seen.request.method != "GET");
+    assert!(writes.iter().all(|it| it.request.path.starts_with(&role)), "{writes:#?}");
+
+    drop(controller);
+    let controller = Controller::start(plane, &GRANTS[..2]);
+    wait_for_rights([true, false, false]);
+    drop(controller);
+    let _controller = Controller::start(plane, &[]);
+    wait_for_rights([false; 3]);
+    wait::until("all to be deleted", || granted(plane, "edge") + granted(plane, "shared") == 0);
+}
+
+#[test]
+fn nodes_and_components_are_granted_theirs_once_cluster_init_allows_it() {
+    let plane = &prepared(long_lived(), &[]);
+    for command in [&["controller"][..], &["cluster", "init"]] {
+        let refused = admin(plane, &[command, &["--grant", "secrets:kube-system/{name}"]].concat());
+        refused.exits(2).mentions(&["kube-system", "another namespace"]);
+    }
+    let controller = Controller::start(plane, &GRANTS);
+    controller.process.wait_for_log("keylet cluster init");
+    let boxes =
+        ["node", "component:monitor", "component:monitor"].map(|identity| start(plane, identity, "oslo"));
+
+    admin(plane, &[&["cluster", "init"][..], &GRANTS].concat()).success();
+    put_site(plane, "oslo", "shared");
+    for (device, _) in &boxes {
+        plane.put_secret("edge", &device.name, &[("a", &device.name)]);
+        wait_for_files(device, "secret", &[("a", &device.name)]);
+        wait_for_files(device, "site", &[("broker", "shared")]);
+    }
+    // Components of one kind share a user.
+    assert!(!may_get(plane, &boxes[1].0, &format!("edge/secrets/{}", boxes[2].0.name)));
+}
+
+#[test]
+fn a_box_that_is_forgotten_while_the_controller_is_down_loses_its_grants() {
+    let plane = &prepared(long_lived(), &GRANTS);
+    let controller = Controller::start(plane, &GRANTS);
+    let (device, _daemon) = start(plane, "device", "oslo");
+    plane.put_secret("edge", &device.name, &[("password", "a")]);
+    let own = format!("edge/secrets/{}", device.name);
+    wait::until("its grant", || may_get(plane, &device, &own));
+    drop(controller);
+
+    admin(plane, &["fleet", "forget", &device.name]).success();
+
+    wait::until("its grant to go", || !may_get(plane, &device, &own));
+}
