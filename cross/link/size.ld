@@ -1,6 +1,6 @@
 /* The fixed part of the release's linker script. cross/src/dist/linker_script.rs adds the rest. */
 
-/* A panic prints its message and aborts, so nothing unwinds. These keep the unwinder from being linked. */
+/* A panic aborts, so nothing unwinds. These keep the unwinder from being linked. */
 _Unwind_Backtrace = abort;
 _Unwind_GetDataRelBase = abort;
 _Unwind_GetIP = abort;
@@ -16,6 +16,9 @@ __aeabi_unwind_cpp_pr0 = abort;
 __aeabi_unwind_cpp_pr1 = abort;
 __aeabi_unwind_cpp_pr2 = abort;
 __gnu_unwind_frame = abort;
+
+/* Threads go without names, since musl's function for that brings in all of printf. Any harmless call will do. */
+pthread_setname_np = getpid;
 
 /* Nothing reads the unwind tables of the C and assembly code either. */
 SECTIONS {

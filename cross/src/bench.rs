@@ -17,7 +17,7 @@ const RECOVERING: usize = 200;
 /// The arguments of `cargo xtask bench`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to measure [default: all, which takes about 30 minutes]
+    /// What to measure [default: all, which takes about an hour]
     parts: Vec<Part>,
     #[command(flatten)]
     build: BuildArgs,
@@ -34,10 +34,16 @@ enum Part {
     Proxy,
     /// Memory, heartbeats, the bytes of a day and of a renewal, and client-go's reload
     Idle,
+    /// Round trips and bytes on a slow IP link
+    Link,
     /// 50 and 500 agents at once
     Fleet,
     /// fleet add, fleet list and a scrape, with 1,000 and 10,000 boxes
     Inventory,
+    /// The bytes of a volume in each mode, and the delay of a watch
+    Volumes,
+    /// The controller's grants and the API server's authorizer, with 10,000 boxes
+    Grants,
     /// 200 agents that recover at once
     Recovery,
     /// keylet controller with a large fleet
@@ -59,8 +65,11 @@ pub fn run(args: Args) -> Result<()> {
             Part::Reload => bench.reload(),
             Part::Proxy => bench.proxy(),
             Part::Idle => bench.idle(&peers()?)?,
+            Part::Link => bench.link(&peers()?)?,
             Part::Fleet => FLEETS.into_iter().try_for_each(|boxes| bench.fleet(boxes))?,
             Part::Inventory => INVENTORIES.into_iter().try_for_each(|boxes| bench.inventory(boxes))?,
+            Part::Volumes => bench.volumes(),
+            Part::Grants => bench.grants(INVENTORIES[1])?,
             Part::Recovery => bench.recovery(RECOVERING)?,
             Part::Controller => {
                 println!();

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: a box joins a real control plane, and its certificate rotates under kubectl.
+//! `cargo xtask demo`: a box joins a real control plane, its certificate rotates under kubectl, and a Secret arrives.
 
 use std::io::IsTerminal;
 use std::process::Command;
@@ -13,6 +13,8 @@ use keylet_tests::{
 const NAME: &str = "edge-01";
 const LIFETIME_SECONDS: u32 = 20;
 const ROTATIONS: usize = 3;
+const NODE: &str = "node: {register: true}";
+const VOLUMES: &str = "volumes: [{secret: 'edge/{name}', dir: secret, refresh: watch}]";
 
 /// The arguments of `cargo xtask demo`.
 #[derive(clap::Args)]
@@ -50,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
 
     step(5, "Start the daemon, which needs no token and no arguments");
     say("The Node is optional: it is only there to show the box in kubectl.");
-    device.configure("node: {register: true}");
+    device.configure(NODE);
     prompt("keylet run &");
     let daemon = device.daemon();
     show("keylet status", &mut device.command(&["status"]))?;
@@ -62,7 +64,10 @@ pub fn run(args: Args) -> Result<()> {
     let listing = ["get", "csr", "--sort-by=.metadata.creationTimestamp"];
     show("kubectl get csr", plane.kubectl(plane.admin_kubeconfig()).args(listing))?;
 
-    step(8, "On the cluster: see the box, as a Node and in the fleet");
+    step(8, "Deliver a Secret to the box");
+    deliver_a_secret(&plane, &device)?;
+
+    step(9, "On the cluster: see the box, as a Node and in the fleet");
     show(
         "kubectl get nodes -o wide",
         plane.kubectl(plane.admin_kubeconfig()).args(["get", "nodes", "-o", "wide"]),
@@ -105,6 +110,26 @@ fn watch_rotations(plane: &ControlPlane, device: &Device) -> Result<()> {
         std::thread::sleep(Duration::from_secs(1));
     }
     say(&format!("{ROTATIONS} rotations, each with a new key. All {calls} calls of kubectl succeeded."));
+    Ok(())
+}
+
+fn deliver_a_secret(plane: &ControlPlane, device: &Device) -> Result<()> {
+    say(
+        "A Role lets this box read the namespace edge. In a fleet, `keylet controller --grant` gives each box its own object.",
+    );
+    plane.allow_reading("edge", &format!("system:node:{NAME}"));
+    prompt(&format!("echo \"{VOLUMES}\" >>config.yaml"));
+    device.configure(&format!("{NODE}\n{VOLUMES}"));
+    for (password, line) in [
+        ("tiger", format!("-n edge create secret generic {NAME} --from-literal=password=tiger")),
+        ("zebra", format!(r#"-n edge patch secret {NAME} --patch={{"stringData":{{"password":"zebra"}}}}"#)),
+    ] {
+        let typed = line.replace("={", "='{").replace("}}", "}}'");
+        show(&format!("kubectl {typed}"), plane.kubectl(plane.admin_kubeconfig()).args(line.split(' ')))?;
+        let file = device.path("secret/password");
+        wait::until("the Secret", || std::fs::read_to_string(&file).is_ok_and(|text| text == password));
+        show("cat secret/password", Command::new("cat").arg(file))?;
+    }
     Ok(())
 }
 

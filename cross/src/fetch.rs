@@ -3,15 +3,17 @@
 use anyhow::Result;
 use keylet_release_tests::Architecture;
 
-use crate::{budgets, debian, deny, dist, qemu, test};
+use crate::{budgets, debian, deny, dist, qemu, test, yocto};
 
 pub fn run() -> Result<()> {
     deny::fetch()?;
+    yocto::fetch()?;
     dist::fetch()?;
     budgets::require()?;
     qemu::require()?;
     test::fetch()?;
     debian::root("amd64")?;
+    debian::openrc(Architecture::Armhf.name())?;
     for architecture in Architecture::BOTH {
         debian::root(architecture.name())?;
         debian::kernel(architecture)?;

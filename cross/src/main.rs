@@ -11,6 +11,7 @@ mod planted_bugs;
 mod qemu;
 mod shell;
 mod test;
+mod yocto;
 
 use std::process::ExitCode;
 
@@ -26,16 +27,20 @@ enum Task {
     Test(test::Args),
     /// Measure the release beside the kubelet, kubectl proxy and an agent on kube-rs
     Bench(bench::Args),
-    /// Build static binaries, tarballs and Debian packages into target/dist
+    /// Build static binaries, tarballs, and Debian and RPM packages into target/dist
     Dist(dist::Args),
     /// Boot the ARM builds on Debian in QEMU, against a real control plane
     Qemu(qemu::Args),
-    /// Check the release's size, memory and idleness, and install its x86_64 package
+    /// Check the release's size, memory and idleness, and lint and install its packages
     Budgets(budgets::Args),
+    /// Show which crates the bytes of the ARMv7 box build belong to
+    Sizes,
     /// Plant bugs in a copy of the daemon, and check that the simulation finds each
     PlantedBugs,
     /// Check the licences of the binary's dependencies, and that none is banned
     Deny,
+    /// Lint the Yocto recipe
+    Yocto,
     /// Download all that the tests and checks need, without running any
     Fetch,
 }
@@ -48,8 +53,10 @@ fn main() -> ExitCode {
         Task::Dist(args) => dist::run(args),
         Task::Qemu(args) => qemu::run(args),
         Task::Budgets(args) => budgets::run(args),
+        Task::Sizes => dist::sizes::run(),
         Task::PlantedBugs => planted_bugs::run(),
         Task::Deny => deny::run(),
+        Task::Yocto => yocto::run(),
         Task::Fetch => fetch::run(),
     };
     outcome.map_or_else(

@@ -24,7 +24,7 @@ struct PlantedBug {
     violation: &'static str,
 }
 
-const BUGS: [PlantedBug; 7] = [
+const BUGS: [PlantedBug; 11] = [
     PlantedBug {
         name: "failover: no second server is tried",
         file: "agent/src/renewal/failover.rs",
@@ -63,8 +63,36 @@ const BUGS: [PlantedBug; 7] = [
     PlantedBug {
         name: "CA adoption: the new CAs are not tried first",
         file: "agent/src/reporting/trust.rs",
-        correct: "client.endpoint.trusting(Trust::Roots(if has_tls_proxy { &next } else { &published }.clone()))",
+        correct: "client.endpoint.trusting(Trust::Roots(trial.clone()))",
         wrong: "client.endpoint.clone()",
+        violation: "Stranded",
+    },
+    PlantedBug {
+        name: "links: only the first of a chain is followed",
+        file: "agent/kube/src/pki/link.rs",
+        correct: "reached.get(next).cloned()",
+        wrong: "trusted.get(next).cloned()",
+        violation: "Stranded",
+    },
+    PlantedBug {
+        name: "addresses: a learned one is not fallen back on",
+        file: "agent/src/manager/plan.rs",
+        correct: "&stored.known_servers",
+        wrong: "&stored.known_servers[..0]",
+        violation: "Stranded",
+    },
+    PlantedBug {
+        name: "restore: a box without a record does not ask to be taken back",
+        file: "agent/src/reporting/check_in.rs",
+        correct: "*earliest <= now && own.pending_request.is_none()",
+        wrong: "false",
+        violation: "NotTakenBack",
+    },
+    PlantedBug {
+        name: "restore: the former recovery token is not tried",
+        file: "agent/src/manager/plan.rs",
+        correct: "&registration.former_token",
+        wrong: "&None",
         violation: "Stranded",
     },
     PlantedBug {

@@ -27,6 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     keylet_release_tests::qemu(&QemuConfig {
         image: &|architecture, software| image(&dist, architecture, software),
         armv6_binary: dist.binary(Target::Armv6, Variant::Full),
+        host_binary: dist.binary(Target::X86_64, Variant::Full),
         filters: args.filters,
         power_cuts: args.power_cuts,
         seed: args.seed,
@@ -57,6 +58,11 @@ pub fn image(dist: &Dist, architecture: Architecture, software: Software) -> Res
             vec![("keylet.deb", dist.deb(architecture.name())), ("keylet.tar.gz", dist.tarball(target))]
         }
         Software::BoxBinary => vec![("keylet", dist.binary(target, Variant::Box))],
+        Software::InitScripts => vec![
+            ("keylet", dist.binary(target, Variant::Box)),
+            ("keylet.tar.gz", dist.tarball(target)),
+            ("openrc", debian::openrc(architecture.name())?),
+        ],
     };
     debian::image(architecture, &files)
 }

@@ -1,7 +1,9 @@
 //! `cargo xtask test`: fetch what the tests need, then run them all.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use keylet_tests::{Kubernetes, Version, tools};
@@ -10,6 +12,8 @@ use crate::shell;
 
 /// The tests against real control planes mostly wait, so many more than the cores can overlap.
 const TEST_THREADS: &str = "20";
+/// How much of a panic is repeated: the place, and the start of the message.
+const PANIC_LINES: usize = 6;
 
 /// The arguments of `cargo xtask test`.
 #[derive(clap::Args)]
@@ -31,9 +35,12 @@ pub fn fetch() -> Result<()> {
     tools::prometheus()?;
     tools::mosquitto("mosquitto")?;
     tools::mosquitto("mosquitto_pub")?;
+    tools::mosquitto("mosquitto_sub")?;
     tools::tinyproxy()?;
+    tools::tpm_program("swtpm")?;
     tools::openssh("sshd")?;
     tools::python_with_kubernetes_client()?;
+    tools::python_with_jwt()?;
     for release in tools::RELEASES {
         release.binary()?;
     }
@@ -50,7 +57,19 @@ pub fn run(args: Args) -> Result<()> {
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
         test.env("RUST_TEST_THREADS", TEST_THREADS);
     }
-    ensure!(test.status().context("cannot run cargo")?.success(), "the tests did not pass; see above");
+    let mut cargo = test.stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
+    // The logs of a failed test run to hundreds of lines, so its panic is repeated at the end.
+    let (mut panics, mut lines_to_keep) = (String::new(), 0);
+    for line in BufReader::new(cargo.stdout.take().context("cargo has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        lines_to_keep = if line.contains(" panicked at ") { PANIC_LINES } else { lines_to_keep };
+        if lines_to_keep > 0 {
+            lines_to_keep -= 1;
+            panics.extend(["\n", &line]);
+        }
+    }
+    ensure!(cargo.wait()?.success(), "the tests did not pass; see above{panics}");
     Ok(())
 }
 

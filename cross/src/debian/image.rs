@@ -26,7 +26,10 @@ const MODULES: [&str; 12] = [
     "fs/ext4/ext4",
 ];
 
-/// A Debian guest with the files of `packages` waiting in /packages under the given names.
+/// Those that a scenario loads by hand. A kernel may have the first built in.
+const TPM_MODULES: [&str; 2] = ["tpm", "tpm_vtpm_proxy"];
+
+/// A Debian guest with the files and directories of `packages` waiting in /packages under the given names.
 pub fn image(architecture: Architecture, packages: &[(&str, PathBuf)]) -> Result<Image> {
     let (base, boot) = (super::root(architecture.name())?, kernel(architecture)?);
     let image = Image { architecture, directory: Scratch::new("image") };
@@ -46,8 +49,10 @@ pub fn image(architecture: Architecture, packages: &[(&str, PathBuf)]) -> Result
     copy_tree(&base, &tree.join("root"))?;
     scratch::set_mode(&tree.write("root/sbin/guest-init", include_str!("../../guest/init.sh")), 0o755);
     tree.write("root/packages/prepare.sh", include_str!("../../guest/prepare.sh"));
+    tree.write("root/packages/tpm-bridge.pl", include_str!("../../guest/tpm-bridge.pl"));
+    copy_tree(&boot.join("tpm"), &tree.join("root/packages/tpm"))?;
     for (name, path) in packages {
-        fs::copy(path, tree.join("root/packages").join(name))
+        copy_tree(path, &tree.join("root/packages").join(name))
             .with_context(|| format!("cannot read {}: run cargo xtask dist", path.display()))?;
     }
     make_disk(&image.root_disk(), "200M", Some(&tree.join("root")))?;
@@ -55,14 +60,14 @@ pub fn image(architecture: Architecture, packages: &[(&str, PathBuf)]) -> Result
     Ok(image)
 }
 
-/// A cached directory with `vmlinuz` and `modules/`, whose names sort in loading order.
+/// A cached directory with `vmlinuz`, `tpm/`, and `modules/`, whose names sort in loading order.
 pub fn kernel(architecture: Architecture) -> Result<PathBuf> {
     let flavour = match architecture {
         Architecture::Arm64 => "arm64",
         Architecture::Armhf => "armmp",
     };
     // The kernel's package insists on some initramfs tool, and this one brings the least along.
-    super::unpacked(architecture.name(), &format!("linux-image-{flavour},tiny-initramfs"), |root| {
+    super::unpacked(architecture.name(), &format!("tiny-initramfs,linux-image-{flavour}"), |root| {
         let whole = root.with_file_name("whole");
         fs::rename(root, &whole)?;
         let release = fs::read_dir(whole.join("lib/modules"))?.next().context("no kernel was unpacked")??;
@@ -75,6 +80,13 @@ pub fn kernel(architecture: Architecture) -> Result<PathBuf> {
             let source = release.path().join(format!("kernel/{module}.ko"));
             fs::rename(source, root.join(format!("modules/{position:02}.ko")))
                 .with_context(|| format!("Debian's kernel has no module {module}"))?;
+        }
+        fs::create_dir(root.join("tpm"))?;
+        for module in TPM_MODULES {
+            let source = release.path().join(format!("kernel/drivers/char/tpm/{module}.ko"));
+            if source.exists() {
+                fs::rename(source, root.join(format!("tpm/{module}.ko")))?;
+            }
         }
         Ok(fs::remove_dir_all(whole)?)
     })

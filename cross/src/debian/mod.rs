@@ -44,6 +44,11 @@ pub fn containerd() -> Result<PathBuf> {
     Ok(unpacked("amd64", "containerd", |_| Ok(()))?.join("usr/bin/containerd"))
 }
 
+/// OpenRC and the libraries that it needs, to be laid over a [`root`].
+pub fn openrc(architecture: &str) -> Result<PathBuf> {
+    unpacked(architecture, "libpam-modules,openrc", |root| Ok(fs::remove_dir_all(root.join("usr/share"))?))
+}
+
 /// Checks that programs are installed, each given with its Debian package. As root with apt it installs them.
 pub fn require(programs: &[(&str, &str)]) -> Result<()> {
     let missing = programs.iter().filter(|(program, _)| tools::installed(program).is_none());

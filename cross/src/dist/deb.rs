@@ -1,16 +1,29 @@
 //! Debian packages, made without dpkg so that any Linux machine makes the same bytes.
 
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 
 use super::VERSION;
-use super::file_tree::{FileTree, read, read_text};
+use super::file_tree::{FileTree, gzip, read, read_text};
 
-/// `sources` holds the control file's template and the maintainer scripts.
+/// Debian's format demands an address. The project has none, and says so with the reserved name `.invalid`.
+const MAINTAINER: &str = "The keylet project <nobody@keylet.invalid>";
+
+/// `sources` holds the maintainer scripts, and the files that only a Debian package has.
 pub fn package(files: &FileTree, sources: &Path, architecture: &str, epoch: u64) -> Result<Vec<u8>> {
-    let fields = read_text(&sources.join("control"))?
-        .replace("@VERSION@", VERSION)
+    let date = httpdate::fmt_http_date(UNIX_EPOCH + Duration::from_secs(epoch)).replace("GMT", "+0000");
+    let template = |name| -> Result<String> {
+        let text = read_text(&sources.join(name))?;
+        Ok(text.replace("@VERSION@", VERSION).replace("@MAINTAINER@", MAINTAINER).replace("@DATE@", &date))
+    };
+    let mut files = files.clone();
+    files.add("usr/share/doc/keylet/changelog.gz", gzip(template("changelog")?.as_bytes())?);
+    files.add("usr/share/doc/keylet/copyright", read(&sources.join("copyright"))?);
+    files.add("usr/share/lintian/overrides/keylet", read(&sources.join("lintian-overrides"))?);
+
+    let fields = template("control")?
         .replace("@ARCHITECTURE@", architecture)
         .replace("@INSTALLED_KIB@", &files.installed_kib().to_string());
     let mut control = FileTree::default();

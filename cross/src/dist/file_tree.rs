@@ -44,6 +44,15 @@ impl FileTree {
         Ok(())
     }
 
+    /// Each file's path and contents, in the order of the paths.
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &[u8])> {
+        self.files.iter().map(|(path, file)| (path.as_path(), file.contents.as_slice()))
+    }
+
+    pub fn extend(&mut self, other: FileTree) {
+        self.files.extend(other.files);
+    }
+
     /// As dpkg counts it: each file rounded up, and one for each directory.
     pub fn installed_kib(&self) -> usize {
         self.files.values().map(|file| file.contents.len().div_ceil(1024)).sum::<usize>()

@@ -15,6 +15,15 @@ const IS_ARM: &str = "CONSTANT(MAXPAGESIZE) > 4096";
 
 // In a pattern, each name of a Rust path follows its length, and the first pattern that matches wins.
 
+/// Functions that a daemon runs although their feature is off, and that the later patterns would take.
+const ALWAYS_RUN: &[&str] = &[
+    "*12NodeReporter7observe*",
+    "*3tpm6device10set_device*",
+    "*7tpm_key6decode*",
+    "*7KeyFile*6Decode*",
+    "*7KeyFile*11DecodeValue*",
+];
+
 /// Small functions that the later patterns must not take. Equal functions are merged, so the daemon may run
 /// a generic one whichever type it is named after.
 const SHARED: &[&str] = &[
@@ -27,8 +36,20 @@ const SHARED: &[&str] = &[
     "*9size_hint*",
     "*5Error6source*",
     "*9to_string*",
-    // The daemon calls this to find that it keeps no Node.
-    "*12NodeReporter7observe*",
+];
+
+/// The code of volumes. It comes next, so that a box which has some maps no more than it must.
+const VOLUMES: &[&str] = &[
+    "*7handoff7volumes*",
+    "*3api6volume*",
+    "*8protobuf*",
+    "*12placeholders*",
+    "*11read_labels*",
+    "*16decode_with_maps*",
+    "*10list_watch*8RawValue*",
+    "*7parsing8parsable*",
+    "*10dir_of_app*",
+    "*5Field4read*7AppName*",
 ];
 
 /// Code of both builds that a daemon with the default configuration never runs.
@@ -42,8 +63,12 @@ const SELDOM_RUN: &[&str] = &[
     "*_build_bin_names*",
     "*18stylize_arg_suffix*",
     "*7anstyle*",
+    "*12format_group*",
+    "*16write_help_usage*",
+    "*6strsim4jaro*",
     "*5btree*12clap_builder*",
     "*3fmt5Debug3fmt*",
+    "*20RangedI64ValueParser*",
     // Parts of TLS that are not used with an API server. ChaCha20 is preferred to AES.
     "*5tls12*",
     "*6client3ech*",
@@ -55,9 +80,15 @@ const SELDOM_RUN: &[&str] = &[
     "*ExpectCompressedCertificate*",
     "*EchConfig*",
     "*6webpki3crl*",
+    "*37extract_trust_anchor_from_v1*",
     "*4aead7aes_gcm*",
     "*16ClientExtensions19read_extension_body*",
     "*4quic*",
+    "*9BmpString*",
+    "*9clone_one*",
+    "*6client5handy5cache*",
+    "*22verify_tls12_signature*",
+    "*42check_presented_id_conforms_to_constraints*",
     // YAML that no kubeconfig has.
     "*14scan_directive*",
     "*18fetch_block_scalar*",
@@ -68,15 +99,28 @@ const SELDOM_RUN: &[&str] = &[
     // A box's own key is ECDSA in PKCS #8, so it never signs with RSA or Ed25519.
     "*3rsa7keypair*",
     "*3pki4sec1*",
+    "*9RsaSigner*",
     "*24elem_exp_consttime_inner*",
     "*x25519_sc_*",
     "*_scalarmult_vartime",
     // Features that are off by default.
     "*3sys7process*",
+    "*5btree*8OsString*",
+    "*7handoff6Listen*",
+    "*11EventObject*",
     "*5child3run*",
     "*5child5spawn*",
     "*11exec_plugin3run*",
     "*3jwt*",
+    "*21credential_other_than*",
+    "*20ExecCredentialStatus*",
+    "*13table_address*",
+    "*5lease5claim*",
+    "*5lease3get*",
+    "*19rotate_recovery_key*",
+    "*18recovery_fallbacks*",
+    "*8settings8webhooks*7service*",
+    "*7UintRef*",
     "*8tcp_peer*",
     "*13address_range*",
     "*33write_extension_request_attribute*",
@@ -88,6 +132,7 @@ const SELDOM_RUN: &[&str] = &[
     "*7handoff6tokens*",
     "*7handoff8webhooks*",
     "*7manager5extra*",
+    "*13rotate_extras*",
     "*8settings12certificates*",
     "*6keylet7metrics*",
     "*3api4node*",
@@ -98,7 +143,6 @@ const SELDOM_RUN: &[&str] = &[
     "*9transport6tunnel*",
     "*10kubeconfig6plugin*",
     "*9transport5roots*",
-    "*7parsing8parsable*",
     "*7manager7updates*",
     "*12RecoveryFile*",
     "*14write_recovery*",
@@ -106,12 +150,22 @@ const SELDOM_RUN: &[&str] = &[
     "*3api14recovery_token*",
     "*3api6record*",
     "*4pkix4name*",
+    "*keylet_platform3tpm*",
+    "*3pki7tpm_key*",
+    "*3pki11endorsement*",
+    "*20handshake_on_threads*",
+    // Following a change of CA or of address.
+    "*3pki4link*",
+    "*3api5links*",
+    "*12LinkFollower6search*",
+    "*15dial_unverified*",
+    "*13ServerUpdater5prove*",
     // Commands that run in a process of their own.
     "*6doctor*",
     "*5Stdin*",
     "*3api13access_review*",
     "*12StatusReport*",
-    "*7StrRead*6status6report*",
+    "*10from_value*6status6report*",
     "*7private2de7content*",
     "*11ExtraReport*",
     "*17DaemonEnvironment*",
@@ -123,12 +177,12 @@ const SELDOM_RUN: &[&str] = &[
     "*3cli5reset*",
     "*5Store5reset*",
     "*10Connection8exchange*",
-    "*3cli6config5check*",
+    "*3cli6config*check*",
     "*3cli6rotate*",
+    "*3cli3tpm8identify*",
     "*13kubeadm_flags*",
     "*13hide_argument*",
     "*4join6portal*",
-    "printf_core",
     "*7request18wait_with_progress*",
     "*3cli7request*",
     "*7manager4join*",
@@ -147,12 +201,19 @@ const CLUSTER: &[&str] = &[
     "*3cli5admin*",
     // Reading lists, objects' metadata and CSRs, and removing from a cache.
     "*3api6object*",
+    "*11ListedLease*",
+    "*11CheckInJson*11Deserialize*",
+    "*12link_signing*",
     "*10list_pages*",
-    "*16decode_with_maps*",
-    "*10list_watch*8RawValue*",
     "*7lenient*",
     "*8der_sort*",
+    "*_3aes*",
     "*8csv_core*",
+    "*3csv6reader*",
+    "*8BTreeSet*",
+    "*11byte_record*",
+    "*5btree*8Internal*",
+    "*5Lease8check_in*",
     "*4yaml5block*",
     "*3api5write*",
     "*3api*7StrRead*",
@@ -167,7 +228,10 @@ const CLUSTER: &[&str] = &[
 /// The text of the script for `variant`.
 pub fn text(variant: Variant) -> String {
     let cluster = if variant == Variant::Full { CLUSTER } else { &[] };
-    let names = [SHARED, cluster, SELDOM_RUN].concat().into_iter().map(|name| format!("*(.text.{name})"));
+    let names = [ALWAYS_RUN, SHARED, VOLUMES, cluster, SELDOM_RUN]
+        .concat()
+        .into_iter()
+        .map(|name| format!("*(.text.{name})"));
     let patterns = names.chain(AES_OBJECTS.map(String::from));
     let (mut groups, mut checks) = (String::new(), String::new());
     for (index, pattern) in patterns.enumerate() {

@@ -1,10 +1,14 @@
-//! `cargo xtask dist`: builds static binaries, tarballs, Debian packages and a container image into target/dist.
+//! `cargo xtask dist`: builds static binaries, tarballs, Debian and RPM packages and a container image into
+//! target/dist.
 
 mod deb;
 mod file_tree;
 mod licences;
 mod linker_script;
+mod manual;
 mod oci;
+pub mod rpm;
+pub mod sizes;
 mod target;
 mod toolchain;
 
@@ -18,11 +22,11 @@ use file_tree::{FileTree, gzip, read, read_text};
 use keylet_release_tests::Variant;
 use keylet_tests::{Scratch, pki, tools};
 pub use target::Target;
-use toolchain::Toolchain;
+use toolchain::{Symbols, Toolchain};
 
 use crate::{shell, test};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The arguments of `cargo xtask dist`.
 #[derive(clap::Args)]
@@ -59,7 +63,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 pub fn fetch() -> Result<()> {
-    Toolchain::get().map(drop)
+    Toolchain::get()?;
+    rpm::programs().map(drop)
 }
 
 impl BuildArgs {
@@ -89,6 +94,10 @@ impl Dist {
         self.0.join(format!("keylet_{VERSION}_{architecture}.deb"))
     }
 
+    pub fn rpm(&self, architecture: &str) -> PathBuf {
+        self.0.join(rpm::file_name(architecture))
+    }
+
     pub fn image(&self) -> PathBuf {
         self.0.join(format!("keylet-{VERSION}.oci.tar"))
     }
@@ -107,16 +116,18 @@ impl Dist {
 
     fn build_in(checkout: &Path, targets: &[Target]) -> Result<Dist> {
         let epoch = epoch()?;
+        // First, so that a broken link is reported before the long build.
+        let mut files = manual::pages(checkout)?;
         let toolchain = Toolchain::get()?;
         let build_dir = checkout.join("target/cross");
-        let full_build = toolchain.build(checkout, &build_dir, targets, Variant::Full)?;
-        let box_build = toolchain.build(checkout, &build_dir, targets, Variant::Box)?;
+        let full_build =
+            toolchain.build(checkout, &build_dir, targets, (Variant::Full, Symbols::Stripped))?;
+        let box_build = toolchain.build(checkout, &build_dir, targets, (Variant::Box, Symbols::Stripped))?;
 
         let sources = checkout.join("cross/package");
-        let mut files = manual()?;
+        files.extend(man_pages_and_completions()?);
         files.add_directory("", &sources.join("root"))?;
-        files.add("usr/share/doc/keylet/copyright", read(&checkout.join("LICENSE"))?);
-        files.add("usr/share/doc/keylet/install.md", read(&checkout.join("docs/install.md"))?);
+        files.add(manual::LICENCE, read(&checkout.join("LICENSE"))?);
         let notices = licences::notices(&full_build.crates, &toolchain.runtime_licences())?;
         files.add("usr/share/doc/keylet/third-party-licences", notices.as_str());
 
@@ -141,6 +152,10 @@ impl Dist {
             if let Some(architecture) = target.debian_architecture() {
                 let package = deb::package(&files, &sources.join("debian"), architecture, epoch)?;
                 write(dist.deb(architecture), &package)?;
+            }
+            if let Some(architecture) = target.rpm_architecture() {
+                let package = rpm::package(&files, &sources.join("rpm"), architecture, epoch)?;
+                write(dist.rpm(architecture), &package)?;
             }
             if let Some(architecture) = target.image_architecture() {
                 let mut root = FileTree::default();
@@ -176,7 +191,7 @@ fn tarball_name(target: Target) -> String {
 }
 
 /// Man pages and completions, from the command line's own definition.
-fn manual() -> Result<FileTree> {
+fn man_pages_and_completions() -> Result<FileTree> {
     let share = Scratch::new("manual");
     shell::run(Command::new(test::program("manual")?).arg(share.path()))?;
 

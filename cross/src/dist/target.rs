@@ -27,6 +27,15 @@ impl Target {
         self.debian_architecture().filter(|_| self != Self::Armv6)
     }
 
+    /// Its name in an RPM package, if it has one.
+    pub fn rpm_architecture(self) -> Option<&'static str> {
+        match self {
+            Self::Aarch64 => Some("aarch64"),
+            Self::X86_64 => Some("x86_64"),
+            Self::Armv7 | Self::Armv6 => None,
+        }
+    }
+
     /// Raspberry Pi OS installs `armhf` packages on ARMv6 boards, so that name gets the ARMv6 build.
     pub fn debian_architecture(self) -> Option<&'static str> {
         match self {

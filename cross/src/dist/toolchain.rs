@@ -30,6 +30,13 @@ pub struct Build {
     pub crates: BTreeSet<PathBuf>,
 }
 
+/// Whether a binary keeps its symbols.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Symbols {
+    Stripped,
+    Kept,
+}
+
 /// The directories of the pinned Rust and Zig in the cache.
 pub struct Toolchain {
     rust: PathBuf,
@@ -58,7 +65,7 @@ impl Toolchain {
         checkout: &Path,
         build_dir: &Path,
         targets: &[Target],
-        variant: Variant,
+        (variant, symbols): (Variant, Symbols),
     ) -> Result<Build> {
         discard_if_wrapper_changed(checkout, build_dir)?;
         let script = write_linker_script(checkout, build_dir, variant)?;
@@ -71,12 +78,11 @@ impl Toolchain {
             "--bin=keylet",
         ]);
         cargo.args((variant == Variant::Box).then_some("--no-default-features"));
-        cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size", "-Ztrim-paths"]);
-        // A panic in another crate names its cause. Only keylet's own also pay for the name of a file.
         cargo.args([
+            "-Zbuild-std=std,panic_abort",
+            "-Zbuild-std-features=optimize_for_size",
+            "-Ztrim-paths",
             "-Zprofile-rustflags",
-            r#"--config=profile.release.rustflags=["-Zlocation-detail=file"]"#,
-            r#"--config=profile.release.package."*".rustflags=["-Zlocation-detail=none"]"#,
         ]);
         cargo.arg("--message-format=json-render-diagnostics").arg("--target-dir").arg(build_dir);
         for &target in targets {
@@ -87,8 +93,11 @@ impl Toolchain {
         // Only the last step gets the script, so that both variants share their compiled dependencies.
         let script = script.display();
         cargo.arg(format!(
-            r#"--config=profile.release.package.keylet.rustflags=["-Zlocation-detail=file","-Clink-arg=-Wl,-T,{script}"]"#
+            r#"--config=profile.release.package.keylet.rustflags=["-Clink-arg=-Wl,-T,{script}"]"#
         ));
+        cargo.args(
+            (symbols == Symbols::Kept).then_some("--config=profile.release.package.keylet.strip=false"),
+        );
         let messages = shell::read_json(&mut cargo)?;
 
         let published_and_linked = |message: Value| {
@@ -180,6 +189,12 @@ fn rustflags(target: Target) -> String {
         "-Csymbol-mangling-version=v0",
         // Otherwise a function that is called once is inlined, and its caller's stack frame grows by its own.
         "-Cllvm-args=-inline-max-stacksize=512",
+        // A panic traps without its message. That saves 4 % of the size, and so of the resident memory.
+        "-Zunstable-options -Cpanic=immediate-abort -Zlocation-detail=none",
+        // These passes buy speed with size, even at opt-level "z". The cryptography is C and assembly, and keeps them.
+        "-Cllvm-args=-disable-machine-licm -Cllvm-args=-disable-lsr",
+        "-Cllvm-args=-enable-pre=false -Cllvm-args=-enable-load-pre=false",
+        "-Cllvm-args=-enable-misched=false -Cllvm-args=-post-RA-scheduler=false",
     ];
     if target == Target::Armv7 {
         // Every ARMv7 has Thumb-2, whose code is a quarter smaller; a Pi Zero does not. rustc warns that

@@ -17,6 +17,7 @@ const ADDRESS: &str = "192.0.2.10";
 const LAUNCH: &str = r#"
     PATH=$PATH:/usr/sbin:/sbin
     cd "$HOME"
+    ip link set lo up
     ip address add "$1/32" dev lo
     mount --bind /proc/sys /proc/sys
     for point in /proc/sys $(findmnt --submounts --list --noheadings --output TARGET /sys); do
@@ -72,28 +73,7 @@ impl Kubelet {
     pub fn enrol(bench: &Bench, peers: &Peers) -> Kubelet {
         let network = MeteredNetwork::to(&bench.plane);
         let device = bench.bootstrapped(network.sandbox.device());
-        device.write("containerd.toml", CONTAINERD);
-        device.write("loopback.conflist", NETWORK);
-
-        let mut command = device.program("unshare");
-        command.args(["--mount", "--ipc", "--pid", "--mount-proc", "--kill-child"]);
-        command.args(["sh", "-euc", LAUNCH, "sh", ADDRESS]);
-        command.arg(&peers.containerd).arg(bench.plane.binaries.path("kubelet"));
-        command.args(["--config", &device.write("kubelet.yaml", CONFIGURATION)]);
-        command.args(["--bootstrap-kubeconfig", &device.path("bootstrap.kubeconfig")]);
-        command.args([
-            "--kubeconfig",
-            &device.path("state/kubeconfig"),
-            "--cert-dir",
-            &device.path("state/pki"),
-        ]);
-        command.args(["--hostname-override", &device.name, "--node-ip", ADDRESS]);
-        let mut launcher = Process::start(&mut command);
-
-        super::time_until("the kubelet's certificate", || {
-            assert!(launcher.is_running(), "the kubelet has exited");
-            device.current_pem().exists()
-        });
+        let launcher = start_and_enrol(bench, peers, &device);
         let started =
             Duration::from_nanos(crate::read(device.path("started")).trim().parse().expect("a time"));
         let enrolment = (SystemTime::UNIX_EPOCH + started).elapsed().expect("a steady clock");
@@ -110,4 +90,26 @@ impl Kubelet {
         };
         fs::read_dir("/proc").expect("list /proc").flatten().find_map(child).expect("a live kubelet")
     }
+}
+
+/// Starts a kubelet on `device`, which has a bootstrap kubeconfig, and returns when its certificate is in place.
+pub fn start_and_enrol(bench: &Bench, peers: &Peers, device: &Device) -> Process {
+    device.write("containerd.toml", CONTAINERD);
+    device.write("loopback.conflist", NETWORK);
+
+    let mut command = device.program("unshare");
+    command.args(["--mount", "--ipc", "--pid", "--mount-proc", "--kill-child"]);
+    command.args(["sh", "-euc", LAUNCH, "sh", ADDRESS]);
+    command.arg(&peers.containerd).arg(bench.plane.binaries.path("kubelet"));
+    command.args(["--config", &device.write("kubelet.yaml", CONFIGURATION)]);
+    command.args(["--bootstrap-kubeconfig", &device.path("bootstrap.kubeconfig")]);
+    command.args(["--kubeconfig", &device.path("state/kubeconfig"), "--cert-dir", &device.path("state/pki")]);
+    command.args(["--hostname-override", &device.name, "--node-ip", ADDRESS]);
+    let mut launcher = Process::start(&mut command);
+
+    super::time_until("the kubelet's certificate", || {
+        assert!(launcher.is_running(), "the kubelet has exited");
+        device.current_pem().exists()
+    });
+    launcher
 }

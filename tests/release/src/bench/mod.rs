@@ -6,10 +6,12 @@ mod fleet;
 mod idle;
 mod inventory;
 mod kubelet;
+mod link;
 mod proxy;
 mod reload;
 mod table;
 mod traffic;
+mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -60,12 +62,24 @@ impl Bench {
         })
     }
 
+    pub fn link(&self, peers: &Peers) -> Result<()> {
+        link::measure(self, peers)
+    }
+
     pub fn fleet(&self, boxes: usize) -> Result<()> {
         fleet::measure(&self.keylet, boxes)
     }
 
     pub fn inventory(&self, boxes: usize) -> Result<()> {
         inventory::measure(&self.keylet, boxes)
+    }
+
+    pub fn volumes(&self) {
+        volumes::measure(self);
+    }
+
+    pub fn grants(&self, boxes: usize) -> Result<()> {
+        inventory::measure_grants(&self.keylet, boxes)
     }
 
     pub fn recovery(&self, boxes: usize) -> Result<()> {

@@ -18,7 +18,7 @@ const QUIET: Duration = Duration::from_secs(40);
 const FOLLOW_UP: Duration = Duration::from_secs(10);
 const ROUNDS: usize = 3;
 /// With the default `checkIn` of 6h.
-const CHECK_INS_A_DAY: f64 = 4.0;
+const CHECK_INS_A_DAY: usize = 4;
 
 pub fn measure(bench: &Bench) -> Result<()> {
     let keylet = bench.keylet.as_path();
@@ -39,21 +39,21 @@ pub fn measure(bench: &Bench) -> Result<()> {
 }
 
 fn report(keylet: &Path, plane: &ControlPlane, cluster: &str) {
-    let (bare, renewals, check_ins) = thread::scope(|scope| {
-        let check_ins = scope.spawn(|| check_ins(keylet, plane));
+    let (bare, renewals, day) = thread::scope(|scope| {
+        let day = scope.spawn(|| idle_day(keylet, plane));
         let bare = scope.spawn(|| renewals(keylet, plane, "checkIn: off"));
         let reported = renewals(keylet, plane, "");
-        (bare.join().expect("the renewals"), reported, check_ins.join().expect("the check-ins"))
+        (bare.join().expect("the renewals"), reported, day.join().expect("the check-ins"))
     });
-    let mut table = Table::new(&format!("On a cluster {cluster}: median of {ROUNDS}"));
-    let mut rows = |label: &str, samples: &[Traffic], times: f64| {
-        table.row(label, times * median(samples.iter().map(|one| one.tls_bytes as f64)), "bytes of TLS");
-        table.row("", times * median(samples.iter().map(|one| one.ip_bytes as f64)), "bytes of IP");
+    let mut table = Table::new(&format!("On a cluster {cluster}; a renewal is the median of {ROUNDS}"));
+    let mut rows = |label: &str, samples: &[Traffic]| {
+        table.row(label, median(samples.iter().map(|one| one.tls_bytes as f64)), "bytes of TLS");
+        table.row("", median(samples.iter().map(|one| one.ip_bytes as f64)), "bytes of IP");
     };
     let (renewals, written): (Vec<_>, Vec<_>) = renewals.into_iter().unzip();
-    rows("A day idle, which is four check-ins", &check_ins, CHECK_INS_A_DAY);
-    rows("One renewal", &Vec::from_iter(bare.iter().map(|(traffic, _)| *traffic)), 1.0);
-    rows("One renewal, with the check-in that reports it", &renewals, 1.0);
+    rows("A day idle, which is four check-ins", &[day]);
+    rows("One renewal", &Vec::from_iter(bare.iter().map(|(traffic, _)| *traffic)));
+    rows("One renewal, with the check-in that reports it", &renewals);
     table.row("", median(written), "bytes to disk");
     table.print();
 }
@@ -74,8 +74,8 @@ fn renewals(keylet: &Path, plane: &ControlPlane, configuration: &str) -> Vec<(Tr
     (0..ROUNDS).map(renew).collect()
 }
 
-/// The traffic of each whole check-in period, with `checkIn` shortened.
-fn check_ins(keylet: &Path, plane: &ControlPlane) -> Vec<Traffic> {
+/// The traffic of a day's check-ins in a row, with `checkIn` shortened.
+fn idle_day(keylet: &Path, plane: &ControlPlane) -> Traffic {
     let network = MeteredNetwork::to(plane);
     let device = network.sandbox.device();
     device.configure(&format!("checkIn: {}s", (FOLLOW_UP + QUIET).as_secs()));
@@ -89,6 +89,6 @@ fn check_ins(keylet: &Path, plane: &ControlPlane) -> Vec<Traffic> {
         sleep(FOLLOW_UP);
         network.traffic()
     };
-    let totals: Vec<_> = (0..=ROUNDS).map(after_the_next).collect();
-    totals.windows(2).map(|pair| pair[1] - pair[0]).collect()
+    let totals: Vec<_> = (0..=CHECK_INS_A_DAY).map(after_the_next).collect();
+    totals[CHECK_INS_A_DAY] - totals[0]
 }

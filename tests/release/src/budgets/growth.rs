@@ -10,8 +10,8 @@ use keylet_tests::{ControlPlane, Device, Process, wait};
 
 use crate::runner::{report_figure, step};
 
-/// Lets the stack and the allocator reach their working size.
-const WARM_UP: usize = 200;
+/// Lets the stack and the allocator reach their working size. musl's needs about 500 rounds for that.
+const WARM_UP: usize = 600;
 const ROUNDS: usize = 1000;
 /// The allocator gives pages back and takes them again, so one reading proves nothing.
 const SAMPLES: usize = 10;

@@ -5,7 +5,11 @@ mod box_build;
 mod growth;
 mod idle;
 mod image;
+mod lintian;
+mod manual;
 mod package;
+mod rpm;
+mod volume;
 
 use std::path::{Path, PathBuf};
 
@@ -32,6 +36,13 @@ pub struct Release {
     pub full_build: Binaries,
     pub box_build: Binaries,
     pub amd64_package: PathBuf,
+    /// Every Debian package that was built.
+    pub debian_packages: Vec<PathBuf>,
+    pub x86_64_rpm: PathBuf,
+    /// It need not exist if the full build has no aarch64 binary.
+    pub aarch64_rpm: PathBuf,
+    /// The `rpm` that installs them.
+    pub rpm_program: PathBuf,
     /// The controller's image.
     pub image: PathBuf,
     /// An unpacked Debian system, which is copied and not changed.
@@ -52,6 +63,8 @@ pub fn budgets(release: &Release) -> Result<()> {
         Job::new("x86_64/package", || {
             step("installs_and_joins", || package::installs_and_joins(release, plane))
         }),
+        Job::new("lintian", || lintian::run(&release.debian_packages)),
+        Job::new("rpm", || rpm::run(release, plane)),
         Job::new("x86_64/image", || image::run(release)),
         Job::new("x86_64/box/commands", || {
             box_build::run(&release.box_build.x86_64, &release.full_build.x86_64)
@@ -65,7 +78,11 @@ pub fn budgets(release: &Release) -> Result<()> {
             let check = move || step("binary_is_small", || assert_size_in_budget(binary, budget));
             jobs.push(Job::new(format!("{cpu}/{build}"), check));
         }
-        for (name, check) in [("idle", idle::run as fn(&Path, &ControlPlane)), ("growth", growth::run)] {
+        for (name, check) in [
+            ("idle", idle::run as fn(&Path, &ControlPlane)),
+            ("growth", growth::run),
+            ("volume", volume::run),
+        ] {
             jobs.push(Job::new(format!("x86_64/{build}/{name}"), move || {
                 let directory = Scratch::new("installed");
                 check(&usage::uncached_copy(&binaries.x86_64, &directory), plane);

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use keylet_tests::{ControlPlane, Sandbox, Scratch, process};
 
-use super::Release;
+use super::{Release, manual};
 
 const NODE: &str = "amd64-package";
 
@@ -50,4 +50,5 @@ pub fn installs_and_joins(release: &Release, plane: &ControlPlane) {
         exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin chroot . /bin/sh -exc "$2""#;
     Sandbox::with_users().sh(enter, &[&root.to_string_lossy(), &script]);
     crate::assert_accepted(plane, &crate::read(root.join("identity.pem")), NODE);
+    manual::assert_installed(&root);
 }

@@ -15,7 +15,7 @@ pub const CURRENT_PEM: &str = "/var/lib/keylet/pki/kubelet-client-current.pem";
 
 /// Boots `image` once to install keylet in it. A package is installed by the guest's own dpkg.
 pub fn install(image: &Image, plane: &ControlPlane) {
-    let mut machine = Machine::power_on(image, plane, Hardware::default());
+    let mut machine = Machine::power_on(image, plane, &Hardware::default());
     let (installed, output) = machine.run("sh -e /packages/prepare.sh");
     assert!(installed, "{output}");
     machine.power_off("mount -o remount,ro /; busybox poweroff -f");
@@ -41,15 +41,20 @@ impl<'a> Guest<'a> {
         Guest { name, plane, hardware: Hardware::default(), machine: None, image }
     }
 
+    /// A copy of this guest, which is switched off, for another control plane.
+    pub fn copy_for<'b>(&self, plane: &'b ControlPlane) -> Guest<'b> {
+        Guest::new(&self.image, plane, self.name.clone())
+    }
+
     /// Boots as far as a shell. What is done before [`Guest::start_systemd`] is part of the image.
     pub fn power_on(&mut self) {
-        self.machine = Some(Machine::power_on(&self.image, self.plane, self.hardware));
+        self.machine = Some(Machine::power_on(&self.image, self.plane, &self.hardware));
         self.sh(&format!("hostname {0}; grep -qx {0} /etc/hostname || echo {0} >/etc/hostname", self.name));
     }
 
     /// Returns when the boot has finished, and asserts that no unit failed.
     pub fn start_systemd(&mut self) {
-        self.machine().start_systemd();
+        self.machine().start_init();
         self.until("test -S /run/systemd/private");
         let state = wait::some("the boot to finish", || {
             let (_, state) = self.try_sh("sleep 1; systemctl is-system-running");
@@ -60,7 +65,12 @@ impl<'a> Guest<'a> {
 
     /// Shuts down through systemd and boots as far as a shell.
     pub fn reboot(&mut self) {
-        self.machine.take().expect("a running guest").power_off("systemctl start --no-block poweroff.target");
+        self.reboot_with("systemctl start --no-block poweroff.target");
+    }
+
+    /// Runs `script`, which must switch the guest off, and boots as far as a shell.
+    pub fn reboot_with(&mut self, script: &str) {
+        self.machine.take().expect("a running guest").power_off(script);
         self.power_on();
     }
 

@@ -8,8 +8,11 @@ use std::time::Duration;
 
 use keylet_tests::{ControlPlane, Process, Scratch, wait};
 
-/// Where a guest finds the API server, on port 443. It can reach nothing else.
+/// Where a guest finds the API server, on port 443. It can reach nothing else but its TPM.
 pub const SERVER_ADDRESS: &str = "10.0.2.100";
+
+/// Where a guest with [`Hardware::tpm_socket`] finds swtpm.
+pub const TPM_ADDRESS: &str = "10.0.2.101:2321";
 
 /// The marker that follows a script's output, before its exit code.
 const END: &str = "--end-of-script-- ";
@@ -58,13 +61,15 @@ impl Image {
     }
 }
 
-/// The hardware faults that a guest is booted with.
-#[derive(Clone, Copy, Default)]
+/// The hardware, and the faults of it, that a guest is booted with.
+#[derive(Default)]
 pub struct Hardware {
     /// The clock starts in 1970.
     pub dead_rtc: bool,
     /// Writes take as long as on a cheap SD card.
     pub slow_disk: bool,
+    /// The socket of swtpm on the host.
+    pub tpm_socket: Option<String>,
 }
 
 /// A running QEMU process, and the root shell inside it. Dropping it cuts the power.
@@ -74,8 +79,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Returns when the guest's first shell is ready. systemd has not started yet.
-    pub fn power_on(image: &Image, plane: &ControlPlane, hardware: Hardware) -> Machine {
+    /// Returns when the guest's first shell is ready. init has not started yet.
+    pub fn power_on(image: &Image, plane: &ControlPlane, hardware: &Hardware) -> Machine {
         let sockets = Scratch::new("qemu");
         let listener = UnixListener::bind(sockets.join("shell")).expect("listen for the guest's shell");
         listener.set_nonblocking(true).expect("poll a listener");
@@ -94,8 +99,8 @@ impl Machine {
         machine
     }
 
-    /// Ends the first shell, upon which the guest starts systemd and another shell.
-    pub fn start_systemd(&mut self) {
+    /// Ends the first shell, upon which the guest starts `/sbin/init` and another shell.
+    pub fn start_init(&mut self) {
         self.send("exit");
         self.expect_shell();
     }
@@ -157,7 +162,7 @@ pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-fn qemu(image: &Image, plane: &ControlPlane, hardware: Hardware) -> Command {
+fn qemu(image: &Image, plane: &ControlPlane, hardware: &Hardware) -> Command {
     let (program, cpu) = match image.architecture {
         Architecture::Arm64 => ("qemu-system-aarch64", "cortex-a53"),
         Architecture::Armhf => ("qemu-system-arm", "cortex-a7"),
@@ -188,7 +193,10 @@ fn qemu(image: &Image, plane: &ControlPlane, hardware: Hardware) -> Command {
             .arg(format!("if=none,id={id},format=raw,cache=unsafe,file={}{throttle}", disk.display()));
         qemu.arg("-device").arg(format!("virtio-blk-device,drive={id}"));
     }
-    let forward = format!("tcp:{SERVER_ADDRESS}:443-cmd:socat - TCP:{}", plane.address());
+    let mut forward = format!("tcp:{SERVER_ADDRESS}:443-cmd:socat - TCP:{}", plane.address());
+    if let Some(socket) = &hardware.tpm_socket {
+        forward += &format!(",guestfwd=tcp:{TPM_ADDRESS}-cmd:socat - UNIX-CONNECT:{socket}");
+    }
     qemu.arg("-netdev").arg(format!("user,id=net,restrict=on,ipv6=off,guestfwd={forward}"));
     qemu.args(["-device", "virtio-net-device,netdev=net", "-device", "virtio-rng-device"]);
     qemu

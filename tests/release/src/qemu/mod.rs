@@ -5,9 +5,12 @@ mod armv6;
 mod clocks;
 mod guest;
 mod image;
+mod init_scripts;
 mod machine;
 mod package;
 mod power;
+mod tpm;
+mod volumes;
 
 use std::path::PathBuf;
 use std::thread;
@@ -25,6 +28,8 @@ pub struct QemuConfig<'a> {
     /// Makes an image that has the software in /packages, not yet installed.
     pub image: &'a (dyn Fn(Architecture, Software) -> Result<Image> + Sync),
     pub armv6_binary: PathBuf,
+    /// The full build for this machine, which runs a controller.
+    pub host_binary: PathBuf,
     /// Only jobs whose name contains one of these are run. With none, all are run.
     pub filters: Vec<String>,
     pub power_cuts: usize,
@@ -38,14 +43,18 @@ pub enum Software {
     Package,
     /// The binary of the box build alone. On armhf it is the one for ARMv7.
     BoxBinary,
+    /// The binary of the box build, with the tarball for its init scripts, and OpenRC to try one of them.
+    InitScripts,
 }
+
+type Steps = fn(&mut Guest, &PowerCuts, &QemuConfig);
 
 /// A sequence of test steps that one guest of each listed architecture runs.
 struct Scenario {
     name: &'static str,
     architectures: &'static [Architecture],
     software: Software,
-    run: fn(&mut Guest, &PowerCuts),
+    run: Steps,
 }
 
 /// A guest's share of the power cuts.
@@ -56,22 +65,29 @@ struct PowerCuts {
 
 impl Scenario {
     /// A scenario for the package on both architectures.
-    const fn packaged(name: &'static str, run: fn(&mut Guest, &PowerCuts)) -> Scenario {
+    const fn packaged(name: &'static str, run: Steps) -> Scenario {
         Scenario { name, architectures: &Architecture::BOTH, software: Software::Package, run }
     }
 }
 
 /// The longest first, so that the cores finish together.
-const SCENARIOS: [Scenario; 5] = [
-    Scenario::packaged("package", |guest, _| package::run(guest)),
-    Scenario::packaged("image", |guest, _| image::run(guest)),
-    Scenario::packaged("power", power::run),
-    Scenario::packaged("clock", |guest, _| clocks::run(guest)),
+const SCENARIOS: [Scenario; 7] = [
+    Scenario::packaged("package", |guest, _, _| package::run(guest)),
+    Scenario::packaged("image", |guest, _, _| image::run(guest)),
+    Scenario::packaged("power", |guest, cuts, _| power::run(guest, cuts)),
+    Scenario { architectures: &[Architecture::Armhf], ..Scenario::packaged("tpm", tpm::run) },
+    Scenario::packaged("clock", |guest, _, _| clocks::run(guest)),
+    Scenario {
+        name: "init",
+        architectures: &[Architecture::Armhf],
+        software: Software::InitScripts,
+        run: |guest, _, _| init_scripts::run(guest),
+    },
     Scenario {
         name: "2038",
         architectures: &[Architecture::Armhf],
         software: Software::BoxBinary,
-        run: |guest, _| clocks::crosses_2038(guest),
+        run: |guest, _, _| clocks::crosses_2038(guest),
     },
 ];
 
@@ -116,7 +132,7 @@ pub fn qemu(config: &QemuConfig) -> Result<()> {
             Architecture::Armhf => PowerCuts { count: config.power_cuts / 2, seed },
         };
         let node = name.replace('/', "-");
-        jobs.push(Job::new(name, move || (scenario.run)(&mut Guest::new(image, plane, node), &cuts)));
+        jobs.push(Job::new(name, move || (scenario.run)(&mut Guest::new(image, plane, node), &cuts, config)));
     }
     if chosen(ARMV6) {
         jobs.push(Job::new(ARMV6, || armv6::joins_and_rotates(&config.armv6_binary, plane)));

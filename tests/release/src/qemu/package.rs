@@ -3,6 +3,7 @@
 use keylet_tests::wait;
 
 use super::guest::{BOOTSTRAP, Guest};
+use super::volumes;
 use crate::runner::{report_figure, step};
 
 /// A well-formed token that the cluster does not know.
@@ -23,6 +24,9 @@ pub fn run(guest: &mut Guest) {
     step("join_without_the_service", || join_without_the_service(guest));
     step("starts_offline_and_takes_a_replaced_token", || starts_offline_and_takes_a_replaced_token(guest));
     step("takes_a_root_only_token_dropped_in_later", || takes_a_root_only_token_dropped_in_later(guest));
+    step("service_restarts_when_its_secret_changes", || {
+        volumes::service_restarts_when_its_secret_changes(guest)
+    });
     step("drop_in_lets_outputs_hooks_and_proxy_work", || drop_in_lets_outputs_hooks_and_proxy_work(guest));
     step("upgrade_keeps_the_identity", || upgrade_keeps_the_identity(guest));
     step("hook_out_of_memory_dies_alone", || hook_out_of_memory_dies_alone(guest));
@@ -118,7 +122,7 @@ fn drop_in_lets_outputs_hooks_and_proxy_work(guest: &mut Guest) {
     guest.wait_for_reason("OutputFailed");
 
     let example = guest.sh("cat /usr/share/doc/keylet/examples/outputs.conf");
-    let manual = guest.sh("cat /usr/share/doc/keylet/install.md");
+    let manual = guest.sh("cat /usr/share/doc/keylet/manual/install.md");
     assert!(manual.contains(&example), "the manual shows another drop-in than the package holds");
     guest.drop_in("outputs", &example);
     guest.until("grep KEYLET_OUTPUT_DIR=/srv/identity/app /srv/identity/hook.env");

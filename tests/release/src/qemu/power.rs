@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::PowerCuts;
 use super::guest::{CURRENT_PEM, Guest};
+use super::volumes;
 use crate::runner::{report_figure, step};
 
 /// The longest wait before a cut, counted in rotations. A cut is thus as likely at any point of a
@@ -13,9 +14,9 @@ const LATEST_CUT: f64 = 2.0;
 
 /// Runs without systemd, whose boot would take most of the time. The box has no token to fall back on.
 pub fn run(guest: &mut Guest, cuts: &PowerCuts) {
+    let mut random = fastrand::Rng::with_seed(cuts.seed);
     step("power_cuts_lose_no_identity", || {
         report_figure(&format!("{} cuts with --seed {}", cuts.count, cuts.seed));
-        let mut random = fastrand::Rng::with_seed(cuts.seed);
         // A slow disk makes the writes a large share of each rotation.
         guest.hardware.slow_disk = true;
         guest.power_on();
@@ -39,6 +40,9 @@ pub fn run(guest: &mut Guest, cuts: &PowerCuts) {
         report_figure(&format!(
             "{rotations} rotations; {unreported} cuts fell between a promotion and its report"
         ));
+    });
+    step("power_cuts_leave_the_files_of_one_version", || {
+        volumes::power_cuts_leave_the_files_of_one_version(guest, cuts.count.div_ceil(2), &mut random);
     });
 }
 

@@ -23,6 +23,11 @@
 # What to do when the state turns up on a board with another serial: warn, refuse or enroll.
 #onHardwareChange: warn
 
+# Where the box's keys are made: file, or tpm so that a copy of this disk is useless. A key in
+# a TPM cannot be handed out through outputs.
+#keyStore: file
+#tpmDevice: /dev/tpmrm0
+
 # Where to keep metrics for node_exporter. The directory needs the drop-in that is named below.
 #metricsFile: /var/lib/prometheus/node-exporter/keylet.prom
 
@@ -55,6 +60,13 @@
 #  app: telemetry
 #  audience: broker
 #  file: /run/keylet/broker.token
+
+# Secrets and ConfigMaps, with a file for each key. {name} is the box's name. Each takes group and
+# onChange as an output does. Without refresh, a change arrives at the next check-in.
+#volumes:
+#- secret: edge/{name}
+#  dir: /var/lib/keylet/secret
+#  refresh: watch
 
 # A local API endpoint that always uses the current identity. Its group needs the drop-in too.
 #localProxy:
