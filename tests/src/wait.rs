@@ -3,6 +3,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use crate::clock;
+
 /// The timeout of every wait. It is enough for any single step on a heavily loaded machine.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -32,6 +34,13 @@ pub fn some<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     some(what, || condition().then_some(()));
+}
+
+/// Waits until a new timestamp is later than any that exists now. Kubernetes' have whole seconds, and a box's idea of
+/// the cluster's time may be a second off.
+pub fn for_a_later_timestamp() {
+    let latest = clock::now() + 1;
+    until("a later timestamp", || clock::now() > latest);
 }
 
 /// Asserts that `condition` stays true for `period`. A slow machine can only make this more lenient.

@@ -139,11 +139,8 @@ impl CheckInReporter {
             let result = self.send(client, identity, check_in, own).await;
             has_failed = result.is_err();
             let is_refused = result.as_ref().is_err_and(|error| error.is_status(403) || error.is_status(404));
-            let mut state = RecordState::Enrolled;
-            if is_refused && identity.kind != IdentityKind::Node {
-                let last_known = if self.lacks_record.is_some() { RecordState::Missing } else { state };
-                state = Box::pin(record::state(client, &identity.name)).await.unwrap_or(last_known);
-            }
+            let state =
+                if is_refused { self.record_state(client, identity).await } else { RecordState::Enrolled };
             let cause = match state {
                 RecordState::Missing => Some(problems::no_record(&identity.name)),
                 RecordState::Retired => Some(problems::retired(Reason::CheckInFailed, "check in")),
@@ -163,6 +160,16 @@ impl CheckInReporter {
             lacks_record: self.lacks_record.is_some(),
             next_due,
         }
+    }
+
+    /// The state of the box's record, or the last known one if it cannot be read. A node needs no record.
+    async fn record_state(&self, client: &mut Client, identity: &Identity) -> RecordState {
+        if identity.kind == IdentityKind::Node {
+            return RecordState::Enrolled;
+        }
+        let last_known =
+            if self.lacks_record.is_some() { RecordState::Missing } else { RecordState::Enrolled };
+        Box::pin(record::state(client, &identity.name)).await.unwrap_or(last_known)
     }
 
     /// Starts a renewal. Its CSR shows the box in `fleet list`, and waits until the name is on the inventory.

@@ -33,6 +33,13 @@ fn wait_until_published(device: &Device) -> Certificate {
     })
 }
 
+/// Runs a client of the output, and once more if it failed across a swap: it may have read `tls.crt` before the swap
+/// and `tls.key` after it.
+fn again_if_swapped<T>(device: &Device, run: impl Fn() -> T, has_worked: impl Fn(&T) -> bool) -> T {
+    let (before, outcome) = (published(device), run());
+    if has_worked(&outcome) || published(device) == before { outcome } else { run() }
+}
+
 /// A joined box with one output, whose hook is `script`.
 fn with_hook(script: &str) -> Device {
     let device = Device::joined(control_planes::kubeadm());
@@ -59,13 +66,14 @@ fn another_user_keeps_working_across_expiry_with_kubectl_and_python() {
     let kubeconfigs = [device.path("out/kubeconfig"), device.path("out/exec.kubeconfig")];
     let assert_clients_work = || {
         for kubeconfig in &kubeconfigs {
+            let ask = || kubectl_user(operator.program(kubectl).args(["--kubeconfig", kubeconfig]));
             assert_eq!(
-                kubectl_user(operator.program(kubectl).args(["--kubeconfig", kubeconfig])),
+                again_if_swapped(&device, ask, |user| *user == node_user(&device)),
                 node_user(&device)
             );
         }
-        let users =
-            process::run(operator.program(&python).args(["-c", PYTHON_CLIENT]).args(&kubeconfigs)).success();
+        let ask = || process::run(operator.program(&python).args(["-c", PYTHON_CLIENT]).args(&kubeconfigs));
+        let users = again_if_swapped(&device, ask, |users| users.succeeded()).success();
         assert_eq!(users.stdout, format!("{0}\n{0}\n", node_user(&device)));
     };
 

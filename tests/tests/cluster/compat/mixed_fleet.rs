@@ -154,9 +154,8 @@ impl<'a> Fleet<'a> {
             device.run(&["rotate"]).success();
         }
         let before = self.boxes.each_ref().map(Device::wait_for_certificate);
-        // A box knows the cluster's time only to the second, and ignores a request older than its certificate.
-        let renewed = clock::now();
-        wait::until("a later second", || clock::now() > renewed + 1);
+        // A box ignores a request that is older than its certificate.
+        wait::for_a_later_timestamp();
         self.admin("fleet rotate --all --spread 1s");
         for (device, old) in self.boxes.iter().zip(&before) {
             device.wait_for_certificate_after(old);

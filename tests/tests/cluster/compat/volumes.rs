@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use keylet_tests::{Device, clock, wait};
+use keylet_tests::{Device, wait};
 
 use super::{bare_with_long_certificates, for_each_release};
 use crate::controller::{Controller, prepared};
@@ -27,8 +27,8 @@ fn a_rollback_keeps_a_volume_and_meets_a_request_for_an_apps_renewal() {
         let (files, first) = (snapshot(device.path("vol").as_ref()), device.wait_for_certificate());
 
         release.install_on(&mut device);
-        let (daemon, started) = (device.daemon(), clock::now());
-        wait::until("a later second", || clock::now() > started + 1);
+        let daemon = device.daemon();
+        wait::for_a_later_timestamp();
         present.admin(plane, &format!("fleet rotate {} --app camera --spread 0s", device.name)).success();
         device.wait_for_certificate_after(&first);
         wait_for_member(plane, &device, |it| it["version"] == "0.1.0" && it["rotationRequested"] == false);

@@ -1,7 +1,7 @@
 //! The controller with replicas, crashes, restarts and hostile objects.
 
 use keylet_tests::control_plane::CSRS;
-use keylet_tests::{Action, Component, Interceptor, clock, pki};
+use keylet_tests::{Action, Component, Interceptor, pki};
 
 use super::csr_builder::*;
 use super::tokens::{plant, signature};
@@ -179,8 +179,7 @@ fn a_key_from_before_the_enrolment_is_not_registered(plane: &ControlPlane) {
     let (name, key) = (fresh_name(), Key::generate());
     let node = Subject::node(&name);
     let stale = Request::registering(&node, &key).submit(plane, Requester::User(&node));
-    let then = clock::now();
-    wait::until("a later second", || clock::now() > then);
+    wait::for_a_later_timestamp();
     let metadata = json!({"name": name, "labels": {"keylet/record": "true"}});
     plane.create(RECORDS, &json!({"metadata": metadata, "data": {"identity": "node", "token": "abcdef"}}));
 

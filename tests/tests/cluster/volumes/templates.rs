@@ -109,9 +109,7 @@ fn further_certificates_are_renewed_on_request_from_the_box_or_the_centre() {
     ] {
         let (before, words) = (wait::some("the certificates", all), Vec::from_iter(line.split(' ')));
         if words[0] == "fleet" {
-            // A certificate's time of issue has whole seconds.
-            let issued = keylet_tests::clock::now();
-            wait::until("a later second", || keylet_tests::clock::now() > issued + 1);
+            wait::for_a_later_timestamp();
             admin(plane, &[&words[..], &[&device.name, "--spread", "0s"]].concat()).success();
             wait_for_member(plane, &device, |member| member["rotationRequested"] == false);
         } else {
