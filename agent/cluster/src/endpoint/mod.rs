@@ -55,9 +55,10 @@ pub async fn add(client: &mut AdminClient, server: &ServerUrl) -> Result<String,
 
 /// Says which boxes have not proven the latest address, or still use one that was removed.
 pub async fn status(client: &mut AdminClient, ignore: &[NodeName]) -> Result<EndpointStatus, AdminError> {
-    let observed =
-        Observations { published: load(client).await?.0, boxes: boxes::list(client, ignore).await?.0 };
-    Ok(observed.status(&client.endpoint.server))
+    let (published, boxes) = (load(client).await?.0, boxes::list(client, ignore).await?);
+    let warnings = boxes.warning.filter(|_| !published.servers.is_empty()).into_iter().collect();
+    let observed = Observations { published, boxes: boxes.waited_for };
+    Ok(EndpointStatus { warnings, ..observed.status(&client.endpoint.server) })
 }
 
 /// Withdraws `server`, unless a box may have no other address. It need not be published: boxes may have joined there.
@@ -67,7 +68,9 @@ pub async fn remove(
     ignore: &[NodeName],
 ) -> Result<String, AdminError> {
     let (published, version) = load(client).await?;
-    let observed = Observations { published, boxes: boxes::list(client, ignore).await?.0 };
+    let boxes = boxes::list(client, ignore).await?;
+    boxes.warning.inspect(|warning| log::warn!("{warning}"));
+    let observed = Observations { published, boxes: boxes.waited_for };
     let (is_published, is_reported) =
         (observed.published.servers.contains(server), observed.is_reported(server));
     // An address that was mistyped has never worked for anyone, so no box is waited for.

@@ -26,6 +26,7 @@ pub struct EndpointStatus {
     /// The number of boxes that the move waits for.
     pub boxes: usize,
     pub endpoints: Vec<AddressStatus>,
+    pub warnings: Vec<String>,
 }
 
 /// One address, and how many boxes depend on it.
@@ -58,7 +59,7 @@ impl Observations {
                 endpoints.push(AddressStatus { url, role, proven_by, used_by });
             }
         }
-        EndpointStatus { verdict: self.verdict(), boxes: self.boxes.len(), endpoints }
+        EndpointStatus { verdict: self.verdict(), boxes: self.boxes.len(), endpoints, warnings: Vec::new() }
     }
 
     /// Whether any box uses `server`, or has proven it.

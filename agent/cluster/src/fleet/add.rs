@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 
 use keylet_core::limits::fleet::LABELS;
-use keylet_kube::api::lease::{ListedLease, Namespace};
+use keylet_kube::api::lease::{CHECK_IN, ListedLease, Namespace};
 use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{IdentityKind, NodeName};
 use keylet_kube::pki::KeyPin;
+use keylet_kube::problem::{Problem, Reason};
 
 use super::records::{Records, ensure_prepared};
-use super::retire::retire;
+use super::retire;
 use super::writes::{RecordWrite, write_all};
 use crate::api::record::{Entry, Labels, RESERVED_NAME, Record, RecordUpdate};
-use crate::{AdminClient, AdminError};
+use crate::{AdminClient, AdminError, abbreviate};
 
 /// What an administrator says of one box.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +40,8 @@ pub fn parse_ek(text: &str) -> Result<KeyPin, &'static str> {
 /// What `fleet add` would do.
 #[derive(Default)]
 pub struct AddPlan {
+    /// The nodes that run keylet, where listing one is to count as its enrolment.
+    running_nodes: BTreeSet<String>,
     writes: Vec<RecordWrite>,
     /// The names that are to be retired. Retiring one again completes a run that was interrupted.
     to_retire: Vec<NodeName>,
@@ -54,12 +57,24 @@ pub struct AddPlan {
 
 impl AddPlan {
     /// Compares `listings`, which must have no name twice, with what the cluster holds.
-    pub async fn new(client: &mut AdminClient, listings: Vec<Listing>) -> Result<Self, AdminError> {
+    ///
+    /// An export also has the nodes that chose their own names, so reading one back does not approve of those.
+    pub async fn new(
+        client: &mut AdminClient,
+        listings: Vec<Listing>,
+        is_export: bool,
+    ) -> Result<Self, AdminError> {
         ensure_prepared(client).await?;
-        let (records, mut nodes) = (Records::list(client).await?, BTreeSet::new());
-        let keep = |lease: ListedLease| _ = nodes.insert(lease.as_ref().name.clone());
+        let (records, mut nodes, mut plan) = (Records::list(client).await?, BTreeSet::new(), Self::default());
+        let keep = |lease: ListedLease| {
+            let metadata = lease.as_ref();
+            nodes.insert(metadata.name.clone());
+            if !is_export && metadata.annotations.contains_key(CHECK_IN) {
+                plan.running_nodes.insert(metadata.name.clone());
+            }
+        };
         client.list(&Namespace::Nodes.path(), keep).await?;
-        let (mut plan, now) = (Self::default(), timestamp(client.clock().now().cluster.seconds()));
+        let now = timestamp(client.clock().now().cluster.seconds());
         for listing in listings {
             let name = listing.name.as_str();
             let (record, is_node) = (records.get(name), nodes.contains(name));
@@ -80,19 +95,43 @@ impl AddPlan {
         on_progress: &dyn Fn(usize),
     ) -> Result<(), AdminError> {
         write_all(client, &self.writes, on_progress).await?;
-        if !self.to_retire.is_empty() {
-            for retired in retire(client, &self.to_retire, false).await? {
+        self.retire_all(client).await
+    }
+
+    /// A node can make its own check fail, and that must not keep any other box in service.
+    async fn retire_all(&self, client: &mut AdminClient) -> Result<(), AdminError> {
+        let (mut allowed, mut refused) = (Vec::new(), Vec::new());
+        for name in &self.to_retire {
+            match retire::check(client, name, false).await {
+                Err(AdminError::Other(problem)) => {
+                    log::error!("{}", problem.message);
+                    refused.push(name.clone());
+                }
+                checked => allowed.push(checked.map(|_| name.clone())?),
+            }
+        }
+        if !allowed.is_empty() {
+            for retired in retire::retire(client, &allowed, true).await? {
                 if retired.may_still_write() && self.newly_retired.contains(&retired.name) {
                     log::warn!("{0} may still write: see `keylet fleet retire {0}`", retired.name);
                 }
             }
         }
-        Ok(())
+        if refused.is_empty() {
+            return Ok(());
+        }
+        let cause = format_args!("all else was done, but these are not retired: {}", abbreviate(&refused));
+        Err(Problem::new(Reason::NotSafe, cause, "if that is meant, run `keylet fleet retire --force NAME`")
+            .into())
     }
 
     /// `is_node` says that a node has a Lease under this name.
     fn include(&mut self, listing: Listing, record: Option<&Record>, is_node: bool, now: &str) {
+        let is_self_named =
+            self.running_nodes.contains(listing.name.as_str()) && record.is_none_or(may_be_self_named);
         let update = match update_for(&listing, record, is_node, now) {
+            // Kubernetes renews a node, so the approver may never see it and note its enrolment.
+            Ok(update) if is_self_named => update.and(Entry::Listed, now).and(Entry::EnrolledKey, ""),
             Ok(update) => update,
             Err(cause) => {
                 let row = listing.row.map(|row| format!("row {row}: ")).unwrap_or_default();
@@ -119,6 +158,16 @@ impl AddPlan {
             self.writes.push(RecordWrite { name, version, update });
         }
     }
+}
+
+/// Whether the record shows no enrolment that an administrator has allowed, by a token for its name or by listing it.
+fn may_be_self_named(record: &Record) -> bool {
+    let may_be_node =
+        record.kind.as_ref().map_or(record.awaits_enrolment, |kind| *kind == IdentityKind::Node);
+    may_be_node
+        && !record.is_retired
+        && record.token.is_empty()
+        && (!record.is_listed || record.awaits_enrolment)
 }
 
 /// What must be written for `listing`, or why it cannot be, in words that follow the name.
@@ -264,6 +313,27 @@ mod tests {
         let plan = planned(Listing { is_retired: true, ..listing(None) }, None, false);
         assert_eq!(plan.writes[0].update, RecordUpdate::of(Entry::Listed, "now").and(Entry::Retired, "now"));
         assert_eq!(plan.to_retire.len(), 1);
+    }
+
+    #[test]
+    fn listing_a_running_node_that_chose_its_own_name_counts_as_its_enrolment_once() {
+        type Change = fn(&mut Record);
+        let changes: [(Option<Change>, bool); 6] = [
+            (None, true),
+            (Some(|_| {}), true),
+            (Some(|it| (it.is_listed, it.awaits_enrolment) = (true, true)), true),
+            (Some(|it| it.is_listed = true), false),
+            (Some(|it| it.token = "abcdef".into()), false),
+            (Some(|it| it.is_retired = true), false),
+        ];
+        for (row, (change, is_written)) in changes.into_iter().enumerate() {
+            let mut record = Record { kind: Some(IdentityKind::Node), ..Record::default() };
+            let record = change.map(|change| change(&mut record)).map(|()| &record);
+            let mut plan = AddPlan { running_nodes: ["a".to_owned()].into(), ..AddPlan::default() };
+            plan.include(listing(None), record, true, "now");
+            let has = |entry| plan.writes.iter().any(|write| write.update.entries.contains_key(&entry));
+            assert_eq!([Entry::Listed, Entry::EnrolledKey].map(has), [is_written; 2], "row {row}");
+        }
     }
 
     #[test]

@@ -60,7 +60,7 @@ pub fn is_of_keylet_box(record: &Record) -> bool {
 
 /// Whether a record is shown as a box even without a check-in.
 pub fn is_on_inventory(record: &Record) -> bool {
-    is_of_keylet_box(record) || record.awaits_enrolment || record.is_retired || record.is_unreadable()
+    is_of_keylet_box(record) || record.is_listed || record.is_retired || record.is_unreadable()
 }
 
 /// The error for a name under which the cluster holds nothing.

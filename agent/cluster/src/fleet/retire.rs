@@ -80,14 +80,7 @@ pub async fn retire(
     ensure_prepared(client).await?;
     let mut unmarked = Vec::new();
     for name in names {
-        if name.as_str() == RESERVED_NAME {
-            return Err(unknown_box(name, "see `keylet fleet list`"));
-        }
-        let before = record::get(client, name).await?;
-        if !before.as_ref().is_some_and(|record| record.is_retired) {
-            if !force && !before.as_ref().is_some_and(is_of_keylet_box) {
-                ensure_is_box(client, name, before.as_ref()).await?;
-            }
+        if !check(client, name, force).await?.is_some_and(|record| record.is_retired) {
             unmarked.push(name);
         }
     }
@@ -106,6 +99,22 @@ pub async fn retire(
     tidy_up(client, &mut retired).await;
     ensure_not_narrowed(client, names).await?;
     Ok(retired)
+}
+
+/// Fails unless `name` may be retired. Returns its record.
+pub(super) async fn check(
+    client: &mut AdminClient,
+    name: &NodeName,
+    force: bool,
+) -> Result<Option<Record>, AdminError> {
+    if name.as_str() == RESERVED_NAME {
+        return Err(unknown_box(name, "see `keylet fleet list`"));
+    }
+    let record = record::get(client, name).await?;
+    if !force && !record.as_ref().is_some_and(|record| record.is_retired || is_of_keylet_box(record)) {
+        ensure_is_box(client, name, record.as_ref()).await?;
+    }
+    Ok(record)
 }
 
 /// Takes away what was granted to a box that is marked as retired, and waits to see a write of it refused.

@@ -7,8 +7,8 @@ use keylet_kube::calendar::timestamp;
 use keylet_kube::identity::{IdentityKind, NodeName};
 
 use super::readiness::Readiness;
-use crate::AdminClient;
 use crate::fleet::Records;
+use crate::{AdminClient, abbreviate};
 
 /// A box, with its last check-in if it has ever made one.
 pub struct ObservedBox {
@@ -18,11 +18,17 @@ pub struct ObservedBox {
     pub check_in: Option<CheckIn>,
 }
 
-/// Lists the boxes to wait for, and the names of those that are retired or in `ignore`.
-pub async fn list(
-    client: &mut AdminClient,
-    ignore: &[NodeName],
-) -> Result<(Vec<ObservedBox>, Vec<String>), ApiError> {
+/// The fleet, as a rollout divides it.
+pub struct Boxes {
+    pub waited_for: Vec<ObservedBox>,
+    /// The names of those that are retired or ignored.
+    pub skipped: Vec<String>,
+    /// Names the listed boxes that have not enrolled, if there are any.
+    pub warning: Option<String>,
+}
+
+/// Lists the boxes. Those in `ignore` are not waited for.
+pub async fn list(client: &mut AdminClient, ignore: &[NodeName]) -> Result<Boxes, ApiError> {
     Ok(split(lease::list(client).await?, Records::list(client).await?, ignore))
 }
 
@@ -46,10 +52,10 @@ pub fn check(boxes: &[ObservedBox], check: &dyn Fn(&CheckIn) -> (VerifierState, 
     readiness
 }
 
-/// Splits all that have a check-in or a record into the boxes to wait for, and the names of the retired or ignored.
+/// Divides all that have a check-in or a record.
 ///
 /// A node and a device of one name are two boxes, and each must check in for itself.
-fn split(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Vec<ObservedBox>, Vec<String>) {
+fn split(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> Boxes {
     let mut checked_in: Vec<_> = leases.iter().filter_map(|lease| records.index_of(lease)).collect();
     checked_in.sort_unstable();
     let mut skipped: Vec<_> = ignore.iter().map(NodeName::to_string).collect();
@@ -61,15 +67,28 @@ fn split(leases: Vec<Lease>, records: Records, ignore: &[NodeName]) -> (Vec<Obse
             is_node: lease.namespace == Namespace::Nodes,
         })
         .collect();
+    let mut unenrolled = Vec::new();
     for (index, record) in records.all.into_iter().enumerate() {
         if record.is_retired {
             skipped.push(record.name);
-        } else if !record.awaits_enrolment && checked_in.binary_search(&index).is_err() {
+        } else if checked_in.binary_search(&index).is_ok() {
+            continue;
+        } else if record.awaits_enrolment {
+            unenrolled.push(record.name);
+        } else {
             let is_node = record.kind == Some(IdentityKind::Node);
             boxes.push(ObservedBox { name: record.name, is_node, check_in: None });
         }
     }
     skipped.sort_unstable();
     boxes.retain(|observed| skipped.binary_search(&observed.name).is_err());
-    (boxes, skipped)
+    unenrolled.retain(|name| skipped.binary_search(name).is_err());
+    let warning = (!unenrolled.is_empty()).then(|| {
+        format!(
+            "listed names that have not enrolled are not waited for: {}; their boxes, on a shelf or not yet back after a \
+             restore, know nothing of this change",
+            abbreviate(&unenrolled)
+        )
+    });
+    Boxes { waited_for: boxes, skipped, warning }
 }

@@ -11,7 +11,7 @@ use super::client_cas::ClientCas;
 use super::links::PublishedLinks;
 use super::plan::{LinkPath, Observations, ObservedServer};
 use super::published::PublishedCas;
-use crate::rollout::boxes;
+use crate::rollout::boxes::{self, Boxes};
 use crate::rollout::roster::Roster;
 use crate::{AdminClient, AdminError};
 
@@ -51,7 +51,7 @@ pub async fn observe(
         servers.push(server);
     }
     let (links, link_warnings) = Box::pin(served_links(client, published, &roster)).await?;
-    let (boxes, skipped_boxes) = boxes::list(client, &options.ignore).await?;
+    let Boxes { waited_for, skipped, warning } = boxes::list(client, &options.ignore).await?;
     Ok(Observations {
         new_cas,
         old_cas,
@@ -60,8 +60,9 @@ pub async fn observe(
         client_cas: client_cas.for_clients.iter().map(|ca| ca.pin.short()).collect(),
         roster,
         servers,
-        boxes,
-        skipped_boxes,
+        boxes: waited_for,
+        skipped_boxes: skipped,
+        unenrolled_warning: warning,
         links,
         link_warnings,
         now: client.clock().now().cluster.seconds(),

@@ -10,25 +10,27 @@ use crate::abbreviate;
 use crate::api::account_token;
 use crate::api::bootstrap_token::{self, Token, TokenSecret};
 
-/// One warning for the Nodes of real kubelets, and one for tokens that predate the new CA if no link leads to that.
+/// A warning each for the Nodes of real kubelets, for listed boxes that have not enrolled, and for tokens that predate
+/// the new CA if no link leads to that.
 pub async fn unmanaged_clients(client: &mut AdminClient, observed: &Observations) -> Vec<String> {
     let nodes = warning(
         "Nodes that keylet does not keep",
         other_nodes(client, observed).await,
         "give their kubelets the new CA yourself",
     );
+    let certain = nodes.into_iter().chain(observed.unenrolled_warning.clone());
     let is_linked = |old: &String| {
         observed.links.iter().any(|link| link.from == *old && observed.new_cas.contains(&link.to))
     };
     if observed.old_cas.iter().all(is_linked) && !observed.links.is_empty() {
-        return nodes.into_iter().collect();
+        return certain.collect();
     }
     let tokens = warning(
         "live tokens older than the new CA",
         tokens_older_than(client, observed.record.published_at).await,
         "a box on a shelf with one knows only the old CA or its pin, and needs a link",
     );
-    nodes.into_iter().chain(tokens).collect()
+    certain.chain(tokens).collect()
 }
 
 fn warning(what: &str, found: Result<Vec<String>, ApiError>, remedy: &str) -> Option<String> {

@@ -48,7 +48,7 @@ pub async fn follow(
 }
 
 impl ServedLinks {
-    /// Finds the successor of the CAs of `endpoint` that has signed the server's chain, and verifies the server with it.
+    /// Finds the successor of the CAs of `endpoint` that has issued the server's certificate, and verifies the server with it.
     ///
     /// Returns `endpoint` with that successor in place of its predecessors.
     pub async fn follow(
@@ -59,7 +59,11 @@ impl ServedLinks {
     ) -> Option<(Endpoint, Successor)> {
         let trusted = endpoint.trust.roots()?;
         let mut successors = self.links.successors(trusted.certificates(), retired).into_iter();
-        let successor = successors.find(|it| self.chain.iter().any(|sent| it.ca.has_signed(sent)))?;
+        // The chain may also hold links and roots of CAs that the server has yet to switch to.
+        let is_issuer = |ca: &Certificate| {
+            self.chain.iter().any(|sent| !sent.is_link() && sent.pin != ca.pin && ca.has_signed(sent))
+        };
+        let successor = successors.find(|it| is_issuer(&it.ca))?;
         let next = successor.replacing(trusted);
         let trial = if has_tls_proxy(endpoint) { next.clone() } else { CaBundle::from(successor.ca.clone()) };
         dialer.dial(&endpoint.trusting(Trust::Roots(trial)), None).await.ok()?;

@@ -47,6 +47,7 @@ pub fn run(Args { admin, command }: Args) -> Result<ExitCode, Problem> {
         Command::Add { url } => cluster.run(async |client| endpoint::add(client, &url).await),
         Command::Status { status, ignore: IgnoreArgs { ignore } } => {
             let report = status.get(&cluster, async |client| endpoint::status(client, &ignore).await)?;
+            report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
             let row = |it: &AddressStatus| {
                 vec![it.url.clone(), it.role.to_owned(), it.proven_by.to_string(), it.used_by.to_string()]
             };

@@ -92,6 +92,21 @@ fn boxes_that_enrolled_since_the_backup_wait_until_they_are_taken_back() {
     assert_eq!(stolen_late.certificate(), certificates[2]);
 }
 
+#[test]
+fn a_node_that_poses_as_a_kubelet_keeps_no_other_retirement_from_being_put_back() {
+    let (plane, desk) = (&prepared(long_lived(), &[]), Device::default());
+    let node = json!({"metadata": {"name": "poser"}, "status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}});
+    plane.create("/api/v1/nodes", &node);
+    plane.create(crate::fleet::LEASES, &json!({"metadata": {"name": "poser"}}));
+    admin(plane, &["fleet", "add", "stolen", "--identity", "device"]).success();
+    let export = desk.write("fleet.csv", "name,retired\nposer,true\nstolen,true\n");
+
+    let imported = admin(plane, &["fleet", "add", "--from", &export]);
+
+    imported.exits(1).mentions(&["not retired: poser", "fleet retire --force"]);
+    assert!(record(plane, "stolen")["retired"].is_string() && record(plane, "poser")["retired"].is_null());
+}
+
 /// For a moment after a restore, a box may find its record gone before any check-in has been refused. Deleting the
 /// record alone makes that state last.
 #[test]

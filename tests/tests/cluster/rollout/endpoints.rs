@@ -97,7 +97,10 @@ fn an_address_that_a_box_cannot_reach_displaces_nothing_and_known_ones_cost_no_r
         let paths: Vec<_> = old.seen().into_iter().map(|seen| seen.request.path).collect();
         let starts: Vec<_> = (0..paths.len()).filter(|at| paths[*at].contains("/leases/")).collect();
         let window = paths[starts[done]..starts[done + 3]].iter();
-        Vec::from_iter(window.filter(|path| !path.ends_with("/recovery-token")).cloned())
+        let mut paths = Vec::from_iter(window.filter(|path| !path.ends_with("/recovery-token")).cloned());
+        // A slow check-in may ask for the version of the CAs, and then find that a full read is due.
+        paths.dedup();
+        paths
     };
     old.wait_for(2, is_check_in);
     let before = three_check_ins();
@@ -110,8 +113,11 @@ fn an_address_that_a_box_cannot_reach_displaces_nothing_and_known_ones_cost_no_r
     assert_eq!((three_check_ins(), new.seen().len()), (before, 1));
     assert_eq!(fs::metadata(device.path("state/state.json")).unwrap().modified().unwrap(), state);
 
+    admin.run("fleet add on-a-shelf").success();
+    let not_waited_for = ["are not waited for: on-a-shelf"];
+    admin.run(STATUS).success().mentions(&not_waited_for);
     admin.run(&format!("endpoint add {typo}")).success().mentions(&["does not work from here"]);
-    admin.run(&format!("endpoint remove {typo}")).success();
+    admin.run(&format!("endpoint remove {typo}")).success().mentions(&not_waited_for);
     admin.run(&format!("endpoint add {}", unreachable.url())).success();
     admin.run(&format!("endpoint remove {}", new.url())).success();
     admin.wait_for(STATUS, "distribute", &[&device.name]);

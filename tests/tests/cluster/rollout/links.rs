@@ -56,8 +56,8 @@ fn a_box_that_is_off_through_two_changes_of_ca_and_past_its_certificate_and_toke
     switch_off(&device, daemon);
     let ended = device.certificate().unwrap();
 
-    // All three have one name. The second ends after the token, and before the box returns.
-    let brief = Authority::with("kubernetes", KeyType::Ec, clock::now() - YEAR..clock::now() + 45);
+    // All three have one name. The second outlasts the token and its own rollout, and ends before the box returns.
+    let brief = Authority::with("kubernetes", KeyType::Ec, clock::now() - YEAR..clock::now() + 110);
     let (b, c) = (Arc::new(brief), successor());
     plane.admin_trusts(&[&a, &b, &c]);
     admin.run(&format!("trust add {}", admin.device.write("b.crt", b.pem()))).success();
@@ -197,6 +197,8 @@ fn where_anonymous_requests_are_off_the_links_come_from_the_servers_chain() {
     device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
     let daemon: Process = device.daemon();
     wait::until("a check-in", || admin.report(STATUS)["boxes"] == 1);
+    let early = Device::joined(&plane);
+    early.configure("checkIn: off");
     switch_off(&device, daemon);
     // The first link has ended, so an ordinary verification of the chain fails.
     let ended = sign_elsewhere(&admin.device, &a, &b, LINK);
@@ -209,10 +211,20 @@ fn where_anonymous_requests_are_off_the_links_come_from_the_servers_chain() {
     admin.link(&b, &c).success();
     let report = admin.wait_for(STATUS, "distribute", &[&device.name]);
     assert!(report["warnings"].to_string().contains("serving certificate's file"), "{report:#}");
+    admin.run("fleet add on-a-shelf").success();
+    admin.run(STATUS).mentions(&["are not waited for: on-a-shelf"]);
 
-    plane.serve_with(&c);
     let links = plane.get(LINKS)["data"]["links.pem"].as_str().unwrap().to_owned();
-    plane.directory.write("serving.crt", plane.serving.certificate.pem() + &links);
+    let mut serve_with_links = |ca| {
+        plane.serve_with(ca);
+        plane.directory.write("serving.crt", plane.serving.certificate.pem() + &links);
+    };
+    // The links lead past the CA that the server has at first.
+    serve_with_links(&b);
+    let early_daemon = early.daemon();
+    early_daemon.wait_for_log(&format!("a link certificate leads to {}", b.certificate.pin()));
+    drop(early_daemon);
+    serve_with_links(&c);
     admin.wait_for(STATUS, "remove", &[]);
     for old in [&a, &b] {
         admin.run(&format!("trust remove {}", old.certificate.pin())).success();

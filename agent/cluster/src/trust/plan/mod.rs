@@ -35,6 +35,8 @@ pub struct Observations {
     pub boxes: Vec<ObservedBox>,
     /// The names of the boxes that it does not wait for: those that are retired or ignored.
     pub skipped_boxes: Vec<String>,
+    /// Names the listed boxes that have not enrolled, and that it does not wait for either.
+    pub unenrolled_warning: Option<String>,
     /// Where the links lead that every server gives to a box without a credential.
     pub links: Vec<LinkPath>,
     /// One for each server that does not give out all the links that are published.
@@ -168,9 +170,7 @@ impl Observations {
     }
 
     fn boxes_trust_new(&self) -> Readiness {
-        let (record, new_cas) = (&self.record, &self.new_cas);
-        let is_republished =
-            new_cas.iter().any(|pin| record.new.contains(pin) && record.removed.contains(pin));
+        let (record, is_republished) = (&self.record, self.is_republished());
         self.check_boxes(true, &|check_in| {
             if is_republished && check_in.at < record.published_at.saturating_sub(REPORT_SLACK_SECONDS) {
                 (Unseen, "it has not reported since the CA was published again")
@@ -178,6 +178,11 @@ impl Observations {
                 (ready_if(!self.lacks_new_ca(check_in)), "it lacks the new CA")
             }
         })
+    }
+
+    /// Whether the new CA was withdrawn once, so that some boxes may have dropped it.
+    fn is_republished(&self) -> bool {
+        self.new_cas.iter().any(|pin| self.record.new.contains(pin) && self.record.removed.contains(pin))
     }
 
     fn servers_accept_new(&self) -> Readiness {

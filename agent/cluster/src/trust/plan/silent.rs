@@ -66,6 +66,10 @@ impl Observations {
         };
         if self.links.is_empty() || !self.new_cas.iter().all(is_within_reach) {
             Some("it would be stranded: no link that every server gives out leads from its CAs")
+        } else if self.is_republished() {
+            Some(
+                "it may be stranded: the new CA was withdrawn once, and it follows no link to a CA that it has dropped",
+            )
         } else if self.lacks_new_ca(check_in) && !check_in.is_from_0_2_or_later() {
             Some("it would be stranded: its keylet is older than 0.2, and follows no link")
         } else if !self.has_old_certificate(check_in) || check_in.recovery_token.is_some() {

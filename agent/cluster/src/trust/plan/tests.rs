@@ -50,6 +50,7 @@ fn cluster(changes: &[Change]) -> Observations {
         }],
         boxes: vec![ObservedBox { name: "gw".into(), is_node: true, check_in: Some(check_in) }],
         skipped_boxes: Vec::new(),
+        unenrolled_warning: None,
         links: Vec::new(),
         link_warnings: Vec::new(),
         now: PUBLISHED_AT,
@@ -226,6 +227,7 @@ fn a_silent_box_is_waited_for_unless_it_can_come_back_by_a_link() {
         (&[OFF, RECOVERS], Distribute, Some("no link")),
         (&[OFF, LINKED_FROM_OTHER, RECOVERS], Distribute, Some("no link")),
         (&[OFF, LINKED, RECOVERS, RELEASE_0_1], Distribute, Some("older than 0.2")),
+        (&[OFF, LINKED, RECOVERS, NEW_REPUBLISHED], Distribute, Some("withdrawn once")),
         (&[OFF, LINKED, HAS_TOKEN], Distribute, Some("once its token has ended")),
         (&[OFF, LINKED], Distribute, Some("no recovery or token")),
     ];

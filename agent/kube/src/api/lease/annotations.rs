@@ -10,7 +10,8 @@ use crate::identity::AppName;
 use crate::json::{self, lenient};
 
 /// The names of the annotations. The `serde(rename)` attributes that name them must agree.
-pub(super) const CHECK_IN: &str = "keylet/check-in";
+/// The annotation that holds a check-in.
+pub const CHECK_IN: &str = "keylet/check-in";
 pub(super) const PROBLEM: &str = "keylet/problem";
 pub(super) const VOLUMES: &str = "keylet/volumes";
 pub(super) const ROTATE: &str = "keylet/rotate";

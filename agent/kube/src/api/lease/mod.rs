@@ -11,7 +11,7 @@ use keylet_core::time::ClusterTime;
 use serde_json::Value;
 
 use self::annotations::VOLUMES;
-pub use self::annotations::{CheckIn, HookState, Rotation, RotationTarget, VolumeReport};
+pub use self::annotations::{CHECK_IN, CheckIn, HookState, Rotation, RotationTarget, VolumeReport};
 pub use self::heartbeat::{HeartbeatReply, beat};
 pub use self::wire::ListedLease;
 use self::wire::{AnnotationsPatch, EmptyEntry, LeaseObject, LeasePatch, MetadataPatch, SpecPatch};

@@ -43,7 +43,7 @@ pub struct Args {
 
 pub async fn run(client: &mut AdminClient, args: Args) -> Result<(), AdminError> {
     let sheet = args.from.as_deref().map(read).transpose()?.unwrap_or_default();
-    let plan = AddPlan::new(client, args.listings(sheet.listings)?).await?;
+    let plan = AddPlan::new(client, args.listings(sheet.listings)?, sheet.is_export).await?;
     if !plan.errors.is_empty() {
         return Err(refuse(&plan.errors).into());
     }
