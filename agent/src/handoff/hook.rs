@@ -43,7 +43,7 @@ impl Hook {
             let mut retry = Retry::new(system.clock(), limits::RETRY_FIRST, limits::RETRY_MAX);
             loop {
                 async { due.recv().await.unwrap_or_default() }.or(retry.wait()).await;
-                let result = self.run_once().await;
+                let result = self.run_once(system).await;
                 warning.set(result.clone().err());
                 if result.is_err() {
                     retry.failed(None);
@@ -59,8 +59,11 @@ impl Hook {
         })
     }
 
-    async fn run_once(&self) -> Result<(), Problem> {
+    async fn run_once(&self, system: &System) -> Result<(), Problem> {
         let Some((program, arguments)) = self.command.split_first() else { return Ok(()) };
+        // A run that ended in the middle of this change has removed the marker. Nearly always, it exists.
+        let (disk, marker) = (system.disk.clone(), self.marker.clone());
+        let _ = system.unblock(move || disk.create(&marker, &[], 0o600)).await;
         let mut command = Command::new(program);
         command.args(arguments).env(self.variable, &self.path);
         let cause = match child::run(command, Priority::Task, limits::PROGRAM_TIMEOUT, None).await {

@@ -86,6 +86,12 @@ impl OutputDir {
         })
     }
 
+    /// How many of keylet's files a reader finds in the directory.
+    pub fn count_files(&self) -> io::Result<usize> {
+        let paths = RealDisk.list(&self.path)?.into_iter().map(|name| self.path.join(name));
+        Ok(paths.filter(|path| is_file_link(path) && path.exists()).count())
+    }
+
     /// Whether the hook has yet to succeed for the present generation.
     pub fn is_hook_due(&self) -> bool {
         self.has_hook && self.path.join(HOOK_DUE).exists()

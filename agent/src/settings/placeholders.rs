@@ -19,8 +19,14 @@ pub struct PlaceholderValues<'a> {
 }
 
 impl PlaceholderValues<'_> {
+    /// Fills in `template`, with each value in lower case.
     pub fn fill(&self, template: &Template) -> Result<String, NameError> {
-        template.fill(&mut |placeholder, written| match placeholder {
+        template
+            .fill(&mut |placeholder, written| Ok(self.value_of(placeholder, written)?.to_ascii_lowercase()))
+    }
+
+    fn value_of(&self, placeholder: Placeholder, written: &str) -> Result<String, NameError> {
+        match placeholder {
             Placeholder::Name => self.name.as_ref().map(NodeName::to_string).ok_or(NameError::NotKnownYet),
             Placeholder::Label(key) => {
                 let (_, value) =
@@ -29,7 +35,7 @@ impl PlaceholderValues<'_> {
             }
             Placeholder::Unknown => Err(NameError::UnknownPlaceholder(written.to_owned())),
             _ => hardware_value(placeholder, &machine::host_name()),
-        })
+        }
     }
 
     /// Fills in the template of a `NAMESPACE/NAME`.
@@ -82,5 +88,16 @@ impl Reader<'_> {
             .parse::<NamespacedName>()
             .map_err(|cause| field.error(cause))?;
         Ok(Some(Template::new(&text)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_put_in_lower_case_and_the_text_around_it_is_not() {
+        let values = PlaceholderValues { name: None, labels: &[("site".into(), Some("Oslo".into()))] };
+        assert_eq!(values.fill(&Template::new("Site {label:site}")).unwrap(), "Site oslo");
     }
 }

@@ -58,11 +58,21 @@ impl ObjectGrant {
         Some(self.rule().named(&[filled.ok()?.parse::<NodeName>().ok()?.as_str()]))
     }
 
-    /// What the controller must hold itself, since RBAC lets nobody give more than that.
-    fn controllers_rule(&self) -> PolicyRule {
+    /// The Role and RoleBinding with which the controller can keep this grant.
+    ///
+    /// It must hold the right itself, since RBAC lets nobody give more than that. The Role is named after that right,
+    /// so that a later `cluster init` with other grants leaves it alone.
+    fn controller_rights(&self) -> [Manifest; 2] {
         let mut is_fixed = true;
-        let name = self.name.example(&mut |_, _| is_fixed = false).to_ascii_lowercase();
-        if is_fixed { self.rule().named(&[&name]) } else { self.rule() }
+        let object = self.name.example(&mut |_, _| is_fixed = false).to_ascii_lowercase();
+        let (mut name, mut right) =
+            (format!("keylet:controller:{}", self.resource.replace('/', "-")), self.rule());
+        if is_fixed {
+            (name, right) = (format!("{name}:{object}"), right.named(&[&object]));
+        }
+        let verbs = [List, Watch, Create, Patch, Delete, DeleteCollection];
+        let rules = [PolicyRule::new(&verbs, api_group::RBAC, &["roles", "rolebindings"]), right];
+        role(self.namespace.as_str(), &name, &controller_subjects(), &rules)
     }
 
     fn rule(&self) -> PolicyRule {
@@ -119,13 +129,11 @@ pub fn namespaces_of(grants: &[ObjectGrant]) -> Vec<&NodeName> {
 
 /// The Roles and RoleBindings with which the controller can keep `grants`.
 pub fn controller_rights(grants: &[ObjectGrant]) -> Vec<Manifest> {
-    let mut all = Vec::new();
-    for namespace in namespaces_of(grants) {
-        let verbs = [List, Watch, Create, Patch, Delete, DeleteCollection];
-        let mut rules = vec![PolicyRule::new(&verbs, api_group::RBAC, &["roles", "rolebindings"])];
-        rules
-            .extend(grants.iter().filter(|it| it.namespace == *namespace).map(ObjectGrant::controllers_rule));
-        all.extend(role(namespace.as_str(), "keylet:controller", &controller_subjects(), &rules));
+    let mut all: Vec<Manifest> = Vec::new();
+    for manifest in grants.iter().flat_map(ObjectGrant::controller_rights) {
+        if all.iter().all(|other| other.path() != manifest.path()) {
+            all.push(manifest);
+        }
     }
     all
 }
@@ -180,6 +188,17 @@ fn namespace_list() -> Manifest {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_controller_has_one_role_for_each_right_that_it_needs() {
+        let grants =
+            ["secrets:a/{name}", "secrets:a/b-{name}", "secrets:a/Motd", "serviceaccounts/token:a/{name}"];
+        let all = controller_rights(&grants.map(|grant| grant.parse().unwrap()));
+        let roles = all.iter().filter(|it| it.kind == Kind::Role).map(|it| it.metadata.name.as_str());
+        let expected =
+            ["secrets", "secrets:motd", "serviceaccounts-token"].map(|it| format!("keylet:controller:{it}"));
+        assert_eq!(Vec::from_iter(roles), expected);
+    }
 
     #[test]
     fn a_grant_names_one_object_for_each_box_from_the_inventory_alone() {

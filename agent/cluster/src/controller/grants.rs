@@ -74,19 +74,24 @@ pub async fn run(runner: &ControllerRunner, namespace: &NodeName, grants: &[Obje
 ///
 /// It looks again and again, because a replica that still has the old flags makes them anew until it has stopped.
 pub async fn remove_unwanted(runner: &ControllerRunner, grants: &[ObjectGrant]) -> Infallible {
+    let (mut emptied, mut forbidden) = (BTreeSet::new(), BTreeSet::new());
     let pass = async |client: &mut AdminClient| {
         let mut namespaces = object_grant::noted_namespaces(client).await?;
         namespaces.retain(|noted| grants.iter().all(|grant| grant.namespace.as_str() != noted));
         for namespace in &namespaces {
             match delete_all(client, namespace).await {
-                Err(error) if error.is_status(403) => {
-                    log::warn!(
-                        "grants: cannot clean up in {namespace}; if it still exists, run `kubectl -n {namespace} delete \
-                         rolebindings,roles -l keylet/grant`"
-                    );
-                    object_grant::note_namespace(client, namespace, false).await?;
+                Ok(()) => _ = emptied.insert(namespace.clone()),
+                Err(error) if !error.is_status(403) => return Err(error.into()),
+                // Deleting the controller's Role is the last step in withdrawing a grant.
+                Err(_) if emptied.remove(namespace) => {
+                    object_grant::note_namespace(client, namespace, false).await?
                 }
-                deleted => deleted?,
+                // The namespace stays noted, since `fleet retire` finds a box's grants by that.
+                Err(_) if forbidden.insert(namespace.clone()) => log::warn!(
+                    "grants: cannot clean up in {namespace}; run `kubectl -n {namespace} delete rolebindings,roles -l \
+                     keylet/grant`, and delete its key in the ConfigMap keylet-system/granted-namespaces"
+                ),
+                Err(_) => {}
             }
         }
         Ok(Some(if namespaces.is_empty() { controller::SLEEP_MAX } else { controller::GRANT_SWEEP }))

@@ -14,5 +14,7 @@ pub const SMALL_METADATA_BYTES: usize = 1200;
 pub const PIECE_BYTES: usize = 4 * KIB;
 /// How often a volume is refreshed by default on a box that makes no check-ins.
 pub const REFRESH_WITHOUT_CHECK_INS: Duration = seconds(6 * 3600);
+/// The longest pause after a download that could not be stored. It is long, since each try costs the whole object.
+pub const WRITE_RETRY_MAX: Duration = seconds(6 * 3600);
 /// The most that is read of the annotation in which a box reports its volumes.
 pub const REPORT_BYTES: usize = 32 * KIB;

@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use crate::handoff::output_dir::{Generation, OutputDir};
 
-/// The file of a generation that says where it came from: `SOURCE RESOURCE-VERSION METADATA-BYTES`. It has no link.
+/// The file of a generation that says where it came from: `SOURCE RESOURCE-VERSION METADATA-BYTES KEYS`. It has no link.
 const VERSION_FILE: &str = "..version";
 
 /// Writes one object into a volume.
@@ -29,11 +29,14 @@ pub struct VolumeWriter {
     same_bytes: u64,
 }
 
-/// The version of `source` that `dir` holds. `None` if it holds another object, or none, or has other permissions.
+/// The version of `source` that `dir` holds. `None` if it holds another object or none, lacks a file, or has other
+/// permissions.
 pub fn held_version(dir: &OutputDir, source: &Source) -> Option<Version> {
     let path = Some(dir.current(VERSION_FILE)).filter(|path| dir.has_right_permissions(path))?;
     let text = String::from_utf8(RealDisk.read(&path, 4 * limits::MESSAGE_BYTES).ok()?).ok()?;
-    let (resource_version, bytes) = text.strip_prefix(&format!("{source} "))?.trim_end().rsplit_once(' ')?;
+    let (rest, keys) = text.strip_prefix(&format!("{source} "))?.trim_end().rsplit_once(' ')?;
+    let (resource_version, bytes) =
+        rest.rsplit_once(' ').filter(|_| keys.parse().ok() == dir.count_files().ok())?;
     Some(Version { resource_version: resource_version.to_owned(), metadata_bytes: bytes.parse().ok()? })
 }
 
@@ -77,8 +80,9 @@ impl VolumeWriter {
         }
         let Some(generation) = self.generation else { return Ok(false) };
         let mut file = generation.create(VERSION_FILE)?;
+        let Version { resource_version, metadata_bytes } = version;
         file.write_all(
-            format!("{source} {} {}\n", version.resource_version, version.metadata_bytes).as_bytes(),
+            format!("{source} {resource_version} {metadata_bytes} {}\n", self.names.len()).as_bytes(),
         )?;
         file.sync_all()?;
         let names: Vec<_> = self.names.iter().map(String::as_str).collect();
@@ -181,6 +185,12 @@ mod tests {
                 .map(|(key, it)| (key, it.to_owned()));
             assert_eq!((found, own.len()), (wanted.collect(), 2), "{old} to {new}");
             assert_eq!(held_version(&dir, &source).unwrap().resource_version, new.replace(' ', ","));
+        }
+        for deleted in ["a", "..data/a"] {
+            deliver("a=1 b=2");
+            fs::remove_file(path.join(deleted)).unwrap();
+            assert_eq!(held_version(&dir, &source), None, "{deleted}");
+            assert!(deliver("a=1 b=2") && fs::read(path.join("a")).unwrap() == b"1", "{deleted}");
         }
         assert_eq!(held_version(&dir, &"configmaps:edge/a".parse().unwrap()), None);
         fs::remove_dir_all(path).unwrap();

@@ -41,6 +41,8 @@ struct VolumeTask<'a> {
     retry: Retry,
     /// The resourceVersion from which the next watch goes on. Empty if it must start afresh.
     resume_from: String,
+    /// Whether a request has failed, or the identity has changed, since the last watch that reached its end.
+    was_interrupted: bool,
     /// How long the next watch lasts. It starts short, so that a link which drops connections silently is soon noticed.
     watch_span: Duration,
 }
@@ -60,6 +62,7 @@ pub async fn run(
         warning: warnings.register(),
         retry: Retry::new(system.clock(), limits::RETRY_FIRST, limits::RETRY_MAX),
         resume_from: String::new(),
+        was_interrupted: false,
         watch_span: limits::WATCH_FIRST,
         entry,
         status,
@@ -180,10 +183,15 @@ impl VolumeTask<'_> {
                     self.changes.next().await;
                 }
                 self.retry.succeeded();
+                self.was_interrupted = true;
                 Ok(None)
             };
             let Some((kind, version)) = volume::next_event(&mut watch).or(overdue).or(outdated).await? else {
                 self.watch_span = (span * 2).min(limits::WATCH_MAX);
+                // etcd may have been restored meanwhile. A server takes a version from its future, and sends nothing.
+                if std::mem::take(&mut self.was_interrupted) {
+                    self.resume_from.clear();
+                }
                 return Ok(());
             };
             match kind {
@@ -207,9 +215,13 @@ impl VolumeTask<'_> {
 
     /// Shows `error`, and returns when to try again.
     fn failed(&mut self, error: &UpdateError, config: &ClientConfig) -> Option<BootTime> {
+        self.was_interrupted = true;
         match error {
-            UpdateError::Disk(error) => {
-                self.warning.set(Some(output_dir::cannot_write(&self.entry.output, error)));
+            UpdateError::Directory(cause) | UpdateError::Write(cause) => {
+                self.warning.set(Some(output_dir::cannot_write(&self.entry.output, cause)));
+                if let UpdateError::Write(_) = error {
+                    self.retry.set_max_delay(limits::volumes::WRITE_RETRY_MAX);
+                }
                 self.retry.failed(None);
             }
             UpdateError::Api(error) => {

@@ -28,7 +28,10 @@ pub struct VolumeUpdater<'a> {
 /// Why a volume is not up to date.
 pub enum UpdateError {
     Api(ApiError),
-    Disk(io::Error),
+    /// The directory cannot be used, so nothing was downloaded.
+    Directory(io::Error),
+    /// What was downloaded cannot be stored, as on a full disk.
+    Write(io::Error),
 }
 
 impl VolumeUpdater<'_> {
@@ -41,7 +44,7 @@ impl VolumeUpdater<'_> {
 
     /// Makes the files those of the object. `latest` is its resourceVersion, where a watch has just told that.
     pub async fn update(&mut self, client: &mut Client, latest: Option<String>) -> Result<(), UpdateError> {
-        let (dir, on_disk) = self.read_disk().await?;
+        let (dir, on_disk) = self.read_disk().await.map_err(UpdateError::Directory)?;
         if let Some(held) = self.held(on_disk.as_ref()) {
             let latest = match latest {
                 Some(latest) => latest,
@@ -79,7 +82,7 @@ impl VolumeUpdater<'_> {
     ) -> Result<(Version, bool), UpdateError> {
         // This comes first, so that nothing is downloaded that cannot be kept.
         let checked = dir.clone();
-        self.system.unblock(move || checked.check(&[])).await?;
+        self.system.unblock(move || checked.check(&[])).await.map_err(UpdateError::Directory)?;
         let (mut download, clock) = (self.source.download(client).await?, self.system.clock());
         let (meter, random) = (download.meter(), clock.random());
         let transfer = async {
@@ -136,6 +139,6 @@ impl From<ApiError> for UpdateError {
 
 impl From<io::Error> for UpdateError {
     fn from(error: io::Error) -> Self {
-        Self::Disk(error)
+        Self::Write(error)
     }
 }

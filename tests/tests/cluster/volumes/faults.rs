@@ -31,6 +31,41 @@ fn a_missing_or_forbidden_object_is_a_warning_on_the_box_and_at_the_centre() {
     assert_warns("may not read it");
 }
 
+#[test]
+fn a_download_that_cannot_be_stored_is_repeated_ever_more_seldom() {
+    let reader @ Reader { device, interceptor, .. } = &Reader::on(control_planes::kubeadm());
+    reader.configure("off", "secret", "refresh: 1s");
+    reader.put_secret(GOOD);
+    fs::create_dir(device.path("vol")).unwrap();
+    device.write("vol/password", "of another program");
+    let _daemon = device.daemon();
+    wait_for_warning(device, "a password that keylet did not make");
+
+    let downloads = interceptor.wait_for(5, is_download);
+
+    assert!((downloads[4].at - downloads[3].at).as_secs() >= 4, "{downloads:#?}");
+    assert_eq!(files_in(device, "vol"), map_of(&[("password", "of another program")]));
+}
+
+#[test]
+fn a_hook_is_still_due_after_a_restart_if_its_marker_was_lost_before_it_ran() {
+    let reader @ Reader { device, .. } = &Reader::on(control_planes::kubeadm());
+    // The first run removes the marker, as the end of an earlier run can. No run succeeds.
+    let script = "cd $KEYLET_OUTPUT_DIR; mkdir ../first && rm ..hook-due || touch ../second; false";
+    reader.configure("off", "secret", &format!("onChange: [sh, -c, '{script}']"));
+    reader.put_secret(GOOD);
+    let daemon = device.daemon();
+    let wait_for_a_further_run =
+        || wait::until("the hook", || fs::remove_file(device.path("second")).is_ok());
+    wait_for_a_further_run();
+
+    daemon.terminate().success();
+    fs::remove_file(device.path("second")).ok();
+    let _daemon = device.daemon();
+
+    wait_for_a_further_run();
+}
+
 /// A protobuf field with the bytes of `parts`.
 fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
     let (bytes, mut head) = (parts.concat(), vec![number << 3 | 2]);

@@ -131,7 +131,10 @@ fn nodes_and_components_are_granted_theirs_once_cluster_init_allows_it() {
     let boxes =
         ["node", "component:monitor", "component:monitor"].map(|identity| start(plane, identity, "oslo"));
 
-    admin(plane, &[&["cluster", "init"][..], &GRANTS].concat()).success();
+    // The second run leaves the first one's rights in place.
+    for grant in GRANTS.chunks(2) {
+        admin(plane, &[&["cluster", "init"], grant].concat()).success();
+    }
     put_site(plane, "oslo", "shared");
     for (device, _) in &boxes {
         plane.put_secret("edge", &device.name, &[("a", &device.name)]);
@@ -155,4 +158,40 @@ fn a_box_that_is_forgotten_while_the_controller_is_down_loses_its_grants() {
     admin(plane, &["fleet", "forget", &device.name]).success();
 
     wait::until("its grant to go", || !may_get(plane, &device, &own));
+}
+
+#[test]
+fn a_retired_box_loses_a_grant_that_the_controller_may_no_longer_remove() {
+    let plane = &prepared(long_lived(), &GRANTS[..2]);
+    let controller = Controller::start(plane, &GRANTS[..2]);
+    let (device, _daemon) = start(plane, "device", "oslo");
+    let own = format!("edge/secrets/{}", device.name);
+    wait::until("its grant", || may_get(plane, &device, &own));
+    drop(controller);
+    plane.delete(&format!("{RBAC}/edge/rolebindings/keylet:controller:secrets"));
+    let (token, roles) = (controller_token(plane), Message::get(&format!("{RBAC}/edge/roles")));
+    wait::until("the refusal", || plane.request_with(&token, roles.clone()).unwrap().status == 403);
+    let controller = Controller::start(plane, &[]);
+    controller.process.wait_for_log("cannot clean up in edge");
+
+    admin(plane, &["fleet", "retire", &device.name]).success();
+
+    wait::until("its grant to go", || !may_get(plane, &device, &own));
+}
+
+#[test]
+fn a_node_that_chose_its_own_name_is_granted_its_object_once_it_is_listed() {
+    let plane = &prepared(long_lived(), &["--recovery", "--open-joins", GRANTS[0], GRANTS[1]]);
+    let _controller = Controller::start(plane, &GRANTS[..2]);
+    let device = Device::joined(plane);
+    let _daemon = device.daemon();
+    crate::fleet::wait_for_member(plane, &device, |member| member["recovery"] == true);
+    let export = device.write("fleet.csv", admin(plane, &["fleet", "list", "-o", "csv"]).success().stdout);
+    admin(plane, &["fleet", "add", "--from", &export]).success().mentions(&["1 unchanged"]);
+    assert_eq!(granted(plane, "edge"), 0);
+
+    admin(plane, &["fleet", "add", &device.name]).success().mentions(&["1 changed"]);
+
+    wait::until("its grant", || may_get(plane, &device, &format!("edge/secrets/{}", device.name)));
+    admin(plane, &["fleet", "add", &device.name]).success().mentions(&["1 unchanged"]);
 }

@@ -142,3 +142,26 @@ fn a_watch_that_falls_silent_or_whose_version_is_too_old_is_replaced() {
     reader.put_secret(&[("a", "3")]);
     reader.wait_for(&[("a", "3")]);
 }
+
+#[test]
+fn a_watch_goes_on_after_etcd_is_restored() {
+    let plane = &control_planes::private(Default::default());
+    let device = &Device::joined(plane);
+    plane.allow_reading("edge", &node_user(device));
+    device.configure("checkIn: off\nvolumes: [{secret: edge/app, dir: vol, refresh: watch}]");
+    let put = |value: &str| plane.put_secret("edge", "app", &[("a", value)]);
+    put("in the backup");
+    plane.back_up();
+    let _daemon = device.daemon();
+    // The box gets to a version that the restored cluster will not reach during this test.
+    for round in 0..300 {
+        put(&round.to_string());
+    }
+    wait_for_files(device, "vol", &[("a", "299")]);
+
+    plane.restore().unwrap();
+
+    wait_for_files(device, "vol", &[("a", "in the backup")]);
+    put("after the restore");
+    wait_for_files(device, "vol", &[("a", "after the restore")]);
+}
