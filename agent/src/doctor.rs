@@ -14,6 +14,7 @@ use keylet_kube::kubeconfig::AuthInfo;
 use keylet_kube::pki::{BootstrapToken, EndorsementKey, KeyStore, PrivateKey};
 use keylet_kube::problem::{Problem, Reason};
 use keylet_kube::transport::{self, DialStage, Dialer, Endpoint, ResolvedRoute};
+use keylet_platform::tpm::{self, Tpm, TpmError};
 
 use crate::handoff::webhooks;
 use crate::manager::{Inputs, Plan};
@@ -115,9 +116,17 @@ async fn try_tpm(key: Option<&PrivateKey>, system: &System) -> Result<String, Pr
         None => (system.generate_key(KeyStore::Tpm).await?, "a new key"),
     };
     key.check().await?;
-    let ek =
-        EndorsementKey::all()?.first().map_or("cannot be read".to_owned(), |ek| format!("is {}", ek.pin()));
-    Ok(format!("{} signs with {which}; its endorsement key {ek}", keylet_platform::tpm::device().display()))
+    // A name that is not bound needs no endorsement key, so the step passes without one.
+    let usable = Tpm::open()?.check_endorsement_hierarchy();
+    let ek = match usable.and_then(|()| EndorsementKey::all()).as_deref() {
+        Ok([ek, ..]) => format!("is {}", ek.pin()),
+        Ok([]) => "cannot be read".to_owned(),
+        Err(TpmError::Locked) => {
+            "is locked by a password, so a name that is bound to it gets no certificate".to_owned()
+        }
+        Err(error) => return Err(error.clone().into()),
+    };
+    Ok(format!("{} signs with {which}; its endorsement key {ek}", tpm::device().display()))
 }
 
 fn route_of(

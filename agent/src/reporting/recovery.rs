@@ -64,7 +64,8 @@ impl RecoverySetup {
         // The recovery key follows the certificate's key into a TPM or out of it, and is made anew with it.
         let is_key_lost = is_lost(&recovery.key).await?;
         let needs_next_key = match &recovery.next_key {
-            Some(next) => is_lost(next).await?,
+            // For a bound name, a key in a file can never be registered.
+            Some(next) => (is_bound_to_tpm && next.store() != store) || is_lost(next).await?,
             None => is_key_lost || recovery.key.store() != store,
         };
         if needs_next_key {

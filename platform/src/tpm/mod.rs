@@ -135,6 +135,11 @@ impl Tpm {
         Ok(persistent)
     }
 
+    /// Fails with [`TpmError::Locked`] if the endorsement keys cannot be used, as when their hierarchy has a password.
+    pub fn check_endorsement_hierarchy(&mut self) -> Result<(), TpmError> {
+        self.endorsement_session(EkAlgorithm::P256).map(drop)
+    }
+
     /// Recovers the secret in `credential`. That works only if it was made for `key` and this TPM's endorsement key.
     pub fn activate_credential(
         &mut self,

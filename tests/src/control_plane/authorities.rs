@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ControlPlane, Options};
+use super::{Component, ControlPlane, Options};
 use crate::http::Message;
 use crate::kubeconfig::Kubeconfig;
 use crate::pki::{Authority, CertifiedKey, Key, Template};
@@ -18,6 +18,13 @@ impl ControlPlane {
     pub fn sign_with(&self, ca: &Authority) {
         self.directory.write("signer.key", ca.key_pem());
         self.directory.write("signer.crt", ca.pem());
+    }
+
+    /// Restarts the controller manager, so that it signs for `seconds` at most.
+    pub fn sign_for(&mut self, seconds: i64) {
+        self.options.signing_duration = format!("{seconds}s");
+        self.stop_component(Component::ControllerManager);
+        self.start_component(Component::ControllerManager).unwrap();
     }
 
     /// Returns once the server has a certificate of `ca`.

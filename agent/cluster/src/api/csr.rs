@@ -356,18 +356,22 @@ pub fn path(name: &str) -> String {
 
 /// Approves `csr`. It is a 409 if the CSR has been changed or replaced since it was read.
 pub async fn approve(client: &mut Client, csr: &PendingCsr, message: &str) -> Result<(), ApiError> {
-    set_condition(
-        client,
-        csr,
-        Condition { kind: "Approved", status: "True", reason: "KeyletApproved", message },
-    )
-    .await
+    let approval = Condition { kind: "Approved", status: "True", reason: "KeyletApproved", message };
+    set_conditions(client, csr, &[approval]).await
+}
+
+/// Approves a `csr` that nothing will sign, and marks it as failed too. Before 1.34, Kubernetes never deletes one that
+/// is merely approved.
+pub async fn approve_and_close(client: &mut Client, csr: &PendingCsr, message: &str) -> Result<(), ApiError> {
+    let conditions = [("Approved", "KeyletApproved"), ("Failed", "NothingToIssue")]
+        .map(|(kind, reason)| Condition { kind, status: "True", reason, message });
+    set_conditions(client, csr, &conditions).await
 }
 
 /// Denies `csr`. It is a 409 if the CSR has been changed or replaced since it was read.
 pub async fn deny(client: &mut Client, csr: &PendingCsr, message: &str) -> Result<(), ApiError> {
-    set_condition(client, csr, Condition { kind: "Denied", status: "True", reason: "KeyletDenied", message })
-        .await
+    let denial = Condition { kind: "Denied", status: "True", reason: "KeyletDenied", message };
+    set_conditions(client, csr, &[denial]).await
 }
 
 /// Marks an approved `csr` as failed, so that no signer signs it. It is a 409 if it has been changed since it was read.
@@ -390,16 +394,17 @@ pub async fn challenge(
     challenge: &TpmChallenge,
 ) -> Result<(), ApiError> {
     let (kind, message) = (TpmChallenge::CONDITION, &challenge.to_message());
-    set_condition(client, csr, Condition { kind, status: "True", reason: "MakeCredential", message }).await
+    set_conditions(client, csr, &[Condition { kind, status: "True", reason: "MakeCredential", message }])
+        .await
 }
 
 /// Replaces the CSR's conditions, so an approval or a denial also removes a challenge.
-async fn set_condition(
+async fn set_conditions(
     client: &mut Client,
     csr: &PendingCsr,
-    condition: Condition<'_>,
+    conditions: &[Condition<'_>],
 ) -> Result<(), ApiError> {
     let metadata = ObjectMeta { uid: csr.uid.clone(), ..ObjectMeta::at_version(&csr.resource_version) };
-    let patch = ApprovalPatch { metadata, status: NewStatus { conditions: &[condition] } };
+    let patch = ApprovalPatch { metadata, status: NewStatus { conditions } };
     client.patch(&format!("{}/approval", path(&csr.name)), &patch).await
 }

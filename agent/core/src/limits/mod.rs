@@ -142,6 +142,8 @@ pub const KNOWN_ADDRESSES_A_NAME: usize = 4;
 pub const HEAD_START: Duration = seconds(2);
 /// How long a proxy's answer or a TLS handshake may make no progress on a fast link.
 pub const HANDSHAKE_TIMEOUT: Duration = seconds(15);
+/// How long a handshake waits for the others that use the TPM. It is shorter, so that the server is not blamed.
+pub const TPM_QUEUE_TIMEOUT: Duration = seconds(10);
 /// How long a reply may make no progress on a fast link.
 pub const REQUEST_TIMEOUT: Duration = seconds(30);
 /// The same for the head of a reply on a connection that has been idle, which a NAT may have forgotten.

@@ -33,7 +33,7 @@ pub use recovery::{RecoveryClaim, RecoveryError, RecoveryKey, RecoveryProof};
 pub use request::{CertificateSpec, MismatchError};
 pub use token::{BootstrapToken, EnrolmentToken, JoinToken, TokenError};
 pub use token_account::{TokenAccount, TokenRole};
-pub use tpm_key::tpm_cause;
+pub use tpm_key::{tls_error, tpm_cause};
 
 use crate::problem::{Problem, Reason};
 

@@ -50,6 +50,11 @@ pub(super) fn encode(key: &WrappedKey) -> der::Result<Vec<u8>> {
         .to_der()
 }
 
+/// The error of a signature that the TPM has not made.
+pub fn tls_error(cause: TpmError) -> rustls::Error {
+    rustls::Error::Other(rustls::OtherError(Arc::new(cause)))
+}
+
 /// The TPM's error, where that is why a signature failed.
 pub fn tpm_cause(error: &rustls::Error) -> Option<TpmError> {
     let rustls::Error::Other(other) = error else { return None };
@@ -76,7 +81,7 @@ impl Signer for TpmSigner {
             |[r, s]: [Vec<u8>; 2]| EcdsaSignature { r: UintRef::new(&r)?, s: UintRef::new(&s)? }.to_der();
         let signature = Tpm::open().and_then(|mut tpm| tpm.sign(&self.0, &sha256(message)));
         let signature = signature.and_then(|signature| to_der(signature).map_err(|_| TpmError::BadReply));
-        signature.map_err(|error| rustls::Error::Other(rustls::OtherError(Arc::new(error))))
+        signature.map_err(tls_error)
     }
 
     fn scheme(&self) -> SignatureScheme {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use keylet_core::limits::rollout::LINKS;
+use keylet_core::limits::{self, rollout::LINKS};
 use keylet_core::time::ClusterTime;
 use keylet_platform::reserve::Priority;
 use keylet_platform::thread;
@@ -14,12 +14,13 @@ use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, SignatureScheme};
 use smol::io::AsyncReadExt;
+use smol::lock::Mutex;
 
 use super::url::Host;
 use super::verify::{Verifier, VerifyError, unix};
 use super::{Stream, Trust, roots};
 use crate::clock::Clock;
-use crate::pki::{Certificate, CertifiedKey, KeyStore, tpm_cause};
+use crate::pki::{Certificate, CertifiedKey, KeyStore, tls_error, tpm_cause};
 
 /// Why a TLS handshake failed.
 pub enum HandshakeError {
@@ -77,7 +78,7 @@ pub async fn handshake(
     let config = Arc::new(config);
     let established = match pair.map(|pair| pair.key().store()) {
         Some(KeyStore::Tpm) => {
-            Box::pin(handshake_on_threads(&mut stream, config.clone(), name)).await.map(Some)
+            Box::pin(handshake_on_threads(&mut stream, config.clone(), name, clock)).await.map(Some)
         }
         _ => Ok(None),
     };
@@ -114,7 +115,10 @@ async fn handshake_on_threads(
     stream: &mut Stream,
     config: Arc<ClientConfig>,
     name: &Host,
+    clock: &Clock,
 ) -> io::Result<Box<ClientConnection>> {
+    /// Handshakes queue for the TPM here, so that one which waits takes no thread, and one which is given up no turn.
+    static TURN: Mutex<()> = Mutex::new(());
     let mut connection = Box::new(ClientConnection::new(config, name.tls_name()).map_err(io::Error::other)?);
     let mut buffer = vec![0; 4096];
     loop {
@@ -133,8 +137,10 @@ async fn handshake_on_threads(
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let received = buffer[..count].to_vec();
+        let turn = clock.timeout(limits::TPM_QUEUE_TIMEOUT, TURN.lock()).await;
+        let turn = turn.ok_or_else(|| io::Error::other(tls_error(TpmError::Busy)))?;
         let process = move || {
-            let mut rest = &received[..];
+            let (mut rest, _turn) = (&received[..], turn);
             while !rest.is_empty() && connection.read_tls(&mut rest)? > 0 {
                 connection.process_new_packets().map_err(io::Error::other)?;
             }

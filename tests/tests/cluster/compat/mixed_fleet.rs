@@ -5,7 +5,7 @@ use std::fs;
 
 use keylet_tests::control_plane::CLUSTER_INFO;
 use keylet_tests::pki::Authority;
-use keylet_tests::{Component, ControlPlane, Device, Process, clock, wait};
+use keylet_tests::{ControlPlane, Device, Process, clock, wait};
 use serde_json::{Value, json};
 
 use super::compare::{assert_nothing_removed, changed_values, json_members};
@@ -200,9 +200,7 @@ impl<'a> Fleet<'a> {
         for daemon in daemons {
             daemon.terminate().success();
         }
-        self.plane.options.signing_duration = format!("{}s", control_planes::SHORT_LIFETIME_SECONDS);
-        self.plane.stop_component(Component::ControllerManager);
-        self.plane.start_component(Component::ControllerManager).unwrap();
+        self.plane.sign_for(control_planes::SHORT_LIFETIME_SECONDS);
         for device in &self.boxes {
             device.run(&["rotate"]).success();
         }

@@ -197,8 +197,9 @@ fn where_anonymous_requests_are_off_the_links_come_from_the_servers_chain() {
     device.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
     let daemon: Process = device.daemon();
     wait::until("a check-in", || admin.report(STATUS)["boxes"] == 1);
-    let early = Device::joined(&plane);
+    let early = Device::default();
     early.configure("checkIn: off");
+    early.write_bootstrap(&plane.kubeconfig().token(&plane.token()));
     switch_off(&device, daemon);
     // The first link has ended, so an ordinary verification of the chain fails.
     let ended = sign_elsewhere(&admin.device, &a, &b, LINK);

@@ -3,7 +3,7 @@
 use keylet_tests::process;
 
 use super::*;
-use crate::controller::managed;
+use crate::control_planes;
 
 fn shown(plane: &ControlPlane, name: &str) -> Value {
     admin(plane, &["fleet", "show", name, "-o", "json"]).success().json()
@@ -93,14 +93,17 @@ fn a_copy_of_the_card_is_useless_on_another_board_and_a_retired_board_stays_out(
     let daemon = device.daemon();
     wait_until_settled(&device);
     stop(daemon);
-    let before = record(plane, &device.name);
+    // The controller notes the end of a certificate in its own time.
+    let keys =
+        || ["enrolledKey", "recoveryKey", "recoveredKey"].map(|key| record(plane, &device.name)[key].take());
+    let before = keys();
 
     let copy = flashed(&image, &device.name, &other_tpm.settings());
     process::run(copy.program("cp").arg("-a").arg(device.state_dir()).arg(".")).success();
     assert_is_denied(&copy, "is bound to another TPM");
     assert_eq!(copy.wait_for_certificate().pin(), device.wait_for_certificate().pin());
     assert_is_denied(&flashed(&image, &device.name, ""), "needs `keyStore: tpm`");
-    assert_eq!(record(plane, &device.name), before);
+    assert_eq!(keys(), before);
 
     admin(plane, &["fleet", "retire", &device.name]);
     assert_is_denied(&flashed(&image, &device.name, &tpm.settings()), "is retired");
@@ -108,22 +111,31 @@ fn a_copy_of_the_card_is_useless_on_another_board_and_a_retired_board_stays_out(
 
 #[test]
 fn a_box_in_service_is_bound_and_later_recovers_with_its_tpm() {
-    let (tpm, plane, device) = (Swtpm::with_ek(Ek::P256), managed(), Device::default());
-    join_as_device(plane, &device);
-    bind(plane, &device.name, &tpm.ek_hash(Ek::P256));
+    let (tpm, mut plane, device) =
+        (Swtpm::with_ek(Ek::P256), prepared(long_lived(), &["--recovery"]), Device::default());
+    let _controller = Controller::start(&plane, &[]);
+    join_as_device(&plane, &device);
+    let daemon = device.daemon();
+    device.wait_for_status("recovery", |status| status["recovery"] == true);
+    bind(&plane, &device.name, &tpm.ek_hash(Ek::P256));
     device.run(&["rotate"]).exits(1).mentions(&["needs `keyStore: tpm`"]);
+    // That leaves a next recovery key in a file, which can never be registered.
+    let rotation = device.spawn(&["rotate", "--recovery-key"]);
+    wait::until("the next recovery key", || recovery_file(&device)["nextKey"].is_string());
+    drop((rotation, daemon));
 
     device.configure(&tpm.settings());
     let daemon = device.daemon();
-    device.wait_for_status("recovery", |status| {
-        status["recovery"] == true && recovery_file(&device)["version"] == 2
-    });
-    switch_off(&device, daemon);
+    wait_until_settled(&device);
+    assert_eq!(files_with_plain_keys(&device), Vec::<PathBuf>::new());
+    stop(daemon);
+    plane.sign_for(control_planes::SHORT_LIFETIME_SECONDS);
+    device.run(&["rotate"]).success();
     let old = device.wait_for_certificate();
     device.wait_for_state("expired");
     let _daemon = device.daemon();
     device.wait_for_certificate_after(&old);
-    assert_eq!(shown(plane, &device.name)["recoveries"], 1);
+    assert_eq!(shown(&plane, &device.name)["recoveries"], 1);
 }
 
 #[test]

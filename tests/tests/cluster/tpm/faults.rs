@@ -1,10 +1,15 @@
 //! A TPM that is missing, busy, locked, full or cleared, or that loses power.
 
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use super::relay::{Fate, SIGN, TpmRelay};
 use super::*;
 
+/// The least time after which keylet calls a TPM busy.
+const BUSY_AFTER: Duration = Duration::from_secs(10);
 const STORAGE_KEY: &str = "restricted|decrypt|fixedtpm|fixedparent|sensitivedataorigin|userwithauth";
 
 #[track_caller]
@@ -57,21 +62,47 @@ fn a_device_that_is_no_tpm_is_named_and_left_as_it_is() {
 fn a_signature_that_does_not_come_holds_up_nothing_else() {
     let tpm = Swtpm::with_ek(Ek::P256);
     let (relay, device) = (TpmRelay::before(&tpm), Device::default());
-    device.configure(&relay.settings());
+    device.configure(&format!("{}localProxy: {{listen: 'unix:{}'}}", relay.settings(), device.path("proxy")));
     join_as_device(plane(), &device);
     let (asked, signature) = mpsc::channel();
     relay.decide(
         move |code| if code == SIGN && asked.send(()).is_ok() { Fate::Ignored } else { Fate::Passed },
     );
-    let _daemon = device.daemon();
+    let (started, daemon) = (Instant::now(), device.daemon());
     signature.recv_timeout(wait::TIMEOUT).unwrap();
 
     // The daemon answers while it still waits, which is before it has a problem to show.
-    let status = device.status();
-    assert!(status["running"] == true && status["problem"].is_null(), "{status:#}");
+    let (status, may_have_given_up) = (device.status(), started.elapsed() >= BUSY_AFTER);
+    assert!(status["running"] == true && (status["problem"].is_null() || may_have_given_up), "{status:#}");
     device.wait_for_reason("TpmBusy");
+
+    // The proxy's clients take no thread each while they wait for it.
+    let clients = [(); 30].map(|()| {
+        let mut client = UnixStream::connect(device.path("proxy")).unwrap();
+        client.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
+        client.write_all(b"GET /version HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").unwrap();
+        client
+    });
+    for client in clients {
+        let reply = io::read_to_string(client).unwrap();
+        assert!(reply.starts_with("HTTP/1.1 502"), "{reply}");
+    }
+    assert!(daemon.proc_status("Threads") < 15);
     drop(signature);
     wait_until_settled(&device);
+}
+
+#[test]
+fn doctor_says_when_the_endorsement_hierarchy_has_a_password() {
+    let tpm = Swtpm::with_ek(Ek::P256);
+    let device = flashed(&image(plane()), &Device::default().name, &tpm.settings());
+    bind(plane(), &device.name, &tpm.ek_hash(Ek::P256));
+    tpm.tool("changeauth -c endorsement secret");
+
+    device.run(&["doctor"]).mentions(&["its endorsement key is locked by a password"]);
+    let _daemon = device.daemon();
+    device.wait_for_reason("TpmLocked");
+    assert_eq!(tpm.failed_guesses(), 0);
 }
 
 #[test]

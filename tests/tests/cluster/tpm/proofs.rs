@@ -110,6 +110,15 @@ fn tpm2_tools_answer_the_challenge_and_no_answer_serves_twice() {
             ("Approved".into(), "Approved".into())
         );
 
+        // Kubernetes cleans up a CSR that has failed.
+        let is_closed = |csr: &Value| csr["status"]["conditions"][1]["type"] == "Failed";
+        let all = plane().get(CSRS);
+        let answers = all["items"].as_array().unwrap().iter().filter(|csr| is_closed(csr));
+        assert_eq!(
+            answers.filter(|csr| csr["metadata"]["name"].as_str().unwrap().starts_with(&first)).count(),
+            1
+        );
+
         plane().delete(&format!("{CSRS}/{first}"));
         let (again, _) = board.challenged(&Request { name: Some(first), ..request });
         assert_eq!(

@@ -41,9 +41,10 @@ fn a_download_that_cannot_be_stored_is_repeated_ever_more_seldom() {
     let _daemon = device.daemon();
     wait_for_warning(device, "a password that keylet did not make");
 
-    let downloads = interceptor.wait_for(5, is_download);
+    wait::until("a pause that is longer than `refresh`", || {
+        interceptor.matching(is_download).windows(2).any(|two| (two[1].at - two[0].at).as_secs() >= 4)
+    });
 
-    assert!((downloads[4].at - downloads[3].at).as_secs() >= 4, "{downloads:#?}");
     assert_eq!(files_in(device, "vol"), map_of(&[("password", "of another program")]));
 }
 

@@ -89,6 +89,9 @@ pub fn decide(csr: &PendingCsr, parsed: &ParsedCsr, state: &ClusterState) -> Res
     if let Some(limit) = state.max_lifetime.filter(|_| parsed.kind.has_limited_lifetime()) {
         require(csr.expiration_seconds.is_some_and(|asked| asked <= limit), Denial::LifetimeTooLong(limit))?;
     }
+    let is_bound_node =
+        parsed.identity.kind == IdentityKind::Node && record.is_some_and(|it| it.ek.is_some());
+    require(!is_bound_node, Denial::TpmForNode(parsed.identity.name.clone()))?;
     if let Some(record) = record.filter(|_| parsed.kind.is_for_own_key())
         && let Some(ek) = record.ek
     {
@@ -222,7 +225,6 @@ fn missing_tpm_proof(
     proven: Option<KeyPin>,
 ) -> Result<Option<Verdict>, Denial> {
     let name = || parsed.identity.name.clone();
-    require(parsed.identity.kind != IdentityKind::Node, Denial::TpmForNode(name()))?;
     if let Some(challenge) = &csr.challenge {
         require(challenge.ek == ek, Denial::ChallengeEnded)?;
         return Ok((proven != Some(ek)).then_some(Verdict::AwaitAnswer));

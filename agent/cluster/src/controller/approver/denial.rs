@@ -90,7 +90,8 @@ pub enum Denial {
 
     // A name that is bound to a TPM.
     #[error(
-        "{0} is bound to a TPM, and the request offers no endorsement key; the box needs `keyStore: tpm`"
+        "{0} is bound to a TPM, and the request offers no endorsement key; the box needs `keyStore: tpm`, \
+         and a TPM whose endorsement hierarchy has no password"
     )]
     NoTpm(NodeName),
     #[error(

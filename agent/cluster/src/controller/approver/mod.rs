@@ -191,7 +191,8 @@ impl Approver<'_> {
         };
         // The answer is settled last, so that after a crash it is still in the queue.
         self.settle(client, &challenged, Some(ek)).await?;
-        Ok(csr::approve(client, &csr, "the answer to a challenge; nothing is issued for it").await?)
+        Ok(csr::approve_and_close(client, &csr, "the right answer to a challenge; nothing is issued for it")
+            .await?)
     }
 
     /// `proven_ek` is the endorsement key of the TPM that has answered the CSR's challenge.

@@ -85,7 +85,12 @@ fn the_first_proof_is_recorded_an_app_needs_none_and_a_node_can_give_none() {
         || Case::device_renewal().answered(),
         &[("unproven", |it| it.record().is_ek_proven = false, Ok(Verdict::Approve(approval)))],
     );
-    assert!(matches!(Case::app().bound().decide(), Ok(Verdict::Approve(_))));
+    let (mut app, Case { spec, policy, .. }) = (Case::device_renewal().bound(), Case::app());
+    (app.spec, app.policy) = (spec, policy);
+    assert!(matches!(app.decide(), Ok(Verdict::Approve(_))));
+    for of_node in [Case::app(), Case::serving()] {
+        assert_eq!(of_node.bound().decide(), Err(TpmForNode(gw1())));
+    }
     let mut node = Case::node_renewal().bound();
     node.send_with_token(RECOVERY_GROUP);
     assert_eq!(node.decide(), Err(TpmForNode(gw1())));
