@@ -15,7 +15,8 @@ use super::portal::unless_portal;
 use super::retry::{AttemptError, retry_with_progress};
 use crate::progress::ProgressSender;
 
-const FRESH_LINE: &str = "get a fresh line with `kubeadm token create --print-join-command`";
+const FRESH_LINE: &str =
+    "get a fresh line from the `keylet token create` or `kubeadm token create` that printed this one";
 
 /// What the operator gave to `join` by which the right cluster's CAs are recognized.
 pub enum TrustProof<'a> {

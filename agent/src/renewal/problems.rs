@@ -11,8 +11,9 @@ use keylet_kube::transport::Endpoint;
 
 use super::config::ManagerConfig;
 
-const NEW_TOKEN: &str = "run the line that `keylet token create --print-join-command` prints (or kubeadm's, with \
-                         `keylet` as its first word), or put the token in the bootstrap kubeconfig";
+const NEW_TOKEN: &str = "run the line that `keylet token create --for NAME --identity device --print-join-command` \
+                         prints for this box's name and identity (a node can run kubeadm's, with `keylet` as its first \
+                         word), or put the token in the bootstrap kubeconfig";
 
 /// The CSR `name` has been neither approved nor denied.
 pub(super) fn approval_pending(name: &str) -> Problem {

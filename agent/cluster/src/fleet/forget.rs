@@ -20,6 +20,8 @@ pub struct ForgottenBox {
     pub usage: NameUsage,
     /// Whether there is a Node or a Lease of that name even now: a kubelet's, or one that the box has made anew.
     pub is_still_in_use: bool,
+    /// Whether the name was only listed: neither retired, nor used by any box that the cluster has seen.
+    pub was_unused: bool,
 }
 
 /// A merge patch that removes an object's finalizers.
@@ -75,6 +77,8 @@ pub async fn forget(client: &mut AdminClient, name: &NodeName) -> Result<Forgott
         }
         None if !usage.is_in_use => Err(unknown_box(name, "see `keylet fleet list`")),
         record => Ok(ForgottenBox {
+            was_unused: !usage.is_in_use
+                && record.as_ref().is_some_and(|it| it.awaits_enrolment && !it.is_retired),
             kind: record.and_then(|record| record.kind).unwrap_or_default(),
             usage,
             is_still_in_use: name_usage(client, name).await?.is_in_use,

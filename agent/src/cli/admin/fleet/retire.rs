@@ -146,8 +146,11 @@ fn remaining_steps(has_limit: bool) -> String {
 
 fn forgotten_message(
     name: &NodeName,
-    ForgottenBox { kind, usage, is_still_in_use }: &ForgottenBox,
+    ForgottenBox { kind, usage, is_still_in_use, was_unused }: &ForgottenBox,
 ) -> String {
+    if *was_unused {
+        return format!("{name} is forgotten. No box had enrolled under it since it was listed.\n");
+    }
     let state = match (usage.is_kubelet, is_still_in_use) {
         (true, _) => "but its kubelet's Node and Lease stay",
         (false, true) => {
