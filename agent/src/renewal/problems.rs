@@ -89,7 +89,11 @@ pub fn failed_request(
         (ApiError::Status { code: 401, .. }, Some(Auth::Own)) => Problem::new(
             Reason::CertificateRejected,
             format_args!("{server} does not accept this box's certificate (401)"),
-            format_args!("if the cluster was rebuilt or its client CA replaced, {NEW_TOKEN}"),
+            match config.fallbacks.is_empty() {
+                true => format!("if the cluster was rebuilt or its client CA replaced, {NEW_TOKEN}"),
+                false => "none yet: if this lasts, the box asks for a new one with its token, or by recovery"
+                    .to_owned(),
+            },
         ),
         (ApiError::Status { code: 401, .. }, None) => Problem::new(
             Reason::CandidateRejected,

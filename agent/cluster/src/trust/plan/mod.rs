@@ -108,6 +108,11 @@ impl Observations {
                 trusted.record("ConfigMap", &"keylet-trust", Unready, reason);
                 Verdict::new(NextStep::Publish, "repeat the last `keylet trust add` or `remove`", trusted)
             }
+            Step::Wait if self.servers.iter().all(|server| server.verified_by.is_empty()) => {
+                let advice = "no published CA was seen to verify a server, and boxes adopt none until one does; if the \
+                              servers' CA is missing, as after a restore of etcd, publish it with `keylet trust add`";
+                Verdict::new(NextStep::Distribute, advice, trusted)
+            }
             Step::Wait => {
                 let advice = "wait for these boxes to check in; retire or --ignore one that never will";
                 Verdict::new(NextStep::Distribute, advice, trusted)
@@ -206,7 +211,10 @@ impl Observations {
             if clients_need_new && server.accepts_new_clients == Unready {
                 (Unready, "it does not accept clients of the new CA")
             } else {
-                (ready_if(server.verified_by.iter().any(|pin| stays(&pin))), "its certificate is of that CA")
+                (
+                    ready_if(server.verified_by.iter().any(|pin| stays(&pin))),
+                    "its certificate is of the CA that is to go",
+                )
             }
         });
         servers.and(self.check_boxes(keeps_new, &|check_in| {
@@ -219,9 +227,12 @@ impl Observations {
             let may_not_know_issuer =
                 check_in.issuer.is_none() && leaving.iter().any(|pin| !check_in.trusts.contains(pin));
             if is_issued_by(check_in, leaving) {
-                (Unready, "its certificate is of that CA")
+                (Unready, "its certificate is of the CA that is to go")
             } else if check_in.other_issuers.iter().any(|pin| leaving.contains(pin)) {
-                (Unready, "a further certificate of it is of that CA, until `keylet fleet rotate`")
+                (
+                    Unready,
+                    "a further certificate of it is of the CA that is to go, until `keylet fleet rotate`",
+                )
             } else if issues_clients && may_not_know_issuer {
                 (Unseen, "it cannot tell who issued its certificate")
             } else {

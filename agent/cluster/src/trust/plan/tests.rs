@@ -89,10 +89,10 @@ const BOX_TRUSTS_NEW: Change = |it| gw(it).trusts = pins("new");
 const BOX_REPORT_OLD: Change = |it| gw(it).at = PUBLISHED_AT - REPORT_SLACK_SECONDS - 1;
 const BOX_CLOCK_BEHIND: Change = |it| gw(it).at = PUBLISHED_AT - REPORT_SLACK_SECONDS;
 
-const SERVER_ON_OLD: &str = "server https://api:6443 (its certificate is of that CA";
+const SERVER_ON_OLD: &str = "server https://api:6443 (its certificate is of the CA that is to go";
 const SERVER_REFUSING: &str = "server https://api:6443 (it does not accept clients";
 const SERVER_UNREACHABLE: &str = "server https://api:6443 (connection refused";
-const BOX_ON_OLD: &str = "box gw (its certificate is of that CA, as of 1970-01-01T00:16:40Z)";
+const BOX_ON_OLD: &str = "box gw (its certificate is of the CA that is to go, as of 1970-01-01T00:16:40Z)";
 const BOX_LACKS_NEW: &str = "box gw (it lacks the new CA";
 const BOX_NEVER_SEEN: &str = "box quiet (it has never checked in)";
 const ROSTER_LACKS_ONE: &str =
@@ -240,6 +240,13 @@ fn a_silent_box_is_waited_for_unless_it_can_come_back_by_a_link() {
     }
     // A link to the new CA is no help where that CA is to go.
     assert!(cluster(&[BOX_TRUSTS_NEW, BOX_MOVED, OFF, LINKED, RECOVERS]).check_removal("new").is_err());
+}
+
+#[test]
+fn boxes_are_not_said_to_be_late_where_no_published_ca_verifies_a_server() {
+    let advice = |changes: &[Change]| cluster(changes).plan().verdict.advice;
+    assert!(advice(&[BOX_TRUSTS_OLD]).starts_with("wait for these boxes"));
+    assert!(advice(&[BOX_TRUSTS_OLD, |it| it.servers[0].verified_by.clear()]).contains("keylet trust add"));
 }
 
 #[test]
