@@ -91,8 +91,9 @@ pub fn failed_request(
             format_args!("{server} does not accept this box's certificate (401)"),
             match config.fallbacks.is_empty() {
                 true => format!("if the cluster was rebuilt or its client CA replaced, {NEW_TOKEN}"),
-                false => "none yet: if this lasts, the box asks for a new one with its token, or by recovery"
-                    .to_owned(),
+                false => format!(
+                    "wait, since the box asks for a new one with its token or by recovery; if that fails, {NEW_TOKEN}"
+                ),
             },
         ),
         (ApiError::Status { code: 401, .. }, None) => Problem::new(

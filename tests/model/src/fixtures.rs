@@ -75,6 +75,7 @@ impl rcgen::PublicKeyData for P256Point<'_> {
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub endpoint: Endpoint,
+    pub server_certificate: Certificate,
 }
 
 impl Authority {
@@ -85,7 +86,11 @@ impl Authority {
         let bundle = pem("CERTIFICATE", params.self_signed(&key).unwrap().der());
         let trust = Trust::Roots(CaBundle::from_pem(bundle.as_bytes()).unwrap());
         let server = format!("https://cluster-{number}.example:6443").parse().unwrap();
-        Self { issuer: Issuer::new(params, key), endpoint: Endpoint::new(server, trust) }
+        let (issuer, server_key) = (Issuer::new(params, key), KeyPair::try_from(key_der(number)).unwrap());
+        let serving = self::params("kube-apiserver", ClusterTime(0)..ClusterTime(EPOCH.0 * 2));
+        let server_certificate =
+            Certificate::from_der(serving.signed_by(&server_key, &issuer).unwrap().der()).unwrap();
+        Self { issuer, endpoint: Endpoint::new(server, trust), server_certificate }
     }
 
     pub fn bundle(&self) -> &CaBundle {

@@ -58,7 +58,7 @@ pub struct AddPlan {
 impl AddPlan {
     /// Compares `listings`, which must have no name twice, with what the cluster holds.
     ///
-    /// An export also has the nodes that chose their own names, so reading one back does not approve of those.
+    /// An export also has the nodes that chose their own names, so reading one back leaves their records as they are.
     pub async fn new(
         client: &mut AdminClient,
         listings: Vec<Listing>,
@@ -127,8 +127,9 @@ impl AddPlan {
 
     /// `is_node` says that a node has a Lease under this name.
     fn include(&mut self, listing: Listing, record: Option<&Record>, is_node: bool, now: &str) {
-        let is_self_named =
-            self.running_nodes.contains(listing.name.as_str()) && record.is_none_or(may_be_self_named);
+        let is_self_named = !listing.is_retired
+            && self.running_nodes.contains(listing.name.as_str())
+            && record.is_none_or(may_be_self_named);
         let update = match update_for(&listing, record, is_node, now) {
             // Kubernetes renews a node, so the approver may never see it and note its enrolment.
             Ok(update) if is_self_named => update.and(Entry::Listed, now).and(Entry::EnrolledKey, ""),
@@ -334,6 +335,9 @@ mod tests {
             let has = |entry| plan.writes.iter().any(|write| write.update.entries.contains_key(&entry));
             assert_eq!([Entry::Listed, Entry::EnrolledKey].map(has), [is_written; 2], "row {row}");
         }
+        let mut plan = AddPlan { running_nodes: ["a".to_owned()].into(), ..AddPlan::default() };
+        plan.include(Listing { is_retired: true, ..listing(None) }, None, true, "now");
+        assert!(!plan.writes[0].update.entries.contains_key(&Entry::EnrolledKey), "a row that retires it");
     }
 
     #[test]

@@ -89,9 +89,9 @@ impl ModelNetwork {
                 link_resets: cluster.link_resets,
                 incoming: VecDeque::new(),
             });
-            // The CA's own certificate stands in for the server's, since the CA has signed that too.
             let links = cluster.links.iter().filter(|_| cluster.has_links_in_chain);
-            let chain = cluster.ca.bundle().certificates().iter().chain(links).filter(|_| !verifies_server);
+            let chain =
+                [&cluster.ca.server_certificate].into_iter().chain(links).filter(|_| !verifies_server);
             let peer = Peer {
                 verified_until: verifies_server.then_some(dates.end),
                 client_ca_names: Vec::new(),

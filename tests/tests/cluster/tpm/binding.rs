@@ -153,7 +153,7 @@ fn the_inventory_takes_a_hash_for_one_device_and_none_for_a_node() {
     csv(&format!("Name;EK\r\na;{}\r\nb;\r\n", hash.to_uppercase())).success().mentions(&["2 added"]);
     let exported = admin(plane, &["fleet", "list", "-o", "csv"]).success().stdout;
     csv(&exported).success().mentions(&["2 unchanged"]);
-    admin(plane, &["fleet", "forget", "a"]).success().mentions(&["No box had enrolled"]);
+    admin(plane, &["fleet", "forget", "a"]).success().mentions(&["had seen no box"]);
     csv(&exported).success().mentions(&["1 added"]);
     assert_eq!(
         (&shown(plane, "a")["ek"], &shown(plane, "b")["ek"]),

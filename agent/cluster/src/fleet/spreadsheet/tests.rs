@@ -110,7 +110,7 @@ fn what_is_written_reads_back_and_holds_no_formula_and_no_stranger() {
     fleet.records = vec![
         record("a", |it| it.labels = labels(&[("Site", "oslo"), ("example.com/spare", "")])),
         record("b", |it| (it.kind, it.is_retired) = ("-2:x".parse().ok(), true)),
-        record("c", |it| (it.kind, it.awaits_enrolment) = (None, true)),
+        record("c", |it| (it.kind, it.is_listed, it.awaits_enrolment) = (None, true, true)),
     ];
     fleet.reports.push(report("a", |it| {
         (it.check_in.version, it.check_in.problem) = ("=1+1".to_owned(), Some("=cmd|x".to_owned()));

@@ -149,7 +149,10 @@ fn forgotten_message(
     ForgottenBox { kind, usage, is_still_in_use, was_unused }: &ForgottenBox,
 ) -> String {
     if *was_unused {
-        return format!("{name} is forgotten. No box had enrolled under it since it was listed.\n");
+        return format!(
+            "{name} is forgotten. The cluster had seen no box under it, though after a restore of etcd one may \
+             still hold a certificate.\n"
+        );
     }
     let state = match (usage.is_kubelet, is_still_in_use) {
         (true, _) => "but its kubelet's Node and Lease stay",
