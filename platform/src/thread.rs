@@ -184,7 +184,8 @@ fn missed_deadline() -> io::Error {
     io::Error::new(ErrorKind::TimedOut, "its file system does not answer")
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks `mutex`, even if a thread has panicked while holding it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -130,7 +130,7 @@ impl ReportBuilder {
             offline_seconds: own.leaf().map(|leaf| (leaf.not_after.seconds() - now.cluster.seconds()).max(0)),
             way_back: own.has_fallback,
             recovery: own.registration().is_some(),
-            key_in_tpm: own.current.as_ref().is_some_and(|it| it.pair.key().store() == KeyStore::Tpm),
+            key_in_tpm: own.key_store() == Some(KeyStore::Tpm),
             last_contact: last_contact.map(|at| (now.cluster - now.boot.since(at)).into()),
             clock_offset_seconds: now.confirmed.then(|| wall.0.saturating_sub(now.cluster.0) / 1000),
             certificates: self.status.extras().iter().map(|extra| ExtraReport::of(extra)).collect(),

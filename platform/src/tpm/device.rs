@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use super::commands::{Tpm, Transport};
 use super::error::TpmError;
 use super::wire::Reader;
+use crate::thread::lock;
 
 /// Linux's resource manager, through which programs share the first TPM.
 pub const DEFAULT_DEVICE: &str = "/dev/tpmrm0";
@@ -95,8 +96,4 @@ fn failure(device: &Path, errno: Errno) -> TpmError {
         Errno::BUSY | Errno::AGAIN | Errno::TIME => TpmError::Busy,
         _ => TpmError::Unavailable { device: device.to_owned(), cause: errno.kind() },
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

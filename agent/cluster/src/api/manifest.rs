@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use keylet_kube::api::list_watch::decode_with_maps;
 use keylet_kube::api::{ApiError, Client, Filtered, ObjectMeta};
 use keylet_kube::json::{self, Shape};
-use keylet_kube::pki::sha256;
+use keylet_kube::pki::short_hash;
 use keylet_kube::yaml;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -121,7 +121,7 @@ impl Maintained {
         let [rules, subjects] =
             [self.rules, self.subjects].map(|list| Value::Array(list.unwrap_or_default()));
         let text = json::to_string(&Value::Array(vec![rules, self.role_ref, subjects]));
-        Fingerprint(u64::from_be_bytes(sha256(text.as_bytes()).first_chunk().copied().unwrap_or_default()))
+        Fingerprint(short_hash(text.as_bytes()))
     }
 }
 

@@ -171,7 +171,15 @@ pub async fn note_namespace(
 }
 
 /// Deletes the RoleBindings of these boxes, which ends their grants without waiting for the controller.
-pub async fn revoke(client: &mut AdminClient, names: &[NodeName]) -> Result<(), ApiError> {
+///
+/// A failure is only a warning, since the controller removes them too.
+pub async fn revoke(client: &mut AdminClient, names: &[NodeName]) {
+    if let Err(error) = delete_bindings(client, names).await {
+        log::warn!("any grants are left for the controller to remove: {error}");
+    }
+}
+
+async fn delete_bindings(client: &mut AdminClient, names: &[NodeName]) -> Result<(), ApiError> {
     for namespace in noted_namespaces(client).await? {
         for name in names {
             let binding = Manifest::new(Kind::RoleBinding, Some(&namespace), &format!("{PREFIX}{name}"));

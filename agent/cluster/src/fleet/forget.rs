@@ -64,9 +64,7 @@ pub async fn forget(client: &mut AdminClient, name: &NodeName) -> Result<Forgott
         delete_record(client, name, seen).await?;
     }
     // With the record gone, a running controller does not grant these again.
-    if let Err(error) = object_grant::revoke(client, std::slice::from_ref(name)).await {
-        log::warn!("any grants are left for the controller to remove: {error}");
-    }
+    object_grant::revoke(client, std::slice::from_ref(name)).await;
     admission_policy::follow_records(client).await?;
     match record {
         None if usage.is_kubelet => {

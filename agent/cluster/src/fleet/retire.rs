@@ -89,9 +89,7 @@ pub async fn retire(
         record::mark_retired(client, name, &now).await?;
     }
     let has_policy = admission_policy::add(client, names).await?;
-    if let Err(error) = object_grant::revoke(client, names).await {
-        log::warn!("any grants are left for the controller to remove: {error}");
-    }
+    object_grant::revoke(client, names).await;
     let mut retired = Vec::new();
     for name in names {
         retired.push(cut_off(client, name, has_policy).await?);

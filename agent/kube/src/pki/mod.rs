@@ -86,3 +86,8 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
     hash
 }
+
+/// The first 64 bits of the SHA-256 of `bytes`.
+pub fn short_hash(bytes: &[u8]) -> u64 {
+    u64::from_be_bytes(sha256(bytes).first_chunk().copied().unwrap_or_default())
+}

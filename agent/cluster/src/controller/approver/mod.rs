@@ -23,7 +23,7 @@ use keylet_core::limits::{self, controller};
 use keylet_kube::api::ApiError;
 use keylet_kube::api::event::{self, Event};
 use keylet_kube::identity::{Identity, IdentityKind, NodeName};
-use keylet_kube::pki::{KeyPin, TpmAnswer, sha256};
+use keylet_kube::pki::{KeyPin, TpmAnswer, short_hash};
 use keylet_kube::retry::Retry;
 use keylet_kube::warnings::WarningSlot;
 
@@ -377,8 +377,4 @@ async fn check_not_retired(
         }
         _ => Ok(()),
     })
-}
-
-fn short_hash(bytes: &[u8]) -> u64 {
-    u64::from_be_bytes(sha256(bytes).first_chunk().copied().unwrap_or_default())
 }

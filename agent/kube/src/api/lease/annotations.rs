@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::identity::AppName;
 use crate::json::{self, lenient};
 
-/// The names of the annotations. The `serde(rename)` attributes that name them must agree.
+// The `serde(rename)` attributes that name these annotations must agree.
 /// The annotation that holds a check-in.
 pub const CHECK_IN: &str = "keylet/check-in";
 pub(super) const PROBLEM: &str = "keylet/problem";
