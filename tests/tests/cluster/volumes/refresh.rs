@@ -93,16 +93,18 @@ fn a_watch_brings_changes_and_resumes_from_its_last_version(plane: &'static Cont
     device.wait_for_status("no warning", |status| !status.to_string().contains("VolumeFailed"));
 
     let watches = || interceptor.matching(|seen| is_for_secret(seen) && seen.is_watch());
-    let count = watches().len();
-    interceptor.cut();
-    let resumed = wait::some("the next watch", || watches().get(count).cloned());
     // If the server failed each watch, the changes would still come, by the request before each retry.
-    let version = plane.get(&reader.path("secrets"))["metadata"]["resourceVersion"].clone();
-    let from = resumed.request.path.split("resourceVersion=").nth(1).unwrap().split('&').next().unwrap();
-    assert!(
-        from.parse::<u64>().unwrap() >= version.as_str().unwrap().parse().unwrap(),
-        "from {from}, not {version}"
-    );
+    let stored = plane.get(&reader.path("secrets"));
+    let version: u64 = stored["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap();
+    // The watch after a renewal starts afresh, so one cut may not be enough.
+    let resumed = wait::some("a watch from the last version", || {
+        let count = watches().len();
+        interceptor.cut();
+        let next = wait::some("the next watch", || watches().get(count).cloned());
+        let from: u64 =
+            next.request.path.split("resourceVersion=").nth(1)?.split('&').next()?.parse().ok()?;
+        (from >= version).then_some(next)
+    });
     assert_eq!(interceptor.matching(|seen| is_download(seen) && seen.at > resumed.at).len(), 0);
 
     plane.delete(&reader.path("secrets"));
