@@ -126,8 +126,11 @@ impl NamespaceGrants<'_> {
             self.postponed.clear();
             self.postponed_until = client.clock().now().boot + controller::RETRY_MAX;
         }
-        let due = self.due_writes();
+        let (due, end) = (self.due_writes(), client.clock().now().boot + controller::GRANT_TURN);
         for (write, manifest, key) in &due {
+            if client.clock().now().boot > end {
+                return Ok(Some(Duration::ZERO));
+            }
             let written = match write {
                 Write::Delete => client.delete(&manifest.path(), None).await,
                 Write::Patch => client.patch(&manifest.path(), &manifest.body).await.map(|()| true),
@@ -179,14 +182,15 @@ impl NamespaceGrants<'_> {
                 }
             });
         }
-        for write in [Write::Patch, Write::Create] {
+        // All Roles come before any RoleBinding. To check a write of either for escalation, the API server lists the
+        // namespace's RoleBindings, so each one that exists makes the rest slower.
+        for (write, index) in [(Write::Patch, 0), (Write::Patch, 1), (Write::Create, 0), (Write::Create, 1)] {
             self.boxes.for_each(|name, grantee| {
+                let Some(wanted) = self.wanted(grantee) else { return };
                 let name = format!("{PREFIX}{name}");
-                for (index, wanted) in self.wanted(grantee).into_iter().flatten().enumerate() {
-                    let found = self.existing[index].get(&name);
-                    if found != Some(wanted) && found.is_some() == (write == Write::Patch) {
-                        add(write, index, &name, Some(grantee));
-                    }
+                let found = self.existing[index].get(&name);
+                if found != Some(wanted[index]) && found.is_some() == (write == Write::Patch) {
+                    add(write, index, &name, Some(grantee));
                 }
             });
         }

@@ -72,5 +72,7 @@ pub const HTTP_CLIENTS: usize = 32;
 pub const HTTP_TIMEOUT: Duration = seconds(10);
 /// The most Roles and RoleBindings that are written before the inventory is looked at again.
 pub const GRANTS_PER_TURN: usize = 200;
+/// The longest that they are written for. With thousands of boxes, one write takes a tenth of a second.
+pub const GRANT_TURN: Duration = seconds(1);
 /// How often a namespace that has lost its `--grant` is searched for grants.
 pub const GRANT_SWEEP: Duration = seconds(10);

@@ -1,6 +1,5 @@
-//! Measures `fleet add`, `fleet list` and the controller's metrics and grants on a large inventory, and a mass recovery.
+//! Measures `fleet add`, `fleet list` and the controller's metrics on a large inventory, and a mass recovery.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -15,19 +14,19 @@ use serde_json::{Value, json};
 use super::table::Table;
 use super::{admin_command, median, milliseconds};
 
-const RECORDS: &str = "/api/v1/namespaces/keylet-fleet/configmaps";
+pub const RECORDS: &str = "/api/v1/namespaces/keylet-fleet/configmaps";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/keylet-fleet/leases";
 const RECOVERY_KEY: &str = "MFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEaxfR8uEsQkf4vOblY6RA8ncDfYEt6zOg9KE5RdiYwpZP40Li/hp/m47n60p8D54WK84zV2sxXs7LtkBoN79R9Q==";
 const RUNS: usize = 5;
-const REVIEWS: usize = 500;
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A cluster with recovery, and a controller with its own service account.
-struct Managed {
-    controller: Process,
+pub struct Managed {
+    pub controller: Process,
     port: Port,
-    host: Device,
-    plane: ControlPlane,
+    /// Holds the controller's `kubeconfig`.
+    pub host: Device,
+    pub plane: ControlPlane,
 }
 
 /// Imports `count` boxes, gives each the record and the check-in of an enrolled one, and fails over a budget.
@@ -66,71 +65,6 @@ pub fn measure(keylet: &Path, count: usize) -> Result<()> {
     table.row("the controller's peak RSS", peak, "MiB");
     table.print();
     ensure!(import < 60.0 && list < 3.0 && scrape_time < 200.0 && peak < 32.0, "a figure is over its budget");
-    Ok(())
-}
-
-/// Grants each of `count` boxes a Secret and its site's ConfigMap, and times the API server's authorizer.
-pub fn measure_grants(keylet: &Path, count: usize) -> Result<()> {
-    const GRANTS: &str = "--grant secrets:edge/{name} --grant configmaps:edge/{label:site}";
-    let Managed { controller, host, plane, .. } =
-        Managed::start(keylet, Options::default().signing_duration)?;
-    drop(controller);
-    let admin = |arguments: &str| process::run(&mut admin_command(keylet, &plane, arguments)).success();
-    admin(&format!("cluster init --recovery --max-lifetime 24h {GRANTS}"));
-    admin(&format!("fleet add --from {}", host.write("boxes.csv", spreadsheet(count))));
-    send_all(&plane, (0..count).flat_map(|number| enrolment(number).into_iter().take(1)))?;
-    let start_controller = || {
-        let mut command = host.program(keylet);
-        command.args(["controller", "--controllers", "approver", "--kubeconfig", &host.path("kubeconfig")]);
-        Process::start(command.args(GRANTS.split(' ')))
-    };
-    let review = |number: usize, secret: &str| {
-        let wanted = json!({"namespace": "edge", "verb": "get", "resource": "secrets", "name": secret});
-        let spec = json!({"user": format!("keylet:device:gw-{number:06}"), "resourceAttributes": wanted});
-        Message::request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews")
-            .with_json(&json!({"spec": spec}))
-    };
-    let own = |number| review(number, &format!("gw-{number:06}"));
-    let is_allowed = |number| plane.admin(own(number))["status"]["allowed"] == true;
-    let mean = |request: &dyn Fn(usize) -> Message| {
-        let start = Instant::now();
-        send_all(&plane, (0..REVIEWS).map(|index| request(index * count / REVIEWS)))?;
-        anyhow::Ok(milliseconds(start.elapsed()) / REVIEWS as f64)
-    };
-    let mut table = Table::new(&format!("Two grants for each of {count} boxes"));
-    table.row("an access review before", mean(&own)?, "ms");
-
-    let (start, controller) = (Instant::now(), start_controller());
-    ensure!(
-        wait::poll(3 * TIMEOUT, || is_allowed(count - 1).then_some(())).is_some(),
-        "the grants did not appear"
-    );
-    table.row("until all are granted", start.elapsed().as_secs_f64(), "s");
-    table.row("an access review that is allowed", mean(&own)?, "ms");
-    table.row("one that is refused", mean(&|number| review(number, "another"))?, "ms");
-    table.row("the controller's peak RSS", controller.proc_status("VmHWM") as f64 / 1024.0, "MiB");
-
-    drop(controller);
-    let versions = || {
-        let list = |kind| {
-            plane.get(&format!("/apis/rbac.authorization.k8s.io/v1/namespaces/edge/{kind}"))["items"].take()
-        };
-        let objects =
-            ["roles", "rolebindings"].map(list).into_iter().flat_map(|it| it.as_array().cloned()).flatten();
-        BTreeSet::from_iter(objects.map(|object| object["metadata"]["resourceVersion"].to_string()))
-    };
-    let (before, _controller) = (versions(), start_controller());
-    for (number, label) in
-        [(0, "from a restart until a removed box is refused"), (1, "the same for a later one")]
-    {
-        let (start, path) = (Instant::now(), format!("{RECORDS}/gw-{number:06}"));
-        // `fleet retire` would remove the grant itself.
-        plane.delete(&path);
-        wait::until("the grant to go", || !is_allowed(number));
-        table.row(label, milliseconds(start.elapsed()), "ms");
-    }
-    table.row("objects written since the restart", versions().difference(&before).count() as f64, "");
-    table.print();
     Ok(())
 }
 
@@ -177,7 +111,7 @@ pub fn measure_recovery(keylet: &Path, count: usize) -> Result<()> {
 }
 
 impl Managed {
-    fn start(keylet: &Path, signing_duration: String) -> Result<Managed> {
+    pub fn start(keylet: &Path, signing_duration: String) -> Result<Managed> {
         // This is the controller manager's default rate limit.
         let controller_manager_args = vec!["--kube-api-qps=20".into()];
         let plane =
@@ -195,13 +129,19 @@ impl Managed {
     }
 }
 
-fn spreadsheet(count: usize) -> String {
-    let row = |number| format!("gw-{number:06},device,site-{},{}\n", number % 40, number % 4);
+/// The label `site` of the box `number`.
+pub fn site(number: usize) -> String {
+    format!("site-{}", number % 40)
+}
+
+/// The CSV that lists `count` devices.
+pub fn spreadsheet(count: usize) -> String {
+    let row = |number| format!("gw-{number:06},device,{},{}\n", site(number), number % 4);
     format!("name,identity,label:site,label:ring\n{}", String::from_iter((0..count).map(row)))
 }
 
 /// Sends `requests` as the administrator, one after another on one connection.
-fn send_all(plane: &ControlPlane, requests: impl Iterator<Item = Message>) -> Result<()> {
+pub fn send_all(plane: &ControlPlane, requests: impl Iterator<Item = Message>) -> Result<()> {
     let mut connection = tls::connect(plane.address(), &plane.serving.certificate, None)?;
     for request in requests {
         connection
@@ -212,7 +152,7 @@ fn send_all(plane: &ControlPlane, requests: impl Iterator<Item = Message>) -> Re
 }
 
 /// What the controller and a box have written once that has enrolled, set up recovery and checked in.
-fn enrolment(number: usize) -> [Message; 2] {
+pub fn enrolment(number: usize) -> [Message; 2] {
     let (name, now) = (format!("gw-{number:06}"), clock::now());
     let data = json!({
         "token": "abcdef",

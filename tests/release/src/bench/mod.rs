@@ -3,6 +3,7 @@
 
 mod enrolment;
 mod fleet;
+mod grants;
 mod idle;
 mod inventory;
 mod kubelet;
@@ -79,7 +80,7 @@ impl Bench {
     }
 
     pub fn grants(&self, boxes: usize) -> Result<()> {
-        inventory::measure_grants(&self.keylet, boxes)
+        grants::measure(&self.keylet, boxes)
     }
 
     pub fn recovery(&self, boxes: usize) -> Result<()> {

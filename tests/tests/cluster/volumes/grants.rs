@@ -1,7 +1,10 @@
 //! `controller --grant`: each box's right to its own objects.
 
+use std::thread;
+use std::time::Duration;
+
 use keylet_tests::http::Message;
-use keylet_tests::{Process, manual, wait};
+use keylet_tests::{Action, Process, manual, wait};
 use serde_json::json;
 
 use super::*;
@@ -117,6 +120,43 @@ fn grants_are_repaired_not_rewritten_and_go_with_their_flag() {
     let _controller = Controller::start(plane, &[]);
     wait_for_rights([false; 3]);
     wait::until("all to be deleted", || granted(plane, "edge") + granted(plane, "shared") == 0);
+}
+
+#[test]
+fn a_backlog_of_slow_writes_starts_with_the_roles_and_holds_up_no_removal() {
+    let plane = &prepared(long_lived(), &GRANTS[..2]);
+    let names = Vec::from_iter((0..50).map(|number| format!("gw-{number:02}")));
+    let add = ["fleet", "add", "--identity", "device"].into_iter().chain(names.iter().map(String::as_str));
+    admin(plane, &Vec::from_iter(add)).success();
+    let enrol = |name: &String| {
+        let data = json!({"token": "abcdef", "enrolledKey": format!("sha256:{:064}", 0)});
+        plane.patch(&format!("{RECORDS}/{name}"), &json!({"data": data}));
+    };
+    enrol(&names[0]);
+    let controller = Controller::start(plane, &GRANTS[..2]);
+    wait::until("the first box's grant", || granted(plane, "edge") == 2);
+    drop(controller);
+    names[1..].iter().for_each(enrol);
+    let is = |method: &str, seen: &RecordedRequest| {
+        seen.request.method == method && seen.request.path.starts_with(RBAC)
+    };
+    let (interceptor, mut has_deleted) = (Interceptor::start(plane), false);
+    interceptor.set_rule(move |seen| {
+        has_deleted |= is("DELETE", seen);
+        let delay = Duration::from_secs(u64::from(is("POST", seen) && !has_deleted));
+        thread::sleep(delay);
+        Action::Forward
+    });
+    let _controller = Controller::behind(plane, &interceptor.url(), &GRANTS[..2]);
+    interceptor.wait_for(1, |seen| is("POST", seen));
+
+    plane.delete(&format!("{RECORDS}/{}", names[0]));
+
+    let deleted = interceptor.wait_for(1, |seen| is("DELETE", seen)).remove(0);
+    wait::until("all the others' grants", || granted(plane, "edge") == 2 * 49);
+    let created = interceptor.matching(|seen| is("POST", seen));
+    assert!(created.iter().any(|it| it.at > deleted.at), "the removal waited for the whole backlog");
+    assert!(created[..49].iter().all(|it| it.request.path.contains("/roles")), "{created:#?}");
 }
 
 #[test]
