@@ -9,7 +9,7 @@ use keylet_tests::http::Message;
 use keylet_tests::{ControlPlane, Options, Process, process, wait};
 use serde_json::json;
 
-use super::inventory::{Managed, RECORDS, enrolment, send_all, site, spreadsheet};
+use super::inventory::{Managed, RECORDS, box_name, enrolment, send_all, site, spreadsheet};
 use super::table::Table;
 use super::{admin_command, milliseconds};
 
@@ -64,7 +64,7 @@ pub fn measure(keylet: &Path, count: usize) -> Result<()> {
         [(0, "from a restart until a removed box is refused"), (1, "the same for a later one")]
     {
         // `fleet retire` would remove the grant itself.
-        plane.delete(&format!("{RECORDS}/gw-{number:06}"));
+        plane.delete(&format!("{RECORDS}/{}", box_name(number)));
         table.row(label, seconds_until(own_secret(number), false)?, "s");
     }
     table.row("objects written since the restart", versions(&plane).difference(&before).count() as f64, "");
@@ -86,13 +86,13 @@ pub fn measure(keylet: &Path, count: usize) -> Result<()> {
 /// Asks whether the box `number` may get an object.
 fn review(number: usize, resource: &str, name: &str) -> Message {
     let wanted = json!({"namespace": "edge", "verb": "get", "resource": resource, "name": name});
-    let spec = json!({"user": format!("keylet:device:gw-{number:06}"), "resourceAttributes": wanted});
+    let spec = json!({"user": format!("keylet:device:{}", box_name(number)), "resourceAttributes": wanted});
     Message::request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews")
         .with_json(&json!({"spec": spec}))
 }
 
 fn own_secret(number: usize) -> Message {
-    review(number, "secrets", &format!("gw-{number:06}"))
+    review(number, "secrets", &box_name(number))
 }
 
 fn own_site(number: usize) -> Message {

@@ -129,6 +129,10 @@ impl Managed {
     }
 }
 
+pub fn box_name(number: usize) -> String {
+    format!("gw-{number:06}")
+}
+
 /// The label `site` of the box `number`.
 pub fn site(number: usize) -> String {
     format!("site-{}", number % 40)
@@ -136,7 +140,7 @@ pub fn site(number: usize) -> String {
 
 /// The CSV that lists `count` devices.
 pub fn spreadsheet(count: usize) -> String {
-    let row = |number| format!("gw-{number:06},device,{},{}\n", site(number), number % 4);
+    let row = |number| format!("{},device,{},{}\n", box_name(number), site(number), number % 4);
     format!("name,identity,label:site,label:ring\n{}", String::from_iter((0..count).map(row)))
 }
 
@@ -153,7 +157,7 @@ pub fn send_all(plane: &ControlPlane, requests: impl Iterator<Item = Message>) -
 
 /// What the controller and a box have written once that has enrolled, set up recovery and checked in.
 pub fn enrolment(number: usize) -> [Message; 2] {
-    let (name, now) = (format!("gw-{number:06}"), clock::now());
+    let (name, now) = (box_name(number), clock::now());
     let data = json!({
         "token": "abcdef",
         "enrolledKey": format!("sha256:{number:064x}"),

@@ -140,11 +140,13 @@ fn a_backlog_of_slow_writes_starts_with_the_roles_and_holds_up_no_removal() {
     let is = |method: &str, seen: &RecordedRequest| {
         seen.request.method == method && seen.request.path.starts_with(RBAC)
     };
+    // The writes are slow only until the removal, so the test is quick when it passes.
     let (interceptor, mut has_deleted) = (Interceptor::start(plane), false);
     interceptor.set_rule(move |seen| {
         has_deleted |= is("DELETE", seen);
-        let delay = Duration::from_secs(u64::from(is("POST", seen) && !has_deleted));
-        thread::sleep(delay);
+        if is("POST", seen) && !has_deleted {
+            thread::sleep(Duration::from_secs(1));
+        }
         Action::Forward
     });
     let _controller = Controller::behind(plane, &interceptor.url(), &GRANTS[..2]);
